@@ -1,0 +1,111 @@
+"""Every config key, with its default. A recipe starts from `get_config(method)` and changes what it needs.
+
+Any key can be overridden on the command line, as `--config.rollout.group_size=16`.
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs.methods import apply_method
+
+
+def get_config(method: str = "grpo") -> ConfigDict:
+    config = ConfigDict()
+    config.seed = 0  # fixes the order of problems, the held-out split and all sampling
+    config.steps = 100  # batches of rollouts; raise it to extend a finished run
+
+    config.model = model = ConfigDict()
+    model.path = ""  # a hub id, a model folder, or a workdir as DIR, DIR@STEP or DIR@best
+    model.dtype = "bfloat16"  # what products are computed in: bfloat16 or float32; master weights are always float32
+    model.remat = True  # recompute each layer in the backward pass, to save memory
+    model.context = 0  # overrides the model's context length; 0 keeps it
+    model.rope_theta = 0.0  # overrides the model's RoPE base; 0 keeps it
+
+    config.mesh = mesh = ConfigDict()
+    mesh.fsdp = 0  # devices that split the batch and the weights; 0 takes all that `tensor` leaves
+    mesh.tensor = 1  # devices that split each matrix product
+
+    config.data = data = ConfigDict()
+    data.train = ""  # a file, or a module:function that returns rows
+    data.eval = ""  # the same; unset, a seeded tenth of data.train is held out
+    data.hold_out_cap = 500  # the most problems to hold out
+
+    config.prompt = prompt = ConfigDict()
+    prompt.system = ""  # the system message; unset, the chat template may add its own
+    prompt.instruction = "Reason step by step, then give the final answer in \\boxed{}."  # follows the question
+    prompt.chat_template = True  # use the tokenizer's chat template, if it has one
+    prompt.thinking = True  # the template's enable_thinking (Qwen3)
+    prompt.hint_position = "after"  # before or after the question
+    prompt.hint_after = "{question}\n\nHint: {hint}"  # the template for a hint after the question
+    prompt.hint_before = "Hint: {hint}\n\n{question}"  # the template for a hint before the question
+    prompt.max_tokens = 1024  # a longer question is set aside; a hint that does not fit is skipped
+
+    config.rollout = rollout = ConfigDict()
+    rollout.group_size = 8  # rollouts of one problem that are compared
+    rollout.problems_per_step = 128  # problems in one batch of rollouts
+    rollout.max_new_tokens = 3000  # a response that has not stopped by then is cut off, and is not correct
+    rollout.temperature = 1.0  # the trainer scores at this temperature too
+    rollout.top_k = 0  # 0 is off
+    rollout.top_p = 1.0  # 1 is off
+    rollout.stop_ids = ()  # token ids that end a response, beside the model's own
+    rollout.stop_strings = ()  # text that ends a response
+    rollout.spare_cut_off_groups = False  # a group that is all cut off does not count as collapsed
+    rollout.slots = 32  # rows decoded at once, on each fsdp shard
+    rollout.prefill_batch = 1  # prompts prefilled at once, on each fsdp shard
+    rollout.chunk_tokens = 16  # tokens decoded between refills of the slots
+
+    config.reward = reward = ConfigDict()
+    reward.grader = "auto"  # auto compares maths answers by value; exact compares the whole response as text
+    reward.extract = "boxed"  # boxed: a box or ####; last_number: failing those, the last number
+    reward.timeout_seconds = 5.0  # for one maths answer
+    reward.workers = 0  # answers checked at once; 0 is one a core, up to 16
+
+    config.loss = loss = ConfigDict()
+    loss.clip_low = 0.2  # the ratio is clipped below at 1 - clip_low
+    loss.clip_high = 0.2  # and above at 1 + clip_high
+    loss.ratio = "token"  # token, or sequence: one ratio for a whole response
+    loss.aggregation = "sequence"  # sequence, token or constant
+    loss.divide_by_std = True  # divide advantages by the group's standard deviation
+    loss.kl_weight = 0.0  # KL to the initial model; at 0 no reference model is loaded
+    loss.entropy_weight = 0.0  # an entropy bonus
+    loss.mask_cut_off = False  # responses that were cut off take no loss
+    loss.rescore = False  # take old log-probs from a pass of the trainer, not from the sampler
+    loss.hinted_old_log_probs = "rescored"  # when sampled with a hint and trained without: rescored (bare) or sampler
+    loss.gap_weight_cap = 0.0  # weight tokens by min(trainer / sampler probability, cap); 0 is off, 2 is usual
+    loss.affinity_lambda = 0.0  # AAPO: a hinted group's loss is multiplied by Affinity ** lambda
+    loss.affinity_epsilon = 0.2  # Affinity's trust region is [1 - epsilon, 1 + epsilon]
+    loss.advantage = ""  # module:function(rewards_G, valid_G) -> advantages_G
+    loss.token_loss = ""  # module:function(log_probs_GT, old_log_probs_GT, advantages_G, mask_GT) -> loss_GT
+    loss.gate = ""  # module:function(log_ratio_GT, advantages_G, mask_GT) -> a scalar in place of Affinity
+
+    config.optim = optim = ConfigDict()
+    optim.learning_rate = 1e-6  # constant after the warm-up
+    optim.warmup_fraction = 0.0  # the share of `steps` over which the learning rate rises
+    optim.beta1 = 0.9  # Adam's decay of the mean gradient
+    optim.beta2 = 0.999  # Adam's decay of the mean squared gradient
+    optim.epsilon = 1e-8  # added to Adam's denominator
+    optim.weight_decay = 0.0  # decoupled, as in AdamW
+    optim.max_grad_norm = 1.0  # 0 is off
+    optim.updates_per_batch = 2  # each takes its own share of the step's groups
+    optim.micro_batch_groups = 1  # prompts in one pass, on each fsdp shard
+    optim.micro_batch_rows = 0  # rollouts of each prompt in one pass; 0 is the whole group
+    optim.logit_chunk = 256  # tokens of each prompt's rollouts whose logits exist at once
+    optim.max_skipped_updates = 4  # stop after this many non-finite gradients in a row
+
+    config.eval = evaluation = ConfigDict()
+    evaluation.every_steps = 20  # the first and the last step are always evaluated; 0 is only those
+    evaluation.temperature = 0.0  # 0 is greedy
+    evaluation.repeats = 1  # responses to each problem
+    evaluation.max_new_tokens = 0  # 0 is rollout.max_new_tokens
+
+    config.checkpoint = checkpoint = ConfigDict()
+    checkpoint.every_steps = 20  # the last step is always saved; 0 is only that
+    checkpoint.keep_last = 2  # how many of the newest to keep
+    checkpoint.keep_best = True  # also save and keep the step with the highest eval/accuracy
+    checkpoint.keep_every_steps = 0  # also save and keep the multiples of this; 0 is none
+
+    config.transcripts = transcripts = ConfigDict()
+    transcripts.every_steps = 1  # 0 writes none
+    transcripts.problems = 4  # of each step, those that collapsed first
+
+    apply_method(config, method)
+    return config

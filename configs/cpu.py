@@ -1,0 +1,32 @@
+"""SmolLM2-135M-Instruct on a CPU, with your own problems. It shows the real path; it will not make a strong model.
+
+hintrl train --config=cpu:hint --workdir=runs/cpu --config.data.train=problems.jsonl
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import base
+
+
+def get_config(method: str = "grpo") -> ConfigDict:
+    config = base.get_config(method)
+    config.steps = 20
+
+    config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config.model.dtype = "float32"  # XLA's bfloat16 is the slower on a CPU
+    config.model.remat = False
+    config.data.hold_out_cap = 32
+    config.reward.extract = "last_number"  # so small a model rarely boxes
+
+    config.prompt.instruction = "Answer briefly, and end with the final number."
+    config.prompt.max_tokens = 384
+
+    config.rollout.problems_per_step = 4
+    config.rollout.max_new_tokens = 128
+
+    config.optim.learning_rate = 1e-5
+
+    config.eval.every_steps = 10
+    config.checkpoint.every_steps = 10
+    config.checkpoint.keep_last = 1
+    return config

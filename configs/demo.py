@@ -1,0 +1,41 @@
+"""A tiny model learns a secret table from hints. It needs no download.
+
+    hintrl train --config=demo:hint --workdir=runs/hint
+    hintrl train --config=demo:grpo --workdir=runs/grpo
+
+Expect `eval/accuracy` to climb from 0 to about 1 with hints, and to stay at 0 without.
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import base
+
+
+def get_config(method: str = "hint") -> ConfigDict:
+    config = base.get_config(method)
+    config.steps = 300
+
+    config.model.path = "hintrl.demo.warmup:model_folder"
+    config.model.dtype = "float32"
+    config.model.remat = False
+    config.data.train = "hintrl.data.cipher:train_rows"
+    config.data.eval = "hintrl.data.cipher:eval_rows"
+    config.reward.grader = "exact"
+
+    config.prompt.instruction = ""
+    config.prompt.hint_after = "{question}[{hint}]"
+    config.prompt.hint_before = "[{hint}]{question}"
+    config.prompt.max_tokens = 20
+
+    config.rollout.problems_per_step = 12
+    config.rollout.max_new_tokens = 12
+    config.rollout.slots = 96
+    config.rollout.prefill_batch = 12
+
+    config.optim.learning_rate = 3e-4
+    config.optim.micro_batch_groups = 6
+
+    config.eval.every_steps = 25
+    config.checkpoint.every_steps = 100
+    config.transcripts.every_steps = 10
+    return config

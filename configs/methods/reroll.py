@@ -1,0 +1,10 @@
+"""A control for `hint`: a collapsed group is sampled again with no hint."""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs.methods import hint, use_function
+
+
+def apply(config: ConfigDict) -> None:
+    hint.apply(config)
+    use_function(config, "hintrl.methods.hint:reroll")

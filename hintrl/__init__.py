@@ -1,0 +1,31 @@
+"""Hint-guided reinforcement learning for language models.
+
+The names below are the public interface, with the command line and the config keys. Each is imported
+when it is first used, so that importing `hintrl` does not start JAX.
+"""
+
+import importlib
+from typing import Any
+
+from hintrl.version import __version__ as __version__
+
+_PUBLIC = {
+    "hintrl.commands.train": ["train"],
+    "hintrl.commands.export": ["export"],
+    "hintrl.config.loading": ["load_config"],
+    "hintrl.errors": ["HintRLError"],
+    "hintrl.methods.interface": ["Ask", "Context", "Grade", "Sample", "method"],
+    "hintrl.records": ["Group", "Outcome", "Problem", "Prompt", "Rollout"],
+}
+_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'hintrl' has no attribute {name!r}")
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+import sys
+
+from hintrl.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Each command as a Python function, and the assembly of parts that they share."""

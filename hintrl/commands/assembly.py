@@ -1,0 +1,92 @@
+"""Builds the model, the actor and the learner that a config describes."""
+
+from dataclasses import dataclass
+
+from ml_collections import ConfigDict
+
+from hintrl.config.settings import settings_from
+from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader
+from hintrl.learning.learner import Learner
+from hintrl.learning.packing import Packer
+from hintrl.model import hub
+from hintrl.model.decoder import Decoder
+from hintrl.parallel.layout import Layout, make_layout
+from hintrl.rl.losses import LossSettings
+from hintrl.rl.objective import Policy
+from hintrl.rl.optimizer import AdamSettings, TrainState
+from hintrl.rollouts.actor import Actor
+from hintrl.rollouts.services import RolloutSettings, Services
+from hintrl.run.sources import ModelSource, open_model
+from hintrl.sampling.sampler import Sampler, SamplerSettings
+from hintrl.sampling.stops import StopStrings
+from hintrl.text.prompts import Prompter, PromptSettings
+from hintrl.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Assembly:
+    """A model that has been found and checked against a config. No weight is loaded yet."""
+
+    config: ConfigDict
+    source: ModelSource
+    prompter: Prompter
+    layout: Layout
+    stop_ids: tuple[int, ...]  # the first ends supplied text
+
+    @property
+    def model(self) -> Decoder:
+        spec, section = self.source.spec, self.config.model
+        return Decoder(spec, self.layout, min(self.prompter.tokenizer.size, spec.vocab), section.dtype, section.remat)
+
+    def sampler(self) -> Sampler:
+        config = self.config
+        settings = settings_from(
+            SamplerSettings, config.rollout, max_prompt_tokens=config.prompt.max_tokens, stop_ids=self.stop_ids
+        )
+        strings = config.rollout.stop_strings
+        stop_strings = StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
+        return Sampler(self.model.clone(layout=self.layout.for_decoding(), remat=False), settings, stop_strings)
+
+    def actor(self, grader: Grader) -> Actor:
+        sampler, settings = self.sampler(), settings_from(RolloutSettings, self.config.rollout)
+        context = self.source.spec.context
+        return Actor(
+            sampler, Services(self.prompter, grader, settings, context, self.stop_ids[0], sampler.stop_strings)
+        )
+
+    def learner(self, loss: LossSettings, state: TrainState) -> Learner:
+        config, optim = self.config, self.config.optim
+        packer = Packer(
+            packs_per_batch=optim.micro_batch_groups * self.layout.batch_shards,
+            rows_per_pack=min(optim.micro_batch_rows or config.rollout.group_size, config.rollout.group_size),
+            max_prompt_tokens=config.prompt.max_tokens,
+            max_new_tokens=config.rollout.max_new_tokens,
+        )
+        policy = Policy(self.model, config.rollout.temperature, optim.logit_chunk)
+        reference = self.source.load_params(self.layout, config.model.dtype) if loss.kl_weight else None
+        return Learner(policy, loss, settings_from(AdamSettings, optim), packer, self.prompter, state, reference)
+
+
+def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
+    layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
+    source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
+    spec = source.spec
+    for key in ("rollout.max_new_tokens", "eval.max_new_tokens"):
+        if config.prompt.max_tokens + config[key] > spec.context:
+            raise HintRLError(
+                f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
+                f"context of {spec.context} tokens. Lower one of them, or set model.context and model.rope_theta."
+            )
+
+    tokenizer = Tokenizer.load(source.folder)
+    named = [tokenizer.eos_id, *hub.stop_ids(source.folder)]
+    own_stops = [token for token in named if token is not None and token < spec.vocab]
+    stop_ids = tuple(dict.fromkeys([*own_stops, *config.rollout.stop_ids]))
+    if not stop_ids:
+        raise HintRLError("The model names no token that ends a response. Set rollout.stop_ids.")
+    if max(stop_ids) >= spec.vocab:
+        raise HintRLError(f"rollout.stop_ids has {max(stop_ids)}, but the model has only {spec.vocab} tokens.")
+    if tokenizer.inner.vocab_size > spec.vocab:
+        raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
+    return Assembly(config, source, Prompter(tokenizer, settings_from(PromptSettings, config.prompt)), layout, stop_ids)

@@ -1,0 +1,83 @@
+"""Refuses a config that cannot work, before any long work."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl.config.loading import flatten
+from hintrl.errors import HintRLError
+from hintrl.logs import log
+
+CHOICES = {
+    "model.dtype": ("float32", "bfloat16"),
+    "prompt.hint_position": ("before", "after"),
+    "reward.grader": ("auto", "exact"),
+    "reward.extract": ("boxed", "last_number"),
+    "loss.ratio": ("token", "sequence"),
+    "loss.aggregation": ("sequence", "token", "constant"),
+    "loss.hinted_old_log_probs": ("rescored", "sampler"),
+}
+# Every other number must be finite and not negative.
+RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+    ("at least 2: a rollout's advantage comes from the others in its group", lambda x: x >= 2, "rollout.group_size"),
+    (
+        "above 0",
+        lambda x: x > 0,
+        """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
+        rollout.temperature rollout.slots rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
+        optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
+        eval.repeats checkpoint.keep_last""",
+    ),
+    ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
+    ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
+    ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
+    ("at most 1", lambda x: x <= 1, "optim.warmup_fraction loss.clip_low"),
+    ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap"),
+    ("a list of token ids", lambda xs: all(type(x) is int and x >= 0 for x in xs), "rollout.stop_ids"),
+    (
+        "a list of quoted strings, none empty",
+        lambda xs: all(isinstance(x, str) and x for x in xs),
+        "rollout.stop_strings",
+    ),
+    (
+        "a template with {question} and {hint}",
+        lambda x: "{question}" in x and "{hint}" in x,
+        "prompt.hint_after prompt.hint_before",
+    ),
+    ("set", bool, "model.path data.train"),
+]
+
+
+def check_config(config: ConfigDict) -> None:
+    values = flatten(config)
+    for key, choices in CHOICES.items():
+        if values[key] not in choices:
+            raise HintRLError(f"{key} must be one of {', '.join(choices)}, not {values[key]!r}.")
+    for wanted, holds, keys in RULES:
+        for key in keys.split():
+            if not holds(values[key]):
+                found = f"It is {values[key]!r}." if values[key] != "" else f"Pass --config.{key}=..."
+                raise HintRLError(f"{key} must be {wanted}. {found}")
+    for key, value in values.items():
+        if isinstance(value, int | float) and not key.startswith("method.") and not 0 <= value < math.inf:
+            raise HintRLError(f"{key} must be finite and not negative. It is {value}.")
+
+    if config.optim.updates_per_batch > config.rollout.problems_per_step:
+        raise HintRLError(
+            f"optim.updates_per_batch ({config.optim.updates_per_batch}) exceeds rollout.problems_per_step "
+            f"({config.rollout.problems_per_step}): each update needs a whole group of its own."
+        )
+    if config.loss.gate and not config.loss.affinity_lambda:
+        raise HintRLError("loss.gate is raised to the power loss.affinity_lambda, which is 0. Set that to 1.")
+
+
+def warn_if_gate_is_constant(config: ConfigDict) -> None:
+    loss = config.loss
+    drifts = config.optim.updates_per_batch > 1 and config.optim.learning_rate > 0
+    if loss.affinity_lambda and not loss.gate and loss.hinted_old_log_probs == "rescored" and not drifts:
+        log.warning(
+            "AAPO's gate is constant under this config: old log-probs are rescored with the weights that are being "
+            "trained, so Affinity is 1. Set optim.updates_per_batch to 2 or more, or use the method hint_is."
+        )

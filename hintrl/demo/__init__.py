@@ -1,0 +1,1 @@
+"""The demo's tiny model. `hintrl.data.cipher` has its task."""

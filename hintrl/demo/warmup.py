@@ -1,0 +1,150 @@
+"""Pretrains the demo's model to copy from a hint, and caches it as an ordinary model folder.
+
+Each example has a fresh random table, so the model knows nothing of the secret one.
+"""
+
+import json
+import os
+import random
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+import tokenizers
+
+from hintrl.data import cipher
+from hintrl.errors import HintRLError, first_line
+from hintrl.logs import log, progress_bar
+from hintrl.model.decoder import Decoder, Params
+from hintrl.model.spec import read_spec
+from hintrl.model.weights import save_params
+from hintrl.parallel.layout import make_layout
+from hintrl.seeding import derive_rng
+
+# Stored runs name this model by its version. A warm-up that gives other weights needs a new one.
+VERSION = 1
+STEPS = 3000
+BATCH = 32
+PEAK_LEARNING_RATE = 3e-3
+REVEALED_ENTRIES = (0, 2, 3, 4, 4, 5, 5, 5)
+HINT_FIRST_SHARE = 0.3
+HINT_WRITING_ROWS = 4  # of each batch
+
+HINT_AFTER, HINT_BEFORE = "{question}[{hint}]", "[{hint}]{question}"
+WRITE_HINTS = "?{solution}"  # answered with three levels, separated by |
+START, END, UNKNOWN = "<s>", "</s>", "<unk>"
+SYMBOLS = [UNKNOWN, START, END, *cipher.LETTERS, *cipher.DIGITS, *"[]=?|"]
+LENGTH = 34
+
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": len(SYMBOLS),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 128,
+    "rope_theta": 100.0,
+    "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False,
+    "bos_token_id": SYMBOLS.index(START),
+    "eos_token_id": SYMBOLS.index(END),
+}
+
+
+def model_folder() -> Path:
+    """The warmed-up model, made on first use under $HINTRL_CACHE (by default ~/.cache/hintrl)."""
+    cache = Path(os.environ.get("HINTRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hintrl")
+    folder = cache.expanduser() / f"demo-model-v{VERSION}"
+    if folder.exists():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(dir=folder.parent)
+    except OSError as error:
+        raise HintRLError(
+            f"Cannot write to {cache} ({first_line(error)}). Set HINTRL_CACHE to another folder."
+        ) from error
+    with scratch:
+        log.info("Warming up the demo's model. This happens once; it is kept in %s.", folder)
+        draft = Path(scratch.name) / "model"
+        draft.mkdir()
+        (draft / "config.json").write_text(json.dumps(CONFIG, indent=2))
+        _save_tokenizer(draft)
+        save_params(draft, read_spec(CONFIG), _pretrain())
+        try:
+            draft.rename(folder)
+        except OSError:
+            if not folder.exists():  # else another run got there first, with the same model
+                raise
+    return folder
+
+
+def _save_tokenizer(folder: Path) -> None:
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({s: i for i, s in enumerate(SYMBOLS)}, UNKNOWN))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Split("", "isolated")
+    backend.decoder = tokenizers.decoders.Fuse()
+    backend.add_special_tokens([UNKNOWN, START, END])
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": START,
+        "eos_token": END,
+        "unk_token": UNKNOWN,
+        "chat_template": "{{ bos_token }}{{ messages[-1].content }}=",
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def _translation(rng: random.Random) -> tuple[str, str]:
+    table, word = cipher.random_table(rng), cipher.random_word(rng)
+    hint = cipher.entries(rng.sample(word, rng.choice(REVEALED_ENTRIES)), table)
+    template = HINT_BEFORE if rng.random() < HINT_FIRST_SHARE else HINT_AFTER
+    return template.format(question=word, hint=hint) if hint else word, cipher.entries(word, table)
+
+
+def _hint_writing(rng: random.Random) -> tuple[str, str]:
+    table, word = cipher.random_table(rng), cipher.random_word(rng)
+    levels = "|".join(cipher.entries(word[:count], table) for count in cipher.LEVEL_ENTRIES)
+    return WRITE_HINTS.format(solution=cipher.entries(word, table)), levels
+
+
+def _batch(rng: random.Random) -> tuple[np.ndarray, np.ndarray]:
+    """Tokens, and which of them are the response."""
+    tokens_BT, response_BT = np.zeros((BATCH, LENGTH), np.int32), np.zeros((BATCH, LENGTH), bool)
+    for row in range(BATCH):
+        prompt, response = _hint_writing(rng) if row < HINT_WRITING_ROWS else _translation(rng)
+        symbols = [START, *prompt, "=", *response, END]
+        tokens_BT[row, : len(symbols)] = [SYMBOLS.index(symbol) for symbol in symbols]
+        response_BT[row, len(prompt) + 2 : len(symbols)] = True
+    return tokens_BT, response_BT
+
+
+def _pretrain() -> Params:
+    model = Decoder(read_spec(CONFIG), make_layout(fsdp=1), support=len(SYMBOLS))
+    optimizer = optax.chain(
+        optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(PEAK_LEARNING_RATE, STEPS))
+    )
+    everything_BT = np.ones((BATCH, LENGTH - 1), bool)
+
+    def loss(params: Params, tokens_BT: jax.Array, response_BT: jax.Array) -> jax.Array:
+        logits_BTV = model.apply({"params": params}, tokens_BT[:, :-1], everything_BT)
+        losses_BT = optax.softmax_cross_entropy_with_integer_labels(logits_BTV, tokens_BT[:, 1:])
+        return losses_BT.mean(where=response_BT[:, 1:])
+
+    @jax.jit
+    def step(params: Params, state: optax.OptState, *batch: jax.Array) -> tuple[Params, optax.OptState]:
+        updates, state = optimizer.update(jax.grad(loss)(params, *batch), state, params)
+        return optax.apply_updates(params, updates), state  # type: ignore[return-value]
+
+    params = jax.jit(model.init)(jax.random.key(0), everything_BT.astype(np.int32), everything_BT)["params"]
+    state, rng = optimizer.init(params), derive_rng("warm-up")
+    with progress_bar("warm-up", STEPS, "step", leave=False) as bar:
+        for _ in range(STEPS):
+            params, state = step(params, state, *_batch(rng))
+            bar.update()
+    return params

@@ -1,0 +1,1 @@
+"""Verdicts on responses. Nothing here imports JAX, so the worker processes stay small."""

@@ -1,0 +1,36 @@
+"""A checker process: reads one JSON call a line, and writes one JSON reply a line."""
+
+import json
+import logging
+import math
+import os
+import resource
+import signal
+import sys
+
+MEMORY_BYTES = 4 * 2**30
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # whatever a library prints must not look like a reply
+    if sys.platform == "linux":
+        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
+    from hintrl.grading import maths
+
+    maths.equal("1", "x")  # builds the parser, outside any deadline
+    replies.write("{}\n")
+    for line in sys.stdin:
+        call = json.loads(line)
+        signal.alarm(math.ceil(call["deadline"]) + 5)  # ends this process if the parent died and cannot
+        try:
+            reply = {"result": getattr(maths, call["function"])(*call["arguments"])}
+        except Exception as error:
+            reply = {"error": f"{type(error).__name__}: {error}"[:500]}
+        signal.alarm(0)
+        replies.write(json.dumps(reply) + "\n")
+
+
+if __name__ == "__main__":
+    serve()

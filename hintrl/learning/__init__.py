@@ -1,0 +1,1 @@
+"""From graded groups to updated weights: the host's side of the update."""

@@ -1,0 +1,80 @@
+"""Attention in parts: a query reads a shared prompt and its own row apart, and the parts are merged.
+
+A softmax over two sets of keys is the two softmaxes weighted by their normalisers. So a prompt's
+keys and values exist once, however many rollouts read them.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+_MASKED = -1e30  # finite, so that a part with no visible key gets weight 0 and not NaN
+
+
+class KeysValues(NamedTuple):
+    """Each is [B, K, U, H], with a leading L in a cache."""
+
+    keys: jax.Array
+    values: jax.Array
+
+
+class Part(NamedTuple):
+    out_BTKQH: jax.Array
+    log_mass_BTKQ: jax.Array
+
+    def regroup(self, batch: int, tokens: int) -> "Part":
+        return Part(*(x.reshape(batch, tokens, *x.shape[2:]) for x in self))
+
+
+def attend(q_BTKQH: jax.Array, kv: KeysValues, visible_BTU: jax.Array) -> Part:
+    scores = jnp.einsum("btkqh,bkuh->bktqu", q_BTKQH, kv.keys, preferred_element_type=jnp.float32)
+    scores = jnp.where(visible_BTU[:, None, :, None, :], scores * q_BTKQH.shape[-1] ** -0.5, _MASKED)
+    peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
+    weights = jnp.exp(scores - peak)
+    mass = weights.sum(-1, keepdims=True)
+    out = jnp.einsum("bktqu,bkuh->bktqh", weights.astype(kv.values.dtype), kv.values) / mass
+    return Part(out.swapaxes(1, 2), (peak + jnp.log(mass))[..., 0].swapaxes(1, 2))
+
+
+def merge(*parts: Part) -> jax.Array:
+    shares = jax.nn.softmax(jnp.stack([part.log_mass_BTKQ for part in parts]), axis=0)
+    return sum((share[..., None] * part.out_BTKQH for share, part in zip(shares, parts, strict=True)), jnp.zeros(()))
+
+
+def attend_causally(q_BTKQH: jax.Array, kv: KeysValues, mask_BT: jax.Array | None = None) -> Part:
+    visible_BTU = jnp.tri(q_BTKQH.shape[1], dtype=bool)[None]
+    return attend(q_BTKQH, kv, visible_BTU if mask_BT is None else visible_BTU & mask_BT[:, None, :])
+
+
+def attend_prompts_and_rollouts(q_PTKQH: jax.Array, kv: KeysValues, prompt_mask_PU: jax.Array, G: int) -> jax.Array:
+    """For training. The token axis holds a prompt, then its G rollouts end to end."""
+    P, U = prompt_mask_PU.shape
+    T = (q_PTKQH.shape[1] - U) // G
+    _, K, _, H = kv.keys.shape
+    prompt_q, rollout_q = q_PTKQH[:, :U], q_PTKQH[:, U:]
+    prompt_kv = KeysValues(*(x[:, :, :U] for x in kv))
+    own_kv = KeysValues(*(x[:, :, U:].reshape(P, K, G, T, H).swapaxes(1, 2).reshape(P * G, K, T, H) for x in kv))
+
+    within_prompt = attend_causally(prompt_q, prompt_kv, prompt_mask_PU)
+    to_prompt = attend(rollout_q, prompt_kv, prompt_mask_PU[:, None, :])
+    to_own = attend_causally(rollout_q.reshape(P * G, T, *rollout_q.shape[2:]), own_kv).regroup(P, G * T)
+    return jnp.concatenate([within_prompt.out_BTKQH, merge(to_prompt, to_own)], axis=1)
+
+
+class Seating(NamedTuple):
+    """Which decode slots read which prompt. A seat is one of a prompt's G places, numbered p * G + g."""
+
+    slot_PG: jax.Array
+    seat_S: jax.Array
+    prompt_mask_PU: jax.Array
+
+
+def attend_slots(
+    q_S1KQH: jax.Array, new: KeysValues, own: KeysValues, prompts: KeysValues, length_S: jax.Array, seating: Seating
+) -> jax.Array:
+    """For decoding. Queries travel to their prompt's seats, so the prompts' cache is read once and never copied."""
+    by_seat = attend(q_S1KQH[seating.slot_PG, 0], prompts, seating.prompt_mask_PU[:, None, :])
+    to_prompt = Part(*(x[seating.seat_S] for x in by_seat.regroup(seating.slot_PG.size, 1)))
+    to_own = attend(q_S1KQH, own, jnp.arange(own.keys.shape[2]) < length_S[:, None, None])
+    return merge(to_prompt, to_own, attend_causally(q_S1KQH, new))

@@ -1,0 +1,65 @@
+"""Finds a model's folder, on disk or on the Hugging Face hub, and reads its small files."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from hintrl.errors import HintRLError, first_line
+from hintrl.model.spec import read_spec
+from hintrl.model.weights import weight_files
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_FILES = ["*.json", "model*.safetensors", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
+
+
+def find_folder(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file():
+            raise HintRLError(f"{folder} is not a model folder: it has no config.json.")
+        return folder
+    if folder.exists() or not _HUB_ID.fullmatch(name):
+        raise HintRLError(f"There is no model folder {name}.")
+    try:
+        # The config comes first, so that an unsupported model is refused before its weights are fetched.
+        read_spec(read_json(Path(huggingface_hub.hf_hub_download(name, "config.json"))))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    except HintRLError:
+        raise
+    except Exception as error:
+        raise HintRLError(
+            f"The model {name} is not a folder here, and the Hugging Face hub did not give it ({first_line(error)}). "
+            "Check the name; a gated model needs HF_TOKEN."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise HintRLError(f"Cannot read {path} ({first_line(error)}).") from error
+
+
+def stop_ids(folder: Path) -> list[int]:
+    """The ids at which the model's own files say that a response ends."""
+    ids: list[int] = []
+    for name in ("generation_config.json", "config.json"):
+        if (folder / name).exists() and (eos := read_json(folder / name).get("eos_token_id")) is not None:
+            ids += eos if isinstance(eos, list) else [eos]
+    return ids
+
+
+def fingerprint(folder: Path) -> str:
+    """Tells models apart, wherever they are kept, from the config and 64 evenly spaced pieces of each weight file."""
+    digest = hashlib.sha256(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode())
+    for path in weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for piece in range(64):
+                file.seek(size * piece // 64)
+                digest.update(file.read(65536))
+    return digest.hexdigest()[:16]

@@ -1,0 +1,158 @@
+"""Moves weights between Hugging Face safetensors files and our stacked, fused, sharded params."""
+
+import functools
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from hintrl.errors import HintRLError, first_line
+from hintrl.model.decoder import Params, param_shardings
+from hintrl.model.spec import ModelSpec
+from hintrl.parallel.layout import Layout
+
+INDEX_FILE = "model.safetensors.index.json"
+SHARD_BYTES = 4 * 2**30
+
+_WHOLE = {"embed": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "head": "lm_head.weight"}
+_PER_LAYER = {
+    "layer_attention_norm": ["input_layernorm.weight"],
+    "layer_mlp_norm": ["post_attention_layernorm.weight"],
+    "layer_q_norm": ["self_attn.q_norm.weight"],
+    "layer_k_norm": ["self_attn.k_norm.weight"],
+    "layer_qkv": [f"self_attn.{part}_proj.weight" for part in "qkv"],
+    "layer_qkv_bias": [f"self_attn.{part}_proj.bias" for part in "qkv"],
+    "layer_out": ["self_attn.o_proj.weight"],
+    "layer_out_bias": ["self_attn.o_proj.bias"],
+    "layer_gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
+    "layer_down": ["mlp.down_proj.weight"],
+}
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = ["model.safetensors"]
+    if not (folder / names[0]).exists() and (folder / INDEX_FILE).exists():
+        names = sorted(set(json.loads((folder / INDEX_FILE).read_text())["weight_map"].values()))
+    for name in names:
+        if not (folder / name).exists():
+            raise HintRLError(f"{folder} lacks {name}. hintrl reads weights in the safetensors format.")
+    return [folder / name for name in names]
+
+
+def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
+    """Each device's shard is read from the files on its own: no device ever holds a whole sharded weight."""
+    with ExitStack() as open_files:
+        tensors = {}
+        for path in weight_files(folder):
+            try:
+                file = open_files.enter_context(safe_open(path, framework="numpy"))
+            except SafetensorError as error:
+                raise HintRLError(f"{path} is damaged ({first_line(error)}).") from error
+            tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+        _check_shapes(folder, spec, tensors)
+        shardings = param_shardings(spec, layout)
+        return {
+            name: jax.make_array_from_callback(
+                weight.shape, shardings[name], functools.partial(_read_shard, tensors, spec, name, dtype)
+            )
+            for name, weight in spec.weights().items()
+        }
+
+
+def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype: str = "float32") -> None:
+    """Writes one file, or several with an index, as transformers does."""
+    files: list[list[str]] = [[]]
+    filled = total = 0
+    for name, shape in _hf_shapes(spec).items():
+        size = math.prod(shape) * jnp.dtype(dtype).itemsize
+        if filled and filled + size > SHARD_BYTES:
+            files.append([])
+            filled = 0
+        files[-1].append(name)
+        filled, total = filled + size, total + size
+
+    tensors = dict(_hf_tensors(spec, {name: np.asarray(weight) for name, weight in params.items()}))
+    weight_map = {}
+    for number, names in enumerate(files, 1):
+        file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        shard = {name: np.ascontiguousarray(tensors[name], dtype=jnp.dtype(dtype)) for name in names}
+        save_file(shard, folder / file, metadata={"format": "pt"})
+        weight_map.update(dict.fromkeys(names, file))
+    if len(files) > 1:
+        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+
+
+def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: str, index: Any) -> np.ndarray:
+    shape = spec.weights()[name].shape
+    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
+    if name in _WHOLE:
+        return tensors[_WHOLE[name]][index].astype(jnp.dtype(dtype))
+    shard = np.empty([part.stop - part.start for part in index], jnp.dtype(dtype))
+    for layer in range(spec.layers):
+        sources = [tensors[f"model.layers.{layer}.{suffix}"] for suffix in _PER_LAYER[name]]
+        shard[layer] = _read_layer(sources, spec, name, index[1:])
+    return shard
+
+
+def _read_layer(sources: list[Any], spec: ModelSpec, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    """transformers stores a matrix as [out, in], with heads flattened; ours are [in, ..., out]."""
+    Q, H = spec.queries_per_kv, spec.head_width
+
+    def rows(kv_heads: slice, heads_each: int) -> slice:
+        return slice(kv_heads.start * heads_each * H, kv_heads.stop * heads_each * H)
+
+    if name == "layer_qkv":
+        parts = [x[rows(index[1], n), index[0]].T for x, n in zip(sources, (Q, 1, 1), strict=True)]
+        return np.concatenate([x.reshape(len(x), -1, n, H) for x, n in zip(parts, (Q, 1, 1), strict=True)], axis=2)
+    if name == "layer_qkv_bias":
+        return np.concatenate(
+            [x[rows(index[0], n)].reshape(-1, n, H) for x, n in zip(sources, (Q, 1, 1), strict=True)], axis=1
+        )
+    if name == "layer_out":
+        out = sources[0][index[3], rows(index[0], Q)].T
+        return out.reshape(-1, Q, H, out.shape[-1])
+    if name == "layer_gate_up":
+        return np.stack([x[index[2], index[0]].T for x in sources], axis=1)
+    return sources[0][index[::-1]].T
+
+
+def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, weight in params.items():
+        if name in _WHOLE:
+            yield _WHOLE[name], weight
+            continue
+        for layer, own in enumerate(weight):
+            for suffix, tensor in zip(_PER_LAYER[name], _split_layer(spec, name, own), strict=True):
+                yield f"model.layers.{layer}.{suffix}", tensor
+
+
+def _split_layer(spec: ModelSpec, name: str, weight: np.ndarray) -> list[np.ndarray]:
+    if name in ("layer_qkv", "layer_qkv_bias"):
+        parts = np.split(weight, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=-2)
+        return [x.reshape(*x.shape[:-3], -1).T for x in parts]
+    if name == "layer_out":
+        return [weight.reshape(-1, spec.width).T]
+    if name == "layer_gate_up":
+        return [weight[:, 0].T, weight[:, 1].T]
+    return [weight.T]
+
+
+def _hf_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:
+    hollow = {name: np.broadcast_to(np.int8(0), weight.shape) for name, weight in spec.weights().items()}
+    return {name: tensor.shape for name, tensor in _hf_tensors(spec, hollow)}
+
+
+def _check_shapes(folder: Path, spec: ModelSpec, tensors: Mapping[str, Any]) -> None:
+    for name, shape in _hf_shapes(spec).items():
+        if name not in tensors:
+            raise HintRLError(f"The weights in {folder} lack {name}, which its config.json calls for.")
+        if (found := tuple(tensors[name].get_shape())) != shape:
+            raise HintRLError(f"{name} in {folder} has the shape {found}, but its config.json calls for {shape}.")

@@ -1,0 +1,132 @@
+"""The plain values that pass between the layers: problems, prompts, verdicts, rollouts and groups."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Problem:
+    id: str
+    question: str
+    answer: str
+    solution: str | None = None
+    hints: tuple[str, ...] = ()  # weakest first
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the row as it was read
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """What the model is given. `prefix` is a forced start of the response, which takes no loss."""
+
+    problem: Problem
+    hint: str | None = None
+    prefix: str = ""
+
+    def with_hint(self, hint: str) -> Prompt:
+        """An empty hint adds no text, but is treated as a hint in every other way. Controls use that."""
+        return replace(self, hint=hint)
+
+    def with_prefix(self, prefix: str) -> Prompt:
+        return replace(self, prefix=prefix)
+
+    @property
+    def bare(self) -> Prompt:
+        return Prompt(self.problem)
+
+    @property
+    def hinted(self) -> bool:
+        return self.hint is not None or bool(self.prefix)
+
+
+class Outcome(enum.StrEnum):
+    CORRECT = "correct"
+    WRONG = "wrong"
+    NO_ANSWER = "no_answer"
+    CUT_OFF = "cut_off"
+    TIMED_OUT = "timed_out"
+    CHECKER_ERROR = "checker_error"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    extracted: str | None = None  # the answer that the grader found
+    detail: str = ""  # what went wrong, if anything did
+    score: float | None = None  # a reward other than the usual 1 or 0
+
+    @property
+    def correct(self) -> bool:
+        return self.outcome is Outcome.CORRECT
+
+    @property
+    def reward(self) -> float:
+        return float(self.correct) if self.score is None else self.score
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One response. Its tokens are the sampled ones: they are never decoded and encoded again."""
+
+    sampled_under: Prompt
+    trained_under: Prompt
+    text: str
+    tokens: tuple[int, ...]
+    log_probs: tuple[float, ...] | None  # the sampler's; None for text that was supplied
+    verdict: Verdict
+    reward: float
+    entropy: float = 0.0  # the mean over its tokens, in nats
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.verdict.outcome
+
+    @property
+    def correct(self) -> bool:
+        return self.verdict.correct
+
+    @property
+    def judged(self) -> bool:
+        """A checker's own error says nothing about the response."""
+        return self.outcome is not Outcome.CHECKER_ERROR
+
+    @property
+    def supplied(self) -> bool:
+        return self.log_probs is None
+
+    def with_reward(self, reward: float) -> Rollout:
+        """Shapes the reward. Correctness, and so collapse, stays as it was."""
+        return replace(self, reward=reward)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Rollouts of one problem that are compared with each other. `collapsed`: none is correct."""
+
+    rollouts: tuple[Rollout, ...]
+    collapsed: bool = False
+
+    def trained_under(self, prompt: Prompt) -> Group:
+        return self.with_rollouts(replace(rollout, trained_under=prompt) for rollout in self.rollouts)
+
+    def with_rollouts(self, rollouts: Iterable[Rollout]) -> Group:
+        rollouts = tuple(rollouts)
+        return Group(rollouts, self.collapsed and not any(rollout.correct for rollout in rollouts))
+
+    @property
+    def accuracy(self) -> float:
+        """The share correct among the rollouts that have a verdict."""
+        judged = [rollout.correct for rollout in self.rollouts if rollout.judged]
+        return sum(judged) / max(len(judged), 1)
+
+    @property
+    def mixed(self) -> bool:
+        """Some rollouts are correct and some are not."""
+        return 0 < self.accuracy < 1
+
+    @property
+    def hinted(self) -> bool:
+        return any(rollout.sampled_under.hinted for rollout in self.rollouts)

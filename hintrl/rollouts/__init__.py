@@ -1,0 +1,1 @@
+"""Runs methods over problems: the scheduler, and what serves each request."""

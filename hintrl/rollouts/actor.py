@@ -1,0 +1,60 @@
+"""The policy as methods and evaluation use it: a sampler, and the services around it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+from hintrl.methods.grpo import grpo
+from hintrl.methods.interface import Context, Method
+from hintrl.model.decoder import Params
+from hintrl.model.placement import place_for
+from hintrl.records import Group, Problem
+from hintrl.rollouts.episode import Episode
+from hintrl.rollouts.scheduler import Scheduler
+from hintrl.rollouts.services import Services
+from hintrl.sampling.sampler import Sampler
+from hintrl.seeding import derive_rng, derive_seed
+
+
+@dataclass(frozen=True)
+class Actor:
+    sampler: Sampler
+    services: Services
+
+    def use(self, params: Params) -> None:
+        self.sampler.params = place_for(self.sampler.model, params)
+
+    def release(self) -> None:
+        """Frees the decode copy of the weights, to leave the memory to the update."""
+        self.sampler.params = {}
+
+    def with_sampling(self, count: int, temperature: float, max_new_tokens: int) -> "Actor":
+        settings = replace(
+            self.services.settings, group_size=count, temperature=temperature, max_new_tokens=max_new_tokens
+        )
+        return replace(self, services=replace(self.services, settings=settings))
+
+    def run(
+        self,
+        method: Method,
+        episodes: Sequence[Episode],
+        on_chunk: Callable[[], None] = lambda: None,
+        on_done: Callable[[Episode], None] = lambda episode: None,
+    ) -> None:
+        Scheduler(self.sampler, self.services, on_chunk, on_done).run(method, episodes)
+
+    def episode(self, problem: Problem, *names: int | str) -> Episode:
+        """An episode outside any training step. `names` and the problem fix its randomness."""
+        seed, settings = derive_seed(*names, problem.id), self.services.settings
+        context = Context(
+            1, 1, settings.group_size, settings.max_new_tokens, SimpleNamespace(), derive_rng(seed), {}, ()
+        )
+        return Episode(problem, context, seed)
+
+    def attempt(
+        self, problems: Sequence[Problem], seed: int, on_done: Callable[[Episode], None] = lambda episode: None
+    ) -> list[Group]:
+        """One graded group for each problem, with no hint."""
+        episodes = [self.episode(problem, seed, "eval") for problem in problems]
+        self.run(grpo, episodes, on_done=on_done)
+        return [episode.groups[0] for episode in episodes]

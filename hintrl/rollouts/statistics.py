@@ -1,0 +1,30 @@
+"""Metrics of a step's episodes."""
+
+from collections.abc import Sequence
+
+from hintrl.records import Outcome
+from hintrl.rollouts.episode import Episode
+from hintrl.tally import Tally
+
+
+def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
+    for episode in episodes:
+        tally.absorb(episode.context.tally)
+        tally.add("groups/problems")
+        tally.add("groups/collapsed", episode.collapsed)
+        tally.add("groups/rescued", episode.rescued)
+        sampled = list({id(group): group for group in episode.sampled}.values())  # a skipped hint repeats a group
+        tally.average("hints/share", any(group.hinted for group in sampled))
+
+        for rollout in sampled[0].rollouts if sampled else ():
+            if rollout.judged and not rollout.sampled_under.hinted:
+                tally.average("reward/unhinted", rollout.reward)
+        for rollout in (rollout for group in episode.groups for rollout in group.rollouts if rollout.judged):
+            tally.average("reward/trained", rollout.reward)
+
+        for rollout in (rollout for group in sampled for rollout in group.rollouts):
+            length = len(rollout.tokens)
+            tally.average("response/length", length)
+            tally.average("policy/entropy", rollout.entropy, length)
+            for outcome in Outcome:
+                tally.average(f"outcome/{outcome}", rollout.outcome is outcome)

@@ -1,0 +1,51 @@
+"""Refuses to resume a run under settings that would make it another experiment."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from hintrl.errors import HintRLError
+from hintrl.run.workdir import Workdir
+
+# These change how long or how fast a run goes, or what it records. Paths may move: their contents are compared.
+FREE_TO_CHANGE = (
+    "steps",
+    "checkpoint.",
+    "transcripts.",
+    "mesh.",
+    "eval.every_steps",
+    "model.path",
+    "model.remat",
+    "data.train",
+    "data.eval",
+    "reward.workers",
+    "reward.timeout_seconds",
+    "rollout.slots",
+    "rollout.prefill_batch",
+    "rollout.chunk_tokens",
+    "optim.micro_batch_",
+    "optim.logit_chunk",
+    "optim.max_skipped_updates",
+)
+
+
+def check_resumable(workdir: Workdir, config: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
+    """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints."""
+    if not workdir.holds_run or len(workdir.read_metrics()) <= 1:  # no step was trained, so nothing can be mixed up
+        return
+    record = workdir.read_record()
+    stored, config = record["config"], json.loads(json.dumps(config))
+    differences = [
+        f"{key}: was {stored[key]!r} ({record['inputs'][key]}), now {config[key]!r} ({inputs[key]})"
+        for key in inputs
+        if record["inputs"].get(key, inputs[key]) != inputs[key]
+    ] + [
+        f"{key}: was {stored[key]!r}, now {config[key]!r}"
+        for key in stored
+        if config.get(key, stored[key]) != stored[key] and not key.startswith(FREE_TO_CHANGE)
+    ]
+    if differences:
+        raise HintRLError(
+            f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"
+            f"Use a new --workdir. To start it from this run's weights, add --config.model.path={workdir.path}."
+        )

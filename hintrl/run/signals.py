@@ -1,0 +1,37 @@
+"""Turns SIGTERM and Ctrl-C into a request to save and stop."""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Stopped(Exception):
+    """Abandons the sampling of a step, which has changed nothing yet."""
+
+
+class StopRequest:
+    signal_number: int | None = None
+
+    def check(self) -> None:
+        if self.signal_number:
+            raise Stopped
+
+
+@contextmanager
+def stop_on_signal() -> Iterator[StopRequest]:
+    """A second Ctrl-C interrupts at once. Off the main thread Python delivers no signals, so nothing is set up."""
+    request = StopRequest()
+
+    def handle(number: int, _: object) -> None:
+        if request.signal_number and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        request.signal_number = number
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield request
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

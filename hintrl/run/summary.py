@@ -1,0 +1,45 @@
+"""What a run learnt, and where it is saved."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What `train` returns. Printed, it is the closing summary."""
+
+    workdir: Path
+    step: int
+    total_steps: int
+    best_step: int | None
+    metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
+    stopped_by: int | None = None  # the signal that ended the run early
+
+    @property
+    def accuracy(self) -> float | None:
+        """The latest hint-free, held-out accuracy."""
+        return next((row["eval/accuracy"] for row in reversed(self.metrics) if "eval/accuracy" in row), None)
+
+    def __str__(self) -> str:
+        if not self.step:
+            return "Stopped before the first step, so there is nothing to save."
+        scores = {row["step"]: row["eval/accuracy"] for row in self.metrics if "eval/accuracy" in row}
+        problems, collapsed, rescued, tokens, seconds = (
+            sum(row.get(key, 0) for row in self.metrics)
+            for key in ("groups/problems", "groups/collapsed", "groups/rescued", "tokens/sampled", "time/step")
+        )
+        state = "Stopped at" if self.stopped_by else "Finished at"
+        lines = [f"{state} step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."]
+        if scores:
+            best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
+            lines.append(f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{best}.")
+        lines.append(f"{collapsed:,} of {problems:,} groups collapsed, and {rescued:,} of those were rescued.")
+        if not any(row.get("groups/trained") for row in self.metrics):
+            lines.append("No group had a better and a worse rollout, so there was no gradient and nothing was learnt.")
+        lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")
+        if self.stopped_by:
+            lines.append("The same command resumes the run.")
+        else:
+            lines.append(f"For a Hugging Face model: hintrl export --workdir {self.workdir} --out DIR")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Batched decoding over slots. `hintrl.model` has the legend of array axes."""

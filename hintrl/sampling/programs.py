@@ -1,0 +1,148 @@
+"""The sampler's jitted programs: prefill, insert, decode a chunk, and resize.
+
+The cache holds a pool of prompts and a pool of slots. A prompt's last token is left out of its
+prefill and fed by each of its rollouts, so a new row needs no logits and starts like any other step.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hintrl.model.attention import KeysValues, Seating
+from hintrl.model.decoder import Decoder, Params
+from hintrl.sampling.choice import Choice, choose
+from hintrl.sampling.splice import Pieces, splice
+
+
+@dataclass(frozen=True)
+class Shape:
+    slots: int
+    prompts: int
+    seats: int  # how many slots can read one prompt at a time
+    prompt_length: int
+    new_length: int
+
+
+@dataclass(frozen=True)
+class DecodeRule:
+    chunk: int
+    top_k: int
+    top_p: float
+    stop_ids: tuple[int, ...]
+
+
+class Prompts(NamedTuple):
+    kv: KeysValues
+    length_P: jax.Array  # without the last token
+    last_token_P: jax.Array
+
+
+class Cache(NamedTuple):
+    prompts: Prompts
+    own: KeysValues
+
+
+class Rows(NamedTuple):
+    """Each slot's state. It is small, so the host owns it and sends it with each chunk."""
+
+    live_S: Any
+    seat_S: Any
+    length_S: Any
+    limit_S: Any
+    token_S: Any
+    temperature_S: Any
+    key_S2: Any
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def empty_cache(model: Decoder, shape: Shape) -> Cache:
+    def zeros(count: int, length: int) -> KeysValues:
+        size = (model.spec.layers, count, model.spec.kv_heads, length, model.spec.head_width)
+        return KeysValues(jnp.zeros(size, model.dtype), jnp.zeros(size, model.dtype))
+
+    none_P = jnp.zeros(shape.prompts, jnp.int32)
+    prompts = Prompts(zeros(shape.prompts, shape.prompt_length), none_P, none_P)
+    return _shard(model, Cache(prompts, zeros(shape.slots, shape.new_length)))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def prefill(model: Decoder, params: Params, pieces: Pieces) -> Prompts:
+    tokens_PU = splice(pieces)
+    length_P = jnp.maximum(pieces.length_P - 1, 0)
+    mask_PU = jnp.arange(tokens_PU.shape[1]) < length_P[:, None]
+    kv = model.apply({"params": params}, tokens_PU, mask_PU, method="prefill")
+    return _shard(model, Prompts(kv, length_P, tokens_PU[jnp.arange(len(length_P)), length_P]))
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
+def insert(model: Decoder, pool: Prompts, new: Prompts, place_P: Any) -> Prompts:
+    """A place beyond the pool drops its prompt: that is how padding is discarded."""
+    kv = KeysValues(*(old.at[:, place_P].set(x, mode="drop") for old, x in zip(pool.kv, new.kv, strict=True)))
+    rest = (old.at[place_P].set(x, mode="drop") for old, x in zip(pool[1:], new[1:], strict=True))
+    return _shard(model, Prompts(kv, *rest))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def resize(model: Decoder, cache: Cache, slot_order: Any, prompt_order: Any) -> Cache:
+    pool = cache.prompts
+    kv = KeysValues(*(x[:, prompt_order] for x in pool.kv))
+    prompts = Prompts(kv, pool.length_P[prompt_order], pool.last_token_P[prompt_order])
+    return _shard(model, Cache(prompts, KeysValues(*(x[:, slot_order] for x in cache.own))))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=5)
+def decode_chunk(
+    model: Decoder, rule: DecodeRule, seats: int, params: Params, prompts: Prompts, own: KeysValues, rows: Rows
+) -> tuple[KeysValues, Rows, Choice]:
+    """Up to `rule.chunk` tokens for each live slot, as a Choice of [C, S]. It ends early when none is live."""
+    slot_S = jnp.arange(len(rows.live_S))
+    P, U = len(prompts.length_P), prompts.kv.keys.shape[3]
+    prompt_S = rows.seat_S // seats
+    taken_S = jnp.where(rows.live_S, rows.seat_S, P * seats)
+    slot_PG = jnp.zeros(P * seats, jnp.int32).at[taken_S].set(slot_S, mode="drop").reshape(P, seats)
+    seating = Seating(slot_PG, rows.seat_S, jnp.arange(U) < prompts.length_P[:, None])
+    State = tuple[jax.Array, KeysValues, Rows, Choice]
+
+    def step(state: State) -> State:
+        i, own, rows, chosen = state
+        token_S = jnp.where(rows.length_S == 0, prompts.last_token_P[prompt_S], rows.token_S)
+        position_S = prompts.length_P[prompt_S] + rows.length_S
+        logits_SV, new = model.apply(
+            {"params": params}, token_S, position_S, rows.length_S, own, prompts.kv, seating, method="decode"
+        )
+        own = KeysValues(*(_write(old, x, rows.length_S) for old, x in zip(own, new, strict=True)))
+        uniform_S2 = jax.vmap(_uniform_pair)(rows.key_S2, rows.length_S)
+        choice = choose(logits_SV, uniform_S2, rows.temperature_S, rule.top_k, rule.top_p)
+        length_S = rows.length_S + rows.live_S
+        stopped_S = jnp.isin(choice.token, jnp.array(rule.stop_ids, jnp.int32))
+        live_S = rows.live_S & ~stopped_S & (length_S < rows.limit_S)
+        rows = rows._replace(live_S=live_S, length_S=length_S, token_S=choice.token)
+        return i + 1, own, rows, Choice(*(past.at[i].set(x) for past, x in zip(chosen, choice, strict=True)))
+
+    nothing = Choice(*(jnp.zeros((rule.chunk, len(slot_S)), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
+    _, own, rows, chosen = jax.lax.while_loop(
+        lambda state: (state[0] < rule.chunk) & state[2].live_S.any(), step, (jnp.int32(0), own, rows, nothing)
+    )
+    return _shard(model, (own, rows, chosen))
+
+
+def _write(cache_LSKTH: jax.Array, new_LSK1H: jax.Array, at_S: jax.Array) -> jax.Array:
+    """Indexes every leading axis, so that XLA scatters in place and does not transpose the cache."""
+    L, S, K = cache_LSKTH.shape[:3]
+    layer, slot, head = jnp.ogrid[:L, :S, :K]
+    return cache_LSKTH.at[layer, slot, head, at_S[None, :, None]].set(new_LSK1H[:, :, :, 0], mode="drop")
+
+
+def _uniform_pair(key: jax.Array, position: jax.Array) -> jax.Array:
+    """Depends on the row's key and position alone, not on its slot or chunk."""
+    return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position), (2,))
+
+
+def _shard(model: Decoder, tree: Any) -> Any:
+    """Keys and values are split over the mesh; the small arrays are replicated, for the host to read."""
+    return jax.tree.map(
+        lambda x: model.layout.constrain(x, *((None, "batch", "kv_heads") if x.ndim == 5 else ())), tree
+    )

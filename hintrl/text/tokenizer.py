@@ -1,0 +1,80 @@
+"""A transformers tokenizer, with one addition: markers inside a user's text stay text."""
+
+import functools
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from hintrl.errors import HintRLError, first_line
+
+_BREAK = "\U0010ffff"  # a noncharacter, put inside a marker so that it is not matched, then normalised away
+
+
+class Tokenizer:
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        self.size: int = max(inner.get_vocab().values()) + 1
+        self.eos_id: int | None = inner.eos_token_id
+        adds_bos = inner.bos_token_id is not None and inner.encode("a")[:1] == [inner.bos_token_id]
+        self.start_ids: list[int] = [inner.bos_token_id] if adds_bos else []
+        # Some role markers, such as DeepSeek's, are not flagged as special; the template gives them away.
+        markers = [
+            token.content
+            for token in inner.added_tokens_decoder.values()
+            if len(token.content.strip()) > 1 and (token.special or token.content in str(inner.chat_template))
+        ]
+        self._inside_marker = re.compile(
+            "|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers) or "(?!)"
+        )
+
+    @classmethod
+    def load(cls, folder: Path) -> "Tokenizer":
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # it advises installing torch
+        from transformers import AutoTokenizer  # slow to import
+
+        if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
+            raise HintRLError(f"{folder} has no tokenizer: no tokenizer.json, SentencePiece model or vocabulary.")
+        try:
+            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+        except Exception as error:
+            raise HintRLError(f"Cannot load the tokenizer in {folder} ({first_line(error)}).") from error
+
+    def save(self, folder: Path) -> None:
+        self.inner.save_pretrained(folder)
+
+    def protect(self, text: str) -> str:
+        """Marks `text` so that `encode` finds no special token in it."""
+        return self._inside_marker.sub(lambda match: match[0] + _BREAK, text.replace(_BREAK, ""))
+
+    def encode(self, text: str) -> list[int]:
+        """Adds no BOS or EOS."""
+        if _BREAK not in text:
+            return self.inner.encode(text, add_special_tokens=False, verbose=False)
+        if hasattr(self.inner, "backend_tokenizer"):
+            return self._protecting_backend.encode(text, add_special_tokens=False).ids
+        return [token for piece in text.split(_BREAK) for token in self.encode(piece)]
+
+    def encode_response(self, text: str) -> list[int]:
+        """Supplied text as the model would write it: `<think>` is a token, but a chat marker is text."""
+        return self.inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
+
+    def decode(self, tokens: Sequence[int], keep_markers: bool = False) -> str:
+        return self.inner.decode(list(tokens), skip_special_tokens=not keep_markers, clean_up_tokenization_spaces=False)
+
+    @functools.cached_property
+    def _protecting_backend(self) -> tokenizers.Tokenizer:
+        state = json.loads(self.inner.backend_tokenizer.to_str())
+        state["truncation"] = state["padding"] = None
+        remove_break = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        state["normalizer"] = {"type": "Sequence", "normalizers": [remove_break, *filter(None, [state["normalizer"]])]}
+        for token in state["added_tokens"]:
+            token["normalized"] = False  # match markers while the breaks are still there
+        if state["model"]["type"] == "Unigram":  # its own vocabulary spells the markers too
+            special = {token["content"] for token in state["added_tokens"] if token["special"]}
+            state["model"]["vocab"] = [[p, -1e4 if p in special else score] for p, score in state["model"]["vocab"]]
+        return tokenizers.Tokenizer.from_str(json.dumps(state))

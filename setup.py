@@ -1,0 +1,44 @@
+import re
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+HERE = Path(__file__).parent
+VERSION = re.search(r'__version__ = "(.+)"', (HERE / "hintrl/version.py").read_text())[1]
+
+setup(
+    name="hintrl",
+    version=VERSION,
+    description="Hint-guided reinforcement learning for language models, in JAX",
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[*find_packages(include=["hintrl", "hintrl.*"]), "hintrl.configs", "hintrl.configs.methods"],
+    package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
+    package_data={"hintrl": ["py.typed"]},
+    install_requires=[
+        "jax>=0.10.2,<0.11",  # jax 0.11 breaks flax 0.12
+        "flax>=0.12.8,<0.13",
+        "optax>=0.2.6",
+        "orbax-checkpoint>=0.12.13,<0.13",
+        "transformers>=5.27,<6",
+        "huggingface-hub",
+        "tokenizers",
+        "safetensors>=0.6",
+        "sentencepiece",
+        "protobuf",  # transformers converts SentencePiece models with it
+        "jinja2",  # chat templates
+        "math-verify>=0.9,<0.10",
+        "ml-collections>=1.1",
+        "numpy>=2",
+        "filelock",
+        "tqdm",
+    ],
+    extras_require={
+        "tpu": ["jax[tpu]>=0.10.2,<0.11"],
+        # torch runs transformers' own models, which the tests compare with.
+        "test": ["pytest", "pytest-xdist", "hypothesis", "torch==2.13.0"],
+        "lint": ["ruff", "mypy", "import-linter"],
+    },
+    entry_points={"console_scripts": ["hintrl = hintrl.cli:main"]},
+)
