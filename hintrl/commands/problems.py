@@ -58,7 +58,8 @@ def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]
         lacking = sum(not getattr(problem, need) for problem in problems)
         if lacking == len(problems):
             raise HintRLError(
-                f"The method {config.method_name} needs the column {_COLUMNS[need]}, and no row of {config.data.train} has it."
+                f"The method {config.method_name} needs the column {_COLUMNS[need]}, "
+                f"and no row of {config.data.train} has it."
             )
         if lacking:
             log.warning(

@@ -5,9 +5,8 @@ asked for, however soon it is ready. So grading runs beside sampling, and yet th
 the same jobs in the same order.
 """
 
-import inspect
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,7 +61,7 @@ class Scheduler:
         try:
             for episode in episodes:
                 steps = method(episode.problem, episode.context)
-                if not inspect.isgenerator(steps):
+                if not isinstance(steps, Generator):
                     raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
                 self._resume_method(_Caller(episode, steps), None)
             while self._ready or self._grading or self._sampler.busy:

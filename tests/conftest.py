@@ -1,0 +1,63 @@
+import os
+from pathlib import Path
+
+# Before JAX is imported: 8 simulated devices, no search for a TPU, and programs compiled once for all processes.
+CACHE = Path(__file__).parent.parent / ".pytest_cache"
+os.environ.update(
+    JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
+    # Tests spend most of their time compiling, and these halve it.
+    XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1",
+    JAX_COMPILATION_CACHE_DIR=str(CACHE / "jax"),
+    JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
+    TPU_SKIP_MDS_QUERY="1",
+    TPU_WORKER_HOSTNAMES="localhost",
+    TPU_WORKER_ID="0",
+    TPU_ACCELERATOR_TYPE="v5litepod-16",
+    HINTRL_CACHE=str(CACHE / "hintrl"),
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+)
+
+import logging  # noqa: E402
+
+import filelock  # noqa: E402
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def demo_model():
+    from hintrl.demo.warmup import model_folder
+
+    CACHE.mkdir(exist_ok=True)
+    with filelock.FileLock(CACHE / "warm-up.lock"):
+        return model_folder()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip(f"the public data sets are not in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    from hintrl.model.hub import find_folder
+
+    return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.fixture
+def said(caplog):
+    """What hintrl tells the user."""
+    logger = logging.getLogger("hintrl")
+    logger.addHandler(caplog.handler)
+    logger.setLevel(logging.INFO)
+    yield caplog
+    logger.removeHandler(caplog.handler)

@@ -1,0 +1,157 @@
+"""Builders for the parts that tests put together."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+
+import hintrl
+from hintrl.config.settings import loss_settings, settings_from
+from hintrl.learning.learner import Learner
+from hintrl.learning.packing import Packer
+from hintrl.methods.interface import Context, declaration_of
+from hintrl.parallel.layout import make_layout
+from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
+from hintrl.rl import optimizer
+from hintrl.rl.objective import Policy
+from hintrl.run.sources import open_model
+from hintrl.sampling.sampler import Sampler, SamplerSettings
+from hintrl.seeding import derive_rng
+from hintrl.tally import Tally
+
+PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
+BARE = Prompt(PROBLEM)
+SHORT_RUN = {"mesh.fsdp": 1, "steps": 3, "rollout.slots": 8, "transcripts.every_steps": 1}
+
+
+def loss_with(**keys):
+    return loss_settings(hintrl.load_config("base", {f"loss.{key}": value for key, value in keys.items()}))
+
+
+def make_sampler(model, params, stop_strings=None, **keys):
+    defaults = {"top_k": 0, "top_p": 1.0, "stop_ids": (2,), "slots": 8, "prefill_batch": 2, "chunk_tokens": 4}
+    sampler = Sampler(model, SamplerSettings(16, 16, **{**defaults, **keys}), stop_strings)
+    sampler.params = params
+    return sampler
+
+
+class NumberPrompter:
+    """A question or a hint such as "3 4 5" stands for those token ids."""
+
+    def tokens(self, prompt):
+        return tuple(map(int, f"{prompt.problem.question} {prompt.hint or ''} 1 {prompt.prefix}".split()))
+
+
+def make_learner(model, params, packs=1, rows=8, temperature=1.0, chunk=1024, reference=None, optim=None, **loss):
+    adam = settings_from(optimizer.AdamSettings, hintrl.load_config("base", optim).optim)
+    state = optimizer.initial_state(model, jax.tree.map(lambda x: x.copy(), params))
+    packer = Packer(packs * model.layout.batch_shards, rows, 16, 16)
+    return Learner(
+        Policy(model, temperature, chunk), loss_with(**loss), adam, packer, NumberPrompter(), state, reference
+    )
+
+
+def gradient(learner, groups):
+    """The gradient of one update from all the groups, and its metrics."""
+    tally = Tally()
+    (mini_batch,) = learner.prepare(groups, 1)
+    grads = learner.accumulate(mini_batch, optimizer.zero_grads(learner.policy.model), tally)
+    return jax.device_get(grads), tally.values()
+
+
+def assert_trees_close(first, second, atol=1e-5):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=atol, rtol=1e-3), first, second)
+
+
+def rollout(outcome, prompt=BARE, text="", tokens=(5, 2), log_probs=None, reward=None):
+    verdict = Verdict(Outcome({1: "correct", 0: "wrong"}.get(outcome, outcome)))
+    log_probs = (-1.0,) * len(tokens) if log_probs is None else tuple(log_probs)
+    return Rollout(
+        prompt, prompt, text, tuple(tokens), log_probs, verdict, verdict.reward if reward is None else reward
+    )
+
+
+def group_of(outcomes, prompt=BARE):
+    rollouts = tuple(rollout(outcome, prompt, text=f"attempt {i}") for i, outcome in enumerate(outcomes))
+    return Group(rollouts, collapsed=1 not in outcomes)
+
+
+def play(method, replies, problem=PROBLEM, step=1, memory=None, problems=(), **options):
+    """Runs a method against scripted replies. A list of 0s and 1s answers a Sample. Returns what happened."""
+    options = SimpleNamespace(**{**declaration_of(method).options, **options})
+    memory = {} if memory is None else memory
+    context = Context(step, 100, 4, 100, options, derive_rng(0), memory, problems or [problem])
+    steps, replies, asked = method(problem, context), list(replies), []
+
+    def answer(request):
+        asked.append(request)
+        reply = replies.pop(0)
+        if isinstance(request, hintrl.Sample) and isinstance(reply, list):
+            assert len(reply) == (request.count or context.group_size)
+            return group_of(reply, request.prompt)
+        return reply(request) if callable(reply) else reply
+
+    try:
+        request = next(steps)
+        while True:
+            request = steps.send([answer(r) for r in request] if isinstance(request, list) else answer(request))
+    except StopIteration as done:
+        assert not replies, "the method did not ask for every scripted reply"
+        trained = [r for group in done.value for r in group.rollouts]
+        return SimpleNamespace(asked=asked, groups=done.value, trained=trained, metrics=context.tally.values())
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_rows(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def metrics_of(workdir):
+    """The rows without their timings."""
+    rows = read_rows(workdir / "metrics.jsonl")
+    return [{key: x for key, x in row.items() if not key.startswith("time/")} for row in rows]
+
+
+def weights_of(name):
+    return jax.device_get(open_model(str(name)).load_params(make_layout(1)))
+
+
+def assert_same_run(first, second):
+    assert metrics_of(first) == metrics_of(second)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(first), weights_of(second))
+    texts = [{path.name: path.read_text() for path in (run / "transcripts").iterdir()} for run in (first, second)]
+    assert texts[0] == texts[1]
+
+
+def train_arguments(config, workdir, overrides):
+    return ["train", f"--config={config}", f"--workdir={workdir}", *(f"--config.{k}={v}" for k, v in overrides.items())]
+
+
+def start(*arguments, env=None, **options):
+    command = [sys.executable, "-m", "hintrl", *map(str, arguments)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen(command, env={**os.environ, **(env or {})}, **{**pipes, **options})
+
+
+def wait_until(condition, process, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        if time.monotonic() > deadline:
+            process.kill()
+            raise TimeoutError(process.communicate()[1])
+        time.sleep(0.005)
+
+
+def steps_logged(workdir):
+    path = workdir / "metrics.jsonl"
+    return path.read_text().count("\n") - 1 if path.exists() else -1

@@ -1,0 +1,110 @@
+"""Small models and tokenizers for tests."""
+
+import jax
+import numpy as np
+import tokenizers
+
+from hintrl.model.decoder import Decoder, param_shardings
+from hintrl.model.spec import read_spec
+from hintrl.parallel.layout import make_layout
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+)
+CORPUS = ["What is 2 + 3?\n\nHint: add them.\n\nReason step by step.", "user\nassistant\nsystem\nthe answer is 12"] * 4
+SIZES = {
+    "vocab_size": 320,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 512,
+}
+
+
+def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), plain=(), bos=None, eos="<|im_end|>"):
+    import transformers
+
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    alphabet = tokenizers.pre_tokenizers.ByteLevel.alphabet()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=300, initial_alphabet=alphabet, show_progress=False)
+    backend.train_from_iterator(CORPUS, trainer)
+    backend.add_special_tokens(list(special))
+    backend.add_tokens([tokenizers.AddedToken(token, normalized=False) for token in plain])
+    if bos:
+        ids = [(bos, backend.token_to_id(bos))]
+        backend.post_processor = tokenizers.processors.TemplateProcessing(single=f"{bos} $A", special_tokens=ids)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token=bos, eos_token=eos, chat_template=template
+    )
+
+
+def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float32", **config):
+    """A random model that transformers builds and saves, with norms and biases that are not at their defaults."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(**{**SIZES, "bos_token_id": None, "eos_token_id": 301, **config})
+    model = getattr(transformers, f"{family}ForCausalLM")(config)
+    for weight in model.parameters():
+        weight.data += 0.2 * torch.randn_like(weight)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def reference_logits(folder, tokens):
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor(np.asarray(tokens))).logits.numpy()
+
+
+def plain_logits(model, params, tokens, mask=None):
+    tokens = np.asarray(tokens, np.int32)
+    return np.asarray(_apply(model, {"params": params}, tokens, np.ones(tokens.shape, bool) if mask is None else mask))
+
+
+_apply = jax.jit(Decoder.apply, static_argnums=0)
+
+
+def plain_log_probs(model, params, prompt, response, temperature=1.0):
+    """From one full pass over prompt and response, padded to a fixed length so that it compiles once."""
+    tokens = [*prompt, *response]
+    logits = plain_logits(model, params, [tokens + [0] * (-len(tokens) % 64)])[0, len(prompt) - 1 : len(tokens) - 1]
+    return np.asarray(jax.nn.log_softmax(logits / temperature))[np.arange(len(response)), list(response)]
+
+
+def random_model(fsdp=1, tensor=1, support=None, dtype="float32", remat=False, **config):
+    spec = read_spec({"model_type": "qwen2", **SIZES, "vocab_size": 40, **config})
+    model = Decoder(spec, make_layout(fsdp, tensor), support or spec.vocab, dtype, remat)
+    rng = np.random.default_rng(0)
+    params = {
+        name: (name.endswith("norm") + 0.2 * rng.standard_normal(weight.shape)).astype(np.float32)
+        for name, weight in spec.weights().items()
+    }
+    return model, jax.device_put(params, param_shardings(spec, model.layout))
+
+
+def bigram_model(logits, support=None):
+    """A decoder whose logits after token i are `logits[i]`."""
+    vocab = len(logits)
+    sizes = {"vocab_size": vocab, "hidden_size": vocab, "head_dim": 2, "rms_norm_eps": 1e-12}
+    model, params = random_model(support=support, **sizes)
+    params = {name: np.zeros_like(weight) for name, weight in params.items()}
+    params.update(embed=np.eye(vocab), final_norm=np.full(vocab, vocab**-0.5), head=np.transpose(logits))
+    params = {name: np.asarray(weight, np.float32) for name, weight in params.items()}
+    return model, jax.device_put(params, param_shardings(model.spec, model.layout))
+
+
+def chain_model(successors, vocab):
+    """Always follows token i with `successors[i]`."""
+    logits = np.zeros((vocab, vocab))
+    logits[list(successors), list(successors.values())] = 60
+    return bigram_model(logits)

@@ -1,0 +1,136 @@
+"""The pure functions, against numbers worked from their equations."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hintrl.rl import advantages, affinity, losses, optimizer
+from hintrl.rl.collapse import is_collapsed
+from hintrl.rl.log_probs import chunked_log_probs
+from hintrl.rl.objective import Terms, group_loss
+from tests.helpers import loss_with
+
+approx = pytest.approx
+ALL = np.ones(4, bool)
+
+
+def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, measure_gate=False, **keys):
+    settings, mask = loss_with(**keys), np.array(mask, bool)
+    weights = losses.row_weights(mask.sum(-1), settings.aggregation, 10)
+    terms = Terms(
+        mask, np.array(old, np.float32), reference, 1.0, np.array(advantages, np.float32), weights, 1.0, measure_gate
+    )
+    return jax.value_and_grad(lambda x: group_loss(settings, x, entropy, terms).loss)(jnp.array(log_probs, jnp.float32))
+
+
+def test_advantages_use_the_sample_deviation():
+    rewards = np.array([1.0, 0, 0, 0])
+    assert advantages.standardised(rewards, ALL).tolist() == approx([0.75 / 0.5001] + [-0.25 / 0.5001] * 3)
+    assert advantages.centred(rewards, ALL).tolist() == [0.75, -0.25, -0.25, -0.25]
+
+
+@given(st.sampled_from([0.2, 0.1, 1 / 3, 1e6 + 0.1]), st.lists(st.booleans(), min_size=8, max_size=8))
+def test_equal_rewards_give_advantages_of_exactly_zero(reward, valid):
+    assert not advantages.standardised(np.where(valid, reward, np.nan), np.array(valid)).any()
+
+
+def test_a_row_without_a_verdict_is_left_out_of_the_advantages():
+    assert advantages.centred(np.array([9.0, 1, 0, 5]), np.array([0, 1, 1, 0], bool)).tolist() == [0, 0.5, -0.5, 0]
+
+
+def test_collapse_is_judged_on_the_counted_rollouts():
+    correct = np.array([[0, 0], [0, 1], [0, 1], [0, 0], [0, 0], [0, 0]], bool)
+    counted = np.array([[1, 1], [1, 1], [1, 0], [0, 0], [1, 1], [1, 1]], bool)
+    cut_off = np.array([[0, 0], [0, 0], [0, 0], [0, 0], [1, 1], [1, 0]], bool)
+    assert is_collapsed(correct, counted, cut_off, False).tolist() == [1, 0, 1, 0, 1, 1]
+    assert is_collapsed(correct, counted, cut_off, True).tolist() == [1, 0, 1, 0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "ratio, advantage, loss, slope",
+    [(1.25, 1, -1.25, -1.25), (1.5, 1, -1.28, 0), (0.5, 1, -0.5, -0.5), (0.5, -1, 0.8, 0), (1.5, -1, 1.5, 1.5)],
+)
+def test_the_clip(ratio, advantage, loss, slope):
+    value, grad = loss_of([[math.log(ratio)]], [[0]], [advantage], [[1]], clip_high=0.28)
+    assert (value, grad.item()) == approx((loss, slope))
+
+
+def test_gspo_has_one_ratio_for_a_sequence():
+    value, grad = loss_of([[0.3, -0.1, 7]], [[0, 0, 0]], [2], [[1, 1, 0]], ratio="sequence")
+    assert value == approx(-2 * math.exp(0.1))
+    assert grad[0].tolist() == approx([-math.exp(0.1), -math.exp(0.1), 0])
+
+
+def test_masked_tokens_add_nothing_even_when_their_ratio_overflows():
+    value, grad = loss_of([[0] * 8], [[0, 0] + [-1e4] * 6], [-1], [[1, 1] + [0] * 6])
+    assert value == approx(1) and grad[0].tolist() == [0.5, 0.5] + [0] * 6
+    value, grad = loss_of([[0] * 8], [[-1e4] * 8], [-1], [[0] * 8], reference=1e4, kl_weight=1.0)
+    assert value == 0 and not grad.any()
+
+
+@pytest.mark.parametrize("aggregation, expected", [("token", 0.25), ("sequence", 0.5), ("constant", 0.05)])
+def test_aggregation_of_a_short_row_of_loss_1_and_a_long_row_of_loss_0(aggregation, expected):
+    zeros = np.zeros((2, 3))
+    assert loss_of(zeros, zeros, [-1, 0], [[1, 0, 0], [1, 1, 1]], aggregation=aggregation)[0] == approx(expected)
+
+
+def test_the_kl_and_entropy_terms():
+    value, _ = loss_of([[-1]], [[-1]], [0], [[1]], entropy=3.0, reference=-0.5, kl_weight=2.0, entropy_weight=0.1)
+    assert value == approx(2 * (math.exp(0.5) - 0.5 - 1) - 0.3, abs=1e-6)
+
+
+def test_affinity_of_a_worked_group():
+    log_ratio, mask = np.array([[0.1, 0.5], [-0.2, 9.0]]), np.array([[1, 1], [1, 0]], bool)
+    eur, uc, value = affinity.measure(log_ratio, np.array([2.0, -1.0]), mask, 0.2)
+    # Inside: 0.1 of weight 2 and -0.2 of weight 1, out of a weight of 5. Their weighted mean is 0.
+    assert (eur, uc) == approx((0.6, math.sqrt(0.02)))
+    assert value == approx(0.6 * math.exp(-math.sqrt(0.02) / (math.log(1.2) / 2)))
+
+
+@pytest.mark.parametrize("log_ratio, advantage", [(0.0, 0.0), (1.0, 1.0)])
+def test_affinity_is_zero_without_weight_or_with_no_token_inside(log_ratio, advantage):
+    assert affinity.measure(np.full((2, 2), log_ratio), np.full(2, advantage), np.ones((2, 2), bool), 0.2) == (0, 0, 0)
+
+
+def test_aapo_scales_the_whole_loss_and_passes_no_gradient():
+    group = [[0.1, 0.5], [-0.2, 0.0]], np.zeros((2, 2)), [2, -1], [[1, 1], [1, 0]]
+    plain, plain_grad = loss_of(*group, kl_weight=0.5)
+    gated, gated_grad = loss_of(*group, kl_weight=0.5, measure_gate=True, affinity_lambda=2.0)
+    gate = (0.6 * math.exp(-math.sqrt(0.02) / (math.log(1.2) / 2))) ** 2
+    assert gated == approx(gate * float(plain), rel=1e-4)
+    np.testing.assert_allclose(gated_grad, gate * plain_grad, rtol=1e-4)
+
+
+@pytest.mark.parametrize("chunk", [4, 7, 100])
+def test_chunked_log_probs_and_their_gradient_equal_the_plain_ones(chunk):
+    rng = np.random.default_rng(0)
+    hidden, head, targets = rng.normal(size=(2, 3, 5, 4)), rng.normal(size=(4, 9)), rng.integers(0, 9, (2, 3, 5))
+
+    def plain(head):
+        table = jax.nn.log_softmax(hidden @ head / 0.7)
+        return jnp.take_along_axis(table, targets[..., None], -1)[..., 0], -(jnp.exp(table) * table).sum(-1)
+
+    def chunked(head):
+        return chunked_log_probs(lambda h: h @ head, jnp.array(hidden), jnp.array(targets), 0.7, chunk, True)
+
+    np.testing.assert_allclose(chunked(head), plain(head), atol=1e-5)
+    grads = [jax.jit(jax.grad(lambda w, f=f: sum(f(w)).sum()))(head) for f in (chunked, plain)]
+    np.testing.assert_allclose(*grads, atol=1e-4)
+
+
+def test_the_gradient_of_chunked_log_probs_never_holds_all_the_logits():
+    def loss(hidden, head):
+        return chunked_log_probs(lambda h: h @ head, hidden, jnp.zeros((1, 8, 512), int), 1.0, 64)[0].sum()
+
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(jnp.zeros((1, 8, 512, 8)), jnp.zeros((8, 4096))).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 512 * 4096 * 4 / 8
+
+
+def test_the_warm_up_peaks_at_its_share_of_the_steps():
+    rates = [optimizer.learning_rate_at(step, 500, 1e-6, 0.1) for step in (1, 25, 49, 50, 500)]
+    assert rates == approx([2e-8, 5e-7, 9.8e-7, 1e-6, 1e-6])

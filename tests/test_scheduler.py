@@ -1,0 +1,122 @@
+"""Methods run by the scheduler, on the demo's model."""
+
+import random
+import time
+from dataclasses import replace
+
+import pytest
+
+import hintrl
+from hintrl import Ask, Grade, HintRLError, Outcome, Problem, Prompt, Sample
+from hintrl.commands.assembly import assemble
+from hintrl.data import cipher
+from hintrl.data.reader import read_dataset
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.methods.hint import hint, reroll
+from hintrl.records import Verdict
+from tests.helpers import SHORT_RUN
+from tests.models import save_reference_model
+
+PROBLEMS = read_dataset("hintrl.data.cipher:train_rows").problems[:6]
+
+
+def make_actor(grader, recipe="demo", **overrides):
+    parts = assemble(hintrl.load_config(recipe, {**SHORT_RUN, **overrides}))
+    actor = parts.actor(grader)
+    actor.use(parts.source.load_params(parts.layout))
+    return actor
+
+
+@pytest.fixture
+def actor(demo_model):
+    with Grader(GraderSettings("exact", workers=4)) as grader:
+        yield make_actor(grader)
+
+
+def run(actor, method, problems=PROBLEMS):
+    episodes = [actor.episode(problem, 0) for problem in problems]
+    actor.run(method, episodes)
+    return episodes
+
+
+def test_only_collapsed_groups_are_sampled_again(actor, monkeypatch):
+    easy = {problem.id for problem in PROBLEMS[::2]}
+    monkeypatch.setattr(Grader, "grade", lambda _, p, r: Verdict(Outcome.CORRECT if p.id in easy else Outcome.WRONG))
+    episodes = run(actor, hint)
+    assert [len(episode.sampled) for episode in episodes] == [1, 2] * 3
+    for episode in episodes:
+        tokens = sum(len(r.tokens) for group in episode.sampled for r in group.rollouts)
+        assert episode.context.tally.values()["tokens/sampled"] == tokens
+
+
+def test_a_re_roll_differs_from_the_first_try(actor):
+    first, second = ([r.tokens for r in group.rollouts] for group in run(actor, reroll)[0].sampled)
+    assert len({*first, *second}) == 16
+
+
+def test_results_do_not_depend_on_how_long_grading_takes(actor, monkeypatch):
+    expected, grade = [episode.exchanges for episode in run(actor, hint)], Grader.grade
+    delays = random.Random(0)
+    monkeypatch.setattr(Grader, "grade", lambda *a: (time.sleep(delays.random() ** 8 / 20), grade(*a))[1])
+    assert [episode.exchanges for episode in run(actor, hint)] == expected
+
+
+def test_a_list_of_requests_is_answered_in_its_order(actor):
+    def mixed(problem, context):
+        bare, answer = Prompt(problem), problem.answer
+        assert (yield []) == []
+        requests = [
+            Sample(bare.with_prefix(answer[:9]), 40),
+            Grade(bare, answer),
+            Grade(bare, answer * 2),
+            Ask(f"?{answer}"),
+        ]
+        group, right, long, levels = yield requests
+        assert len(group.rollouts) == 40 and 0 < group.accuracy < 0.5
+        assert all(r.correct == (r.text == answer[9]) and len(r.tokens) <= 3 for r in group.rollouts)
+        assert right.correct and right.supplied and right.tokens[-1] == actor.services.end_token
+        assert long.outcome is Outcome.CUT_OFF and len(long.tokens) == 12
+        assert levels == "|".join(answer[: 2 * n] for n in cipher.LEVEL_ENTRIES)
+        return [group]
+
+    assert run(actor, mixed, PROBLEMS[:1])[0].groups
+
+
+def test_a_hint_that_does_not_fit_is_skipped_and_counted(tmp_path):
+    model = save_reference_model(tmp_path, max_position_embeddings=1024)
+    keys = {"model.path": model, "prompt.max_tokens": 512, "prompt.instruction": "", "rollout.max_new_tokens": 4}
+    with Grader(GraderSettings("exact")) as grader:
+        actor = make_actor(grader, "cpu", **keys)
+        prompter = actor.services.prompter
+        problem = Problem("1", "z" * (500 - len(prompter.tokens(Prompt(Problem("", "", ""))))), "5", hints=("z" * 60,))
+        assert len(prompter.tokens(Prompt(problem))) == 500
+        skipped, used = run(actor, hint, [problem, replace(problem, hints=("z",))])
+    assert {r.sampled_under for r in skipped.groups[0].rollouts} == {Prompt(problem)}
+    assert skipped.context.tally.values() == {"tokens/sampled": 32, "hints/too_long": 1}
+    assert used.groups[0].hinted
+
+
+def not_a_generator(problem, context):
+    return []
+
+
+def yields_a_prompt(problem, context):
+    yield Prompt(problem)
+
+
+def returns_a_bare_group(problem, context):
+    return (yield Sample(Prompt(problem)))
+
+
+@pytest.mark.parametrize(
+    "method, message",
+    [
+        (not_a_generator, "must be a generator"),
+        (yields_a_prompt, "not Prompt"),
+        (returns_a_bare_group, "list of groups"),
+    ],
+)
+def test_a_faulty_method_is_told_what_is_expected(actor, method, message):
+    with pytest.raises(HintRLError, match=message):
+        run(actor, method)
+    assert not actor.sampler.busy
