@@ -4,7 +4,6 @@ Each example has a fresh random table, so the model knows nothing of the secret 
 """
 
 import json
-import os
 import random
 import tempfile
 from pathlib import Path
@@ -18,19 +17,25 @@ from hintrl.data import cipher
 from hintrl.errors import HintRLError, first_line
 from hintrl.logs import log, progress_bar
 from hintrl.model.decoder import Decoder, Params
-from hintrl.model.spec import read_spec
+from hintrl.model.spec import ModelSpec, read_spec
 from hintrl.model.weights import save_params
 from hintrl.parallel.layout import make_layout
 from hintrl.seeding import derive_rng
+from hintrl.storage import cache_folder
 
 # Stored runs name this model by its version. A warm-up that gives other weights needs a new one.
 VERSION = 1
-STEPS = 3000
+STEPS = 2000
+FULL_HINT_STEPS = 500  # at the start: copying is found sooner where every digit can be copied
 BATCH = 32
 PEAK_LEARNING_RATE = 3e-3
 REVEALED_ENTRIES = (0, 2, 3, 4, 4, 5, 5, 5)
 HINT_FIRST_SHARE = 0.3
 HINT_WRITING_ROWS = 4  # of each batch
+# With embeddings as small as the other weights, the model often settles for guessing among the hint's digits.
+EMBEDDING_STD, WEIGHT_STD = 0.3, 0.05
+WANTED_ACCURACY = 0.97
+TRIES = 3
 
 HINT_AFTER, HINT_BEFORE = "{question}[{hint}]", "[{hint}]{question}"
 WRITE_HINTS = "?{solution}"  # answered with three levels, separated by |
@@ -58,8 +63,8 @@ CONFIG = {
 
 def model_folder() -> Path:
     """The warmed-up model, made on first use under $HINTRL_CACHE (by default ~/.cache/hintrl)."""
-    cache = Path(os.environ.get("HINTRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hintrl")
-    folder = cache.expanduser() / f"demo-model-v{VERSION}"
+    cache = cache_folder()
+    folder = cache / f"demo-model-v{VERSION}"
     if folder.exists():
         return folder
     try:
@@ -75,7 +80,7 @@ def model_folder() -> Path:
         draft.mkdir()
         (draft / "config.json").write_text(json.dumps(CONFIG, indent=2))
         _save_tokenizer(draft)
-        save_params(draft, read_spec(CONFIG), _pretrain())
+        save_params(draft, read_spec(CONFIG), _checked_pretrain())
         try:
             draft.rename(folder)
         except OSError:
@@ -100,9 +105,9 @@ def _save_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _translation(rng: random.Random) -> tuple[str, str]:
+def _translation(rng: random.Random, full_hint: bool) -> tuple[str, str]:
     table, word = cipher.random_table(rng), cipher.random_word(rng)
-    hint = cipher.entries(rng.sample(word, rng.choice(REVEALED_ENTRIES)), table)
+    hint = cipher.entries(rng.sample(word, len(word) if full_hint else rng.choice(REVEALED_ENTRIES)), table)
     template = HINT_BEFORE if rng.random() < HINT_FIRST_SHARE else HINT_AFTER
     return template.format(question=word, hint=hint) if hint else word, cipher.entries(word, table)
 
@@ -113,22 +118,32 @@ def _hint_writing(rng: random.Random) -> tuple[str, str]:
     return WRITE_HINTS.format(solution=cipher.entries(word, table)), levels
 
 
-def _batch(rng: random.Random) -> tuple[np.ndarray, np.ndarray]:
+def _batch(rng: random.Random, full_hints: bool) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, and which of them are the response."""
     tokens_BT, response_BT = np.zeros((BATCH, LENGTH), np.int32), np.zeros((BATCH, LENGTH), bool)
     for row in range(BATCH):
-        prompt, response = _hint_writing(rng) if row < HINT_WRITING_ROWS else _translation(rng)
+        prompt, response = _hint_writing(rng) if row < HINT_WRITING_ROWS else _translation(rng, full_hints)
         symbols = [START, *prompt, "=", *response, END]
         tokens_BT[row, : len(symbols)] = [SYMBOLS.index(symbol) for symbol in symbols]
         response_BT[row, len(prompt) + 2 : len(symbols)] = True
     return tokens_BT, response_BT
 
 
-def _pretrain() -> Params:
+def _checked_pretrain() -> Params:
+    """Rounding differs between machines, and with it the course of training. A model that cannot copy is no use."""
+    for seed in range(TRIES):
+        params, accuracy = _pretrain(seed)
+        if accuracy >= WANTED_ACCURACY:
+            return params
+        log.warning("The warmed-up model copies only %.0f%% of full hints. Trying another seed.", 100 * accuracy)
+    raise HintRLError(f"The demo's model did not learn to copy from a hint in {TRIES} tries.")
+
+
+def _pretrain(seed: int) -> tuple[Params, float]:
+    """The weights, and the share of fresh examples with a full hint that they get wholly right."""
     model = Decoder(read_spec(CONFIG), make_layout(fsdp=1), support=len(SYMBOLS))
-    optimizer = optax.chain(
-        optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(PEAK_LEARNING_RATE, STEPS))
-    )
+    schedule = optax.warmup_cosine_decay_schedule(0, PEAK_LEARNING_RATE, 50, STEPS)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98))
     everything_BT = np.ones((BATCH, LENGTH - 1), bool)
 
     def loss(params: Params, tokens_BT: jax.Array, response_BT: jax.Array) -> jax.Array:
@@ -141,10 +156,23 @@ def _pretrain() -> Params:
         updates, state = optimizer.update(jax.grad(loss)(params, *batch), state, params)
         return optax.apply_updates(params, updates), state  # type: ignore[return-value]
 
-    params = jax.jit(model.init)(jax.random.key(0), everything_BT.astype(np.int32), everything_BT)["params"]
-    state, rng = optimizer.init(params), derive_rng("warm-up")
+    @jax.jit
+    def accuracy(params: Params, tokens_BT: jax.Array, response_BT: jax.Array) -> jax.Array:
+        chosen_BT = model.apply({"params": params}, tokens_BT[:, :-1], everything_BT).argmax(-1)
+        return ((chosen_BT == tokens_BT[:, 1:]) | ~response_BT[:, 1:]).all(-1).mean()
+
+    params, rng = _random_params(model.spec, seed), derive_rng("warm-up", seed)
+    state = optimizer.init(params)
     with progress_bar("warm-up", STEPS, "step", leave=False) as bar:
-        for _ in range(STEPS):
-            params, state = step(params, state, *_batch(rng))
+        for number in range(STEPS):
+            params, state = step(params, state, *_batch(rng, number < FULL_HINT_STEPS))
             bar.update()
-    return params
+    return params, float(np.mean([accuracy(params, *_batch(rng, True)) for _ in range(16)]))
+
+
+def _random_params(spec: ModelSpec, seed: int) -> Params:
+    rng, params = np.random.default_rng(seed), {}
+    for name, weight in spec.weights().items():
+        drawn = rng.normal(0, EMBEDDING_STD if name == "embed" else WEIGHT_STD, weight.shape)
+        params[name] = np.float32(np.ones(weight.shape) if name.endswith("norm") else drawn)
+    return jax.device_put(params, make_layout(fsdp=1).sharding())

@@ -30,7 +30,8 @@ def measure(log_ratio_GT: jax.Array, advantages_G: jax.Array, mask_GT: jax.Array
     def per(total: jax.Array, weight: jax.Array) -> jax.Array:
         return total / jnp.where(weight > 0, weight, 1)
 
-    eur = per(inside, weight_GT.sum())
+    # Two sums of the same weights can differ by a rounding, and EUR must be exactly 1 when no token is outside.
+    eur = per(inside, inside + jnp.where(inside_GT, 0, weight_GT).sum())
     mean = per((inside_weight_GT * log_ratio_GT).sum(), inside)
     uc = jnp.sqrt(per((inside_weight_GT * jnp.square(log_ratio_GT - mean)).sum(), inside))
     return Affinity(eur, uc, eur * jnp.exp(-uc / (math.log1p(epsilon) / 2)))
