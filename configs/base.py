@@ -25,13 +25,19 @@ def get_config(method: str = "grpo") -> ConfigDict:
     mesh.tensor = 1  # devices that split each matrix product
 
     config.data = data = ConfigDict()
-    data.train = ""  # a file, or a module:function that returns rows
-    data.eval = ""  # the same; unset, a seeded tenth of data.train is held out
+    data.train = ""  # a file, hf:ID[:CONFIG][@SPLIT], or a module:function that returns rows
+    data.eval = ""  # the same, or benchmarks, as a,b or NAME=a,NAME=b; unset, a seeded tenth of data.train is held out
+    data.eval_limit = 0  # the first so many problems of each evaluation set; 0 is all
+    data.root = ""  # where benchmarks are found by name; unset, $HINT_DATA_ROOT, else the hub
+    data.columns = ""  # maps columns that are not recognised, as question=NAME,answer=NAME
+    data.encoding = ""  # of text files; unset, it is detected
     data.hold_out_cap = 500  # the most problems to hold out
 
     config.prompt = prompt = ConfigDict()
     prompt.system = ""  # the system message; unset, the chat template may add its own
     prompt.instruction = "Reason step by step, then give the final answer in \\boxed{}."  # follows the question
+    prompt.choice_instruction = "Answer with the label of the right option."  # precedes it, for multiple choice
+    prompt.code_instruction = "Give the whole solution in one Python code block."  # replaces it, for code
     prompt.chat_template = True  # use the tokenizer's chat template, if it has one
     prompt.thinking = True  # the template's enable_thinking (Qwen3)
     prompt.hint_position = "after"  # before or after the question
@@ -54,10 +60,15 @@ def get_config(method: str = "grpo") -> ConfigDict:
     rollout.chunk_tokens = 16  # tokens decoded between refills of the slots
 
     config.reward = reward = ConfigDict()
-    reward.grader = "auto"  # auto compares maths answers by value; exact compares the whole response as text
+    reward.grader = "auto"  # auto: maths, choice or code, as the problem is; exact compares the whole response as text
     reward.extract = "boxed"  # boxed: a box or ####; last_number: failing those, the last number
     reward.timeout_seconds = 5.0  # for one maths answer
     reward.workers = 0  # answers checked at once; 0 is one a core, up to 16
+    reward.function = ""  # module:function(completions, prompts, **columns) -> rewards, in place of the grader
+    reward.correct_at = 1.0  # a reward of reward.function counts as correct from here up
+    reward.code_seconds = 10.0  # for a program's assertions, or for one input; a unittest class gets 6 times this
+    reward.code_memory_mib = 2048  # for each of its processes
+    reward.unsafe_code = False  # where the sandbox does not work, run code without it
 
     config.loss = loss = ConfigDict()
     loss.clip_low = 0.2  # the ratio is clipped below at 1 - clip_low

@@ -11,6 +11,9 @@ from hintrl.version import __version__ as __version__
 
 _PUBLIC = {
     "hintrl.commands.train": ["train"],
+    "hintrl.commands.evaluate": ["evaluate"],
+    "hintrl.commands.data": ["read_data"],
+    "hintrl.commands.grade": ["grade"],
     "hintrl.commands.export": ["export"],
     "hintrl.config.loading": ["load_config"],
     "hintrl.errors": ["HintRLError"],

@@ -1,10 +1,12 @@
 """The command line. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import hintrl
 from hintrl.errors import HintRLError
@@ -44,6 +46,32 @@ def _export(arguments: argparse.Namespace) -> None:
     print(hintrl.export(arguments.workdir, arguments.out, arguments.dtype))
 
 
+def _evaluate(arguments: argparse.Namespace) -> None:
+    flags = {
+        "eval.repeats": arguments.repeats,
+        "eval.temperature": arguments.temperature,
+        "eval.max_new_tokens": arguments.max_new_tokens,
+        "reward.extract": arguments.extract,
+        "reward.unsafe_code": arguments.unsafe_code or None,
+    }
+    arguments.overrides.update({key: value for key, value in flags.items() if value is not None})
+    print(hintrl.evaluate(**_pick(arguments, "model tasks out data_root limit task_config config overrides regrade")))
+
+
+def _data(arguments: argparse.Namespace) -> None:
+    for problem in hintrl.read_data(**_pick(arguments, "source columns encoding against data_root")):
+        print(json.dumps({name: getattr(problem, name) for name in ("id", "question", "answer", "solution", "hints")}))
+
+
+def _grade(arguments: argparse.Namespace) -> None:
+    for verdict in hintrl.grade(**_pick(arguments, "source extract unsafe_code")):
+        print(json.dumps(verdict))
+
+
+def _pick(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in names.split()}
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("hintrl", description="Hint-guided reinforcement learning for language models.")
     parser.add_argument("--version", action="version", version=hintrl.__version__)
@@ -54,9 +82,23 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    def add_config(sub: argparse.ArgumentParser) -> None:
-        sub.add_argument("--config", required=True, metavar="RECIPE[:METHOD]", help="such as demo:hint or my.py:grpo")
+    def add_config(sub: argparse.ArgumentParser, required: bool = True) -> None:
+        sub.add_argument(
+            "--config", required=required, metavar="RECIPE[:METHOD]", help="such as demo:hint or my.py:grpo"
+        )
         sub.epilog = f"Override any config key with {OVERRIDE}KEY=VALUE."
+
+    def add_grading(sub: argparse.ArgumentParser, extract: str | None) -> None:
+        sub.add_argument("--extract", default=extract, choices=["boxed", "last_number"], help="where the answer is")
+        sub.add_argument("--unsafe_code", action="store_true", help="where the sandbox does not work, run code without")
+
+    def add_reading(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("source", metavar="FILE", help="a file, hf:ID[:CONFIG][@SPLIT] or a benchmark's name")
+        sub.add_argument("--columns", default="", metavar="question=NAME,...", help="maps unrecognised columns")
+        sub.add_argument("--encoding", default="", help="such as cp1251; by default it is detected")
+
+    def add_data_root(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--data_root", default="", metavar="DIR", help="holds the benchmarks; else $HINT_DATA_ROOT")
 
     train = command("train", _train, "Train a model. The same command resumes.")
     add_config(train)
@@ -66,6 +108,29 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--workdir", required=True, metavar="DIR[@STEP|@best]")
     export.add_argument("--out", required=True, metavar="DIR")
     export.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+
+    evaluate = command("eval", _evaluate, "Evaluate without hints. The same command resumes.")
+    evaluate.add_argument("--model", help="a hub id, a model folder, or a workdir as DIR[@STEP|@best]")
+    evaluate.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="benchmark names or files")
+    evaluate.add_argument("--out", required=True, metavar="DIR", help="for results.json and generations.jsonl")
+    evaluate.add_argument("--limit", type=int, default=0, metavar="N", help="the first N problems of each task")
+    evaluate.add_argument("--repeats", type=int, metavar="K", help="responses to each problem")
+    evaluate.add_argument("--temperature", type=float, help="0, the default, is greedy")
+    evaluate.add_argument("--max_new_tokens", type=int, metavar="N")
+    evaluate.add_argument("--task_config", metavar="FILE.json", help="sampling and repeats for each task")
+    evaluate.add_argument("--regrade", action="store_true", help="grade the stored generations again; sample nothing")
+    add_data_root(evaluate)
+    add_grading(evaluate, None)
+    add_config(evaluate, required=False)
+
+    data = command("data", _data, "Print each problem of a file as it is understood.")
+    add_reading(data)
+    data.add_argument("--against", nargs="+", default=[], metavar="TASK", help="report overlap with these sets")
+    add_data_root(data)
+
+    grade = command("grade", _grade, "Grade rows that have an answer and a completion.")
+    grade.add_argument("source", metavar="FILE", help="JSON lines; - is standard input")
+    add_grading(grade, "boxed")
     return parser
 
 

@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
+
+
+@dataclass(frozen=True)
+class CodeTests:
+    kind: str  # script or unittest, which run `source`; stdin or call, which compare `cases`
+    source: str = ""
+    preamble: str = ""  # runs before the response's code
+    entry_point: str = ""
+    cases: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # (input, expected output)
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,10 @@ class Problem:
     solution: str | None = None
     hints: tuple[str, ...] = ()  # weakest first
     columns: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the row as it was read
+    levels: tuple[str, ...] = ()  # SAGE's: a nudge, the technique, a skeleton
+    tiers: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Scaf-GRPO's, as (name, chunks)
+    choices: tuple[tuple[str, str], ...] = ()  # (label, text); the question lists them, and the answer is a label
+    tests: CodeTests | None = None  # a code problem has these in place of an answer
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,14 @@ class Prompt:
     @property
     def hinted(self) -> bool:
         return self.hint is not None or bool(self.prefix)
+
+
+class Response(NamedTuple):
+    """What a grader is given."""
+
+    text: str
+    cut_off: bool = False
+    tokens: Sequence[int] = ()
 
 
 class Outcome(enum.StrEnum):

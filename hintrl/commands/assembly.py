@@ -55,6 +55,12 @@ class Assembly:
             sampler, Services(self.prompter, grader, settings, context, self.stop_ids[0], sampler.stop_strings)
         )
 
+    def examiner(self, actor: Actor) -> Actor:
+        """The same sampler, with evaluation's settings."""
+        section = self.config.eval
+        cap = section.max_new_tokens or self.config.rollout.max_new_tokens
+        return actor.with_sampling(section.repeats, section.temperature, cap)
+
     def learner(self, loss: LossSettings, state: TrainState) -> Learner:
         config, optim = self.config, self.config.optim
         packer = Packer(

@@ -4,28 +4,45 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from hintrl.data import audit
+from hintrl.data.benchmarks import named_sets, read_named
 from hintrl.data.order import hold_out
-from hintrl.data.reader import read_dataset
 from hintrl.errors import HintRLError
 from hintrl.logs import log
-from hintrl.methods.interface import Method, declaration_of
+from hintrl.methods.interface import Method, needs_of
 from hintrl.records import Problem, Prompt
 from hintrl.text.prompts import Prompter
 
-LISTED = 10
-_COLUMNS = {"hints": "abstract_hint", "solution": "solution"}
+HELD_OUT = "held_out"
+# What a method may need: the column that holds it, and the kind of `hintrl hints` that writes it.
+_COLUMNS = {
+    "hints": ("abstract_hint", "meta"),
+    "solution": ("solution", "solution"),
+    "levels": ("level_1 (with level_2 and level_3)", "levels"),
+    "tiers": ("knowledge_components_parts (with the planning and solution tiers)", "scaffold"),
+}
 
 
-def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], list[Problem]]:
-    """(train, held out)"""
-    problems = _read(config.data.train)
-    _check_needs(config, method, problems)
-    if config.data.eval:
-        return problems, _read(config.data.eval)
-    problems, held_out = hold_out(problems, config.data.hold_out_cap, config.seed)
-    if not problems:
-        raise HintRLError(f"{config.data.train} has one question, which leaves none to hold out. Set data.eval.")
-    return problems, held_out
+def read_problems(config: ConfigDict, source: str, strict_columns: bool = True) -> list[Problem]:
+    data = config.data
+    options = {"columns": data.columns, "encoding": data.encoding, "strict_columns": strict_columns}
+    dataset = read_named(source, data.root, needs_answer=not config.reward.function, **options)
+    audit.report(dataset)
+    return dataset.problems
+
+
+def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], dict[str, list[Problem]]]:
+    """The training problems, and the evaluation sets by name."""
+    problems = read_problems(config, config.data.train)
+    check_needs(config, method, problems)
+    sets = {name: read_problems(config, x, strict_columns=False) for name, x in named_sets([config.data.eval]).items()}
+    for name, evaluated in sets.items():
+        audit.warn_listing(f"problem(s) of {name} are also trained on", audit.overlap(problems, evaluated))
+    if not sets:
+        problems, sets[HELD_OUT] = hold_out(problems, config.data.hold_out_cap, config.seed)
+        if not problems:
+            raise HintRLError(f"{config.data.train} has one question, which leaves none to hold out. Set data.eval.")
+    return problems, {name: evaluated[: config.data.eval_limit or None] for name, evaluated in sets.items()}
 
 
 def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -> list[Problem]:
@@ -35,33 +52,21 @@ def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -
     if not any(fits):
         raise HintRLError(f"Every prompt from {source} is longer than prompt.max_tokens ({limit}).")
     too_long = [problem.id for problem, ok in zip(problems, fits, strict=True) if not ok]
-    report_set_aside(source, [f"problem {name}: longer than prompt.max_tokens ({limit})" for name in too_long])
+    reasons = [f"problem {name}: longer than prompt.max_tokens ({limit})" for name in too_long]
+    audit.warn_listing(f"row(s) of {source} are set aside", reasons)
     return [problem for problem, ok in zip(problems, fits, strict=True) if ok]
 
 
-def report_set_aside(source: str, reasons: Sequence[str]) -> None:
-    if reasons:
-        more = [f"and {len(reasons) - LISTED} more"] if len(reasons) > LISTED else []
-        log.warning(
-            "%d row(s) of %s are set aside:\n  %s", len(reasons), source, "\n  ".join([*reasons[:LISTED], *more])
-        )
-
-
-def _read(source: str) -> list[Problem]:
-    dataset = read_dataset(source)
-    report_set_aside(source, dataset.set_aside)
-    return dataset.problems
-
-
-def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
-    for need in declaration_of(method).needs:
+def check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
+    for need in needs_of(method, config.method.to_dict()):
+        if need not in _COLUMNS:
+            continue
+        column, kind = _COLUMNS[need]
         lacking = sum(not getattr(problem, need) for problem in problems)
         if lacking == len(problems):
             raise HintRLError(
-                f"The method {config.method_name} needs the column {_COLUMNS[need]}, "
-                f"and no row of {config.data.train} has it."
+                f"The method {config.method_name} needs the column {column}, and no row of {config.data.train} has "
+                f"it. This writes it: hintrl hints {config.data.train} --kind {kind} --teacher TEACHER --out FILE"
             )
         if lacking:
-            log.warning(
-                "%d of %d problems have no %s, so they are trained without.", lacking, len(problems), _COLUMNS[need]
-            )
+            log.warning("%d of %d problems have no %s, so they are trained without.", lacking, len(problems), column)

@@ -43,15 +43,17 @@ def train(
 
     folder, flat = Workdir(workdir), flatten(config)
     with folder.locked(), Grader(settings_from(GraderSettings, config.reward)) as grader:
+        evaluated = [problem for some in held_out.values() for problem in some]
+        grader.check([*problems, *evaluated])
         parts = assemble(config)
         inputs = {
             "model.path": parts.source.fingerprint,
             "data.train": fingerprint(problems),
-            "data.eval": fingerprint(held_out),
+            "data.eval": fingerprint(evaluated),
         }
         check_resumable(folder, flat, inputs)
         problems = within_limit(problems, parts.prompter, config.data.train)
-        held_out = within_limit(held_out, parts.prompter, config.data.eval or "the held-out split")
+        held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
         state, progress = _starting_point(parts, folder)
         learner = parts.learner(loss, state)
@@ -69,11 +71,10 @@ def train(
             parts.layout.mesh.size,
             parts.layout.mesh.devices.flat[0].platform,
             len(problems),
-            len(held_out),
+            sum(map(len, held_out.values())),
         )
-        actor, section = parts.actor(grader), config.eval
-        cap = section.max_new_tokens or config.rollout.max_new_tokens
-        examiner = actor.with_sampling(section.repeats, section.temperature, cap)
+        actor = parts.actor(grader)
+        examiner = parts.examiner(actor)
         options = config.method.to_dict()
         return Trainer(
             _schedule(config), method, options, problems, held_out, actor, examiner, learner, folder, progress

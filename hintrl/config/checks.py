@@ -28,7 +28,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
         rollout.temperature rollout.slots rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
-        eval.repeats checkpoint.keep_last""",
+        eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib""",
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
@@ -61,7 +61,11 @@ def check_config(config: ConfigDict) -> None:
                 found = f"It is {values[key]!r}." if values[key] != "" else f"Pass --config.{key}=..."
                 raise HintRLError(f"{key} must be {wanted}. {found}")
     for key, value in values.items():
-        if isinstance(value, int | float) and not key.startswith("method.") and not 0 <= value < math.inf:
+        if (
+            isinstance(value, int | float)
+            and not key.startswith(("method.", "reward.correct_at"))
+            and not 0 <= value < math.inf
+        ):
             raise HintRLError(f"{key} must be finite and not negative. It is {value}.")
 
     if config.optim.updates_per_batch > config.rollout.problems_per_step:

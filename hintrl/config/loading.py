@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import os
 import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -105,8 +106,12 @@ def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
 
 def _as_type_of(default: Any, value: Any, key: str) -> Any:
     kind = tuple if isinstance(default, list) else type(default)
-    if isinstance(value, Path):
-        value = str(value)
+    if key == "data.eval" and isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    if key in ("data.eval", "data.columns") and isinstance(value, Mapping):
+        value = ",".join(f"{name}={x}" for name, x in value.items())
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
     if isinstance(value, str) and kind is not str:
         value = _TRUTH.get(value.lower(), value) if kind is bool else _parse(value, kind)
     if kind is tuple:

@@ -5,16 +5,18 @@ import hashlib
 import json
 from collections.abc import Sequence
 
+from hintrl.data.audit import question_key
 from hintrl.records import Problem
 from hintrl.seeding import derive_seed
 
 
 def hold_out(problems: Sequence[Problem], cap: int, seed: int) -> tuple[list[Problem], list[Problem]]:
     """(train, held out): a tenth of the questions, at least one and at most `cap`. Copies stay together."""
-    questions = sorted({problem.question for problem in problems}, key=lambda q: derive_seed(seed, "hold out", q))
+    keyed = [(question_key(problem.question), problem) for problem in problems]
+    questions = sorted({key for key, _ in keyed}, key=lambda key: derive_seed(seed, "hold out", key))
     chosen = set(questions[: min(max(len(questions) // 10, 1), cap)])
-    held_out = {problem.question: problem for problem in reversed(problems) if problem.question in chosen}
-    return [problem for problem in problems if problem.question not in chosen], list(held_out.values())[::-1]
+    held_out = {key: problem for key, problem in reversed(keyed) if key in chosen}
+    return [problem for key, problem in keyed if key not in chosen], list(held_out.values())[::-1]
 
 
 def take(problems: Sequence[Problem], seed: int, start: int, count: int) -> list[Problem]:
@@ -26,7 +28,9 @@ def take(problems: Sequence[Problem], seed: int, start: int, count: int) -> list
 def fingerprint(problems: Sequence[Problem]) -> str:
     digest = hashlib.sha256()
     for problem in problems:
-        digest.update(json.dumps([problem.question, problem.answer, problem.hints]).encode())
+        help_ = [problem.solution, problem.hints, problem.levels, problem.tiers]
+        tests = problem.tests and [problem.tests.source, problem.tests.cases]
+        digest.update(json.dumps([problem.question, problem.answer, help_, tests]).encode())
     return f"{len(problems)} problems, {digest.hexdigest()[:16]}"
 
 

@@ -1,14 +1,23 @@
-"""Grades groups of responses in the background."""
+"""Grades groups of responses in the background, each by the grader that its problem calls for."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
-from hintrl.grading.extract import extract
+from hintrl.answers import final_answers
+from hintrl.errors import HintRLError
+from hintrl.grading.choice import grade_choice
+from hintrl.grading.code import grade_code
 from hintrl.grading.pool import CheckerError, CheckerPool
-from hintrl.records import Outcome, Problem, Prompt, Verdict
+from hintrl.grading.reward_function import RewardFunction
+from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
+from hintrl.logs import log
+from hintrl.records import Outcome, Problem, Response, Verdict
+
+_INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
 
 @dataclass(frozen=True)
@@ -19,48 +28,83 @@ class GraderSettings:
     extract: str = "boxed"
     timeout_seconds: float = 5.0
     workers: int = 0
-
-
-class Response(NamedTuple):
-    text: str
-    cut_off: bool = False
+    function: str = ""
+    correct_at: float = 1.0
+    code_seconds: float = 10.0
+    code_memory_mib: int = 2048
+    unsafe_code: bool = False
 
 
 class Grader:
     def __init__(self, settings: GraderSettings) -> None:
         self.settings = settings
+        self._function = RewardFunction(settings.function, settings.correct_at) if settings.function else None
+        self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
-        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="hintrl-grader")
+        self.threads = ThreadPoolExecutor(workers, thread_name_prefix="hintrl-grader")
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self.threads.shutdown(cancel_futures=True)
         self._checkers.close()
 
-    def submit(self, prompt: Prompt, responses: Sequence[Response]) -> Future[list[Verdict]]:
-        return self._threads.submit(lambda: [self.grade(prompt.problem, response) for response in responses])
+    def check(self, problems: Iterable[Problem]) -> None:
+        """Refuses now what could not be graded later."""
+        problems = list(problems)
+        if self._function:
+            for problem in {tuple(problem.columns): problem for problem in problems}.values():
+                self._function.check(problem)
+        elif any(problem.tests for problem in problems):
+            if self.settings.grader == "exact":
+                raise HintRLError("Code problems have no answer to match exactly. Set reward.grader=auto.")
+            self._sandbox.check()
+            if bubblewrap_fault():
+                log.warning("The model's code runs without a sandbox, with your rights.")
+
+    def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[list[Verdict]]:
+        if self._function:
+            return self.threads.submit(self._function.grade, problem, responses)
+        return self.threads.submit(lambda: [self.grade(problem, response) for response in responses])
 
     def grade(self, problem: Problem, response: Response) -> Verdict:
+        if self._function:
+            return self._function.grade(problem, [response])[0]
         if response.cut_off:
             return Verdict(Outcome.CUT_OFF)
         if self.settings.grader == "exact":
-            answer = response.text.strip()
-            if not answer:
+            if not (answer := response.text.strip()):
                 return Verdict(Outcome.NO_ANSWER)
-            return Verdict(Outcome.CORRECT if answer == problem.answer.strip() else Outcome.WRONG, answer)
-        return self._grade_maths(problem, response.text)
+            return Verdict(Outcome.CORRECT if answer == problem.answer else Outcome.WRONG, answer)
+        if problem.choices:
+            return grade_choice(problem, response.text)
 
-    def _grade_maths(self, problem: Problem, text: str) -> Verdict:
-        answer = extract(text, last_number=self.settings.extract == "last_number")
-        if answer is None:
-            return Verdict(Outcome.NO_ANSWER)
+        answers = [] if problem.tests else final_answers(response.text, self.settings.extract == "last_number")
+        extracted = ", ".join(dict.fromkeys(answers)) or None
         try:
-            equal = self._checkers.call("equal", problem.answer, answer, deadline=self.settings.timeout_seconds)
+            if problem.tests:
+                return grade_code(self._sandbox, problem.tests, response.text)
+            if not extracted:
+                return Verdict(Outcome.NO_ANSWER)
+            if _INTEGER.fullmatch(extracted) and _INTEGER.fullmatch(problem.answer):  # most answers need no algebra
+                equal = extracted == problem.answer
+            else:
+                equal = self.ask_checker("matches", _spellings(problem), answers)
+            return Verdict(Outcome.CORRECT if equal else Outcome.WRONG, extracted)
         except TimeoutError:
-            return Verdict(Outcome.TIMED_OUT, answer)
+            return Verdict(Outcome.TIMED_OUT, extracted)
         except CheckerError as error:
-            return Verdict(Outcome.CHECKER_ERROR, answer, str(error))
-        return Verdict(Outcome.CORRECT if equal else Outcome.WRONG, answer)
+            return Verdict(Outcome.CHECKER_ERROR, extracted, str(error))
+
+    def ask_checker(self, function: str, *arguments: object) -> object:
+        """Runs a function of `hintrl.grading.maths` under the deadline. Raises TimeoutError or CheckerError."""
+        return self._checkers.call(function, *arguments, deadline=self.settings.timeout_seconds)
+
+
+def _spellings(problem: Problem) -> list[str]:
+    """[3, 5] is an interval, unless the question asks for a list, as DeepMind's do."""
+    listed = re.fullmatch(r"\[([-\d, ]+)\]", problem.answer)
+    asks_for_list = listed and re.search(r"\b([Ll]ist|factors)\b", problem.question)
+    return [problem.answer, listed[1]] if listed and asks_for_list else [problem.answer]

@@ -60,25 +60,26 @@ class Context:
 Method = Callable[[Problem, Context], Steps]
 M = TypeVar("M", bound=Method)
 
-NEEDS = ("hints", "solution")
+NEEDS = ("hints", "solution", "levels", "tiers", "teacher")
+Needs = Sequence[str] | Callable[[SimpleNamespace], Sequence[str]]
 
 
 @dataclass(frozen=True)
 class Declaration:
-    needs: tuple[str, ...] = ()
+    needs: Needs = ()
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-def method(needs: Sequence[str] = (), **options: Any) -> Callable[[M], M]:
-    """Declares what the data must have ("hints", "solution"), and options with their defaults.
+def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
+    """Declares what must be there at the start (out of NEEDS, or a function from the options to those), and options.
 
     Each option becomes `--config.method.NAME`, and reaches the method as `context.options.NAME`.
     """
-    if callable(needs) or isinstance(needs, str) or set(needs) - set(NEEDS):
+    if not callable(needs) and (isinstance(needs, str) or set(needs) - set(NEEDS)):
         raise HintRLError(f"Write @method(needs=[...], option=default), with needs out of {', '.join(NEEDS)}.")
 
     def declare(function: M) -> M:
-        function.declaration = Declaration(tuple(needs), options)  # type: ignore[attr-defined]
+        function.declaration = Declaration(needs, options)  # type: ignore[attr-defined]
         return function
 
     return declare
@@ -86,3 +87,8 @@ def method(needs: Sequence[str] = (), **options: Any) -> Callable[[M], M]:
 
 def declaration_of(function: Method) -> Declaration:
     return getattr(function, "declaration", Declaration())
+
+
+def needs_of(function: Method, options: Mapping[str, Any]) -> Sequence[str]:
+    needs = declaration_of(function).needs
+    return needs(SimpleNamespace(**options)) if callable(needs) else needs

@@ -9,9 +9,9 @@ import numpy as np
 
 from hintrl import ladder
 from hintrl.errors import HintRLError
-from hintrl.grading.grader import Grader, Response
+from hintrl.grading.grader import Grader
 from hintrl.methods.interface import Ask, Grade, Request, Sample
-from hintrl.records import Group, Outcome, Prompt, Rollout
+from hintrl.records import Group, Outcome, Prompt, Response, Rollout
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rollouts.episode import Episode
 from hintrl.sampling.sampler import Completion, Job
@@ -70,8 +70,10 @@ class Services:
         tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
 
         texts = [self._text(completion) for completion in completions]
-        responses = [Response(prompt.prefix + text, not c.finished) for text, c in zip(texts, completions, strict=True)]
-        verdicts = yield self.grader.submit(prompt, responses)
+        responses = [
+            Response(prompt.prefix + text, not c.finished, c.tokens) for text, c in zip(texts, completions, strict=True)
+        ]
+        verdicts = yield self.grader.submit(prompt.problem, responses)
         rollouts = tuple(
             Rollout(prompt, prompt, text, tuple(c.tokens), tuple(c.log_probs), v, v.reward, float(np.mean(c.entropies)))
             for text, c, v in zip(texts, completions, verdicts, strict=True)
@@ -83,7 +85,9 @@ class Services:
         tokens = (*tokenizer.encode_response(request.text), self.end_token)
         room = max(self.settings.max_new_tokens - self._prefix_length(prompt), 1)
         text = request.text if len(tokens) <= room else tokenizer.decode(tokens[:room])
-        (verdict,) = yield self.grader.submit(prompt, [Response(prompt.prefix + text, len(tokens) > room)])
+        (verdict,) = yield self.grader.submit(
+            prompt.problem, [Response(prompt.prefix + text, len(tokens) > room, tokens[:room])]
+        )
         return Rollout(prompt, prompt, text, tokens[:room], None, verdict, verdict.reward)
 
     def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service:

@@ -1,8 +1,9 @@
 """Metrics of a step's episodes."""
 
 from collections.abc import Sequence
+from statistics import fmean
 
-from hintrl.records import Outcome
+from hintrl.records import Group, Outcome
 from hintrl.rollouts.episode import Episode
 from hintrl.tally import Tally
 
@@ -28,3 +29,14 @@ def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
             tally.average("policy/entropy", rollout.entropy, length)
             for outcome in Outcome:
                 tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
+
+
+def record_evaluation(groups: Sequence[Group], tally: Tally, name: str = "") -> None:
+    """Each set counts once in `eval/*`, whatever its size. A named one also has its own `eval/NAME/*`."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    for prefix in ["eval", f"eval/{name}"] if name else ["eval"]:
+        tally.add(f"{prefix}/problems", len(groups))
+        tally.average(f"{prefix}/accuracy", fmean(rollout.correct for rollout in rollouts))
+        tally.average(f"{prefix}/length", fmean(len(rollout.tokens) for rollout in rollouts))
+        for outcome in (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR):
+            tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))

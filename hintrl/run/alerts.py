@@ -1,8 +1,10 @@
 """Warnings about a run that goes on, but not as its owner would want."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
+from hintrl.errors import HintRLError
 from hintrl.logs import log
+from hintrl.rollouts.episode import Episode
 
 REPEAT_STEPS = 50
 NEARLY_ALL = 0.9
@@ -20,6 +22,13 @@ class Alerts:
             if step - self._last_said.get(kind, -REPEAT_STEPS) >= REPEAT_STEPS:
                 self._last_said[kind] = step
                 log.warning("step %d: %s", step, message)
+
+
+def refuse_if_never_judged(episodes: Sequence[Episode]) -> None:
+    """A checker that fails on a whole step is broken, and the run would learn nothing."""
+    rollouts = [rollout for episode in episodes for group in episode.sampled for rollout in group.rollouts]
+    if rollouts and not any(rollout.judged for rollout in rollouts):
+        raise HintRLError(f"The checker failed on every rollout of a step: {rollouts[0].verdict.detail}")
 
 
 def _findings(row: Mapping[str, float]) -> Iterator[tuple[str, str]]:

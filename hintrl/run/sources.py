@@ -21,6 +21,8 @@ from hintrl.text.tokenizer import Tokenizer
 SETTINGS_FILE = "hintrl.json"
 SETTINGS_FORMAT = 1
 INHERITED = ("prompt.", "rollout.stop_", "rollout.max_new_tokens", "reward.grader", "reward.extract")
+# Not in an export: a downloaded folder must not be able to name code for us to run.
+INHERITED_FROM_WORKDIR = ("reward.function", "reward.correct_at")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,9 @@ def open_checkpoint(name: str) -> ModelSource:
         config=hub.read_json(workdir.model / "config.json"),
         fingerprint=f"step {step} of run {record['run_id']}",
         checkpoint=(workdir.checkpoints, step),
-        settings={key: value for key, value in record["config"].items() if key.startswith(INHERITED)},
+        settings={
+            key: value for key, value in record["config"].items() if key.startswith(INHERITED + INHERITED_FROM_WORKDIR)
+        },
     )
 
 
@@ -114,4 +118,4 @@ def _exported_settings(folder: Path) -> dict[str, Any]:
     stored = hub.read_json(folder / SETTINGS_FILE)
     if stored["format"] > SETTINGS_FORMAT:
         raise HintRLError(f"{folder / SETTINGS_FILE} was written by a newer hintrl. Upgrade to read it.")
-    return stored["settings"]
+    return {key: value for key, value in stored["settings"].items() if key.startswith(INHERITED)}

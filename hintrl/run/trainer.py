@@ -13,12 +13,12 @@ from hintrl.errors import HintRLError
 from hintrl.learning.learner import Learner
 from hintrl.logs import log, progress_bar
 from hintrl.methods.interface import Method
-from hintrl.records import Outcome, Problem
+from hintrl.records import Problem
 from hintrl.rl.optimizer import learning_rate_at
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.episode import Episode
-from hintrl.rollouts.statistics import record_episodes
-from hintrl.run.alerts import Alerts
+from hintrl.rollouts.statistics import record_episodes, record_evaluation
+from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
@@ -58,7 +58,7 @@ class Trainer:
     method: Method
     options: Mapping[str, Any]
     problems: Sequence[Problem]
-    held_out: Sequence[Problem]
+    held_out: Mapping[str, Sequence[Problem]]
     actor: Actor
     examiner: Actor  # the same sampler, with evaluation's settings
     learner: Learner
@@ -90,6 +90,7 @@ class Trainer:
         self.actor.run(self.method, episodes, on_chunk=stop.check)
         self.actor.release()
         record_episodes(episodes, tally)
+        refuse_if_never_judged(episodes)
         sampled = time.perf_counter()
 
         groups = [group for episode in episodes for group in episode.groups if group.rollouts]
@@ -113,14 +114,11 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         started, tally = time.perf_counter(), Tally()
         self.examiner.use(self.learner.state.params)
-        groups = self.examiner.attempt(self.held_out, self.schedule.seed)
+        for name, problems in self.held_out.items():
+            groups = self.examiner.attempt(problems, self.schedule.seed)
+            record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")
         self.examiner.release()
-        for rollout in (rollout for group in groups for rollout in group.rollouts):
-            tally.average("eval/accuracy", rollout.correct)
-            tally.average("eval/length", len(rollout.tokens))
-            for outcome in (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR):
-                tally.average(f"eval/{outcome}", rollout.outcome is outcome)
-        return {**tally.values(), "eval/problems": len(groups), "time/eval": time.perf_counter() - started}
+        return {**tally.values(), "time/eval": time.perf_counter() - started}
 
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
         schedule, progress, alerts = self.schedule, self.progress, Alerts()

@@ -1,12 +1,13 @@
 """Renders a `Prompt` as the model's chat, and tokenises it whole."""
 
 import functools
+import re
 from dataclasses import dataclass
 
 import jinja2
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.records import Prompt
+from hintrl.records import Problem, Prompt
 from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
 
@@ -14,6 +15,7 @@ Tokens = tuple[int, ...]
 
 # Llama 3.2's template would print today's date, and a run resumed tomorrow would see other prompts.
 _TEMPLATE_DATE = "26 Jul 2024"
+_ASKS_FOR_BOX = re.compile(r"\\boxed\{+ ?(\.\.\.|<?(your |final )*answer>?)? ?\}")
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class PromptSettings:
 
     system: str
     instruction: str
+    choice_instruction: str
+    code_instruction: str
     chat_template: bool
     thinking: bool
     hint_position: str
@@ -59,7 +63,20 @@ class Prompter:
         if prompt.hint:
             template = settings.hint_before if settings.hint_position == "before" else settings.hint_after
             text = fill(template, question=text, hint=self.tokenizer.protect(prompt.hint))
-        return f"{text}\n\n{settings.instruction}" if settings.instruction else text
+        instruction = self._instruction(prompt.problem)
+        return f"{text}\n\n{instruction}" if instruction else text
+
+    def _instruction(self, problem: Problem) -> str:
+        """What the question does not already say."""
+        settings, question = self.settings, " ".join(problem.question.casefold().split())
+        wanted = [settings.choice_instruction] if problem.choices else []
+        wanted.append(settings.code_instruction if problem.tests else settings.instruction)
+        return " ".join(
+            text
+            for text in wanted
+            if " ".join(text.casefold().split()) not in question
+            and not ("\\boxed" in text and _ASKS_FOR_BOX.search(question))
+        )
 
     def _encode_chat_afresh(self, user: str, system: str) -> Tokens:
         tokenizer = self.tokenizer

@@ -1,0 +1,62 @@
+"""Grades whole public data sets against their own references, and prints every disagreement.
+
+    python benchmarks/grading_check.py DATA_ROOT
+
+DATA_ROOT holds the benchmarks, and OpenAI's labelled GSM8K outputs under model_outputs/.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import hintrl
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.records import Problem, Response
+
+Case = tuple[Problem, str, bool]  # the problem, a response, and whether that is correct
+
+
+def check(title: str, cases: Sequence[Case], extract: str = "boxed") -> None:
+    with Grader(GraderSettings(extract=extract)) as grader:
+        verdicts = list(grader.threads.map(lambda case: grader.grade(case[0], Response(case[1])), cases))
+    misses = [(case, verdict) for case, verdict in zip(cases, verdicts, strict=True) if verdict.correct != case[2]]
+    print(f"{title}: {len(cases) - len(misses):,} of {len(cases):,} as expected", flush=True)
+    for (problem, text, _), verdict in misses:
+        print(
+            f"  {problem.id}: gold {problem.answer!r}, {verdict.outcome} {verdict.extracted!r} {verdict.detail}", end=""
+        )
+        print(f" ...{text[-50:]!r}")
+
+
+def main(root: Path) -> None:
+    def named(name: str) -> list[Problem]:
+        return hintrl.read_data(name, data_root=str(root))
+
+    math = named("math500")
+    check("MATH-500, own answer", [(p, p.solution or "", True) for p in math])
+    shifted = zip(math, math[1:] + math[:1], strict=True)
+    check("MATH-500, next answer", [(q, p.solution or "", p.answer == q.answer) for p, q in shifted])
+
+    scientific = [(p, m) for p in named("minerva") if (m := re.fullmatch(r"(-?[\d.]+)e([-+]?\d+)", p.answer))]
+    for title, shift in (("Minerva, e-notation", 0), ("Minerva, a tenth of it", -1)):
+        check(title, [(p, rf"\boxed{{{m[1]} \times 10^{{{int(m[2]) + shift}}}}}", not shift) for p, m in scientific])
+
+    lines = (root / "model_outputs/gsm8k_example_model_solutions.jsonl").read_text().splitlines()
+    labelled = []
+    for number, row in enumerate(map(json.loads, lines), 1):
+        problem = Problem("", row["question"], row["ground_truth"].rpartition("A: ")[2])
+        outputs = {name: value for name, value in row.items() if isinstance(value, dict)}
+        labelled += [(replace(problem, id=f"{number}/{n}"), x["solution"], x["is_correct"]) for n, x in outputs.items()]
+    check("GSM8K outputs, OpenAI's labels", labelled, "last_number")
+
+    code = {name: named(name) for name in ("humaneval", "bigcodebench")}
+    code["mbpp"] = hintrl.read_data(root / "mbpp/sanitized-mbpp.json")
+    for name, problems in code.items():
+        check(f"{name}, reference solutions", [(p, p.solution or "", True) for p in problems])
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

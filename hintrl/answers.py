@@ -1,0 +1,66 @@
+"""Finds the final answer in a response or a reference solution. Everything here takes linear time."""
+
+import re
+from typing import NamedTuple
+
+_BOX_OR_BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*\{)|\\boxed +(?P<bare>[^\s${]+)|\\.|[{}]", re.DOTALL)
+_AFTER_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*(\S[^\n]*)")
+_HEADING = re.compile(r"(\d+[.)] +|\*+)?[^\W\d]{2}")
+NUMBER = re.compile(
+    r"(?:(?<![\w)])[-−]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+|/\d+)?"
+)
+_WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
+_JOINING = {"and", "or", "also", "maybe", "perhaps", "possibly", "the", "answer", "is", "it", "be", "could"}
+_CORRECTING = {"wait", "actually", "rather", "wrong", "mistake", "no", "not", "instead", "correction"}
+LONGEST_LINK = 80
+
+
+class Box(NamedTuple):
+    start: int
+    end: int
+    content: str
+
+
+def boxes(text: str) -> list[Box]:
+    """The boxes that close and hold something, in order. Of nested ones, the innermost."""
+    found: list[Box] = []
+    opened: list[re.Match[str]] = []
+    for token in _BOX_OR_BRACE.finditer(text):
+        if token["bare"]:
+            found.append(Box(*token.span(), token["bare"].rstrip(".")))
+        elif token["box"] or token[0] == "{":
+            opened.append(token)
+        elif token[0] == "}" and opened and (start := opened.pop())["box"]:
+            holds_another = bool(found) and found[-1].start > start.start()
+            if not holds_another and (content := text[start.end() : token.start()].strip()):
+                found.append(Box(start.start(), token.end(), content))
+    return found
+
+
+def after_thinking(text: str) -> str:
+    return text.rpartition("</think>")[2]
+
+
+def final_answers(text: str, last_number: bool = False) -> list[str]:
+    """The last box with any that are offered beside it; else what follows `####`; else, if allowed, the last number."""
+    text = after_thinking(text)
+    if found := boxes(text):
+        offered = [found.pop()]
+        while found and _links(text[found[-1].end : offered[-1].start]):
+            offered.append(found.pop())
+        return [box.content for box in reversed(offered)]
+    end = len(text.rstrip())
+    for mark in reversed(list(_AFTER_HASHES.finditer(text))):
+        if mark.end() >= end or not _HEADING.match(mark[1]):  # Markdown has #### headings
+            return [mark[1].strip()]
+    return NUMBER.findall(text)[-1:] if last_number else []
+
+
+def _links(between: str) -> bool:
+    """Whether the text between two boxes offers them together, as "or" does. A correction or more working does not."""
+    if len(between) > LONGEST_LINK:
+        return False
+    words = set(_WORD.findall(between.lower()))
+    if words & _CORRECTING:
+        return False
+    return bool(words & {"or", "alternatively"}) or (words <= _JOINING and not ("\n\n" in between and words))

@@ -1,0 +1,154 @@
+"""`hintrl eval`"""
+
+import functools
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl import storage
+from hintrl.config.checks import check_config
+from hintrl.config.loading import flatten, resolve_config, with_overrides
+from hintrl.config.settings import settings_from
+from hintrl.data.order import fingerprint
+from hintrl.errors import HintRLError
+from hintrl.evaluation.scores import Results, averages, score_task
+from hintrl.evaluation.store import FORMAT, Store, generations
+from hintrl.evaluation.tasks import Task, load_tasks
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.pool import CheckerError
+from hintrl.logs import log, show_logs
+from hintrl.records import Problem, Response
+
+_READ_KEYS = ("seed", "model.", "mesh.", "prompt.", "rollout.", "reward.", "eval.", "data.columns", "data.encoding")
+_TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
+
+
+def evaluate(
+    model: storage.Name | None,
+    tasks: Sequence[storage.Name] | str,
+    out: storage.Name,
+    data_root: storage.Name = "",
+    limit: int = 0,
+    task_config: storage.Name | Mapping[str, Any] | None = None,
+    config: str | ConfigDict | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    regrade: bool = False,
+) -> Results:
+    """Evaluates without hints, or resumes the evaluation that `out` holds.
+
+    Settings come from `config`, then from what the model was trained with, then from `overrides`. With
+    `regrade`, the stored generations are graded again, and no model is needed.
+    """
+    show_logs()
+    overrides = dict(overrides or {})
+    store, entries = Store(out), [tasks] if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
+    if regrade and not store.done:
+        raise HintRLError(f"{store.folder} holds no generations to grade again.")
+    _check_arguments(model, limit, overrides, regrade)
+    if regrade:
+        entries = entries or [f"{name}={task['source']}" for name, task in store.plan["tasks"].items()]
+        resolved = resolve_config(config or "base", {**store.plan["settings"], **overrides})
+    else:
+        resolved = resolve_config(config or "base", overrides)
+    data = resolved.data
+    reading = {"columns": data.columns, "encoding": data.encoding, "strict_columns": len(entries) == 1}
+    loaded = load_tasks(
+        entries,
+        os.fspath(data_root) or data.root,
+        task_config,
+        needs_answer=not _has_reward_function(model, resolved),
+        **reading,
+    )
+
+    sampler = None
+    if not regrade:
+        from hintrl.commands.examine import Examiner  # starts JAX, which grading does not need
+
+        sampler = Examiner(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
+        resolved = sampler.config
+    check_config(with_overrides(resolved, {"model.path": "unused", "data.train": "unused"}))
+
+    with Grader(settings_from(GraderSettings, resolved.reward)) as grader:
+        grader.check(problem for task in loaded for problem in task.problems)
+        plans = [sampler.plan(task, store, limit) for task in loaded] if sampler else []
+        for task in loaded:
+            _regrade(task, store, grader, always=regrade)
+        store.plan["settings"] = {
+            key: x for key, x in flatten(resolved).items() if key.startswith(("reward.", "data."))
+        }
+        with store.save() as journal:
+            if sampler:
+                sampler.sample(plans, store, journal, grader)
+        return _write_results(loaded, store, grader, limit)
+
+
+def _has_reward_function(model: storage.Name | None, config: ConfigDict) -> bool:
+    record = storage.locate(os.fspath(model or "").partition("@")[0]) / "config.json"
+    trained_with = storage.read_json(record).get("config", {}) if model and record.exists() else {}
+    return bool(config.reward.function or trained_with.get("reward.function"))
+
+
+def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[str, Any], regrade: bool) -> None:
+    if not model and not regrade:
+        raise HintRLError("Name the model with --model, or pass --regrade to grade stored generations again.")
+    if limit < 0:
+        raise HintRLError(f"The limit must be 0 (all problems) or more, not {limit}.")
+    resolve_config("base", {key: value for key, value in overrides.items() if not key.startswith("method.")})
+    for key in overrides:
+        if key in _TRAINING_ONLY or not key.startswith(("reward.", "data.") if regrade else _READ_KEYS):
+            instead = f" Set {_TRAINING_ONLY[key]}." if key in _TRAINING_ONLY and not regrade else ""
+            raise HintRLError(f"{key} has no effect on {'grading' if regrade else 'an evaluation'}.{instead}")
+
+
+def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
+    """Stored verdicts are kept only while the grader's settings and the answers are the same."""
+    if not (planned := store.plan["tasks"].get(task.name)):
+        raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
+    grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
+    stored = [(p, store.done[task.name, p.id]) for p in task.problems if (task.name, p.id) in store.done]
+    for problem, rows in stored:
+        if rows[0]["question"] != problem.question:
+            raise HintRLError(
+                f"Problem {problem.id} of {task.source} is not the one that was sampled. Use a new --out."
+            )
+    if stored and (always or planned.get("grading") != grading):
+        log.info("%s: grading the stored generations of %d problems again.", task.name, len(stored))
+        said = [[Response(r["completion"], r["cut_off"], r["completion_ids"]) for r in rows] for _, rows in stored]
+        futures = [grader.submit(problem, responses) for (problem, _), responses in zip(stored, said, strict=True)]
+        for (problem, _), responses, verdicts in zip(stored, said, futures, strict=True):
+            store.done[task.name, problem.id] = generations(task.name, problem, responses, verdicts.result())
+    planned["grading"] = grading
+
+
+def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: int) -> Results:
+    @functools.cache
+    def canonical(answer: str) -> str:
+        try:
+            return str(grader.ask_checker("canonical", answer))
+        except (TimeoutError, CheckerError) as error:
+            log.warning("The vote takes %.60r as it is spelt: the checker failed on it (%r).", answer, error)
+            return answer
+
+    def vote(problem: Problem, answer: str) -> str:
+        return answer if problem.choices or grader.settings.grader == "exact" else canonical(answer)
+
+    scored = {}
+    for task in tasks:
+        planned = store.plan["tasks"][task.name]
+        problems = [p for p in task.problems[: limit or planned["limit"] or None] if (task.name, p.id) in store.done]
+        if not problems:
+            raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
+        if len(problems) < planned["problems"] and not limit:
+            log.warning("Only %d of the %d problems of %s were sampled.", len(problems), planned["problems"], task.name)
+        votes = not grader.settings.function and not any(problem.tests for problem in problems)
+        scores = score_task(problems, [store.done[task.name, p.id] for p in problems], vote if votes else None)
+        scored[task.name] = {**planned, **scores}
+    results = Results(scored, averages(scored))
+    stored = {"format": FORMAT, "model": store.plan["model"], **asdict(results)}
+    storage.write_whole(store.results_file, json.dumps(stored, indent=2) + "\n")
+    log.info("results.json and generations.jsonl are in %s.", store.folder)
+    return results

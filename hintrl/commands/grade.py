@@ -1,0 +1,60 @@
+"""`hintrl grade`"""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from hintrl.data.columns import Fields, Unusable, as_messages, as_text
+from hintrl.data.formats import numbered
+from hintrl.data.layouts import to_problem
+from hintrl.data.reader import located, read_rows
+from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.logs import log, show_logs
+from hintrl.records import Problem, Response
+
+
+def grade(
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], extract: str = "boxed", unsafe_code: bool = False
+) -> list[dict[str, Any]]:
+    """Grades each row's `completion` against its `answer`, options or tests. `source` is a file, or the rows."""
+    show_logs()
+    if extract not in ("boxed", "last_number"):
+        raise HintRLError(f"extract must be boxed or last_number, not {extract!r}.")
+    notes: list[str] = []
+    if isinstance(source, str | os.PathLike):
+        name, rows = os.fspath(source), read_rows(os.fspath(source), {}, "", notes)
+    else:
+        name, rows = "the rows", numbered(source)
+    pairs = [_pair(name, place, row) for place, row in rows]
+    for note in notes:
+        log.warning("%s: %s.", name, note)
+    if not pairs:
+        raise HintRLError(f"{name} holds no rows.")
+
+    with Grader(GraderSettings(extract=extract, unsafe_code=unsafe_code)) as grader:
+        grader.check(problem for problem, _ in pairs)
+        verdicts = list(grader.threads.map(lambda pair: grader.grade(*pair), pairs))
+    counts = Counter(verdict.outcome for verdict in verdicts)
+    log.info("%d graded: %s.", len(verdicts), ", ".join(f"{n} {outcome}" for outcome, n in counts.most_common()))
+    return [
+        {"correct": v.correct, "outcome": str(v.outcome), "extracted": v.extracted, "detail": v.detail}
+        for v in verdicts
+    ]
+
+
+def _pair(source: str, place: str, row: Mapping[str, Any]) -> tuple[Problem, Response]:
+    with located(source, place):
+        fields = Fields(row, {})
+        if "completion" not in fields:
+            raise HintRLError(f"{source}, {place}: the row has no completion. It has {', '.join(row)}.")
+        try:
+            problem = to_problem(fields, place, f"{source}, {place}")
+        except Unusable as reason:  # leaving it out would shift every later verdict by a line
+            raise HintRLError(f"{source}, {place}: {reason}.") from reason
+        text = fields["completion"]
+        if messages := as_messages(text):
+            text = messages[-1]["content"]
+        cut_off = as_text(fields["cut_off"]).lower() in ("true", "1")
+    return problem, Response(text if isinstance(text, str) else as_text(text), cut_off)

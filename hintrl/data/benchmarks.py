@@ -1,0 +1,104 @@
+"""The benchmarks that are known by name, and where each is found."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from hintrl import storage
+from hintrl.data.reader import Dataset, read_dataset
+from hintrl.errors import HintRLError, suggest
+from hintrl.logs import log
+from hintrl.plugins import is_reference
+
+ROOT_VARIABLE = "HINT_DATA_ROOT"
+_SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".parquet", ".csv")
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    hub: str
+    places: Sequence[str] = ()  # files or folders under the data root, beside those named after it; HINT's first
+    in_distribution: bool = True  # maths, which the papers train on
+    ids: range | None = None  # the test split, in a file that holds all
+
+
+BENCHMARKS = {
+    "gsm8k": Benchmark("hf:openai/gsm8k:main@test"),
+    "math500": Benchmark("hf:HuggingFaceH4/MATH-500@test", ["MATH-500/test.jsonl"]),
+    "aime24": Benchmark("hf:HuggingFaceH4/aime_2024@train", ["aime24/aime24.jsonl"]),
+    "aime25": Benchmark("hf:math-ai/aime25@test", ["aime25/aime25.jsonl"]),
+    "amc23": Benchmark("hf:math-ai/amc23@test", ["AMC/amc.jsonl"]),
+    "minerva": Benchmark("hf:math-ai/minervamath@test", ["minerva/minerva.jsonl", "minerva_math"]),
+    "olympiad": Benchmark(
+        "hf:Hothan/OlympiadBench:OE_TO_maths_en_COMP@train", ["olympiad/olympiad.jsonl", "olympiadbench"]
+    ),
+    "gaokao": Benchmark("hf:MARIO-Math-Reasoning/Gaokao2023-Math-En@train", ["gaokao2023en"]),
+    "deepmind_math": Benchmark("hf:di-zhang-fdu/DeepMind_Mathematics_QA@train"),
+    "gpqa_d": Benchmark(
+        "hf:Idavidrein/gpqa:gpqa_diamond@train", ["GPQA-D/gpqa.jsonl", "gpqa/gpqa_diamond.csv", "gpqa_diamond"], False
+    ),
+    "arc_c": Benchmark("hf:allenai/ai2_arc:ARC-Challenge@test", ["ARC_c/arc_c.jsonl", "arc_challenge"], False),
+    "mmlu": Benchmark("hf:cais/mmlu:all@test", (), False),
+    "mmlu_pro": Benchmark("hf:TIGER-Lab/MMLU-Pro@test", ["mmlu_pro/mmlu_pro.jsonl"], False),
+    "humaneval": Benchmark("hf:openai/openai_humaneval@test", (), False),
+    "mbpp": Benchmark("hf:google-research-datasets/mbpp:sanitized@test", (), False, ids=range(11, 511)),
+    "bigcodebench": Benchmark("hf:bigcode/bigcodebench@v0.1.4", (), False),
+    "livecodebench": Benchmark("hf://datasets/livecodebench/code_generation_lite/test.jsonl", (), False),
+}
+
+
+def named_sets(entries: Sequence[str]) -> dict[str, str]:
+    """Name -> what to read. An entry is a benchmark, a source, or NAME=either; commas separate entries too."""
+    parts = [part.strip() for entry in entries for part in ([entry] if os.path.exists(entry) else entry.split(","))]
+    split = [part.split("=", 1) if "=" in part and not os.path.exists(part) else ["", part] for part in parts if part]
+    stems = [_stem(source) for _, source in split]
+    sets: dict[str, str] = {}
+    for (name, source), stem in zip(split, stems, strict=True):
+        if not name:  # many files are called test.jsonl
+            name = stem if stems.count(stem) == 1 else f"{os.path.basename(os.path.dirname(source))}_{stem}".lstrip("_")
+        if name in sets:
+            raise HintRLError(f"Two evaluation sets are both called {name}. Name them, as in NAME={source}.")
+        sets[name] = source
+    return sets
+
+
+def read_named(source: str, root: str = "", **options: object) -> Dataset:
+    """Reads a benchmark by its name, or anything that `read_dataset` reads."""
+    if source not in BENCHMARKS or os.path.isfile(source):
+        if source != "-" and not os.path.exists(source) and not set(source) & set("/.:"):
+            raise HintRLError(f"There is no benchmark or data file {source}. {suggest(source, BENCHMARKS)}")
+        return read_dataset(source, **options)  # type: ignore[arg-type]
+    benchmark = BENCHMARKS[source]
+    dataset = read_dataset(_locate(source, root or os.environ.get(ROOT_VARIABLE, "")))
+    if benchmark.ids and all(problem.id.isdecimal() and "task_id" in problem.columns for problem in dataset.problems):
+        tested = [problem for problem in dataset.problems if int(problem.id) in benchmark.ids]
+        log.info("%s: %d of the file's %d problems are its test split.", source, len(tested), len(dataset.problems))
+        dataset = replace(dataset, problems=tested)
+    return dataset
+
+
+def _locate(name: str, root: str) -> str:
+    benchmark = BENCHMARKS[name]
+    if not root:
+        return benchmark.hub
+    if not (folder := storage.locate(root)).is_dir():
+        raise HintRLError(f"The data root {root} is not a folder.")
+    for place in (*benchmark.places, name):
+        if (folder / place).is_dir():
+            files = sorted(path for path in (folder / place).iterdir() if path.name.endswith(_SUFFIXES))
+            files = [path for path in files if "test" in path.name] or [f for f in files if "train" not in f.name]
+            if len(files) > 1:
+                raise HintRLError(f"{folder / place} has several files that could be {name}. Write {name}=FILE.")
+        else:
+            files = [path for suffix in ("", *_SUFFIXES) if (path := folder / f"{place}{suffix}").exists()]
+        if files:
+            return os.fspath(files[0])
+    log.warning("%s is not under %s, so it is read from %s.", name, root, benchmark.hub)
+    return benchmark.hub
+
+
+def _stem(source: str) -> str:
+    if is_reference(source) and not source.startswith("hf:"):
+        return source.rpartition(":")[2]
+    name = os.path.basename(source.rstrip("/"))
+    return os.path.splitext(name.removesuffix(".gz"))[0] or name

@@ -1,0 +1,82 @@
+"""Multiple-choice rows: options in a column, in a column each, or inside the question."""
+
+import re
+import string
+from collections.abc import Mapping, Sequence
+
+from hintrl.data.columns import Ambiguous, Fields, Unusable, as_text, structured
+from hintrl.seeding import derive_seed
+
+Choices = tuple[tuple[str, str], ...]  # (label, text)
+
+_LETTERED = re.compile(r"\(([A-K])\)[:.]?|^[ \t]*([A-K])[.):][ \t]", re.MULTILINE)
+_NUMBERED = re.compile(r"^\(([1-9])\):", re.MULTILINE)
+
+
+def listed_options(fields: Fields) -> Choices:
+    """The options that a row holds apart from its question."""
+    value = structured(fields.find("choices")[1])
+    if value is None and fields["b"] is not None and "a" in fields and "answer" in fields:
+        value = {letter: fields[letter] for letter in "abcdefghij" if fields[letter] is not None}
+    if value is None:
+        return ()
+    if isinstance(value, Mapping) and {"text", "label"} <= set(value):
+        pairs = list(zip(value["label"], value["text"], strict=False))
+    elif isinstance(value, Mapping):
+        pairs = [(label, text) for label, text in value.items() if text is not None]
+    elif isinstance(value, list | tuple) and len(value) <= len(string.ascii_uppercase):
+        pairs = list(zip(string.ascii_uppercase, value, strict=False))
+    else:
+        raise Unusable("the options are not a list of at most 26")
+    while pairs and as_text(pairs[-1][1]) == "N/A":  # MMLU-Pro pads to ten
+        pairs.pop()
+    return tuple((str(label).upper(), as_text(text)) for label, text in pairs)
+
+
+def shuffled_options(fields: Fields, question: str) -> tuple[Choices, str]:
+    """GPQA's layout. The order follows from the question alone, so it is the same in every run and subset."""
+    texts = [as_text(fields[name]) for name in ("correct_answer", *(f"incorrect_answer_{n}" for n in (1, 2, 3)))]
+    if not all(texts):
+        raise Unusable("an option is empty")
+    order = sorted(range(4), key=lambda index: derive_seed("options", question, index))
+    return tuple(zip("ABCD", (texts[index] for index in order), strict=True)), "ABCD"[order.index(0)]
+
+
+def inline_options(question: str, answer: str) -> Choices:
+    """Options written into the question, if the answer is the label of one."""
+    if len(answer) != 1:
+        return ()
+    marks = list((_NUMBERED if answer.isdigit() else _LETTERED).finditer(question))
+    ends = [mark.start() for mark in marks[1:]] + [len(question)]
+    options = {m[m.lastindex or 0]: question[m.end() : end].strip() for m, end in zip(marks, ends, strict=False)}
+    return tuple(options.items()) if len(options) > 1 and answer in options else ()
+
+
+def with_options(question: str, options: Choices) -> str:
+    if dict(inline_options(question, options[0][0])).keys() == dict(options).keys():
+        return question
+    return "\n".join([question, "", *(f"({label}) {text}" for label, text in options)])
+
+
+def numbers_are_indices(rows: Sequence[tuple[Choices, str]]) -> bool:
+    """Whether answers such as 2 count the options from 0, or spell one. One row cannot tell; the file can."""
+    rows = [(options, answer) for options, answer in rows if answer.isdecimal() and answer not in dict(options)]
+    as_indices = [options[int(answer)][1] if int(answer) < len(options) else None for options, answer in rows]
+    if not all(answer in dict(options).values() for options, answer in rows):
+        if None in as_indices and all(0 < int(answer) <= len(options) for options, answer in rows):
+            raise Ambiguous("the answers seem to count the options from 1. Count from 0, or give letters")
+        return True
+    if None not in as_indices and as_indices != [answer for _, answer in rows]:
+        raise Ambiguous("each answer could be an option's text or its index from 0. Give letters")
+    return False
+
+
+def answer_label(options: Choices, answer: str, indices: bool) -> str:
+    labels = [label for label, _ in options]
+    if (label := answer.strip("().").upper()) in labels:
+        return label
+    if indices and answer.isdecimal() and int(answer) < len(options):
+        return labels[int(answer)]
+    if len(spelt := [label for label, text in options if text == answer]) == 1:
+        return spelt[0]
+    raise Unusable(f"the answer {answer[:40]!r} names no single one of the {len(options)} options")

@@ -1,0 +1,98 @@
+"""Code rows, in the layouts of HumanEval, MBPP, BigCodeBench and LiveCodeBench."""
+
+import base64
+import pickletools
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from hintrl.data import limits
+from hintrl.data.columns import Fields, Unusable, as_texts, structured
+from hintrl.records import CodeTests
+
+_PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
+
+
+class CodeTask(NamedTuple):
+    question: str
+    solution: str | None
+    tests: CodeTests
+
+
+def read_code_task(fields: Fields, question: str, where: str) -> CodeTask | None:
+    if "test_list" in fields:
+        return _with_assertions(fields, question)
+    if "public_test_cases" in fields or "private_test_cases" in fields:
+        return _with_cases(fields, question, where)
+    if "test" in fields and "entry_point" in fields:
+        return _with_test_code(fields, question)
+    return None
+
+
+def _fenced(code: str) -> str:
+    return f"```python\n{code.strip(chr(10))}\n```"
+
+
+def _code(fields: Fields, *names: str) -> str:
+    """Not stripped: a function's body starts with its indentation."""
+    return next((str(fields[name]) for name in names if fields[name] is not None), "").replace("\r\n", "\n")
+
+
+def _with_assertions(fields: Fields, question: str) -> CodeTask:
+    if not (assertions := as_texts(fields["test_list"])):
+        raise Unusable("it has no tests")
+    imports, solution = "\n".join(as_texts(fields["test_imports"])), _code(fields, "code", "solution")
+    tests = CodeTests("script", "\n".join([imports, _code(fields, "test_setup_code"), *assertions]), preamble=imports)
+    # Only the tests say what the function must be called.
+    shown = f"{question}\n\nIt must pass these tests:\n{_fenced(chr(10).join(assertions))}"
+    return CodeTask(shown, _fenced(solution) if solution else None, tests)
+
+
+def _with_test_code(fields: Fields, question: str) -> CodeTask:
+    source, name = _code(fields, "test"), _code(fields, "entry_point").strip()
+    if not source.strip() or not name:
+        raise Unusable("it has no tests or no entry point")
+    start, body = _code(fields, "complete_prompt", "prompt"), _code(fields, "canonical_solution", "solution")
+    start = start.rstrip() + "\n" if re.search(rf"^def {re.escape(name)}\b", start, re.MULTILINE) else ""
+    if question == start.strip():
+        question = f"Complete this function.\n\n{_fenced(start)}"
+    if re.search(r"^def check\(", source, re.MULTILINE) and not re.search(r"^check\(", source, re.MULTILINE):
+        source += f"\ncheck({name})\n"
+    kind = "unittest" if re.search(r"^class \w+\(.*TestCase\)", source, re.MULTILINE) else "script"
+    return CodeTask(question, _fenced(start + body) if body else None, CodeTests(kind, source, start, name))
+
+
+def _with_cases(fields: Fields, question: str, where: str) -> CodeTask:
+    cases = [*_cases(fields["public_test_cases"], where), *_cases(fields["private_test_cases"], where)]
+    if not cases:
+        raise Unusable("it has no tests")
+    pairs = tuple((str(case["input"]), str(case["output"])) for case in cases)
+    solution = _fenced(_code(fields, "solution")) if fields["solution"] else None
+    if cases[0].get("testtype", "stdin") == "stdin":
+        shown = f"{question}\n\nRead from standard input, and write to standard output."
+        return CodeTask(shown, solution, CodeTests("stdin", cases=pairs))
+    if not (name := fields["metadata.func_name"]):
+        raise Unusable("its tests call a function, and metadata has no func_name")
+    shown = f"{question}\n\nStart from this code:\n{_fenced(_code(fields, 'starter_code'))}"
+    return CodeTask(shown, solution, CodeTests("call", entry_point=name, cases=pairs))
+
+
+def _cases(value: Any, where: str) -> list[Mapping[str, Any]]:
+    if isinstance(value, str) and not value.lstrip().startswith("["):
+        value = _unpack(value, where)
+    cases = structured(value) or []
+    if not isinstance(cases, list) or not all(isinstance(c, Mapping) and {"input", "output"} <= set(c) for c in cases):
+        raise Unusable("its test cases are not a list of inputs and outputs")
+    return cases
+
+
+def _unpack(packed: str, where: str) -> str:
+    """base64(zlib(pickle(text))). The pickle is listed, never loaded: loading one can run any code."""
+    try:
+        operations = pickletools.genops(limits.inflate(base64.b64decode(packed), where))
+        content = [(op.name, argument) for op, argument, _ in operations if op.name not in _PICKLE_FRAMING]
+    except ValueError as error:
+        raise Unusable(f"its packed tests cannot be read ({error})") from error
+    if len(content) != 1 or "UNICODE" not in content[0][0]:
+        raise Unusable("its packed tests hold more than text")
+    return str(content[0][1])

@@ -1,0 +1,146 @@
+"""Finds a row's fields under the names that public data sets give them."""
+
+import ast
+import functools
+import json
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hintrl.errors import HintRLError, suggest
+
+# The first name that a row fills is taken. A dot reaches into a nested value.
+NAMES = {
+    "id": ("id", "task_id", "question_id", "unique_id", "idx"),
+    "question": (
+        *("question", "problem", "q", "question_content", "instruct_prompt", "prompt"),
+        *("query", "messages", "input", "text"),
+    ),
+    "answer": (
+        *("reward_model.ground_truth", "final_answer", "ground_truth", "answer", "target", "a"),
+        *("answerkey", "correct_answer", "gold", "expected_answer", "answer_index"),
+    ),
+    "solution": ("solution", "reference_solution", "cot_content"),
+    "hints": ("abstract_hint", "hint", "hints"),
+    "choices": ("choices", "options"),
+}
+LEVELS = ("level_1", "level_2", "level_3")
+TIERS = {
+    "knowledge": "knowledge_components_parts",
+    "planning": "planning_skeleton_parts",
+    "solution": "solution_breakdown_parts",
+}
+_ADJACENT_STRINGS = re.compile(r"""\[\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s+['"]""")
+
+
+class Unusable(Exception):
+    """The row is set aside, for this reason."""
+
+
+class Ambiguous(Exception):
+    """The file is refused, for this reason."""
+
+
+@functools.lru_cache(maxsize=4096)
+def normal_name(name: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().rstrip(":*").strip().casefold())
+
+
+def parse_mapping(text: str) -> dict[str, str]:
+    """From "question=Frage,answer=meta.gold"."""
+    mapping = {}
+    for pair in filter(str.strip, text.split(",")):
+        role, equals, column = (part.strip() for part in pair.partition("="))
+        if not equals or not column:
+            raise HintRLError(f"Columns are mapped as question=NAME,answer=NAME, not as {pair!r}.")
+        if role not in (*NAMES, "hint"):
+            raise HintRLError(f"A column cannot be mapped to {role!r}. {suggest(role, NAMES)}")
+        mapping["hints" if role == "hint" else role] = normal_name(column)
+    return mapping
+
+
+def names_question(cells: Sequence[str], mapping: Mapping[str, str]) -> bool:
+    known = {*NAMES["question"], "completion", mapping.get("question")}
+    return any(normal_name(cell) in known for cell in cells)
+
+
+def is_empty(value: Any) -> bool:
+    """0 and False are values. NaN is how pandas writes none."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or (isinstance(value, float) and math.isnan(value)) or value in ([], {})
+
+
+def as_text(value: Any) -> str:
+    if is_empty(value):
+        return ""
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    return str(value).replace("\r\n", "\n").strip()
+
+
+def structured(value: Any) -> Any:
+    """A list or mapping that a table holds as text, in JSON or as Python prints it. Other values pass through."""
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    if _ADJACENT_STRINGS.match(value):  # Python would join them into one
+        raise Ambiguous("a list was saved as NumPy prints it, without commas. Save the file as JSON lines or Parquet")
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return value
+
+
+def as_messages(value: Any) -> list[Mapping[str, Any]] | None:
+    value = structured(value) if isinstance(value, str) and "content" in value else value
+    if isinstance(value, list) and value and all(isinstance(m, Mapping) and "content" in m for m in value):
+        return value
+    return None
+
+
+def as_texts(value: Any) -> tuple[str, ...]:
+    """A list of texts, or one."""
+    if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
+        value = structured(value)
+    return tuple(filter(None, map(as_text, value if isinstance(value, list | tuple) else [value])))
+
+
+class Fields:
+    """One row, whatever the letter case and spacing of its column names."""
+
+    def __init__(self, row: Mapping[str, Any], mapping: Mapping[str, str]) -> None:
+        self.row, self.mapping = row, mapping
+        self._values = {normal_name(name): value for name, value in row.items()}
+        self._twins: set[str] = set()
+        if len(self._values) < len(row):
+            self._twins = {normal_name(name) for name, x in row.items() if x != self._values[normal_name(name)]}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._values or name.partition(".")[0] in self._values
+
+    def __getitem__(self, name: str) -> Any:
+        """None where the row has nothing."""
+        if name in self._twins:
+            raise Ambiguous(f"two columns are both named {name}, apart from letter case, and they differ")
+        value = self._values.get(name)
+        if value is None and "." in name:
+            outer, _, inner = name.partition(".")
+            nested = structured(self._values.get(outer))
+            return Fields(nested, {})[inner] if isinstance(nested, Mapping) else None
+        return None if is_empty(value) else value
+
+    def names(self, role: str) -> Sequence[str]:
+        return (self.mapping[role],) if role in self.mapping else NAMES[role]
+
+    def has_column(self, role: str) -> bool:
+        return any(name in self for name in self.names(role))
+
+    def find(self, role: str) -> tuple[str, Any]:
+        """The first column that fills `role`, and its value."""
+        for name in self.names(role):
+            if name in self and (value := self[name]) is not None:
+                return name, value
+        return "", None

@@ -1,0 +1,102 @@
+"""Rows from a file's bytes. The format is told from the content, so the extension does not matter."""
+
+import io
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from hintrl.data import limits
+from hintrl.data.encodings import decode
+from hintrl.data.tables import table_rows
+from hintrl.errors import HintRLError, first_line
+
+Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
+
+_SPACE = re.compile(r"\s*")
+_OPENS_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]\"])")
+_WRAPPERS = ("data", "rows", "problems", "questions", "examples", "items", "records")
+_DECODER = json.JSONDecoder(strict=False)
+
+
+def file_rows(
+    data: bytes, source: str, encoding: str, is_header: Callable[[Sequence[str]], bool], notes: list[str]
+) -> Iterator[Located]:
+    limits.check_unpacked(len(data), limits.MAX_UNPACKED_BYTES, source)
+    if data.startswith(b"\x1f\x8b"):
+        data = limits.inflate(data, source)
+    if data.startswith(b"PAR1"):
+        return _parquet_rows(data, source)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        raise HintRLError(f"{source} is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
+    if data.startswith(b"version https://git-lfs"):
+        raise HintRLError(f"{source} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+    text = decode(data, source, encoding, notes)
+    if _OPENS_JSON.match(text):
+        return _json_rows(text, source)
+    if found := re.search(r'^\{\s*"[^"\n]*"\s*:', text[:4096], re.MULTILINE):
+        line = text.count("\n", 0, found.start())
+        if text.count('"', 0, found.start()) % 2 == 0:  # not inside a quoted cell
+            notes.append(f"the {line} line(s) above the first JSON object were skipped")
+            return _json_rows(text, source, found.start())
+    return table_rows(text, source, is_header, notes)
+
+
+def _json_rows(text: str, source: str, at: int = 0) -> Iterator[Located]:
+    """JSON lines, arrays, and objects that span lines, read one row at a time so that each has its line."""
+    line, counted, in_array = 1, 0, False
+    while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+        if text[at] == "," or text[at] == "[]"[in_array]:
+            in_array ^= text[at] != ","
+            at += 1
+            continue
+        line, counted = line + text.count("\n", counted, at), at
+        where = f"{source}, line {line}"
+        try:
+            value, end = _DECODER.raw_decode(text, at)
+        except RecursionError:
+            raise limits.too_deep(where) from None
+        except ValueError as error:
+            raise HintRLError(f"{where}: the row that starts here is not JSON ({error}).") from error
+        wrapped = _unwrap(value) if not in_array else None
+        if wrapped is None:
+            limits.check_row_size(end - at, where)
+        if text.count("[", at, end) + text.count("{", at, end) > limits.MAX_DEPTH:
+            limits.check_depth(value, where)
+        yield from [(f"line {line}", value)] if wrapped is None else numbered(wrapped)
+        at = end
+    if in_array:
+        raise HintRLError(f"{source}, line {line}: the file ends before its array does. Was it cut short?")
+
+
+def _unwrap(value: Any) -> list[Any] | None:
+    """The rows of a document such as {"data": [...]}."""
+    if isinstance(value, dict) and not any(str(key).lower() in ("question", "problem", "prompt") for key in value):
+        for key, rows in value.items():
+            if key.lower() in _WRAPPERS and isinstance(rows, list) and rows and isinstance(rows[0], dict):
+                return rows
+    return None
+
+
+def numbered(rows: Any) -> Iterator[Located]:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def _parquet_rows(data: bytes, source: str) -> Iterator[Located]:
+    import pyarrow.parquet  # slow to import
+
+    limit, size, count = limits.unpacked_limit(len(data)), 0, 0
+    try:
+        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
+        stated = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
+        limits.check_unpacked(stated, limit, source)
+        for batch in file.iter_batches(batch_size=64):
+            size += batch.nbytes  # a repeated value is stored once, so the stated size is not enough
+            limits.check_unpacked(size, limit, source)
+            for index, row in enumerate(batch.to_pylist()):
+                count += 1
+                if batch.nbytes > limits.MAX_ROW_BYTES:
+                    limits.check_row_size(batch.slice(index, 1).nbytes, f"{source}, row {count}")
+                yield f"row {count}", row
+    except (pyarrow.ArrowException, OSError) as error:
+        raise HintRLError(f"{source}, after row {count}: the Parquet file is damaged ({first_line(error)}).") from error

@@ -1,0 +1,116 @@
+"""From one row, in any of the common layouts, to a `Problem`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from hintrl.answers import final_answers
+from hintrl.data import choices
+from hintrl.data.code_tasks import read_code_task
+from hintrl.data.columns import (
+    LEVELS,
+    TIERS,
+    Ambiguous,
+    Fields,
+    Unusable,
+    as_messages,
+    as_text,
+    as_texts,
+    structured,
+)
+from hintrl.records import Problem
+
+_FIX = "Choose one with --columns or data.columns, as in"
+
+
+def to_problem(fields: Fields, name: str, where: str, indices: bool = True, needs_answer: bool = True) -> Problem:
+    """`indices`: a multiple-choice answer that is a number counts the options from 0."""
+    question, help_ = read_question(fields), _help(fields)
+    if task := read_code_task(fields, question, where):
+        return Problem(name, task.question, "", task.solution, columns=fields.row, tests=task.tests, **help_)
+
+    answer, solution = read_answer(fields)
+    if not answer and needs_answer:
+        raise Unusable("the answer is empty")
+    if "incorrect_answer_1" in fields:
+        options, answer = choices.shuffled_options(fields, question)
+        question = choices.with_options(question, options)
+    elif answer and (options := choices.listed_options(fields)):
+        question, answer = choices.with_options(question, options), choices.answer_label(options, answer, indices)
+    else:
+        options = choices.inline_options(question, answer)
+    return Problem(name, question, answer, solution or None, columns=fields.row, choices=options, **help_)
+
+
+def read_question(fields: Fields) -> str:
+    name, value = fields.find("question")
+    if messages := as_messages(value):
+        asked = [message["content"] for message in messages if message.get("role", "user") == "user"]
+        if len(asked) > 1:
+            raise Unusable("the prompt has several user turns")
+        value = asked[0] if asked else None
+    if isinstance(value, list | Mapping):
+        raise Unusable("the question is not text")
+    question = as_text(value)
+    if name == "question" and "question" not in fields.mapping and (other := as_text(fields["problem"])):
+        first, second = (" ".join(text.split()) for text in (question, other))
+        if first not in second and second not in first:
+            raise Ambiguous(f"the columns question and problem differ. {_FIX} question=problem")
+    if question and isinstance(context := fields["context"], str) and context.strip() not in question:
+        return f"{context.strip()}\n\n{question}"
+    return question
+
+
+def read_answer(fields: Fields) -> tuple[str, str]:
+    """The answer and the reference solution. Either column may hold both."""
+    name, value = fields.find("answer")
+    solution = _trace(fields.find("solution")[1])
+    if "solution" not in fields.mapping and as_messages(fields["target"]):  # LUFFY's
+        solution = _trace(fields["target"])
+    if as_messages(value):
+        solution, value = solution or _trace(value), None
+
+    answer, worked = _split_worked(_answer_text(value))
+    if name == "answer" and "answer" not in fields.mapping and not as_messages(target := fields["target"]):
+        other = _split_worked(_answer_text(target))[0]
+        if other and other.strip("$") != answer.strip("$"):
+            raise Ambiguous(
+                f"the columns answer ({answer[:40]}) and target ({other[:40]}) differ. {_FIX} answer=target"
+            )
+    if value is None and (name or not fields.has_column("answer")):  # MATH has only the box in the solution
+        answer = ", ".join(dict.fromkeys(final_answers(solution)))
+        if not answer and len(solution) < 100 and len(solution.split()) < 4:  # TRL's sets call the answer `solution`
+            return solution, ""
+    return answer, solution or worked
+
+
+def _answer_text(value: Any) -> str:
+    if isinstance(value, str) and value.lstrip().startswith(("['", '["')):
+        value = structured(value)
+    if isinstance(value, Mapping):
+        raise Unusable("the answer is neither text, a number nor a list")
+    if isinstance(value, list | tuple):
+        return ", ".join(map(as_text, value))
+    return as_text(value)
+
+
+def _split_worked(answer: str) -> tuple[str, str]:
+    """(the answer, the working) of GSM8K's "... #### 18", or of a solution that ends in a box."""
+    if "####" in answer:
+        working, _, final = answer.rpartition("####")
+        return final.strip(), answer if working.strip() else ""
+    if "\\boxed" in answer and (boxes := final_answers(answer)):
+        return ", ".join(dict.fromkeys(boxes)), "" if answer.lstrip("$").startswith("\\boxed") else answer
+    return answer, ""
+
+
+def _trace(value: Any) -> str:
+    if messages := as_messages(value):
+        return as_text(messages[-1]["content"])
+    return next(iter(as_texts(value)), "")
+
+
+def _help(fields: Fields) -> dict[str, Any]:
+    tiers = tuple((tier, parts) for tier, column in TIERS.items() if (parts := as_texts(fields[column])))
+    levels = tuple(filter(None, (as_text(fields[name]) for name in LEVELS)))
+    hints = as_texts(fields.find("hints")[1]) or levels or tuple(part for _, parts in tiers for part in parts)
+    return {"hints": hints, "levels": levels, "tiers": tiers}

@@ -1,0 +1,83 @@
+"""From graded generations to `results.json`, and from that to a table."""
+
+import re
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tabulate import tabulate
+
+from hintrl.evaluation.statistics import Estimate, average, estimate, majority, pass_at_k
+from hintrl.evaluation.store import Generation
+from hintrl.records import Outcome, Problem
+
+FAILURES = (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR)
+
+
+def score_task(
+    problems: Sequence[Problem], groups: Sequence[Sequence[Generation]], vote: Callable[[Problem, str], str] | None
+) -> dict[str, Any]:
+    """`vote` gives equal answers one key. Whatever is not correct counts against the score, and is shown by kind."""
+    k, rows = len(groups[0]), [row for group in groups for row in group]
+    hits = [sum(row["correct"] for row in group) for group in groups]
+    accuracy = estimate([count / k for count in hits])
+    scores = {f"avg@{k}": accuracy}
+    for tries in sorted({1, k, *(2**i for i in range(k.bit_length()))}):
+        scores[f"pass@{tries}"] = estimate([pass_at_k(k, count, tries) for count in hits])
+    if vote and k > 1:
+        wrong = [[row["extracted"] for row in group if row["extracted"] and not row["correct"]] for group in groups]
+        scores[f"maj@{k}"] = estimate(
+            [
+                majority(count, [vote(problem, x) for x in answers] if 0 < count <= len(answers) else answers)
+                for problem, count, answers in zip(problems, hits, wrong, strict=True)
+            ]
+        )
+    by_level: dict[str, list[float]] = {}
+    for problem, count in zip(problems, hits, strict=True):
+        if level := re.fullmatch(r"(?:Level )?(\d+)", str(problem.columns.get("level", problem.columns.get("Level")))):
+            by_level.setdefault(level[1], []).append(count / k)
+    return {
+        "problems": len(problems),
+        "repeats": k,
+        "accuracy": accuracy.mean,
+        "scores": {name: score._asdict() for name, score in scores.items()},
+        "by_level": {level: {**estimate(x)._asdict(), "problems": len(x)} for level, x in sorted(by_level.items())},
+        "shares": {str(kind): statistics.fmean(row["outcome"] == kind for row in rows) for kind in FAILURES},
+        "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
+        "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
+    }
+
+
+def averages(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    found = {}
+    for label, side in (("in_distribution", "in"), ("out_of_distribution", "out")):
+        if members := {name: task for name, task in tasks.items() if task["distribution"] == side}:
+            parts = [Estimate(**task["scores"][f"avg@{task['repeats']}"]) for task in members.values()]
+            found[label] = {**average(parts)._asdict(), "tasks": list(members)}
+    return found
+
+
+@dataclass(frozen=True)
+class Results:
+    """What `evaluate` returns: the parts of `results.json`. Printed, it is the table."""
+
+    tasks: dict[str, Any]
+    averages: dict[str, Any]
+
+    def __str__(self) -> str:
+        rows = []
+        for name, task in self.tasks.items():
+            k, scores = task["repeats"], task["scores"]
+            others = [_cell(scores.get(f"{kind}@{k}")) if k > 1 else "" for kind in ("pass", "maj")]
+            shares = [f"{100 * share:.1f}" for share in task["shares"].values()]
+            rows.append([name, task["problems"], k, _cell(scores[f"avg@{k}"]), *others, *shares])
+            rows += [[f"- level {level}", x["problems"], k, _cell(x)] for level, x in task["by_level"].items()]
+        rows += [[label.replace("_", " "), "", "", _cell(mean)] for label, mean in self.averages.items()]
+        header = ["task", "problems", "k", "avg@k", "pass@k", "maj@k", "cut off", "no answer", "timed out", "error"]
+        table = tabulate([row + [""] * (len(header) - len(row)) for row in rows], header, disable_numparse=True)
+        return f"{table}\nScores and shares are percentages, with 95% intervals over problems."
+
+
+def _cell(score: Mapping[str, float] | None) -> str:
+    return f"{100 * score['mean']:.1f} [{100 * score['low']:.1f}, {100 * score['high']:.1f}]" if score else ""

@@ -1,0 +1,77 @@
+"""An evaluation's folder. docs/evaluation.md describes the format."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hintrl import storage
+from hintrl.errors import HintRLError
+from hintrl.records import Problem, Response, Verdict
+
+FORMAT = 1
+Generation = dict[str, Any]
+
+
+class Store:
+    """`plan` says what the generations were sampled and graded with. `done` holds them, by task and problem."""
+
+    def __init__(self, folder: storage.Name) -> None:
+        self.folder = storage.locate(folder)
+        self.plan_file, self.results_file = self.folder / "evaluation.json", self.folder / "results.json"
+        self.generations_file = self.folder / "generations.jsonl"
+        self.plan: dict[str, Any] = {"format": FORMAT, "tasks": {}}
+        self.done: dict[tuple[str, str], list[Generation]] = {}
+        if self.plan_file.exists():
+            self.plan = storage.read_versioned(self.plan_file, FORMAT)
+            for row in storage.read_journal(self.generations_file):
+                self.done.setdefault((row["task"], row["id"]), []).append(row)
+        elif found := [path for path in (self.results_file, self.generations_file) if path.exists()]:
+            raise HintRLError(f"{self.folder} is not a hintrl evaluation, and one would overwrite its {found[0].name}.")
+        repeats = {name: task["sampling"]["repeats"] for name, task in self.plan["tasks"].items()}
+        self.done = {key: rows for key, rows in self.done.items() if len(rows) == repeats[key[0]]}  # whole ones only
+
+    def plan_task(self, name: str, sampling: Mapping[str, Any], **description: Any) -> None:
+        """Refuses to mix generations that were sampled in different ways."""
+        sampling = json.loads(json.dumps(sampling))
+        stored = self.plan["tasks"].get(name, {}).get("sampling", {})
+        changed = [f"{key}: was {was!r}, now {sampling[key]!r}" for key, was in stored.items() if sampling[key] != was]
+        if changed and any(task == name for task, _ in self.done):
+            raise HintRLError(
+                f"{self.folder} holds generations of {name} with other settings:\n  " + "\n  ".join(changed) + "\n"
+                "Use a new --out."
+            )
+        self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), "sampling": sampling, **description}
+
+    def save(self) -> storage.Journal:
+        """Writes the plan and all generations. New ones go to the journal that is returned."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        if not self.plan_file.exists():
+            self._write_plan()
+        journal = storage.Journal(self.generations_file, (row for rows in self.done.values() for row in rows))
+        self._write_plan()  # last, since it says how the generations were graded
+        return journal
+
+    def _write_plan(self) -> None:
+        storage.write_whole(self.plan_file, json.dumps(self.plan, indent=2) + "\n")
+
+
+def generations(
+    task: str, problem: Problem, responses: Sequence[Response], verdicts: Sequence[Verdict]
+) -> list[Generation]:
+    return [
+        {
+            "task": task,
+            "id": problem.id,
+            "sample": number,
+            "question": problem.question,
+            "answer": problem.answer,
+            "completion": response.text,
+            "completion_ids": list(response.tokens),
+            "cut_off": response.cut_off,
+            "correct": verdict.correct,
+            "outcome": str(verdict.outcome),
+            "extracted": verdict.extracted,
+            "detail": verdict.detail,
+        }
+        for number, (response, verdict) in enumerate(zip(responses, verdicts, strict=True))
+    ]

@@ -1,0 +1,68 @@
+"""The tasks of one evaluation: their problems, and how each is sampled."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hintrl import storage
+from hintrl.data import audit
+from hintrl.data.benchmarks import BENCHMARKS, named_sets, read_named
+from hintrl.errors import HintRLError, suggest
+from hintrl.records import Problem
+
+_SETTINGS = {
+    "repeats": ("a whole number above 0", lambda x: type(x) is int and x > 0),
+    "max_new_tokens": ("a whole number above 0", lambda x: type(x) is int and x > 0),
+    "temperature": ("a number, at least 0", lambda x: type(x) in (int, float) and 0 <= x < float("inf")),
+    "top_p": ("above 0 and at most 1", lambda x: type(x) in (int, float) and 0 < x <= 1),
+    "top_k": ("a whole number", lambda x: type(x) is int and x >= 0),
+    "distribution": ('"in" or "out"', lambda x: x in ("in", "out")),
+}
+
+
+@dataclass
+class Task:
+    name: str
+    source: str  # where it was read from
+    problems: list[Problem]  # all that the source holds, whatever the limit
+    set_aside: list[str]
+    settings: dict[str, Any]  # from the task file
+
+
+def load_tasks(
+    entries: Sequence[str], root: str, task_file: storage.Name | Mapping[str, Any] | None, **reading: Any
+) -> list[Task]:
+    sets = named_sets(entries)
+    if not sets:
+        raise HintRLError(f"Name at least one task: a file, or one of {', '.join(BENCHMARKS)}.")
+    given = _read_task_file(task_file, [*sets, *BENCHMARKS, "default"])
+    tasks = []
+    for name, source in sets.items():
+        dataset = read_named(source, root, **reading)
+        audit.report(dataset)
+        settings = {**given.get("default", {}), **given.get(name, {})}
+        if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
+            settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
+        found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
+        tasks.append(Task(name, found, dataset.problems, dataset.set_aside, settings))
+    return tasks
+
+
+def _read_task_file(file: storage.Name | Mapping[str, Any] | None, names: Sequence[str]) -> Mapping[str, Any]:
+    if not file:
+        return {}
+    where, given = (
+        ("task_config", file) if isinstance(file, Mapping) else (file, storage.read_json(storage.locate(file)))
+    )
+    if not isinstance(given, Mapping) or not all(isinstance(settings, Mapping) for settings in given.values()):
+        raise HintRLError(f'{where} must map tasks to their settings, as in {{"aime24": {{"repeats": 32}}}}.')
+    for name, settings in given.items():
+        if name not in names:
+            raise HintRLError(f"{where}: there is no task {name}. {suggest(name, names)}")
+        for key, value in settings.items():
+            if key not in _SETTINGS:
+                raise HintRLError(f"{where}: {name} has no setting {key}. {suggest(key, _SETTINGS)}")
+            if not _SETTINGS[key][1](value):
+                raise HintRLError(f"{where}: {key} of {name} must be {_SETTINGS[key][0]}, not {value!r}.")
+    return given

@@ -1,0 +1,34 @@
+"""Grades a multiple-choice response."""
+
+import re
+
+from hintrl.answers import after_thinking, final_answers
+from hintrl.records import Outcome, Problem, Verdict
+
+_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\ |[{}$*]")
+_STATED = re.compile(r"(?i:answer)\**(?: is\b:?|:)[\s*]{0,8}(?:(?i:option|choice) )?(\(?[A-Z1-9]\b[^\n]{0,200})")
+_LEADING = re.compile(r"(?:(?i:option|choice) )?(?:\((\w)\)|(\w)(?=$|[):,/]|\.(?!\d)|\s+(?:or|and|because|since)\b))")
+_ANOTHER = re.compile(r"[\s).]*(?:[,/]|or\b|and\b)\s*(?:or |and )?\(?([A-Z1-9])\b(?! [a-z])")
+
+
+def grade_choice(problem: Problem, text: str) -> Verdict:
+    """The answer is boxed, follows `####` or "the answer is", or is the whole response. Naming two options is wrong."""
+    text, options = after_thinking(text).strip(), dict(problem.choices)
+    marked = final_answers(text)
+    picks = [_picks(answer, options) for answer in marked or _STATED.findall(text)[-1:] or [text[:200]]]
+    if not all(picks):
+        return Verdict(Outcome.WRONG, ", ".join(marked)) if marked else Verdict(Outcome.NO_ANSWER)
+    picked = ", ".join(sorted({label for labels in picks for label in labels}))
+    return Verdict(Outcome.CORRECT if picked == problem.answer else Outcome.WRONG, picked)
+
+
+def _picks(answer: str, options: dict[str, str]) -> list[str]:
+    answer = _MARKUP.sub("", answer).strip()
+    if (lead := _LEADING.match(answer)) and (label := (lead[1] or lead[2]).upper()) in options:
+        other = _ANOTHER.match(answer, lead.end())
+        return [label, other[1]] if other and other[1] in options else [label]
+    return [label for label, text in options.items() if _plain(text) == _plain(answer) != ""][:1]
+
+
+def _plain(text: str) -> str:
+    return "".join(_MARKUP.sub("", text).casefold().split()).rstrip(".")

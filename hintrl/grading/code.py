@@ -1,0 +1,73 @@
+"""Grades a response that holds a program."""
+
+import json
+import math
+import re
+import textwrap
+from dataclasses import replace
+from typing import Any
+
+from hintrl.answers import after_thinking
+from hintrl.grading.sandbox import Sandbox
+from hintrl.records import CodeTests, Outcome, Verdict
+
+SUITE_TIME_FACTOR = 6  # a unittest class is many tests, and BigCodeBench's are slow
+_FENCE = re.compile(r"^[ \t]*```[ \t]*([\w+]*)[ \t]*$", re.MULTILINE)
+_DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
+
+
+def extract_code(text: str, entry_point: str = "") -> str:
+    """The last Python block, preferring one that defines the function. Without a block, the whole text."""
+    text = re.sub(r"(?<=\S)( *```(?:python)?)$", r"\n\1", after_thinking(text), flags=re.MULTILINE)
+    pieces = _FENCE.split(text)  # prose, language, code, "", prose, ...
+    blocks = [code for language, code in zip(pieces[1::4], pieces[2::4], strict=False) if _is_python(language, code)]
+    for wanted in (rf"^\s*def {re.escape(entry_point)}\b", r"^\s*(def|class) |input\(|stdin"):
+        if found := [code for code in blocks if re.search(wanted, code, re.MULTILINE)]:
+            return found[-1].strip("\n")
+    return (blocks[-1] if blocks else pieces[0]).strip("\n")
+
+
+def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
+    code = extract_code(text, tests.entry_point)
+    if not code.strip():
+        return Verdict(Outcome.NO_ANSWER)
+    if tests.kind == "unittest":
+        sandbox = replace(sandbox, seconds=sandbox.seconds * SUITE_TIME_FACTOR)
+    job = {"kind": tests.kind, "tests": tests.source, "entry_point": tests.entry_point}
+    if tests.entry_point and code[0].isspace() and f"def {tests.entry_point}(" not in code:  # only a body
+        job |= {"preamble": "", "code": tests.preamble + code}
+    else:
+        job |= {"preamble": tests.preamble, "code": textwrap.dedent(code) if code[0].isspace() else code}
+
+    for number, (given, expected) in enumerate(tests.cases or [("", "")], 1):
+        run = sandbox.run(job, given)
+        case = f"case {number}: " if tests.cases else ""
+        if not run.completed:
+            return Verdict(Outcome.WRONG, detail=case + (run.error or "it ended before the tests did"))
+        if tests.kind == "stdin" and not _same_output(run.stdout, expected):
+            return Verdict(Outcome.WRONG, detail=f"{case}wrong output")
+        if tests.kind == "call" and not _same_value(run.result, json.loads(expected)):
+            return Verdict(Outcome.WRONG, detail=f"{case}wrong result")
+    return Verdict(Outcome.CORRECT)
+
+
+def _is_python(language: str, code: str) -> bool:
+    return language.lower() in ("", "py", "python", "python3") and bool(code.strip())
+
+
+def _same_output(printed: str, expected: str) -> bool:
+    """Line by line and word by word. An expected decimal is met within 1e-6."""
+    ours, theirs = ([line.split() for line in text.strip().splitlines()] for text in (printed, expected))
+    return [*map(len, ours)] == [*map(len, theirs)] and all(
+        a == b or ("." in b and all(map(_DECIMAL.fullmatch, (a, b))) and _same_value(float(a), float(b)))
+        for line, wanted in zip(ours, theirs, strict=True)
+        for a, b in zip(line, wanted, strict=True)
+    )
+
+
+def _same_value(result: Any, expected: Any) -> bool:
+    if isinstance(expected, list) and isinstance(result, list):
+        return len(result) == len(expected) and all(map(_same_value, result, expected))
+    if isinstance(expected, float) and isinstance(result, int | float):
+        return math.isclose(result, expected, rel_tol=1e-6, abs_tol=1e-6)
+    return result == expected

@@ -1,0 +1,131 @@
+"""Runs a model's code in bubblewrap: no network, no writes outside a scratch folder, and caps on what it uses."""
+
+import functools
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hintrl.errors import HintRLError
+from hintrl.grading.pool import CheckerError
+
+MAX_PROCESSES = 32
+MAX_OUTPUT_BYTES = 64 * 2**20  # for each stream and file
+SCRATCH_BYTES = 256 * 2**20
+_HARNESS = Path(__file__).with_name("harness.py")
+_SYSTEM = ("/usr", "/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime")
+_ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "OPENBLAS_NUM_THREADS": "1", "MPLBACKEND": "Agg"}
+
+
+class Finished(NamedTuple):
+    completed: bool  # the harness reached its end; an exit status proves nothing
+    result: Any
+    stdout: str
+    error: str
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    seconds: float
+    memory_mib: int
+    unsafe: bool = False  # run without bubblewrap where that does not work
+
+    def check(self) -> None:
+        """Refuses, before any code is sampled, where code cannot be confined."""
+        if (fault := bubblewrap_fault()) and not self.unsafe:
+            raise HintRLError(
+                f"Code is graded in a sandbox, and {fault}. Install bubblewrap (apt install bubblewrap). To run a "
+                "model's code unconfined, with your rights, pass --unsafe_code or set reward.unsafe_code=True."
+            )
+
+    def run(self, job: dict[str, Any], stdin: str = "") -> Finished:
+        """Runs `harness.py` on `job`. Raises TimeoutError, or CheckerError if the harness never started."""
+        self.check()
+        return self._run(job, stdin, confined=not bubblewrap_fault())
+
+    def _run(self, job: dict[str, Any], stdin: str, confined: bool) -> Finished:
+        token = secrets.token_hex(16)
+        limits = {"AS": self.memory_mib * 2**20, "FSIZE": MAX_OUTPUT_BYTES, "CORE": 0, "CPU": int(self.seconds) + 5}
+        # Root is exempt from the cap on processes, so each run becomes a user of its own.
+        user = 2**30 + secrets.randbelow(2**29) if confined and _as_other_user() else None
+        job = {**job, "token": token, "user": user, "limits": limits | ({"NPROC": MAX_PROCESSES} if confined else {})}
+        with ExitStack() as stack:
+            source, report, given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))
+            for file, content in ((source, json.dumps(job)), (given, stdin)):
+                file.write(content.encode(errors="replace"))
+                file.seek(0)
+            scratch = "/tmp" if confined else stack.enter_context(tempfile.TemporaryDirectory())
+            channels = (source.fileno(), report.fileno())
+            python = [sys.executable, "-I", "-c", _HARNESS.read_text(), *map(str, channels)]
+            process = subprocess.Popen(
+                [*_bubblewrap(), *python] if confined else python,
+                stdin=given,
+                stdout=out,
+                stderr=err,
+                pass_fds=channels,
+                cwd=scratch,
+                env={**_ENVIRONMENT, "HOME": scratch, "TMPDIR": scratch},
+                start_new_session=True,
+            )
+            try:
+                process.wait(self.seconds)
+            except subprocess.TimeoutExpired:
+                raise TimeoutError from None
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+            reported, stdout, stderr = (_content(file) for file in (report, out, err))
+
+        error = stderr.strip().rpartition("\n")[2][:300]
+        if not reported.startswith("started\n"):
+            raise CheckerError(f"the sandbox did not start: {error}")
+        _, completed, result = reported.partition(token)
+        try:
+            return Finished(bool(completed), json.loads(result) if completed else None, stdout, error)
+        except ValueError:
+            return Finished(False, None, stdout, "its result is not readable")
+
+
+@functools.cache
+def bubblewrap_fault() -> str:
+    """Why the sandbox does not work here; empty if it does."""
+    if not shutil.which("bwrap"):
+        return "bwrap is not installed"
+    try:
+        Sandbox(60, 1024)._run({"kind": "script", "preamble": "", "code": "", "tests": ""}, "", confined=True)
+    except (CheckerError, TimeoutError, OSError) as error:
+        return f"bwrap does not work here ({error})"
+    return ""
+
+
+def _as_other_user() -> bool:
+    """Whether this is root, with all user ids at hand. Root in a user namespace is capped like anyone."""
+    return os.geteuid() == 0 and Path("/proc/self/uid_map").read_text().split()[-1:] == ["4294967295"]
+
+
+def _bubblewrap() -> list[str]:
+    command = [shutil.which("bwrap") or "bwrap", "--die-with-parent", "--new-session", "--cap-drop", "ALL"]
+    command += [f"--unshare-{kind}" for kind in ("ipc", "pid", "net", "uts", "cgroup-try")]
+    command += ["--cap-add", "CAP_SETUID", "--cap-add", "CAP_SETGID"] if _as_other_user() else ["--unshare-user"]
+    command += ["--proc", "/proc", "--dev", "/dev"]
+    for folder in ("/tmp", "/dev/shm"):
+        command += ["--perms", "1777", "--size", str(SCRATCH_BYTES), "--tmpfs", folder]
+    python = {sys.prefix, sys.base_prefix, os.path.dirname(os.path.realpath(sys.executable))}
+    for path in [*_SYSTEM, *sorted(python - {"/"})]:
+        command += [word for parent in Path(path).parents[-2::-1] for word in ("--dir", str(parent))]
+        command += ["--ro-bind-try", path, path]
+    return [*command, "--remount-ro", "/", "--remount-ro", "/dev", "--chdir", "/tmp"]
+
+
+def _content(file: Any) -> str:
+    file.seek(0)
+    return file.read().decode(errors="replace")
