@@ -33,6 +33,7 @@ setup(
         "numpy>=2",
         "etils[epath]",
         "pyarrow",
+        "openai>=2",
         "filelock",
         "tabulate",
         "tqdm",

@@ -12,6 +12,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = ConfigDict()
     config.seed = 0  # fixes the order of problems, the held-out split and all sampling
     config.steps = 100  # batches of rollouts; raise it to extend a finished run
+    config.max_sampled_tokens = 0  # the run ends with the step in which it has sampled this many; 0 is no budget
 
     config.model = model = ConfigDict()
     model.path = ""  # a hub id, a model folder, or a workdir as DIR, DIR@STEP or DIR@best
@@ -48,6 +49,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.rollout = rollout = ConfigDict()
     rollout.group_size = 8  # rollouts of one problem that are compared
     rollout.problems_per_step = 128  # problems in one batch of rollouts
+    rollout.max_rounds = 1  # of drawing problems: later rounds replace those for which the method returns no group
     rollout.max_new_tokens = 3000  # a response that has not stopped by then is cut off, and is not correct
     rollout.temperature = 1.0  # the trainer scores at this temperature too
     rollout.top_k = 0  # 0 is off
@@ -70,12 +72,34 @@ def get_config(method: str = "grpo") -> ConfigDict:
     reward.code_memory_mib = 2048  # for each of its processes
     reward.unsafe_code = False  # where the sandbox does not work, run code without it
 
+    config.teacher = teacher = ConfigDict()
+    teacher.url = ""  # an OpenAI-compatible server, usually ending in /v1
+    teacher.model = ""  # the server's model; without a URL, a local model, a module:function, or policy
+    teacher.api_key_env = "OPENAI_API_KEY"  # the environment variable that holds the server's key
+    teacher.extra_body = ""  # a JSON object that is added to each request
+    teacher.temperature = 0.7  # unless the method sets one
+    teacher.max_tokens = 1024  # a longer reply is a failure
+    teacher.max_prompt_tokens = 8192  # methods cut failed attempts to fit this
+    teacher.concurrency = 16  # calls at once, to a server or a function
+    teacher.deadline_seconds = 180.0  # for one call, with its retries
+    teacher.retries = 3  # after a 429, a 5xx or a dropped connection
+    teacher.max_failed_steps = 3  # save and stop after this many steps in a row in which every call failed
+    teacher.slots = 4  # a local model's rows decoded at once, on each fsdp shard
+    teacher.thinking = False  # a local model's enable_thinking
+
+    config.leaks = leaks = ConfigDict()
+    leaks.drop = False  # a hint that leaks is not shown; leaks are counted either way
+    leaks.copied_words = 16  # a run of this many words from the solution is a leak; 0 is off
+    leaks.repeats_question = False  # the answer's value is a leak even where the question has it too
+
     config.loss = loss = ConfigDict()
+    loss.clip = True  # False leaves the ratio unclipped
     loss.clip_low = 0.2  # the ratio is clipped below at 1 - clip_low
     loss.clip_high = 0.2  # and above at 1 + clip_high
     loss.ratio = "token"  # token, or sequence: one ratio for a whole response
     loss.aggregation = "sequence"  # sequence, token or constant
     loss.divide_by_std = True  # divide advantages by the group's standard deviation
+    loss.shaping_gamma = 0.1  # an off-policy token of probability p has the loss -A p / (p + gamma)
     loss.kl_weight = 0.0  # KL to the initial model; at 0 no reference model is loaded
     loss.entropy_weight = 0.0  # an entropy bonus
     loss.mask_cut_off = False  # responses that were cut off take no loss

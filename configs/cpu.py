@@ -24,6 +24,12 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.rollout.problems_per_step = 4
     config.rollout.max_new_tokens = 128
 
+    config.teacher.max_tokens = 128
+    config.teacher.max_prompt_tokens = 1536
+    config.teacher.slots = 8
+    if "max_hint_tokens" in config.method:
+        config.method.max_hint_tokens = 128
+
     config.optim.learning_rate = 1e-5
 
     config.eval.every_steps = 10

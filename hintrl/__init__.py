@@ -14,10 +14,12 @@ _PUBLIC = {
     "hintrl.commands.evaluate": ["evaluate"],
     "hintrl.commands.data": ["read_data"],
     "hintrl.commands.grade": ["grade"],
+    "hintrl.commands.hints": ["write_hints"],
+    "hintrl.commands.probe": ["probe"],
     "hintrl.commands.export": ["export"],
     "hintrl.config.loading": ["load_config"],
     "hintrl.errors": ["HintRLError"],
-    "hintrl.methods.interface": ["Ask", "Context", "Grade", "Sample", "method"],
+    "hintrl.methods.interface": ["Ask", "Context", "FindLeak", "Grade", "Sample", "method"],
     "hintrl.records": ["Group", "Outcome", "Problem", "Prompt", "Rollout"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}

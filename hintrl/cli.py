@@ -68,6 +68,20 @@ def _grade(arguments: argparse.Namespace) -> None:
         print(json.dumps(verdict))
 
 
+def _hints(arguments: argparse.Namespace) -> int:
+    written = hintrl.write_hints(
+        **_pick(arguments, "source out teacher teacher_model kind limit columns encoding overrides")
+    )
+    print(written)
+    return 1 if written.failed and not written.written else 0
+
+
+def _probe(arguments: argparse.Namespace) -> None:
+    print(
+        hintrl.probe(**_pick(arguments, "config overrides limit out min_pass_rate max_pass_rate min_hinted_pass_rate"))
+    )
+
+
 def _pick(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names.split()}
 
@@ -131,6 +145,25 @@ def _parser() -> argparse.ArgumentParser:
     grade = command("grade", _grade, "Grade rows that have an answer and a completion.")
     grade.add_argument("source", metavar="FILE", help="JSON lines; - is standard input")
     add_grading(grade, "boxed")
+
+    hints = command(
+        "hints", _hints, "Have a teacher write hints or solutions for a data set. The same command resumes."
+    )
+    add_reading(hints)
+    hints.add_argument("--out", required=True, metavar="FILE", help="a .jsonl or .parquet file")
+    hints.add_argument("--teacher", required=True, help="a server's URL, a local model, or a module:function")
+    hints.add_argument("--teacher_model", default="", metavar="NAME", help="the model to ask the server for")
+    hints.add_argument("--kind", default="meta", choices=["meta", "levels", "scaffold", "solution"])
+    hints.add_argument("--limit", type=int, default=0, metavar="N", help="only the first N problems that lack it")
+    hints.set_defaults(config=None)
+    hints.epilog = f"Override teacher, leaks, reward and method keys with {OVERRIDE}KEY=VALUE."
+
+    probe = command("probe", _probe, "Measure how many groups collapse, and how many hints rescue beyond a re-roll.")
+    add_config(probe)
+    probe.add_argument("--limit", type=int, metavar="N", help="problems to sample: 128, or all with --out or 0")
+    probe.add_argument("--out", metavar="FILE", help="write the rows, with their pass rates")
+    for bound, default in (("min_pass_rate", 0.0), ("max_pass_rate", 1.0), ("min_hinted_pass_rate", 0.0)):
+        probe.add_argument(f"--{bound}", type=float, default=default, metavar="RATE", help="selects the rows to write")
     return parser
 
 

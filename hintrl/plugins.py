@@ -35,6 +35,8 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
 
 
 def load_module(name: str, role: str) -> ModuleType:
+    if name in sys.modules:
+        return sys.modules[name]
     # `python -m hintrl` finds modules in the current folder, so `hintrl` does too.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())

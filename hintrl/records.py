@@ -7,6 +7,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+# Scaf-GRPO's tiers of hints, weakest first, and their columns.
+TIER_COLUMNS = {
+    "knowledge": "knowledge_components_parts",
+    "planning": "planning_skeleton_parts",
+    "solution": "solution_breakdown_parts",
+}
+
 
 @dataclass(frozen=True)
 class CodeTests:
@@ -49,6 +56,11 @@ class Prompt:
     @property
     def bare(self) -> Prompt:
         return Prompt(self.problem)
+
+    @property
+    def help(self) -> str:
+        """All the text that it adds to the question."""
+        return "\n".join(filter(None, (self.hint, self.prefix)))
 
     @property
     def hinted(self) -> bool:
@@ -100,6 +112,7 @@ class Rollout:
     verdict: Verdict
     reward: float
     entropy: float = 0.0  # the mean over its tokens, in nats
+    off_policy: bool = False
 
     @property
     def outcome(self) -> Outcome:
@@ -121,6 +134,10 @@ class Rollout:
     def with_reward(self, reward: float) -> Rollout:
         """Shapes the reward. Correctness, and so collapse, stays as it was."""
         return replace(self, reward=reward)
+
+    def as_off_policy(self) -> Rollout:
+        """It takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""
+        return replace(self, off_policy=True)
 
 
 @dataclass(frozen=True)

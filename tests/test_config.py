@@ -38,7 +38,10 @@ def test_overrides_take_the_type_of_their_key():
 def test_a_preset_sets_only_control_flow_and_loss(preset):
     ours, grpo = (flatten(hintrl.load_config(f"cpu:{name}")) for name in (preset, "grpo"))
     changed = {key for key in ours if ours[key] != grpo.get(key)}
-    assert all(key.startswith(("method", "loss.", "prompt.hint_position")) for key in changed)
+    assert all(
+        key.startswith(("method", "loss.", "prompt.hint_position", "leaks.drop", "rollout.max_rounds"))
+        for key in changed
+    )
 
 
 def test_a_recipe_file_takes_a_method_and_its_keys_are_checked(tmp_path):

@@ -12,7 +12,8 @@ from hintrl.commands.assembly import assemble
 from hintrl.data import cipher
 from hintrl.data.reader import read_dataset
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.methods.hint import hint, reroll
+from hintrl.methods.controls import reroll
+from hintrl.methods.hint import hint
 from hintrl.records import Verdict
 from tests.helpers import SHORT_RUN
 from tests.models import save_reference_model
@@ -69,7 +70,7 @@ def test_a_list_of_requests_is_answered_in_its_order(actor):
             Sample(bare.with_prefix(answer[:9]), 40),
             Grade(bare, answer),
             Grade(bare, answer * 2),
-            Ask(f"?{answer}"),
+            Ask(f"?{answer}", 0.0, 24),
         ]
         group, right, long, levels = yield requests
         assert len(group.rollouts) == 40 and 0 < group.accuracy < 0.5
@@ -92,7 +93,7 @@ def test_a_hint_that_does_not_fit_is_skipped_and_counted(tmp_path):
         assert len(prompter.tokens(Prompt(problem))) == 500
         skipped, used = run(actor, hint, [problem, replace(problem, hints=("z",))])
     assert {r.sampled_under for r in skipped.groups[0].rollouts} == {Prompt(problem)}
-    assert skipped.context.tally.values() == {"tokens/sampled": 32, "hints/too_long": 1}
+    assert skipped.context.tally.values().items() >= {"tokens/sampled": 32, "hints/too_long": 1}.items()
     assert used.groups[0].hinted
 
 

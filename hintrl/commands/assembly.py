@@ -1,9 +1,11 @@
 """Builds the model, the actor and the learner that a config describes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import jax
 from ml_collections import ConfigDict
 
+from hintrl.commands.teachers import assemble_teacher, has_local_teacher, plain_tutoring
 from hintrl.config.settings import settings_from
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
@@ -16,10 +18,13 @@ from hintrl.rl.losses import LossSettings
 from hintrl.rl.objective import Policy
 from hintrl.rl.optimizer import AdamSettings, TrainState
 from hintrl.rollouts.actor import Actor
+from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.services import RolloutSettings, Services
+from hintrl.rollouts.tutoring import Tutoring
 from hintrl.run.sources import ModelSource, open_model
 from hintrl.sampling.sampler import Sampler, SamplerSettings
 from hintrl.sampling.stops import StopStrings
+from hintrl.teaching.teacher import POLICY
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
 
@@ -48,12 +53,26 @@ class Assembly:
         stop_strings = StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
         return Sampler(self.model.clone(layout=self.layout.for_decoding(), remat=False), settings, stop_strings)
 
-    def actor(self, grader: Grader) -> Actor:
-        sampler, settings = self.sampler(), settings_from(RolloutSettings, self.config.rollout)
-        context = self.source.spec.context
-        return Actor(
-            sampler, Services(self.prompter, grader, settings, context, self.stop_ids[0], sampler.stop_strings)
-        )
+    def actor(self, grader: Grader, tutoring: Tutoring | None = None) -> Actor:
+        """Without `tutoring` it has no teacher. With it, it also gets the config's teacher that needs a device."""
+        config, sampler = self.config, self.sampler()
+        if tutoring is None:
+            tutoring = plain_tutoring(config, grader)
+        elif has_local_teacher(config):
+            tutoring = assemble_teacher(config).as_teacher(tutoring)
+        elif config.teacher.model == POLICY and not config.teacher.url:
+            tutoring = replace(
+                tutoring, teacher=ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens).reply
+            )
+        settings = settings_from(RolloutSettings, config.rollout)
+        return Actor(Services(sampler, self.prompter, grader, tutoring, settings, self.stop_ids[0]))
+
+    def as_teacher(self, tutoring: Tutoring) -> Tutoring:
+        """Loads this model's weights, and makes it the teacher."""
+        sampler, limit = self.sampler(), self.config.prompt.max_tokens
+        sampler.params = self.source.load_params(sampler.model.layout, self.config.model.dtype)
+        settings = replace(tutoring.settings, max_prompt_tokens=limit)
+        return replace(tutoring, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit).reply)
 
     def examiner(self, actor: Actor) -> Actor:
         """The same sampler, with evaluation's settings."""
@@ -72,6 +91,11 @@ class Assembly:
         policy = Policy(self.model, config.rollout.temperature, optim.logit_chunk)
         reference = self.source.load_params(self.layout, config.model.dtype) if loss.kl_weight else None
         return Learner(policy, loss, settings_from(AdamSettings, optim), packer, self.prompter, state, reference)
+
+
+def fastest_dtype() -> str:
+    """For a command that has no recipe to say."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
 def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 from ml_collections import ConfigDict
 
 from hintrl import ladder, storage
-from hintrl.commands.assembly import Assembly, assemble
+from hintrl.commands.assembly import Assembly, assemble, fastest_dtype
 from hintrl.config.checks import check_config
 from hintrl.config.loading import flatten, with_overrides
 from hintrl.data.audit import warn_listing
@@ -34,7 +33,7 @@ class Examiner:
     def __init__(self, model: str, config: ConfigDict, overrides: Mapping[str, Any], choose_dtype: bool) -> None:
         self.model, self.overrides = model, overrides
         self.source = open_model(model, config.model.context, config.model.rope_theta)
-        dtype = {"model.dtype": "float32"} if choose_dtype and jax.default_backend() == "cpu" else {}
+        dtype = {"model.dtype": fastest_dtype()} if choose_dtype else {}
         self.config = with_overrides(config, {**dtype, **self.source.settings, **overrides, "model.path": model})
         check_config(with_overrides(self.config, {"data.train": "unused"}))
         # Lengths are fitted to each task later.

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from hintrl.commands.teachers import require_teacher
 from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
 from hintrl.data.order import hold_out
@@ -59,7 +60,8 @@ def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -
 
 def check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
     for need in needs_of(method, config.method.to_dict()):
-        if need not in _COLUMNS:
+        if need == "teacher":
+            require_teacher(config)
             continue
         column, kind = _COLUMNS[need]
         lacking = sum(not getattr(problem, need) for problem in problems)

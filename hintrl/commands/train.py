@@ -8,6 +8,7 @@ from ml_collections import ConfigDict
 
 from hintrl.commands.assembly import Assembly, assemble
 from hintrl.commands.problems import load_problems, within_limit
+from hintrl.commands.teachers import open_tutoring
 from hintrl.config.checks import check_config, warn_if_gate_is_constant
 from hintrl.config.loading import flatten, resolve_config
 from hintrl.config.settings import loss_settings, settings_from
@@ -20,6 +21,7 @@ from hintrl.rl import optimizer
 from hintrl.rl.optimizer import TrainState
 from hintrl.run import checkpoints
 from hintrl.run.checkpoints import CheckpointSettings, Progress
+from hintrl.run.collector import Collector
 from hintrl.run.resume import check_resumable
 from hintrl.run.summary import Summary
 from hintrl.run.trainer import Schedule, Trainer
@@ -42,7 +44,11 @@ def train(
     problems, held_out = load_problems(config, method)
 
     folder, flat = Workdir(workdir), flatten(config)
-    with folder.locked(), Grader(settings_from(GraderSettings, config.reward)) as grader:
+    with (
+        folder.locked(),
+        Grader(settings_from(GraderSettings, config.reward)) as grader,
+        open_tutoring(config, grader) as tutoring,
+    ):
         evaluated = [problem for some in held_out.values() for problem in some]
         grader.check([*problems, *evaluated])
         parts = assemble(config)
@@ -55,6 +61,7 @@ def train(
         problems = within_limit(problems, parts.prompter, config.data.train)
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
+        actor = parts.actor(grader, tutoring)
         state, progress = _starting_point(parts, folder)
         learner = parts.learner(loss, state)
         learner.skipped_in_a_row = progress.skipped_in_a_row
@@ -73,12 +80,9 @@ def train(
             len(problems),
             sum(map(len, held_out.values())),
         )
-        actor = parts.actor(grader)
-        examiner = parts.examiner(actor)
-        options = config.method.to_dict()
-        return Trainer(
-            _schedule(config), method, options, problems, held_out, actor, examiner, learner, folder, progress
-        ).run()
+        given = {"method": method, "options": config.method.to_dict(), "problems": problems, "actor": actor}
+        collector = settings_from(Collector, config.rollout, seed=config.seed, total_steps=config.steps, **given)
+        return Trainer(_schedule(config), collector, held_out, parts.examiner(actor), learner, folder, progress).run()
 
 
 def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress]:
@@ -98,7 +102,8 @@ def _schedule(config: ConfigDict) -> Schedule:
         config.optim,
         seed=config.seed,
         steps=config.steps,
-        problems_per_step=config.rollout.problems_per_step,
+        max_sampled_tokens=config.max_sampled_tokens,
+        max_failed_teacher_steps=config.teacher.max_failed_steps,
         eval_every_steps=config.eval.every_steps,
         checkpoint=settings_from(CheckpointSettings, config.checkpoint),
         transcripts=settings_from(TranscriptSettings, config.transcripts),

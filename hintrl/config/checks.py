@@ -1,6 +1,8 @@
 """Refuses a config that cannot work, before any long work."""
 
+import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +30,9 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
         rollout.temperature rollout.slots rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
-        eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib""",
+        eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
+        loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency teacher.deadline_seconds
+        teacher.max_failed_steps teacher.slots""",
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
@@ -52,6 +56,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 def check_config(config: ConfigDict) -> None:
     values = flatten(config)
+    _check_teacher(config.teacher)
     for key, choices in CHOICES.items():
         if values[key] not in choices:
             raise HintRLError(f"{key} must be one of {', '.join(choices)}, not {values[key]!r}.")
@@ -75,6 +80,23 @@ def check_config(config: ConfigDict) -> None:
         )
     if config.loss.gate and not config.loss.affinity_lambda:
         raise HintRLError("loss.gate is raised to the power loss.affinity_lambda, which is 0. Set that to 1.")
+
+
+def _check_teacher(teacher: ConfigDict) -> None:
+    """No message here repeats a value, which might hold a key."""
+    if teacher.url and not re.fullmatch(r"https?://[^\s@?#]+", teacher.url):
+        raise HintRLError(
+            "teacher.url must start with http:// or https://, and hold no password or query: the config is stored. "
+            "Put the key in the environment variable that teacher.api_key_env names."
+        )
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", teacher.api_key_env):
+        raise HintRLError("teacher.api_key_env must be the name of an environment variable, in capitals, not a key.")
+    try:
+        is_object = isinstance(json.loads(teacher.extra_body or "{}"), dict)
+    except ValueError:
+        is_object = False
+    if not is_object:
+        raise HintRLError("teacher.extra_body must be a JSON object.")
 
 
 def warn_if_gate_is_constant(config: ConfigDict) -> None:

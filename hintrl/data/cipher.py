@@ -8,6 +8,7 @@ import random
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from hintrl.records import TIER_COLUMNS
 from hintrl.seeding import derive_rng
 
 LETTERS = "abcdefghijkl"
@@ -54,5 +55,12 @@ def _row(word: str, table: Mapping[str, str]) -> dict[str, Any]:
     return {
         "question": word,
         "answer": entries(word, table),
+        "solution": entries(word, table),
         "abstract_hint": entries(revealed[:HINT_ENTRIES], table),
+        **{f"level_{level}": entries(revealed[:count], table) for level, count in enumerate(LEVEL_ENTRIES, 1)},
+        # Each tier has four entries, and withholds another one.
+        **{
+            column: [entries(letter, table) for letter in (revealed[tier:] + revealed[:tier])[:HINT_ENTRIES]]
+            for tier, column in enumerate(TIER_COLUMNS.values())
+        },
     }

@@ -26,11 +26,6 @@ NAMES = {
     "choices": ("choices", "options"),
 }
 LEVELS = ("level_1", "level_2", "level_3")
-TIERS = {
-    "knowledge": "knowledge_components_parts",
-    "planning": "planning_skeleton_parts",
-    "solution": "solution_breakdown_parts",
-}
 _ADJACENT_STRINGS = re.compile(r"""\[\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s+['"]""")
 
 

@@ -8,7 +8,6 @@ from hintrl.data import choices
 from hintrl.data.code_tasks import read_code_task
 from hintrl.data.columns import (
     LEVELS,
-    TIERS,
     Ambiguous,
     Fields,
     Unusable,
@@ -17,7 +16,7 @@ from hintrl.data.columns import (
     as_texts,
     structured,
 )
-from hintrl.records import Problem
+from hintrl.records import TIER_COLUMNS, Problem
 
 _FIX = "Choose one with --columns or data.columns, as in"
 
@@ -110,7 +109,8 @@ def _trace(value: Any) -> str:
 
 
 def _help(fields: Fields) -> dict[str, Any]:
-    tiers = tuple((tier, parts) for tier, column in TIERS.items() if (parts := as_texts(fields[column])))
+    tiers = tuple((tier, parts) for tier, column in TIER_COLUMNS.items() if (parts := as_texts(fields[column])))
     levels = tuple(filter(None, (as_text(fields[name]) for name in LEVELS)))
-    hints = as_texts(fields.find("hints")[1]) or levels or tuple(part for _, parts in tiers for part in parts)
-    return {"hints": hints, "levels": levels, "tiers": tiers}
+    stored = as_texts(fields.find("hints")[1])
+    hints = stored or levels or tuple(part for _, parts in tiers for part in parts)
+    return {"hints": hints, "levels": levels or (stored if len(stored) > 1 else ()), "tiers": tiers}

@@ -39,6 +39,7 @@ def to_rows(group: Group, settings: LossSettings, prompter: Prompter) -> RowGrou
             response=rollout.tokens,
             sampler_log_probs=None if rollout.supplied else np.array(rollout.log_probs, np.float32),
             advantage=advantage,
+            off_policy=rollout.off_policy,
         )
         for rollout, advantage in zip(group.rollouts, advantages_G, strict=False)
         if rollout.tokens and rollout.judged and not (settings.mask_cut_off and rollout.outcome is Outcome.CUT_OFF)
@@ -56,7 +57,7 @@ def measure(
     for g, row in enumerate(rows):
         assert row.log_probs is not None
         log_ratio_GT[g, : len(row.response)] = row.log_probs - old(row)  # type: ignore[operator]
-        mask_GT[g, : len(row.response)], advantages_G[g] = True, row.advantage
+        mask_GT[g, : len(row.response)], advantages_G[g] = not row.off_policy, row.advantage
     return {name: float(x) for name, x in _measure(settings, log_ratio_GT, advantages_G, mask_GT).items()}
 
 

@@ -101,6 +101,10 @@ class Learner:
     def _set_old_log_probs(self, rows: Sequence[Row]) -> None:
         """The sampler's log-probs serve wherever they are the right ones; the rest cost a forward pass."""
         loss, params = self.loss, self.state.params
+        reference = self._score(self.reference, rows) if self.reference else {}
+        for row in rows:
+            row.reference_log_probs, row.old_log_probs = reference.get(row), np.zeros(len(row.response), np.float32)
+        rows = [row for row in rows if not row.off_policy]
         retrained = {
             r for r in rows if r.sampler_log_probs is None or (r.moved and loss.hinted_old_log_probs == "rescored")
         }
@@ -109,10 +113,8 @@ class Learner:
 
         under_sampled = self._score(params, again, lambda row: row.sampled_prompt)
         under_trained = self._score(params, [row for row in rows if row in retrained])
-        reference = self._score(self.reference, rows) if self.reference else {}
         for row in rows:
             row.old_log_probs = under_trained.get(row, under_sampled.get(row, row.sampler_log_probs))
-            row.reference_log_probs = reference.get(row)
             if loss.gap_weight_cap and row.sampler_log_probs is not None:
                 row.gap_weight = np.exp(
                     np.minimum(under_sampled[row] - row.sampler_log_probs, np.log(loss.gap_weight_cap))

@@ -18,6 +18,7 @@ class Row:
     response: tuple[int, ...]
     sampler_log_probs: np.ndarray | None
     advantage: float
+    off_policy: bool = False
     weight: float = 0.0
     old_log_probs: np.ndarray | None = None
     reference_log_probs: np.ndarray | None = None
@@ -82,18 +83,19 @@ class Packer:
         old, reference = np.zeros((2, *shape), np.float32)
         gap_weight = np.ones(shape, np.float32)
         advantages, weights = np.zeros((2, *shape[:2]), np.float32)
+        off_policy = np.zeros(shape[:2], bool)
         gate, measure_gate = np.ones(shape[0], np.float32), np.zeros(shape[0], bool)
         for p, pack in enumerate(packs):
             gate[p], measure_gate[p] = pack.gate, pack.measure_gate
             for g, row in enumerate(pack.rows):
                 live = p, g, slice(len(row.response))  # from the length: the pad id may be the stop id
                 mask[live], old[live] = True, row.old_log_probs
-                advantages[p, g], weights[p, g] = row.advantage, row.weight
+                advantages[p, g], weights[p, g], off_policy[p, g] = row.advantage, row.weight, row.off_policy
                 if row.reference_log_probs is not None:
                     reference[live] = row.reference_log_probs
                 if row.gap_weight is not None:
                     gap_weight[live] = row.gap_weight
-        return Terms(mask, old, reference, gap_weight, advantages, weights, gate, measure_gate)
+        return Terms(mask, old, reference, gap_weight, advantages, weights, off_policy, gate, measure_gate)
 
     def _response_shape(self, packs: Sequence[Pack]) -> tuple[int, int, int]:
         longest = max(len(row.response) for pack in packs for row in pack.rows)

@@ -1,4 +1,4 @@
-"""HINT (Wang et al., arXiv 2510.09388), and the control that equals it in all but the hint's text."""
+"""HINT (Wang et al., arXiv 2510.09388): a stored hint rescues a collapsed group."""
 
 from hintrl.methods.interface import Context, Sample, Steps, method
 from hintrl.records import Problem, Prompt
@@ -17,8 +17,3 @@ def retry_on_collapse(problem: Problem, hint: str | None) -> Steps:
 @method(needs=["hints"])
 def hint(problem: Problem, context: Context) -> Steps:
     return (yield from retry_on_collapse(problem, problem.hints[0] if problem.hints else None))
-
-
-def reroll(problem: Problem, context: Context) -> Steps:
-    """Is it only the extra samples?"""
-    return (yield from retry_on_collapse(problem, ""))

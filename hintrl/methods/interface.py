@@ -13,10 +13,15 @@ from hintrl.tally import Tally
 
 @dataclass(frozen=True)
 class Sample:
-    """Answered with a graded `Group` of `count` rollouts (by default, `rollout.group_size`)."""
+    """Answered with a graded `Group` of `count` rollouts (by default, `rollout.group_size`).
+
+    A hint that is too long, or a leak that is dropped, is not shown. The reply is then the problem's earlier
+    group without it, if there is one. `label` names the hint in the transcript and in `hints/rescue_rate/LABEL`.
+    """
 
     prompt: Prompt
     count: int | None = None
+    label: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,15 +34,30 @@ class Grade:
 
 @dataclass(frozen=True)
 class Ask:
-    """Answered with the current policy's reply to `message`, as text. It is never trained on."""
+    """Answered with the teacher's reply to `message`, or with "" if the call failed. It is never trained on.
+
+    With `policy`, or when the run has no teacher, the current policy replies. Unset, `temperature` and
+    `max_tokens` are those of the config's `teacher` section. `label` names the call in the transcript.
+    """
 
     message: str
-    temperature: float = 0.0
-    max_tokens: int = 512
+    temperature: float | None = None
+    max_tokens: int | None = None
+    policy: bool = False
+    label: str = ""
 
 
-Request = Sample | Grade | Ask
-Steps = Generator[Request | Sequence[Request], Any, Sequence[Group]]
+@dataclass(frozen=True)
+class FindLeak:
+    """Answered with the reason why `hint` gives this problem away, or with "" if it does not."""
+
+    hint: str
+
+
+Request = Sample | Grade | Ask | FindLeak
+T = TypeVar("T")
+Asking = Generator[Request | Sequence[Request], Any, T]  # a part of a method, used with `yield from`
+Steps = Asking[Sequence[Group]]
 
 
 @dataclass
@@ -50,6 +70,8 @@ class Context:
     rng: random.Random  # seeded for this step and problem
     memory: dict[str, Any]  # this problem's own, checkpointed as JSON
     problems: Sequence[Problem] = field(repr=False)  # the training set
+    fits: Callable[[Prompt], bool] = field(default=lambda prompt: True, repr=False)  # its hint and prefix have room
+    message_chars: int = 16_000  # about how long an `Ask` may be
     tally: Tally = field(default_factory=Tally, repr=False)
 
     def log(self, name: str, value: float) -> None:
@@ -58,7 +80,7 @@ class Context:
 
 
 Method = Callable[[Problem, Context], Steps]
-M = TypeVar("M", bound=Method)
+M = TypeVar("M", bound=Callable[..., Any])
 
 NEEDS = ("hints", "solution", "levels", "tiers", "teacher")
 Needs = Sequence[str] | Callable[[SimpleNamespace], Sequence[str]]
@@ -71,9 +93,10 @@ class Declaration:
 
 
 def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
-    """Declares what must be there at the start (out of NEEDS, or a function from the options to those), and options.
+    """Declares what must be there at the start, out of NEEDS, and options with their defaults.
 
-    Each option becomes `--config.method.NAME`, and reaches the method as `context.options.NAME`.
+    Each option becomes `--config.method.NAME`, and reaches the method as `context.options.NAME`. `needs` may be
+    a function of the options. It runs at the start, so it is also the place to refuse a bad one.
     """
     if not callable(needs) and (isinstance(needs, str) or set(needs) - set(NEEDS)):
         raise HintRLError(f"Write @method(needs=[...], option=default), with needs out of {', '.join(NEEDS)}.")
@@ -85,10 +108,15 @@ def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
     return declare
 
 
-def declaration_of(function: Method) -> Declaration:
+def declaration_of(function: Callable[..., Any]) -> Declaration:
     return getattr(function, "declaration", Declaration())
 
 
-def needs_of(function: Method, options: Mapping[str, Any]) -> Sequence[str]:
+def needs_of(function: Callable[..., Any], options: Mapping[str, Any]) -> Sequence[str]:
     needs = declaration_of(function).needs
     return needs(SimpleNamespace(**options)) if callable(needs) else needs
+
+
+def require(holds: bool, option: str, wanted: str) -> None:
+    if not holds:
+        raise HintRLError(f"method.{option} must be {wanted}.")

@@ -16,11 +16,13 @@ ArrayFunction = Callable[..., jax.Array]
 class LossSettings:
     """The config's `loss` section describes each field."""
 
+    clip: bool
     clip_low: float
     clip_high: float
     ratio: str
     aggregation: str
     divide_by_std: bool
+    shaping_gamma: float
     kl_weight: float
     entropy_weight: float
     mask_cut_off: bool
@@ -63,6 +65,11 @@ def clipped_loss(ratio_GT: jax.Array, advantages_G: jax.Array, low: float, high:
     held_GT = -jnp.clip(ratio_GT, 1 - low, 1 + high) * advantages_G[:, None]
     clipped_GT = held_GT > free_GT
     return jnp.where(clipped_GT, held_GT, free_GT), clipped_GT
+
+
+def shaped_loss(log_probs_GT: jax.Array, advantages_G: jax.Array, gamma: float) -> jax.Array:
+    """-A p / (p + gamma) (LUFFY, arXiv 2504.14945). The weight on log p's gradient peaks at A / 4, at p = gamma."""
+    return -advantages_G[:, None] * jax.nn.sigmoid(log_probs_GT - jnp.log(gamma))
 
 
 def k3_divergence(log_probs: jax.Array, reference_log_probs: jax.Array, mask: jax.Array) -> jax.Array:

@@ -40,6 +40,7 @@ class Terms(NamedTuple):
     gap_weight_GT: Any
     advantages_G: Any
     weight_G: Any
+    off_policy_G: Any
     gate: Any  # the factor on this loss, when it is known beforehand
     measure_gate: Any  # these rows are a whole hinted group, so take the gate from them
 
@@ -59,7 +60,11 @@ def group_loss(settings: LossSettings, log_probs_GT: jax.Array, entropy_GT: jax.
         loss_GT, clipped_GT = settings.token_loss(new_GT, old_GT, advantages_G, mask_GT), jnp.zeros_like(mask_GT)
     else:
         ratio_GT = losses.token_ratio(settings, log_ratio_GT, mask_GT)
-        loss_GT, clipped_GT = losses.clipped_loss(ratio_GT, advantages_G, settings.clip_low, settings.clip_high)
+        low, high = (settings.clip_low, settings.clip_high) if settings.clip else (1, jnp.inf)
+        loss_GT, clipped_GT = losses.clipped_loss(ratio_GT, advantages_G, low, high)
+        off_policy_G1 = terms.off_policy_G[:, None]
+        shaped_GT = losses.shaped_loss(log_probs_GT, advantages_G, settings.shaping_gamma)
+        loss_GT, clipped_GT = jnp.where(off_policy_G1, shaped_GT, loss_GT), clipped_GT & ~off_policy_G1
     loss_GT = loss_GT * terms.gap_weight_GT - settings.entropy_weight * entropy_GT
 
     kl_GT = jnp.zeros_like(loss_GT)
@@ -69,7 +74,10 @@ def group_loss(settings: LossSettings, log_probs_GT: jax.Array, entropy_GT: jax.
 
     gate = terms.gate
     if settings.affinity_lambda:
-        gate = jnp.where(terms.measure_gate, losses.group_gate(settings, log_ratio_GT, advantages_G, mask_GT), gate)
+        with_ratio_GT = mask_GT & ~terms.off_policy_G[:, None]
+        gate = jnp.where(
+            terms.measure_gate, losses.group_gate(settings, log_ratio_GT, advantages_G, with_ratio_GT), gate
+        )
     loss = gate * (terms.weight_G * jnp.where(mask_GT, loss_GT, 0).sum(-1)).sum()
     return Measures(loss, log_probs_GT, (clipped_GT & mask_GT).sum(), kl_GT.sum())
 

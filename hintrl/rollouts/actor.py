@@ -18,8 +18,11 @@ from hintrl.seeding import derive_rng, derive_seed
 
 @dataclass(frozen=True)
 class Actor:
-    sampler: Sampler
     services: Services
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.services.sampler
 
     def use(self, params: Params) -> None:
         self.sampler.params = place_for(self.sampler.model, params)
@@ -39,9 +42,9 @@ class Actor:
         method: Method,
         episodes: Sequence[Episode],
         on_chunk: Callable[[], None] = lambda: None,
-        on_done: Callable[[Episode], None] = lambda episode: None,
+        on_done: Callable[[Episode], object] = lambda episode: None,
     ) -> None:
-        Scheduler(self.sampler, self.services, on_chunk, on_done).run(method, episodes)
+        Scheduler(self.services.serve, on_chunk, on_done).run(method, episodes)
 
     def episode(self, problem: Problem, *names: int | str) -> Episode:
         """An episode outside any training step. `names` and the problem fix its randomness."""
@@ -49,6 +52,7 @@ class Actor:
         context = Context(
             1, 1, settings.group_size, settings.max_new_tokens, SimpleNamespace(), derive_rng(seed), {}, ()
         )
+        context.fits, context.message_chars = self.services.fits, self.services.tutoring.message_chars
         return Episode(problem, context, seed)
 
     def attempt(

@@ -5,6 +5,7 @@ from typing import Any
 
 from hintrl.methods.interface import Context, Request, Sample
 from hintrl.records import Group, Problem
+from hintrl.teaching.teacher import Reply
 
 
 @dataclass(eq=False)
@@ -14,6 +15,8 @@ class Episode:
     seed: int  # each request's randomness derives from it and the request's number
     exchanges: list[tuple[Request, Any]] = field(default_factory=list)  # with their replies, in the order asked
     groups: list[Group] = field(default_factory=list)  # those that the method returned
+    leaks: dict[str, str] = field(default_factory=dict)  # each hint that was checked, and why it leaks
+    failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
 
     @property
     def sampled(self) -> list[Group]:

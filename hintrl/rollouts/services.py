@@ -1,8 +1,7 @@
 """Serves one request. Each service is a generator that yields what it waits for, to the scheduler."""
 
-from collections.abc import Generator, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ from hintrl.methods.interface import Ask, Grade, Request, Sample
 from hintrl.records import Group, Outcome, Prompt, Response, Rollout
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rollouts.episode import Episode
-from hintrl.sampling.sampler import Completion, Job
-from hintrl.sampling.stops import StopStrings
+from hintrl.rollouts.model_teacher import ModelTeacher
+from hintrl.rollouts.tutoring import Tutoring
+from hintrl.rollouts.waits import Decode, Service
+from hintrl.sampling.sampler import Completion, Job, Sampler
 from hintrl.text.prompts import Prompter
-
-Service = Generator[Job | Future, Any, Any]
 
 
 @dataclass(frozen=True)
@@ -33,45 +32,45 @@ class RolloutSettings:
 
 @dataclass(frozen=True)
 class Services:
+    sampler: Sampler
     prompter: Prompter
     grader: Grader
+    tutoring: Tutoring
     settings: RolloutSettings
-    context_length: int
     end_token: int
-    stop_strings: StopStrings | None = None
 
-    def serve(self, request: Request, episode: Episode, seed: int) -> Service:
+    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
         match request:
             case Sample():
                 return self._sample(request, episode, seed)
             case Grade():
                 return self._grade(request)
-            case Ask():
+            case Ask() if request.policy or not self.tutoring.teacher:
                 return self._ask_policy(request, episode, seed)
-        raise HintRLError(f"A method must yield Sample, Grade, Ask or a list of them, not {type(request).__name__}.")
+        return self.tutoring.serve(request, episode, seed)
 
-    def _sample(self, request: Sample, episode: Episode, seed: int) -> Service:
-        prompt, tally = request.prompt, episode.context.tally
+    def fits(self, prompt: Prompt) -> bool:
+        return self.prompter.fits(prompt) and self._room(prompt) > 0
+
+    def _sample(self, request: Sample, episode: Episode, seed: int) -> Service[Group]:
         count = self.settings.group_size if request.count is None else request.count
         if count < 1:
             raise HintRLError(f"A method asked for {count} rollouts. Sample needs a count of at least 1.")
-        if prompt.hint and not self.prompter.fits(prompt):
-            tally.add("hints/too_long")
-            prompt = replace(prompt, hint=None)
+        prompt = yield from self._admitted(request.prompt, episode)
+        if prompt != request.prompt:
             # Sampling the bare prompt again would be a re-roll, credited to a hint that was never shown.
             for earlier in episode.sampled:
                 if earlier.rollouts[0].sampled_under == prompt and len(earlier.rollouts) == count:
                     return earlier
 
-        tokens = self.prompter.tokens(prompt)
-        room = max(self.settings.max_new_tokens - self._prefix_length(prompt), 1)
-        job = Job(tokens, count, room, self.settings.temperature, seed, self.prompter.tokens(prompt.bare))
-        completions: list[Completion] = yield job
-        tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
+        tokens, bare_tokens = self.prompter.tokens(prompt), self.prompter.tokens(prompt.bare)
+        job = Job(tokens, count, self._room(prompt), self.settings.temperature, seed, bare_tokens)
+        completions: list[Completion] = yield Decode(self.sampler, job)
+        episode.context.tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
 
-        texts = [self._text(completion) for completion in completions]
+        texts = [self.sampler.text_of(completion, self.prompter.tokenizer.decode) for completion in completions]
         responses = [
-            Response(prompt.prefix + text, not c.finished, c.tokens) for text, c in zip(texts, completions, strict=True)
+            Response(prompt.prefix + x, not c.finished, c.tokens) for x, c in zip(texts, completions, strict=True)
         ]
         verdicts = yield self.grader.submit(prompt.problem, responses)
         rollouts = tuple(
@@ -80,32 +79,39 @@ class Services:
         )
         return Group(rollouts, self._collapsed(rollouts))
 
-    def _grade(self, request: Grade) -> Service:
+    def _admitted(self, prompt: Prompt, episode: Episode) -> Service[Prompt]:
+        """The prompt, or the bare one if its help is too long or is a leak that must be dropped."""
+        if not prompt.help:
+            return prompt
+        leak = yield from self.tutoring.find_leak(prompt.help, episode)
+        if leak and self.tutoring.leaks.settings.drop:
+            episode.context.tally.add("hints/dropped")
+        elif not self.fits(prompt):
+            episode.context.tally.add("hints/too_long")
+        else:
+            return prompt
+        return prompt.bare
+
+    def _grade(self, request: Grade) -> Service[Rollout]:
         prompt, tokenizer = request.prompt, self.prompter.tokenizer
-        tokens = (*tokenizer.encode_response(request.text), self.end_token)
-        room = max(self.settings.max_new_tokens - self._prefix_length(prompt), 1)
+        tokens, room = (*tokenizer.encode_response(request.text), self.end_token), max(self._room(prompt), 1)
         text = request.text if len(tokens) <= room else tokenizer.decode(tokens[:room])
-        (verdict,) = yield self.grader.submit(
-            prompt.problem, [Response(prompt.prefix + text, len(tokens) > room, tokens[:room])]
-        )
+        response = Response(prompt.prefix + text, len(tokens) > room, tokens[:room])
+        (verdict,) = yield self.grader.submit(prompt.problem, [response])
         return Rollout(prompt, prompt, text, tokens[:room], None, verdict, verdict.reward)
 
-    def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service:
-        tokens = self.prompter.message_tokens(request.message)
-        room = min(request.max_tokens, self.context_length - len(tokens))
-        if room < 1:
-            episode.context.tally.add("ask/too_long")
-            return ""
-        (completion,) = yield Job(tokens, 1, room, request.temperature, seed)
-        episode.context.tally.add("tokens/sampled", len(completion.tokens))
-        return self._text(completion)
+    def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service[str]:
+        policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)
+        reply = yield from self.tutoring.ask(policy.reply, request, episode, seed)
+        counts = {"tokens/sampled": reply.reply_tokens, "ask/calls": 1, "ask/failures": int(bool(reply.failure))}
+        for name, amount in counts.items():
+            episode.context.tally.add(name, amount)
+        return "" if reply.failure else reply.text
 
-    def _prefix_length(self, prompt: Prompt) -> int:
-        return len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
-
-    def _text(self, completion: Completion) -> str:
-        text = self.prompter.tokenizer.decode(completion.tokens[: -1 if completion.ends_in_stop_id else None])
-        return self.stop_strings.trim(text) if self.stop_strings else text
+    def _room(self, prompt: Prompt) -> int:
+        """A forced prefix counts toward the cap on new tokens."""
+        prefix = len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
+        return self.settings.max_new_tokens - prefix
 
     def _collapsed(self, rollouts: Sequence[Rollout]) -> bool:
         flags = np.zeros((3, 1, ladder.next_power_of_two(len(rollouts))), bool)

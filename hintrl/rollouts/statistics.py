@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from hintrl.methods.interface import Sample
 from hintrl.records import Group, Outcome
 from hintrl.rollouts.episode import Episode
 from hintrl.tally import Tally
@@ -17,6 +18,11 @@ def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
         sampled = list({id(group): group for group in episode.sampled}.values())  # a skipped hint repeats a group
         tally.average("hints/share", any(group.hinted for group in sampled))
 
+        for request, reply in episode.exchanges:
+            if isinstance(request, Sample) and reply.hinted:
+                for name in filter(None, {"hints/rescue_rate", request.label and f"hints/rescue_rate/{request.label}"}):
+                    tally.average(name, reply.accuracy > 0)
+
         for rollout in sampled[0].rollouts if sampled else ():
             if rollout.judged and not rollout.sampled_under.hinted:
                 tally.average("reward/unhinted", rollout.reward)
@@ -27,6 +33,8 @@ def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
             length = len(rollout.tokens)
             tally.average("response/length", length)
             tally.average("policy/entropy", rollout.entropy, length)
+            kind = "hinted" if rollout.sampled_under.hinted else "unhinted"
+            tally.average(f"policy/entropy_{kind}", rollout.entropy, length)
             for outcome in Outcome:
                 tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
 

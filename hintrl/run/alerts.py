@@ -1,13 +1,18 @@
-"""Warnings about a run that goes on, but not as its owner would want."""
+"""Warnings about a run that goes on, but not as its owner would want, and the faults that end one."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 
 from hintrl.errors import HintRLError
 from hintrl.logs import log
 from hintrl.rollouts.episode import Episode
 
+Row = Mapping[str, float]
+
 REPEAT_STEPS = 50
 NEARLY_ALL = 0.9
+ILLUSION_STEPS = 100  # hints take some time to show in the unhinted reward
+ILLUSION_CLIMB, ILLUSION_FLAT = 0.1, 0.02
 
 
 class Alerts:
@@ -16,9 +21,12 @@ class Alerts:
     def __init__(self) -> None:
         self._last_said: dict[str, int] = {}
 
-    def review(self, row: Mapping[str, float]) -> None:
+    def review(self, history: Sequence[Row], total_steps: int, failure: str = "") -> None:
+        """`failure` is why the step's last failed call failed."""
+        row = history[-1]
         step = int(row["step"])
-        for kind, message in _findings(row):
+        findings = [*_findings(row, failure), *_illusion(history, min(ILLUSION_STEPS, max(total_steps // 2, 10)))]
+        for kind, message in findings:
             if step - self._last_said.get(kind, -REPEAT_STEPS) >= REPEAT_STEPS:
                 self._last_said[kind] = step
                 log.warning("step %d: %s", step, message)
@@ -31,7 +39,7 @@ def refuse_if_never_judged(episodes: Sequence[Episode]) -> None:
         raise HintRLError(f"The checker failed on every rollout of a step: {rollouts[0].verdict.detail}")
 
 
-def _findings(row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
+def _findings(row: Row, failure: str) -> Iterator[tuple[str, str]]:
     if (share := row.get("outcome/cut_off", 0)) >= NEARLY_ALL:
         yield "cut off", f"{share:.0%} of the rollouts were cut off, and count as wrong. Raise rollout.max_new_tokens."
     if (share := row.get("outcome/no_answer", 0)) >= NEARLY_ALL:
@@ -42,7 +50,38 @@ def _findings(row: Mapping[str, float]) -> Iterator[tuple[str, str]]:
         yield "timeout", f"the checker timed out on {share:.1%} of the rollouts, which count as wrong."
     if count := row.get("hints/too_long", 0):
         yield "long hints", f"{count:.0f} hint(s) were skipped, because the prompt would pass prompt.max_tokens."
-    if count := row.get("ask/too_long", 0):
-        yield "long asks", f"{count:.0f} message(s) did not fit the model's context, and got an empty reply."
+    if count := row.get("hints/dropped", 0):
+        yield "leaks", f"{count:.0f} hint(s) were dropped as leaks. Transcripts say why; leaks.drop=False keeps them."
+    if count := row.get("hints/leak_check_failed", 0):
+        yield "leak check", f"the leak check did not finish on {count:.0f} hint(s), which were taken as clean."
+    for source, name in (("teacher", "the teacher"), ("ask", "the policy")):
+        if count := row.get(f"{source}/failures", 0):
+            yield source, f"{count:.0f} of {row[f'{source}/calls']:.0f} calls to {name} failed ({failure})."
+    if row.get("method/parse_rate") == 0:
+        yield "parse", "none of the written hints parsed, so none was used. Transcripts show the replies."
     if count := row.get("optim/skipped_updates", 0):
         yield "gradient", f"{count:.0f} update(s) were skipped, because the gradient was not finite."
+    problems = row.get("groups/problems")
+    if problems == row["groups/collapsed"] and not row["groups/rescued"] and not row.get("groups/trained"):
+        yield "collapse", f"every group collapsed ({problems:.0f} problems), so there was nothing to train on."
+
+
+def _illusion(history: Sequence[Row], window: int) -> Iterator[tuple[str, str]]:
+    """The illusion of high rewards (HINT, arXiv 2510.09388). It compares the first and last tenth of the run so far."""
+    scores = [row["eval/accuracy"] for row in history if "eval/accuracy" in row]
+    if len(history) <= window or len(scores) < 2 or "eval/accuracy" not in history[-1]:
+        return
+    span = max(len(history) // 10, 3)
+
+    def rise(name: str) -> float:
+        return fmean(row[name] for row in history[-span:]) - fmean(row[name] for row in history[1 : span + 1])
+
+    if (
+        rise("reward/trained") >= ILLUSION_CLIMB
+        and max(rise("reward/unhinted"), scores[-1] - scores[0]) < ILLUSION_FLAT
+    ):
+        yield (
+            "illusion",
+            f"the illusion of high rewards: reward/trained rose by {rise('reward/trained'):.2f}, while reward/unhinted "
+            "and eval/accuracy stayed flat. The model may be learning to use hints, not to do without them.",
+        )

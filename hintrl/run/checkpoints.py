@@ -29,6 +29,7 @@ class Progress:
 
     step: int = 0
     problems_drawn: int = 0
+    tokens_sampled: int = 0
     skipped_in_a_row: int = 0
     best_step: int | None = None
     best_accuracy: float = -1.0

@@ -10,6 +10,14 @@ from hintrl.run.workdir import Workdir
 # These change how long or how fast a run goes, or what it records. Paths may move: their contents are compared.
 FREE_TO_CHANGE = (
     "steps",
+    "max_sampled_tokens",
+    "teacher.url",
+    "teacher.api_key_env",
+    "teacher.concurrency",
+    "teacher.deadline_seconds",
+    "teacher.retries",
+    "teacher.max_failed_steps",
+    "teacher.slots",
     "checkpoint.",
     "transcripts.",
     "mesh.",

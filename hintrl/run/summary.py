@@ -29,12 +29,24 @@ class Summary:
             sum(row.get(key, 0) for row in self.metrics)
             for key in ("groups/problems", "groups/collapsed", "groups/rescued", "tokens/sampled", "time/step")
         )
-        state = "Stopped at" if self.stopped_by else "Finished at"
+        state = (
+            "Stopped at" if self.stopped_by else "Finished at" if self.step == self.total_steps else "Budget spent at"
+        )
         lines = [f"{state} step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."]
         if scores:
             best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
             lines.append(f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{best}.")
         lines.append(f"{collapsed:,} of {problems:,} groups collapsed, and {rescued:,} of those were rescued.")
+        trained, taught, calls, checked, leaked = (
+            sum(row.get(key, 0) for row in self.metrics)
+            for key in ("tokens/trained", "teacher/tokens", "teacher/calls", "hints/checked", "hints/leaked")
+        )
+        lines.append(
+            f"{trained:,} tokens were trained on."
+            + (f" The teacher wrote {taught:,} in {calls:,} calls." if calls else "")
+        )
+        if leaked:
+            lines.append(f"{leaked:,} of {checked:,} hints leaked the answer or the solution.")
         if not any(row.get("groups/trained") for row in self.metrics):
             lines.append("No group had a better and a worse rollout, so there was no gradient and nothing was learnt.")
         lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")

@@ -1,25 +1,20 @@
 """The training loop. `Trainer.step` is one step, end to end."""
 
-import json
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Any
+from dataclasses import dataclass, field
 
-from hintrl.data import order
+from hintrl import storage
 from hintrl.errors import HintRLError
 from hintrl.learning.learner import Learner
 from hintrl.logs import log, progress_bar
-from hintrl.methods.interface import Method
 from hintrl.records import Problem
 from hintrl.rl.optimizer import learning_rate_at
 from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.statistics import record_episodes, record_evaluation
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
+from hintrl.run.collector import Collector, record_step
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
 from hintrl.run.transcripts import TranscriptSettings, write_transcripts
@@ -34,6 +29,8 @@ ALWAYS_LOGGED = (
     "groups/rescued",
     "aapo/affinity",
     "tokens/sampled",
+    "tokens/trained",
+    "teacher/tokens",
     "time/step",
 )
 
@@ -42,11 +39,12 @@ ALWAYS_LOGGED = (
 class Schedule:
     seed: int
     steps: int
-    problems_per_step: int
+    max_sampled_tokens: int
     updates_per_batch: int
     learning_rate: float
     warmup_fraction: float
     max_skipped_updates: int
+    max_failed_teacher_steps: int
     eval_every_steps: int
     checkpoint: CheckpointSettings
     transcripts: TranscriptSettings
@@ -55,18 +53,24 @@ class Schedule:
 @dataclass
 class Trainer:
     schedule: Schedule
-    method: Method
-    options: Mapping[str, Any]
-    problems: Sequence[Problem]
+    collector: Collector
     held_out: Mapping[str, Sequence[Problem]]
-    actor: Actor
-    examiner: Actor  # the same sampler, with evaluation's settings
+    examiner: Actor  # the collector's sampler, with evaluation's settings
     learner: Learner
     workdir: Workdir
     progress: Progress
+    history: list[dict[str, float]] = field(default_factory=list)  # the rows of metrics.jsonl
+    last_failure: str = ""  # of a call to the teacher or the policy
+    failed_teacher_steps: int = 0
+
+    @property
+    def finished(self) -> bool:
+        budget = self.schedule.max_sampled_tokens
+        return self.progress.step >= self.schedule.steps or 0 < budget <= self.progress.tokens_sampled
 
     def run(self) -> Summary:
         schedule, progress = self.schedule, self.progress
+        self.history = self.workdir.read_metrics()
         with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, schedule.checkpoint) as writer:
             if progress.step == 0:
                 self._log_step(self.evaluate())
@@ -75,20 +79,19 @@ class Trainer:
             except Stopped:
                 log.info("Asked to stop: saving step %d.", progress.step)
             writer.save(self.learner.state, progress)
-        stopped_by = stop.signal_number if progress.step < schedule.steps else None
-        metrics = self.workdir.read_metrics()
-        return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, metrics, stopped_by)
+        stopped_by = None if self.finished else stop.signal_number
+        return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, self.history, stopped_by)
 
     def step(self, stop: StopRequest) -> dict[str, float]:
         """Sample, learn, and only then record progress: a step abandoned while sampling has changed nothing."""
-        schedule, progress, tally = self.schedule, self.progress, Tally()
+        schedule, progress, actor, tally = self.schedule, self.progress, self.collector.actor, Tally()
         step, started = progress.step + 1, time.perf_counter()
 
-        problems = order.take(self.problems, schedule.seed, progress.problems_drawn, schedule.problems_per_step)
-        episodes = self._episodes(problems, step)
-        self.actor.use(self.learner.state.params)
-        self.actor.run(self.method, episodes, on_chunk=stop.check)
-        self.actor.release()
+        if teacher := actor.services.tutoring.called:
+            teacher.keep_in(storage.locate(self.workdir.replies / f"{step:06}.jsonl"))
+        actor.use(self.learner.state.params)
+        episodes = self.collector.collect(progress, on_chunk=stop.check)
+        actor.release()
         record_episodes(episodes, tally)
         refuse_if_never_judged(episodes)
         sampled = time.perf_counter()
@@ -98,11 +101,11 @@ class Trainer:
         self.learner.learn(groups, learning_rate, schedule.updates_per_batch, tally)
         learnt = time.perf_counter()
 
-        progress.step, progress.problems_drawn = step, progress.problems_drawn + len(episodes)
+        record_step(progress, episodes, int(tally.values().get("tokens/sampled", 0)))
         progress.skipped_in_a_row = self.learner.skipped_in_a_row
-        self._remember(episodes)
+        self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
         if _due(step, schedule.transcripts.every_steps):
-            prompter = self.actor.services.prompter
+            prompter = actor.services.prompter
             write_transcripts(self.workdir.transcripts, step, episodes, prompter, schedule.transcripts.problems)
         times = {
             "time/sample": sampled - started,
@@ -123,51 +126,43 @@ class Trainer:
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
         schedule, progress, alerts = self.schedule, self.progress, Alerts()
         with progress_bar("train", schedule.steps, "step", progress.step) as bar:
-            while progress.step < schedule.steps:
+            while not self.finished:
                 stop.check()
                 metrics = self.step(stop)
-                if _due(progress.step, schedule.eval_every_steps) or progress.step == schedule.steps:
+                if _due(progress.step, schedule.eval_every_steps) or self.finished:
                     metrics.update(self.evaluate())
                 row = self._log_step(metrics)
-                alerts.review(row)
-                if progress.skipped_in_a_row >= schedule.max_skipped_updates:
-                    writer.wait()
-                    raise HintRLError(
-                        f"The gradient was not finite in {progress.skipped_in_a_row} updates in a row, up to step "
-                        f"{progress.step}. None of them was applied. {writer.describe_last()}"
-                    )
+                alerts.review(self.history, schedule.steps, self.last_failure)
+                self._stop_if_gradients_fail(writer)
                 if self._wants_checkpoint(row):
                     writer.save(self.learner.state, progress)
+                self._stop_if_teacher_fails(row, writer)
                 shown = {"reward": f"{row['reward/unhinted']:.2f}", "collapsed": row["groups/collapsed"]}
                 bar.set_postfix({**shown, "rescued": row["groups/rescued"]}, refresh=False)
                 bar.update()
 
-    def _episodes(self, problems: Sequence[Problem], step: int) -> list[Episode]:
-        episodes, seen = [], Counter[str]()
-        for problem in problems:
-            seen[problem.id] += 1  # a step that spans two epochs may hold a problem twice
-            episode = self.actor.episode(problem, self.schedule.seed, step, seen[problem.id])
-            context = episode.context
-            context.step, context.total_steps, context.problems = step, self.schedule.steps, self.problems
-            context.options = SimpleNamespace(**self.options)
-            context.memory = json.loads(json.dumps(self.progress.memory.get(problem.id, {})))
-            episodes.append(episode)
-        return episodes
+    def _stop_if_gradients_fail(self, writer: CheckpointWriter) -> None:
+        if (count := self.progress.skipped_in_a_row) >= self.schedule.max_skipped_updates:
+            writer.wait()
+            raise HintRLError(
+                f"The gradient was not finite in {count} updates in a row, up to step {self.progress.step}. "
+                f"None of them was applied. {writer.describe_last()}"
+            )
 
-    def _remember(self, episodes: Sequence[Episode]) -> None:
-        """Memory always passes through JSON, so that a resumed run sees just what an unbroken one does."""
-        for episode in episodes:
-            try:
-                memory = json.loads(json.dumps(episode.context.memory))
-            except (TypeError, ValueError) as error:
-                raise HintRLError(f"context.memory is checkpointed as JSON, but {error}.") from error
-            self.progress.memory.pop(episode.problem.id, None)
-            if memory:
-                self.progress.memory[episode.problem.id] = memory
+    def _stop_if_teacher_fails(self, row: Mapping[str, float], writer: CheckpointWriter) -> None:
+        if calls := row.get("teacher/calls"):
+            self.failed_teacher_steps = self.failed_teacher_steps + 1 if row["teacher/failures"] == calls else 0
+        if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished:
+            writer.save(self.learner.state, self.progress)
+            raise HintRLError(
+                f"Every call to the teacher failed for {self.failed_teacher_steps} steps ({self.last_failure}). "
+                f"Step {self.progress.step} is saved, and the same command resumes."
+            )
 
     def _log_step(self, metrics: Mapping[str, float]) -> dict[str, float]:
         row = {"step": self.progress.step, **dict(sorted({**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics}.items()))}
         self.workdir.add_metrics(row)
+        self.history.append(row)
         if "eval/accuracy" in row:
             log.info(
                 "step %d: hint-free accuracy %.3f on %d problems",

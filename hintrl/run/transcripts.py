@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hintrl.methods.interface import Ask, Grade, Request
+from hintrl.methods.interface import Ask, FindLeak, Grade, Request
 from hintrl.records import Rollout
 from hintrl.rollouts.episode import Episode
 from hintrl.text.prompts import Prompter
@@ -36,7 +36,7 @@ def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
         "answer": episode.problem.answer,
         "collapsed": episode.collapsed,
         "rescued": episode.rescued,
-        "events": [_event(request, reply, prompter) for request, reply in episode.exchanges],
+        "events": [_event(request, reply, episode, prompter) for request, reply in episode.exchanges],
         "trained": [
             {
                 "reward": r.reward,
@@ -48,15 +48,21 @@ def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
     }
 
 
-def _event(request: Request, reply: Any, prompter: Prompter) -> dict[str, Any]:
+def _event(request: Request, reply: Any, episode: Episode, prompter: Prompter) -> dict[str, Any]:
     if isinstance(request, Ask):
-        return {"kind": "ask", "message": request.message, "reply": reply}
+        failed = episode.failures.get(id(request))
+        said = {"reply": failed.text, "failure": failed.failure} if failed else {"reply": reply, "failure": ""}
+        return {"kind": "ask", "label": request.label, "message": request.message, **said}
+    if isinstance(request, FindLeak):
+        return {"kind": "leak_check", "hint": request.hint, "leak": reply}
     rollouts = [reply] if isinstance(request, Grade) else reply.rollouts
     return {
         "kind": "grade" if isinstance(request, Grade) else "sample",
         "prompt": prompter.text(rollouts[0].sampled_under),
-        "hint": request.prompt.hint,
-        "hint_skipped": request.prompt.hint != rollouts[0].sampled_under.hint,
+        "label": getattr(request, "label", ""),
+        "hint": request.prompt.help or request.prompt.hint,
+        "hint_skipped": request.prompt != rollouts[0].sampled_under,
+        "leak": episode.leaks.get(request.prompt.help, ""),
         "rollouts": [_rollout(rollout) for rollout in rollouts],
     }
 
@@ -72,11 +78,25 @@ def _as_text(record: dict[str, Any]) -> str:
     lines = [f"===== step {record['step']}, problem {record['id']}: {state}", f"answer: {record['answer']}"]
     for event in record["events"]:
         if event["kind"] == "ask":
-            lines += ["", "--- asked", _indent(event["message"]), "--- reply", _indent(event["reply"] or "(none)")]
+            heading = f"--- {event['label'] or 'reply'}" + (
+                f" (failed: {event['failure']})" if event["failure"] else ""
+            )
+            lines += ["", "--- asked", _indent(event["message"]), heading, _indent(event["reply"])]
+            continue
+        if event["kind"] == "leak_check":
+            lines += ["", f"--- leak check: {event['leak'] or 'clean'}"]
             continue
         lines += ["", "--- prompt", _indent(event["prompt"])]
         if event["hint"]:
-            lines += ["--- hint (skipped)" if event["hint_skipped"] else "--- hint", _indent(event["hint"])]
+            notes = [
+                "--- hint",
+                event["label"],
+                event["hint_skipped"] and "(skipped)",
+                event["leak"] and f"leaks: {event['leak']}",
+            ]
+            lines += [" ".join(filter(None, notes)), _indent(event["hint"])]
+        if event["hint_skipped"] and event["rollouts"] == record["events"][0].get("rollouts"):
+            continue
         for number, rollout in enumerate(event["rollouts"], 1):
             notes = [rollout["outcome"], rollout["extracted"] and f"answer {rollout['extracted']}", rollout["detail"]]
             label = "supplied" if event["kind"] == "grade" else f"rollout {number}"

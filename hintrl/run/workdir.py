@@ -45,6 +45,7 @@ class Workdir:
         self.model = self.path / "model"
         self.checkpoints = self.path / "checkpoints"
         self.transcripts = self.path / "transcripts"
+        self.replies = self.path / "teacher"
 
     @property
     def holds_run(self) -> bool:

@@ -1,7 +1,7 @@
 """Keeps the decode slots full from a queue of jobs. What it does depends only on the jobs and their order."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -106,6 +106,11 @@ class Sampler:
         while self.busy:
             results.update(self.advance())
         return list(results.values())
+
+    def text_of(self, completion: Completion, decode: Callable[[Sequence[int]], str]) -> str:
+        """Without whatever stopped it."""
+        text = decode(completion.tokens[: -1 if completion.ends_in_stop_id else None])
+        return self.stop_strings.trim(text) if self.stop_strings else text
 
     def advance(self) -> list[tuple[Job, list[Completion]]]:
         """Fills free slots, decodes one chunk, and returns the jobs that it completed."""

@@ -1,0 +1,11 @@
+"""A control for `hint`: a collapsed group gets another problem's hint."""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs.methods import hint, use_function
+
+
+def apply(config: ConfigDict) -> None:
+    hint.apply(config)
+    use_function(config, "hintrl.methods.controls:wrong_hint")
+    config.leaks.drop = False

@@ -1,0 +1,175 @@
+"""`hintrl hints`"""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl import storage
+from hintrl.commands.teachers import assemble_teacher, has_local_teacher, open_tutoring
+from hintrl.config.checks import check_config
+from hintrl.config.loading import load_config, with_overrides
+from hintrl.config.settings import settings_from
+from hintrl.data import audit, writer
+from hintrl.data.benchmarks import read_named
+from hintrl.data.order import fingerprint
+from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.logs import log, progress_bar, show_logs
+from hintrl.methods.interface import Context
+from hintrl.plugins import load_function
+from hintrl.records import Problem
+from hintrl.rollouts.episode import Episode
+from hintrl.rollouts.scheduler import Scheduler
+from hintrl.rollouts.tutoring import Tutoring
+from hintrl.seeding import derive_rng, derive_seed
+from hintrl.tally import Tally
+from hintrl.teaching.teacher import POLICY
+
+FORMAT = 1
+BATCH = 128  # problems in flight
+# Whether a problem already has what a kind writes.
+KINDS: dict[str, Callable[[Problem], object]] = {
+    "meta": lambda p: p.hints and p.hints not in (p.levels, tuple(x for _, chunks in p.tiers for x in chunks)),
+    "levels": lambda p: p.levels,
+    "scaffold": lambda p: p.tiers,
+    "solution": lambda p: p.solution,
+}
+
+
+@dataclass(frozen=True)
+class Written:
+    """What `write_hints` returns. Printed, it is the summary."""
+
+    out: storage.Path
+    written: int
+    kept: int  # problems that had it already
+    failed: dict[str, str]  # by problem id, why it got nothing
+    counts: dict[str, float]
+
+    def __str__(self) -> str:
+        def n(name: str) -> str:
+            return f"{self.counts.get(name, 0):,.0f}"
+
+        return (
+            f"{self.out}: {self.written:,} written, {len(self.failed):,} without, {self.kept:,} already had it.\n"
+            f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/tokens')} tokens written). "
+            f"{n('hints/unparsed')} replies did not parse; {n('hints/leaked')} of {n('hints/checked')} drafts leaked."
+        )
+
+
+def write_hints(
+    source: storage.Name,
+    out: storage.Name,
+    teacher: str,
+    teacher_model: str = "",
+    kind: str = "meta",
+    limit: int = 0,
+    columns: str = "",
+    encoding: str = "",
+    overrides: Mapping[str, Any] | None = None,
+) -> Written:
+    """Writes the rows of `source` to `out`, with hints or solutions added. The same call resumes.
+
+    `teacher` is a server's URL (with `teacher_model`), a local model, or a `module:function`.
+    """
+    show_logs()
+    config = _config(teacher, teacher_model, kind, overrides or {})
+    dataset = read_named(os.fspath(source), config.data.root, columns=columns, encoding=encoding)
+    audit.report(dataset)
+    lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
+    wanted, target, work = lacking[: limit or None], storage.locate(out), storage.locate(f"{os.fspath(out)}.work")
+    done = _resume(target, work, {"kind": kind, "problems": fingerprint(dataset.problems)})
+
+    with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
+        grader.check(wanted if kind == "solution" else [])
+        waiting = [problem for problem in wanted if problem.id not in done]
+        if waiting and has_local_teacher(config):
+            tutoring = assemble_teacher(config).as_teacher(tutoring)
+        with storage.Journal(work / "done.jsonl", done.values()) as journal:
+            _write(waiting, config, tutoring, work, done, journal)
+
+    added = {id(p.columns): done[p.id]["columns"] for p in dataset.problems if p.id in done}
+    writer.write_rows(target, [writer.with_columns(row, added.get(id(row), {})) for row in dataset.rows])
+    failed = {name: row["excuse"] for name, row in done.items() if not row["columns"]}
+    audit.warn_listing(
+        f"problem(s) got nothing ({work}/done.jsonl has all)", [f"{k}: {why}" for k, why in failed.items()]
+    )
+    total = Tally()
+    for row in done.values():
+        for name, amount in row["counts"].items():
+            total.add(name, amount)
+    return Written(target, len(done) - len(failed), len(dataset.problems) - len(lacking), failed, total.values())
+
+
+def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str, Any]) -> ConfigDict:
+    if kind not in KINDS:
+        raise HintRLError(f"The kind must be one of {', '.join(KINDS)}, not {kind!r}.")
+    is_server = teacher.startswith(("http://", "https://"))
+    if not teacher or teacher == POLICY or (teacher_model and not is_server):
+        raise HintRLError("The teacher is a URL (with --teacher_model), a local model or a module:function.")
+    keys = {"teacher.url": teacher, "teacher.model": teacher_model} if is_server else {"teacher.model": teacher}
+    config = load_config(f"base:hintrl.methods.writers:{kind}", {**keys, **overrides})
+    if kind == "solution":
+        told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
+        config = with_overrides(config, {**told, **overrides})
+    if has_local_teacher(config) and "model.dtype" not in overrides:
+        from hintrl.commands.assembly import fastest_dtype
+
+        config = with_overrides(config, {"model.dtype": fastest_dtype()})
+    check_config(with_overrides(config, {"model.path": "unused", "data.train": "unused"}))
+    return config
+
+
+def _resume(out: storage.Path, work: storage.Path, job: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    record = work / "job.json"
+    writer.check_target(out, may_exist=record.exists())
+    if record.exists() and (stored := storage.read_versioned(record, FORMAT)) != {"format": FORMAT, **job}:
+        raise HintRLError(f"{out} was started as {stored['kind']} for {stored['problems']}. Choose another --out.")
+    work.mkdir(exist_ok=True)
+    storage.write_whole(record, json.dumps({"format": FORMAT, **job}))
+    return {row["id"]: row for row in storage.read_journal(work / "done.jsonl")}
+
+
+def _write(
+    problems: Sequence[Problem],
+    config: ConfigDict,
+    tutoring: Tutoring,
+    work: storage.Path,
+    done: dict[str, dict[str, Any]],
+    journal: storage.Journal,
+) -> None:
+    """A problem that got nothing because the teacher could not be reached is left for the next call."""
+    method, options = load_function(config.method_function, "The writer"), SimpleNamespace(**config.method.to_dict())
+    if tutoring.called:
+        tutoring.called.keep_in(work / "replies.jsonl")
+    unreached: list[str] = []
+
+    def start(problem: Problem) -> Episode:
+        seed = derive_seed(config.seed, "hints", problem.id)
+        context = Context(1, 1, 1, 1, options, derive_rng(seed), {}, problems, message_chars=tutoring.message_chars)
+        return Episode(problem, context, seed)
+
+    def keep(episode: Episode) -> None:
+        memory, failures = episode.context.memory, list(episode.failures.values())
+        bar.update()
+        if "columns" not in memory and (lost := [reply.failure for reply in failures if reply.unreachable]):
+            unreached.append(lost[-1])
+            return
+        excuse = "" if "columns" in memory else memory["excuse"] + "".join(f" ({x.failure})" for x in failures[-1:])
+        row = {"id": episode.problem.id, "columns": memory.get("columns", {}), "excuse": excuse}
+        done[episode.problem.id] = {**row, "counts": episode.context.tally.values()}
+        journal.add(done[episode.problem.id])
+
+    with progress_bar("hints", len(done) + len(problems), "problem", len(done)) as bar:
+        for at in range(0, len(problems), BATCH):
+            batch, before = problems[at : at + BATCH], len(unreached)
+            Scheduler(tutoring.serve, on_done=keep).run(method, [start(problem) for problem in batch])
+            if len(unreached) - before == len(batch):
+                raise HintRLError(f"The teacher is down ({unreached[-1]}). The same command resumes.")
+    if unreached:
+        log.warning("%d problem(s) are left for a rerun: the teacher failed (%s).", len(unreached), unreached[-1])

@@ -1,0 +1,159 @@
+"""`hintrl probe`"""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl import storage
+from hintrl.commands.assembly import assemble
+from hintrl.commands.problems import check_needs, read_problems, within_limit
+from hintrl.commands.teachers import open_tutoring
+from hintrl.config.checks import check_config
+from hintrl.config.loading import resolve_config
+from hintrl.config.settings import settings_from
+from hintrl.data import order, writer
+from hintrl.errors import HintRLError
+from hintrl.evaluation.statistics import Z
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.logs import progress_bar, show_logs
+from hintrl.methods.interface import Context, Method, Sample, Steps
+from hintrl.plugins import load_function
+from hintrl.records import Group, Problem, Prompt
+from hintrl.rollouts.episode import Episode
+from hintrl.tally import Tally
+
+DEFAULT_PROBLEMS = 128
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What `probe` returns. Printed, it is the summary."""
+
+    problems: int
+    collapsed: int
+    rescued_by_hints: int
+    rescued_by_reroll: int
+    margin: float  # of the difference between those two, as a share of the collapsed groups, at 95%
+    selected: int | None  # rows written
+    counts: dict[str, float] = field(repr=False)
+
+    def __str__(self) -> str:
+        lines = [f"{self.collapsed:,} of {self.problems:,} groups collapsed ({self.collapsed / self.problems:.0%})."]
+        if self.collapsed:
+            gain = 100 * (self.rescued_by_hints - self.rescued_by_reroll) / self.collapsed
+            lines.append(
+                f"Hints rescued {self.rescued_by_hints:,} of them. A plain re-roll of as many rollouts rescued "
+                f"{self.rescued_by_reroll:,}: a gain of {gain:.0f} ± {100 * self.margin:.0f} points."
+            )
+        names = (
+            "hints/checked",
+            "hints/leaked",
+            "hints/too_long",
+            "teacher/calls",
+            "teacher/failures",
+            "tokens/sampled",
+        )
+        lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in names))
+        return "\n".join(lines + ([] if self.selected is None else [f"{self.selected:,} rows were written."]))
+
+
+def probe(
+    config: str | ConfigDict,
+    overrides: Mapping[str, Any] | None = None,
+    limit: int | None = None,
+    out: storage.Name | None = None,
+    min_pass_rate: float = 0.0,
+    max_pass_rate: float = 1.0,
+    min_hinted_pass_rate: float = 0.0,
+) -> Probe:
+    """Samples `limit` problems of `data.train`, without training: 128 by default, all with `out` or at 0.
+
+    `out` gets the rows whose pass rates lie within the bounds, with those rates as columns.
+    """
+    show_logs()
+    config = resolve_config(config, overrides)
+    check_config(config)
+    if (min_pass_rate, max_pass_rate, min_hinted_pass_rate) != (0, 1, 0) and not out:
+        raise HintRLError("Pass rates select the rows that are written, so they need --out.")
+    if not 0 <= min_pass_rate <= max_pass_rate <= 1 or not 0 <= min_hinted_pass_rate <= 1 or (limit or 0) < 0:
+        raise HintRLError("Pass rates lie between 0 and 1, the lower bound first, and the limit is not negative.")
+    if out:
+        writer.check_target(storage.locate(out))
+    method, problems = load_function(config.method_function, "The method"), read_problems(config, config.data.train)
+    check_needs(config, method, problems)
+    episodes = _sample(
+        config, method, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
+    )
+
+    rates = [episode.context.memory["probe"] for episode in episodes]
+    selected = None
+    if out:
+        rows = [
+            writer.with_columns(episode.problem.columns, rate)
+            for episode, rate in zip(episodes, rates, strict=True)
+            if min_pass_rate <= rate["pass_rate"] <= max_pass_rate
+            and (rate["hinted_pass_rate"] or 0) >= min_hinted_pass_rate
+        ]
+        writer.write_rows(storage.locate(out), rows)
+        selected = len(rows)
+    pairs = [
+        (bool(r["hinted_pass_rate"]), bool(r["reroll_pass_rate"])) for r in rates if r["reroll_pass_rate"] is not None
+    ]
+    margin = Z * statistics.stdev(a - b for a, b in pairs) / math.sqrt(len(pairs)) if len(pairs) > 1 else 1.0
+    tally = Tally()
+    for episode in episodes:
+        tally.absorb(episode.context.tally)
+    hinted, rerolled = (sum(pair[side] for pair in pairs) for side in (0, 1))
+    return Probe(len(episodes), len(pairs), hinted, rerolled, margin, selected, tally.values())
+
+
+def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:
+    with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
+        grader.check(problems)
+        parts = assemble(config)
+        problems = within_limit(problems, parts.prompter, config.data.train)
+        chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
+        actor = parts.actor(grader, tutoring)
+        actor.use(parts.source.load_params(parts.layout.for_decoding(), config.model.dtype))
+        episodes = {problem.id: actor.episode(problem, config.seed, "probe") for problem in chosen}
+        for episode in episodes.values():  # as in the last step, when no method is still waiting to start
+            episode.context.step = episode.context.total_steps = config.steps
+            episode.context.options, episode.context.problems = SimpleNamespace(**config.method.to_dict()), problems
+
+        def probing(problem: Problem, context: Context) -> Steps:
+            yield from method(problem, context)
+            return (yield from _controls(episodes[problem.id], hint_all))
+
+        with progress_bar("probe", len(episodes), "problem") as bar:
+            actor.run(probing, list(episodes.values()), on_done=lambda _: bar.update())
+    return list(episodes.values())
+
+
+def _controls(episode: Episode, hint_all: bool) -> Steps:
+    """Samples what the method did not: a bare group, a group with the stored hint, and an equal re-roll."""
+    bare, hints = Prompt(episode.problem), episode.problem.hints
+
+    def helped() -> list[Group]:
+        return [g for g in episode.sampled if g.rollouts[0].sampled_under.help]
+
+    first = next((group for group in episode.sampled if not group.hinted), None) or (yield Sample(bare))
+    if hints and (first.collapsed or hint_all) and not helped() and hints[0] not in episode.leaks:
+        yield Sample(bare.with_hint(hints[0]))
+    reroll = None
+    if first.collapsed:
+        reroll = (yield Sample(bare, sum(len(group.rollouts) for group in helped()) or None)).accuracy
+    episode.context.memory["probe"] = {
+        "pass_rate": first.accuracy,
+        "hinted_pass_rate": _pass_rate(helped()),
+        "reroll_pass_rate": reroll,
+    }
+    return []
+
+
+def _pass_rate(groups: Sequence[Group]) -> float | None:
+    return Group(tuple(rollout for group in groups for rollout in group.rollouts)).accuracy if groups else None

@@ -1,0 +1,14 @@
+"""LUFFY (Yan et al., arXiv 2504.14945): the reference solution is one member of every group."""
+
+from hintrl.methods.interface import Context, Grade, Sample, Steps, method
+from hintrl.records import Problem, Prompt
+
+
+@method(needs=["solution"])
+def luffy(problem: Problem, context: Context) -> Steps:
+    bare = Prompt(problem)
+    if not problem.solution:
+        return [(yield Sample(bare))]
+    group, reference = yield [Sample(bare, context.group_size - 1), Grade(bare, problem.solution)]
+    context.log("reference_correct", reference.correct)
+    return [group.with_rollouts([*group.rollouts, reference.as_off_policy()])]

@@ -1,0 +1,86 @@
+"""MENTOR (Yue et al., arXiv 2610.13594): a teacher reads a group's failures, and writes a hint against them."""
+
+from types import SimpleNamespace
+
+from hintrl.methods import wording
+from hintrl.methods.interface import Ask, Asking, Context, FindLeak, Sample, Steps, method, require
+from hintrl.methods.parsing import parse_verdict
+from hintrl.records import Group, Problem, Prompt
+from hintrl.templates import cut_middle, fill
+
+OWN_WORDS_CHARS = 1500  # room in a message for its template and the diagnosis
+
+
+def _needs(options: SimpleNamespace) -> list[str]:
+    require(options.attribution or options.generation, "attribution or method.generation", "True")
+    require(options.repairs >= 0, "repairs", "0 or more")
+    return ["teacher"]
+
+
+@method(
+    needs=_needs,
+    attribution=True,  # False: the hint is written from the failures alone
+    generation=True,  # False: the diagnosis is the hint
+    judgment=True,  # False: the first draft is used, with no judgment and no repair
+    repairs=2,
+    max_hint_words=150,
+    safe_hint=wording.SAFE_HINT,
+    failure_template=wording.FAILURE,
+    diagnose_template=wording.DIAGNOSE,
+    draft_template=wording.DRAFT,
+    judge_template=wording.JUDGE,
+    repair_template=wording.REPAIR,
+)
+def mentor(problem: Problem, context: Context) -> Steps:
+    bare = Prompt(problem)
+    group = yield Sample(bare)
+    if group.collapsed:
+        hint = yield from write_hint(problem, group, context)
+        context.log("fallback", not hint)
+        group = yield Sample(bare.with_hint(hint or context.options.safe_hint), label="written" if hint else "fallback")
+    return [group]
+
+
+def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
+    """Attribution, generation, judgment and repair. Empty if the teacher fails or no draft passes."""
+    options = context.options
+    known = {
+        "question": problem.question,
+        "answer": problem.answer or "(judged by tests)",
+        "failures": _failures(problem, group, context),
+        "diagnosis": "(work it out from the attempts)",
+    }
+    if options.attribution:
+        known["diagnosis"] = yield Ask(fill(options.diagnose_template, **known), label="diagnosis")
+    hint = known["diagnosis"]
+    if hint and options.generation:
+        hint = yield Ask(fill(options.draft_template, **known), label="draft")
+    if not options.judgment:
+        return hint
+
+    for repairs_left in reversed(range(options.repairs + 1)):
+        if not hint:
+            break
+        reason = yield FindLeak(hint)
+        if not reason and (len(hint.split()) > options.max_hint_words or not context.fits(Prompt(problem, hint))):
+            reason = "it is too long"
+        if not reason:
+            if not (verdict := (yield Ask(fill(options.judge_template, hint=hint, **known), 0.0, label="verdict"))):
+                break
+            reason = parse_verdict(verdict)
+        context.log("rated_high", not reason)
+        if not reason:
+            return hint
+        if repairs_left:
+            hint = yield Ask(fill(options.repair_template, hint=hint, reason=reason, **known), label="repair")
+    return ""
+
+
+def _failures(problem: Problem, group: Group, context: Context) -> str:
+    """CASF: every failed rollout, each cut in the middle to its share of the teacher's context."""
+    failed = [rollout for rollout in group.rollouts if rollout.judged]
+    share = max((context.message_chars - len(problem.question) - OWN_WORDS_CHARS) // len(failed), 40)
+    return "\n\n".join(
+        fill(context.options.failure_template, number=number, text=cut_middle(rollout.text, share))
+        for number, rollout in enumerate(failed, 1)
+    )

@@ -1,0 +1,122 @@
+"""What the methods say to a teacher or to the policy. Each is the default of an option, so a recipe can replace it."""
+
+LEVELS = """Below are a problem and its solution. Write three hints for a stuck student, each stronger than the last.
+level_1 is a nudge: it says what to look at. level_2 names the technique. level_3 outlines the steps, and stops before \
+the result. No hint may contain the final answer, or repeat sentences of the solution.
+
+Problem:
+{question}
+
+Solution:
+{solution}
+
+Reply with this JSON object and nothing else:
+{"level_1": "...", "level_2": "...", "level_3": "..."}"""
+
+DIAGNOSE = """A student tried this problem several times, and every attempt failed.
+
+Problem:
+{question}
+
+Correct answer: {answer}
+
+{failures}
+
+In two or three sentences, name the misunderstanding that the attempts share. Do not say how to solve the problem."""
+
+FAILURE = "Attempt {number}:\n{text}"
+
+DRAFT = """A student failed at this problem.
+
+Problem:
+{question}
+
+{failures}
+
+What went wrong: {diagnosis}
+
+Write one short hint that steers the student away from that mistake, in the words and notation of the attempts. Give \
+at most two steps, and no answer or computed result. Reply with the hint alone."""
+
+JUDGE = """Rate a hint for this problem.
+
+Problem:
+{question}
+
+Correct answer: {answer}
+
+Hint:
+{hint}
+
+It is LOW if it gives away the answer or most of the solution, or if it is so vague that it would suit any problem. \
+Otherwise it is HIGH. Start your reply with HIGH or LOW, then give the reason in one sentence."""
+
+REPAIR = """This hint was rejected.
+
+Problem:
+{question}
+
+What the student got wrong: {diagnosis}
+
+Hint:
+{hint}
+
+Why it was rejected: {reason}
+
+Write a better one: specific, short, and without the answer or any computed result. Reply with the hint alone."""
+
+SAFE_HINT = "List what is given and what is asked for, choose a method that links them, and check each step."
+
+CRITIQUE = """Review a student's attempt at this problem.
+
+Problem:
+{question}
+
+Correct answer: {answer}
+
+Attempt:
+{attempt}
+
+Say whether it is right. If it is not, point to the first step that fails, and say why. Be brief."""
+
+REFINE = """Here is an earlier attempt, with a review of it.
+
+Attempt:
+{attempt}
+
+Review: {critique}
+
+Write a complete, improved solution that stands on its own. Do not mention the attempt or the review."""
+
+REFLECT = """
+
+Solve this and box your answer. Then check your work between <reflection> and </reflection>. Then solve it once more, \
+and box your final answer."""
+
+META = """Write a hint for this problem, in one or two sentences.
+
+Problem:
+{question}
+{reference}
+Name the strategy or the idea that makes it tractable. Do no calculation, and state neither the answer nor any \
+intermediate result. Reply with the hint alone."""
+
+SCAFFOLD = """Prepare three kinds of help for a student who is stuck on this problem, with four short items of each.
+"knowledge" lists the definitions and facts that it needs. "planning" lists the stages of a plan, without calculation. \
+"solution" works through the first steps, and stops before the result. No item may contain the final answer.
+
+Problem:
+{question}
+{reference}
+Reply with this JSON object and nothing else:
+{"knowledge": ["...", "...", "...", "..."], "planning": ["...", "...", "...", "..."], \
+"solution": ["...", "...", "...", "..."]}"""
+
+SOLVE = "{question}\n\n{instruction}"
+
+REWRITE = """{request}
+
+Your last reply was rejected, because {reason}. It was:
+{reply}
+
+Reply again, without that fault."""

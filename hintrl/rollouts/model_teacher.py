@@ -1,0 +1,27 @@
+"""A teacher on our own sampler: a local model, or the policy."""
+
+from dataclasses import dataclass
+
+from hintrl.rollouts.waits import Decode, Service
+from hintrl.sampling.sampler import Job, Sampler
+from hintrl.teaching.teacher import Query, Reply
+from hintrl.text.prompts import Prompter
+
+
+@dataclass(frozen=True)
+class ModelTeacher:
+    """Its replies follow from the seed, so they need not be stored."""
+
+    sampler: Sampler
+    prompter: Prompter
+    max_prompt_tokens: int
+
+    def reply(self, query: Query) -> Service[Reply]:
+        tokens = self.prompter.message_tokens(query.message)
+        room = min(query.max_tokens, self.sampler.model.spec.context - len(tokens))
+        if room < 1 or len(tokens) > self.max_prompt_tokens:
+            return Reply(failure=f"the message's {len(tokens)} tokens pass teacher.max_prompt_tokens or the context")
+        (completion,) = yield Decode(self.sampler, Job(tokens, 1, room, query.temperature, query.seed))
+        text = self.sampler.text_of(completion, self.prompter.tokenizer.decode)
+        failure = "" if completion.finished else f"it was cut off at {room} tokens"
+        return Reply(text, failure, prompt_tokens=len(tokens), reply_tokens=len(completion.tokens))

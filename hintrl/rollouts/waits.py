@@ -1,0 +1,26 @@
+"""What a service can wait for. A bare Future is a grader's, and is taken up on the scheduler's clock."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+if TYPE_CHECKING:
+    from hintrl.sampling.sampler import Job, Sampler
+
+T = TypeVar("T")
+
+
+class Decode(NamedTuple):
+    sampler: Sampler
+    job: Job
+
+
+class Call(NamedTuple):
+    """A teacher's reply, which may take any time."""
+
+    future: Future
+
+
+Service = Generator[Decode | Call | Future, Any, T]

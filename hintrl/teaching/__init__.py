@@ -1,0 +1,1 @@
+"""Teachers, their stored replies, and the leak check. No JAX."""
