@@ -19,11 +19,19 @@ approx = pytest.approx
 ALL = np.ones(4, bool)
 
 
-def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, measure_gate=False, **keys):
+def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, measure_gate=False, off_policy=False, **keys):
     settings, mask = loss_with(**keys), np.array(mask, bool)
     weights = losses.row_weights(mask.sum(-1), settings.aggregation, 10)
     terms = Terms(
-        mask, np.array(old, np.float32), reference, 1.0, np.array(advantages, np.float32), weights, 1.0, measure_gate
+        mask,
+        np.array(old, np.float32),
+        reference,
+        1.0,
+        np.array(advantages, np.float32),
+        weights,
+        np.full(len(mask), off_policy),
+        1.0,
+        measure_gate,
     )
     return jax.value_and_grad(lambda x: group_loss(settings, x, entropy, terms).loss)(jnp.array(log_probs, jnp.float32))
 
@@ -134,3 +142,15 @@ def test_the_gradient_of_chunked_log_probs_never_holds_all_the_logits():
 def test_the_warm_up_peaks_at_its_share_of_the_steps():
     rates = [optimizer.learning_rate_at(step, 500, 1e-6, 0.1) for step in (1, 25, 49, 50, 500)]
     assert rates == approx([2e-8, 5e-7, 9.8e-7, 1e-6, 1e-6])
+
+
+def test_the_shaped_loss_weighs_a_token_most_at_a_probability_of_gamma():
+    p = np.array([[0.01, 0.1, 0.9]])
+    loss, gradient = loss_of(np.log(p), [[0, 0, 0]], [2.0], [[1, 1, 1]], off_policy=True)
+    assert loss == approx(-2 * (1 / 11 + 1 / 2 + 9 / 10) / 3)
+    assert (-3 * gradient[0]).tolist() == approx([2 * 0.001 / 0.11**2, 2 / 4, 2 * 0.09], rel=1e-5)
+
+
+def test_without_the_clip_any_ratio_has_a_gradient():
+    loss, gradient = loss_of(np.log([[0.9], [0.1]]), np.log([[0.3], [0.5]]), [1.0, -1.0], [[1], [1]], clip=False)
+    assert loss == approx((-3 + 0.2) / 2) and gradient[:, 0].tolist() == approx([-1.5, 0.1])

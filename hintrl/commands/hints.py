@@ -57,7 +57,7 @@ class Written:
 
         return (
             f"{self.out}: {self.written:,} written, {len(self.failed):,} without, {self.kept:,} already had it.\n"
-            f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/tokens')} tokens written). "
+            f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/tokens')} tokens). "
             f"{n('hints/unparsed')} replies did not parse; {n('hints/leaked')} of {n('hints/checked')} drafts leaked."
         )
 

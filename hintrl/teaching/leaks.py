@@ -74,7 +74,8 @@ class LeakCheck:
             return self._shown_choice(problem, hint, declared)
 
         gold = normalise(problem.answer)
-        value = value_of(_UNIT.sub("", gold).strip())
+        readings = (value_of(text) for text in (problem.answer.strip("$"), _UNIT.sub("", gold)))
+        value = next((found for found in readings if found is not None), None)
         given = not self.settings.repeats_question and (
             value in all_values(problem.question) if value is not None else _holds(problem.question, gold)
         )
