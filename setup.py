@@ -13,7 +13,12 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["hintrl", "hintrl.*"]), "hintrl.configs", "hintrl.configs.methods"],
+    packages=[
+        *find_packages(include=["hintrl", "hintrl.*"]),
+        "hintrl.configs",
+        "hintrl.configs.methods",
+        "hintrl.configs.backbones",
+    ],
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
     package_data={"hintrl": ["py.typed"]},
     install_requires=[
@@ -41,6 +46,9 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]>=0.10.2,<0.11"],
         "gcs": ["gcsfs"],
+        "tensorboard": ["tensorboardX"],
+        "wandb": ["wandb"],
+        "swanlab": ["swanlab>=0.8"],
         "datasets": ["datasets>=4"],
         # torch runs transformers' own models, which the tests compare with.
         "test": ["pytest", "pytest-xdist", "hypothesis", "datasets>=4", "torch==2.13.0"],

@@ -13,13 +13,21 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.seed = 0  # fixes the order of problems, the held-out split and all sampling
     config.steps = 100  # batches of rollouts; raise it to extend a finished run
     config.max_sampled_tokens = 0  # the run ends with the step in which it has sampled this many; 0 is no budget
+    config.tpu = ""  # the slice that the recipe is sized for, which `hintrl plan` takes by default
+    config.profile_step = 0  # trace this step into the workdir's profile/ folder; 0 is none
 
     config.model = model = ConfigDict()
     model.path = ""  # a hub id, a model folder, or a workdir as DIR, DIR@STEP or DIR@best
     model.dtype = "bfloat16"  # what products are computed in: bfloat16 or float32; master weights are always float32
     model.remat = True  # recompute each layer in the backward pass, to save memory
+    model.remat_policy = "nothing"  # what it keeps: nothing, attention (splash's output) or products
+    model.attention = "auto"  # in training and prefill: splash, plain, or auto for splash on a TPU
     model.context = 0  # overrides the model's context length; 0 keeps it
     model.rope_theta = 0.0  # overrides the model's RoPE base; 0 keeps it
+
+    config.lora = lora = ConfigDict()
+    lora.rank = 0  # above 0, the weights are frozen in model.dtype and adapters of this rank are trained
+    lora.alpha = 32.0  # their product is scaled by alpha / rank
 
     config.mesh = mesh = ConfigDict()
     mesh.fsdp = 0  # devices that split the batch and the weights; 0 takes all that `tensor` leaves
@@ -134,6 +142,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.checkpoint = checkpoint = ConfigDict()
     checkpoint.every_steps = 20  # the last step is always saved; 0 is only that
+    checkpoint.every_minutes = 15.0  # also save after a step that ends this long after the last save; 0 is off
     checkpoint.keep_last = 2  # how many of the newest to keep
     checkpoint.keep_best = True  # also save and keep the step with the highest eval/accuracy
     checkpoint.keep_every_steps = 0  # also save and keep the multiples of this; 0 is none
@@ -141,6 +150,10 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.transcripts = transcripts = ConfigDict()
     transcripts.every_steps = 1  # 0 writes none
     transcripts.problems = 4  # of each step, those that collapsed first
+
+    config.trackers = trackers = ConfigDict()
+    trackers.names = ()  # any of tensorboard, wandb and swanlab; each is an extra
+    trackers.project = "hintrl"  # for wandb and swanlab
 
     apply_method(config, method)
     return config

@@ -16,6 +16,7 @@ _PUBLIC = {
     "hintrl.commands.grade": ["grade"],
     "hintrl.commands.hints": ["write_hints"],
     "hintrl.commands.probe": ["probe"],
+    "hintrl.commands.plan": ["plan"],
     "hintrl.commands.export": ["export"],
     "hintrl.config.loading": ["load_config"],
     "hintrl.errors": ["HintRLError"],

@@ -82,6 +82,12 @@ def _probe(arguments: argparse.Namespace) -> None:
     )
 
 
+def _plan(arguments: argparse.Namespace) -> int:
+    plan = hintrl.plan(**_pick(arguments, "config tpu overrides hlo"))
+    print(plan)
+    return 0 if plan.fits else 1
+
+
 def _pick(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names.split()}
 
@@ -164,6 +170,11 @@ def _parser() -> argparse.ArgumentParser:
     probe.add_argument("--out", metavar="FILE", help="write the rows, with their pass rates")
     for bound, default in (("min_pass_rate", 0.0), ("max_pass_rate", 1.0), ("min_hinted_pass_rate", 0.0)):
         probe.add_argument(f"--{bound}", type=float, default=default, metavar="RATE", help="selects the rows to write")
+
+    plan = command("plan", _plan, "Compile for a TPU slice without one, and show the memory on each chip.")
+    add_config(plan)
+    plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16; by default the recipe's")
+    plan.add_argument("--hlo", default="", metavar="DIR", help="write the compiled programs there, as text")
     return parser
 
 

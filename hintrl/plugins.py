@@ -13,6 +13,12 @@ from hintrl.errors import HintRLError, first_line, suggest
 from hintrl.seeding import derive_seed
 
 _REFERENCE = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<function>[A-Za-z_]\w*)")
+_loaded: dict[int, tuple[str, Callable[..., Any]]] = {}
+
+
+def reference_of(function: object) -> str | None:
+    """What `load_function` was given for it, so that another host can load it too."""
+    return _loaded.get(id(function), (None,))[0]
 
 
 def is_reference(text: str) -> bool:
@@ -31,6 +37,7 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
         raise HintRLError(
             f"{role}: {match['module']} has no function {match['function']}. {suggest(match['function'], known)}"
         )
+    _loaded[id(function)] = reference, function
     return function
 
 

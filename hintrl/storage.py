@@ -1,9 +1,11 @@
 """Files on a disk or in an object store, which has no append, no atomic rename and no lock."""
 
+import hashlib
 import importlib.util
 import json
 import os
 import pathlib
+import shutil
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
@@ -42,6 +44,37 @@ def is_object_store(path: Name) -> bool:
 def cache_folder() -> pathlib.Path:
     default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hintrl"
     return pathlib.Path(os.environ.get("HINTRL_CACHE") or default).expanduser()
+
+
+def absolute(path: Path) -> Path:
+    return path if is_url(path) else Path(os.path.abspath(path))
+
+
+def download(folder: Path) -> pathlib.Path:
+    """A folder's files on this host's disk: itself, or a copy of a gs:// one in the cache."""
+    if not is_url(folder):
+        return pathlib.Path(folder)
+    files = {path: path.stat() for path in sorted(folder.iterdir()) if not path.is_dir()}
+    state = json.dumps([(os.fspath(path), stat.length, stat.mtime) for path, stat in files.items()])
+    copy = cache_folder() / "downloads" / hashlib.sha256(state.encode()).hexdigest()[:16]
+    copy.mkdir(parents=True, exist_ok=True)
+    for path in files:
+        if not (copy / path.name).exists():
+            _copy(path, draft := copy / f".{path.name}.{os.getpid()}")
+            draft.replace(copy / path.name)
+    return copy
+
+
+def upload(folder: Name, target: Path) -> None:
+    """Copies a local folder's files. `config.json` goes last, so a model that has one is whole."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in sorted(pathlib.Path(folder).iterdir(), key=lambda path: path.name == "config.json"):
+        upload(path, target / path.name) if path.is_dir() else _copy(path, target / path.name)
+
+
+def _copy(source: Path | pathlib.Path, target: Path | pathlib.Path) -> None:
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 2**24)
 
 
 def write_whole(path: Path, content: str | bytes) -> None:

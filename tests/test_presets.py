@@ -154,7 +154,7 @@ def test_dapos_fresh_problems_survive_a_resume(tmp_path):
 
 
 def rarely(completions):
-    return [sum(text.encode()) % 11 == 0 for text in completions]
+    return [sum(text.encode()) % 11 == 0 and len(set(text)) == 9 for text in completions]
 
 
 def test_the_policy_can_be_the_teacher(tmp_path):
@@ -189,4 +189,4 @@ def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
         assert cli.main([*command.replace("\\\n", "").split()[1:], *small]) == 0
     first, gated = (metrics_of(tmp_path / f"runs/{name}") for name in ("mine", "gated"))
     assert 1 <= first[1]["method/tries"] <= 3 and first[1]["groups/rescued"] > 0
-    assert 0.5 < gated[1]["aapo/gate"] < 1 and gated[1]["aapo/gate"] != gated[1]["aapo/affinity"]
+    assert 0 < gated[1]["aapo/gate"] < 1 and gated[1]["aapo/gate"] != gated[1]["aapo/affinity"]

@@ -131,8 +131,8 @@ def test_tokens_are_drawn_with_the_right_frequencies(top_k, top_p, expected):
 
 def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
     sampler = make_sampler(*random_model(intermediate_size=8), slots=32)
-    before = programs.decode_chunk._cache_size(), programs.prefill._cache_size()
+    before = programs.decode_chunk.__wrapped__._cache_size(), programs.prefill.__wrapped__._cache_size()
     for groups in (0, 3, 7, 1, 2, 5, 6, 4):
         sampler.generate([Job([3] * (1 + seed), 8, 16, 1.0, seed) for seed in range(groups)])
-    assert programs.decode_chunk._cache_size() - before[0] == 3  # 8, 16 and 32 slots
-    assert programs.prefill._cache_size() - before[1] == 1
+    assert programs.decode_chunk.__wrapped__._cache_size() - before[0] == 3  # 8, 16 and 32 slots
+    assert programs.prefill.__wrapped__._cache_size() - before[1] == 1

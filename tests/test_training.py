@@ -13,8 +13,8 @@ from hintrl.data import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
 from hintrl.run.checkpoints import saved_steps
+from hintrl.run.recorder import ALWAYS_LOGGED
 from hintrl.run.sources import open_model
-from hintrl.run.trainer import ALWAYS_LOGGED
 from tests.helpers import SHORT_RUN, assert_same_run, metrics_of, read_rows, weights_of, write_rows
 from tests.models import plain_logits, reference_logits, save_reference_model
 

@@ -13,6 +13,8 @@ from hintrl.learning.learner import Learner
 from hintrl.learning.packing import Packer
 from hintrl.model import hub
 from hintrl.model.decoder import Decoder
+from hintrl.model.lora import Lora
+from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout, make_layout
 from hintrl.rl.losses import LossSettings
 from hintrl.rl.objective import Policy
@@ -30,47 +32,69 @@ from hintrl.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class Assembly:
-    """A model that has been found and checked against a config. No weight is loaded yet."""
+class Blueprint:
+    """What fixes the compiled programs. It needs no file of the model, so `hintrl plan` builds the same ones."""
 
     config: ConfigDict
-    source: ModelSource
-    prompter: Prompter
+    spec: ModelSpec
     layout: Layout
+    support: int
     stop_ids: tuple[int, ...]  # the first ends supplied text
 
     @property
     def model(self) -> Decoder:
-        spec, section = self.source.spec, self.config.model
-        return Decoder(spec, self.layout, min(self.prompter.tokenizer.size, spec.vocab), section.dtype, section.remat)
-
-    def sampler(self) -> Sampler:
-        config = self.config
-        settings = settings_from(
-            SamplerSettings, config.rollout, max_prompt_tokens=config.prompt.max_tokens, stop_ids=self.stop_ids
+        section = self.config.model
+        splash = section.attention == "splash" or (section.attention == "auto" and self.layout.platform == "tpu")
+        lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
+        return Decoder(
+            self.spec, self.layout, self.support, section.dtype, section.remat, section.remat_policy, splash, lora
         )
-        strings = config.rollout.stop_strings
-        stop_strings = StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.model, self.config.rollout.temperature, self.config.optim.logit_chunk)
+
+    @property
+    def packer(self) -> Packer:
+        config, optim = self.config, self.config.optim
+        return Packer(
+            packs_per_batch=optim.micro_batch_groups * self.layout.batch_shards,
+            rows_per_pack=min(optim.micro_batch_rows or config.rollout.group_size, config.rollout.group_size),
+            max_prompt_tokens=config.prompt.max_tokens,
+            max_new_tokens=config.rollout.max_new_tokens,
+        )
+
+    def sampler(self, stop_strings: StopStrings | None = None) -> Sampler:
+        limit = self.config.prompt.max_tokens
+        settings = settings_from(SamplerSettings, self.config.rollout, max_prompt_tokens=limit, stop_ids=self.stop_ids)
         return Sampler(self.model.clone(layout=self.layout.for_decoding(), remat=False), settings, stop_strings)
+
+
+@dataclass(frozen=True)
+class Assembly(Blueprint):
+    """A model that has been found and checked against a config. No weight is loaded yet."""
+
+    source: ModelSource
+    prompter: Prompter
 
     def actor(self, grader: Grader, tutoring: Tutoring | None = None) -> Actor:
         """Without `tutoring` it has no teacher. With it, it also gets the config's teacher that needs a device."""
-        config, sampler = self.config, self.sampler()
+        config, strings = self.config, self.config.rollout.stop_strings
+        sampler = self.sampler(StopStrings(strings, self.prompter.tokenizer.decode) if strings else None)
         if tutoring is None:
             tutoring = plain_tutoring(config, grader)
         elif has_local_teacher(config):
             tutoring = assemble_teacher(config).as_teacher(tutoring)
         elif config.teacher.model == POLICY and not config.teacher.url:
-            tutoring = replace(
-                tutoring, teacher=ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens).reply
-            )
+            teacher = ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens)
+            tutoring = replace(tutoring, teacher=teacher.reply)
         settings = settings_from(RolloutSettings, config.rollout)
         return Actor(Services(sampler, self.prompter, grader, tutoring, settings, self.stop_ids[0]))
 
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:
         """Loads this model's weights, and makes it the teacher."""
         sampler, limit = self.sampler(), self.config.prompt.max_tokens
-        sampler.params = self.source.load_params(sampler.model.layout, self.config.model.dtype)
+        sampler.use(self.source.load_params(sampler.model.layout, self.config.model.dtype))
         settings = replace(tutoring.settings, max_prompt_tokens=limit)
         return replace(tutoring, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit).reply)
 
@@ -81,16 +105,11 @@ class Assembly:
         return actor.with_sampling(section.repeats, section.temperature, cap)
 
     def learner(self, loss: LossSettings, state: TrainState) -> Learner:
-        config, optim = self.config, self.config.optim
-        packer = Packer(
-            packs_per_batch=optim.micro_batch_groups * self.layout.batch_shards,
-            rows_per_pack=min(optim.micro_batch_rows or config.rollout.group_size, config.rollout.group_size),
-            max_prompt_tokens=config.prompt.max_tokens,
-            max_new_tokens=config.rollout.max_new_tokens,
-        )
-        policy = Policy(self.model, config.rollout.temperature, optim.logit_chunk)
-        reference = self.source.load_params(self.layout, config.model.dtype) if loss.kl_weight else None
-        return Learner(policy, loss, settings_from(AdamSettings, optim), packer, self.prompter, state, reference)
+        """Under LoRA the frozen weights are the reference model too."""
+        lora, adam = self.model.lora, settings_from(AdamSettings, self.config.optim)
+        initial = self.source.load_params(self.layout, self.config.model.dtype) if lora or loss.kl_weight else {}
+        reference, frozen = initial if loss.kl_weight else None, initial if lora else {}
+        return Learner(self.policy, loss, adam, self.packer, self.prompter, state, reference, frozen)
 
 
 def fastest_dtype() -> str:
@@ -98,16 +117,20 @@ def fastest_dtype() -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
-    layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
-    source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
-    spec = source.spec
+def check_lengths(config: ConfigDict, spec: ModelSpec) -> None:
     for key in ("rollout.max_new_tokens", "eval.max_new_tokens"):
         if config.prompt.max_tokens + config[key] > spec.context:
             raise HintRLError(
                 f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
                 f"context of {spec.context} tokens. Lower one of them, or set model.context and model.rope_theta."
             )
+
+
+def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
+    layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
+    source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
+    spec = source.spec
+    check_lengths(config, spec)
 
     tokenizer = Tokenizer.load(source.folder)
     named = [tokenizer.eos_id, *hub.stop_ids(source.folder)]
@@ -119,4 +142,5 @@ def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
         raise HintRLError(f"rollout.stop_ids has {max(stop_ids)}, but the model has only {spec.vocab} tokens.")
     if tokenizer.inner.vocab_size > spec.vocab:
         raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
-    return Assembly(config, source, Prompter(tokenizer, settings_from(PromptSettings, config.prompt)), layout, stop_ids)
+    prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
+    return Assembly(config, spec, layout, min(tokenizer.size, spec.vocab), stop_ids, source, prompter)

@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl import storage
+from hintrl.commands.examine import Examiner
 from hintrl.config.checks import check_config
 from hintrl.config.loading import flatten, resolve_config, with_overrides
 from hintrl.config.settings import settings_from
@@ -21,12 +22,14 @@ from hintrl.evaluation.tasks import Task, load_tasks
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.grading.pool import CheckerError
 from hintrl.logs import log, show_logs
+from hintrl.parallel import hosts
 from hintrl.records import Problem, Response
 
 _READ_KEYS = ("seed", "model.", "mesh.", "prompt.", "rollout.", "reward.", "eval.", "data.columns", "data.encoding")
 _TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
 
 
+@hosts.command
 def evaluate(
     model: storage.Name | None,
     tasks: Sequence[storage.Name] | str,
@@ -66,8 +69,6 @@ def evaluate(
 
     sampler = None
     if not regrade:
-        from hintrl.commands.examine import Examiner  # starts JAX, which grading does not need
-
         sampler = Examiner(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
         resolved = sampler.config
     check_config(with_overrides(resolved, {"model.path": "unused", "data.train": "unused"}))

@@ -10,6 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl import storage
+from hintrl.commands.assembly import fastest_dtype
 from hintrl.commands.teachers import assemble_teacher, has_local_teacher, open_tutoring
 from hintrl.config.checks import check_config
 from hintrl.config.loading import load_config, with_overrides
@@ -21,6 +22,7 @@ from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.logs import log, progress_bar, show_logs
 from hintrl.methods.interface import Context
+from hintrl.parallel import hosts
 from hintrl.plugins import load_function
 from hintrl.records import Problem
 from hintrl.rollouts.episode import Episode
@@ -62,6 +64,7 @@ class Written:
         )
 
 
+@hosts.command
 def write_hints(
     source: storage.Name,
     out: storage.Name,
@@ -118,8 +121,6 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
         told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
         config = with_overrides(config, {**told, **overrides})
     if has_local_teacher(config) and "model.dtype" not in overrides:
-        from hintrl.commands.assembly import fastest_dtype
-
         config = with_overrides(config, {"model.dtype": fastest_dtype()})
     check_config(with_overrides(config, {"model.path": "unused", "data.train": "unused"}))
     return config

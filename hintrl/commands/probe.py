@@ -22,6 +22,7 @@ from hintrl.evaluation.statistics import Z
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.logs import progress_bar, show_logs
 from hintrl.methods.interface import Context, Method, Sample, Steps
+from hintrl.parallel import hosts
 from hintrl.plugins import load_function
 from hintrl.records import Group, Problem, Prompt
 from hintrl.rollouts.episode import Episode
@@ -62,6 +63,7 @@ class Probe:
         return "\n".join(lines + ([] if self.selected is None else [f"{self.selected:,} rows were written."]))
 
 
+@hosts.command
 def probe(
     config: str | ConfigDict,
     overrides: Mapping[str, Any] | None = None,

@@ -15,6 +15,7 @@ from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.plugins import is_reference
 from hintrl.rollouts.tutoring import Tutoring, calling
+from hintrl.run.sources import open_model
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.leaks import LeakCheck, LeakSettings
 from hintrl.teaching.replies import RememberingTeacher
@@ -73,6 +74,7 @@ def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
     keys = {
         "model.path": teacher.model,
         "model.dtype": config.model.dtype,
+        "model.attention": config.model.attention,
         "prompt.max_tokens": min(teacher.max_prompt_tokens, context - teacher.max_tokens),
         "prompt.thinking": teacher.thinking,
         "rollout.max_new_tokens": teacher.max_tokens,
@@ -85,8 +87,7 @@ def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
 
 
 def assemble_teacher(config: ConfigDict) -> Assembly:
-    from hintrl.commands.assembly import assemble  # starts JAX, which a server or a function does not need
-    from hintrl.run.sources import open_model
+    from hintrl.commands.assembly import assemble  # it imports this module
 
     source = open_model(config.teacher.model)
     return assemble(local_teacher_config(config, source.spec.context), source)

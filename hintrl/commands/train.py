@@ -1,11 +1,11 @@
 """`hintrl train`"""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from hintrl import storage
 from hintrl.commands.assembly import Assembly, assemble
 from hintrl.commands.problems import load_problems, within_limit
 from hintrl.commands.teachers import open_tutoring
@@ -15,33 +15,45 @@ from hintrl.config.settings import loss_settings, settings_from
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.learning.learner import Learner
 from hintrl.logs import log, show_logs
+from hintrl.parallel import hosts
 from hintrl.plugins import load_function
+from hintrl.records import Problem
 from hintrl.rl import optimizer
-from hintrl.rl.optimizer import TrainState
+from hintrl.rl.losses import LossSettings
 from hintrl.run import checkpoints
 from hintrl.run.checkpoints import CheckpointSettings, Progress
 from hintrl.run.collector import Collector
+from hintrl.run.recorder import Recorder
 from hintrl.run.resume import check_resumable
 from hintrl.run.summary import Summary
+from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
 from hintrl.run.workdir import Workdir
 
 
+@hosts.command
 def train(
-    config: str | ConfigDict, workdir: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    config: str | ConfigDict,
+    workdir: storage.Name,
+    overrides: Mapping[str, Any] | None = None,
+    on_step: Callable[[dict[str, float]], object] | None = None,
 ) -> Summary:
-    """Trains, or resumes the run that `workdir` holds.
+    """Trains, or resumes the run that `workdir` holds. Everything is checked before any weight is loaded.
 
-    `config` is `RECIPE[:METHOD]` or a loaded config; `overrides` maps dotted keys to values.
+    `config` is `RECIPE[:METHOD]` or a loaded config; `overrides` maps dotted keys to values. `on_step` is
+    called with each row of `metrics.jsonl`.
     """
     show_logs()
     config = resolve_config(config, overrides)
     check_config(config)
+    check_trackers(config.trackers.names)
     warn_if_gate_is_constant(config)
     method, loss = load_function(config.method_function, "The method"), loss_settings(config)
     problems, held_out = load_problems(config, method)
+    evaluated = [problem for some in held_out.values() for problem in some]
 
     folder, flat = Workdir(workdir), flatten(config)
     with (
@@ -49,7 +61,6 @@ def train(
         Grader(settings_from(GraderSettings, config.reward)) as grader,
         open_tutoring(config, grader) as tutoring,
     ):
-        evaluated = [problem for some in held_out.values() for problem in some]
         grader.check([*problems, *evaluated])
         parts = assemble(config)
         inputs = {
@@ -62,38 +73,56 @@ def train(
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
         actor = parts.actor(grader, tutoring)
-        state, progress = _starting_point(parts, folder)
-        learner = parts.learner(loss, state)
-        learner.skipped_in_a_row = progress.skipped_in_a_row
-        del state  # the learner donates it
-
-        folder.write_record(flat, inputs)
-        folder.rewind(progress.step or -1)
+        learner, progress = _starting_point(parts, loss, folder)
+        run = TrackedRun(
+            folder.write_record(flat, inputs),
+            folder.path,
+            config.trackers.project,
+            flat,
+            progress.step and progress.step + 1,
+        )
         if not progress.step:
             parts.source.write_description(folder.model, parts.prompter.tokenizer)
-        log.info(
-            "%s: %s weights on %d %s device(s), %d problems to train on and %d held out.",
-            config.method_name,
-            f"{parts.source.spec.weight_count:,}",
-            parts.layout.mesh.size,
-            parts.layout.mesh.devices.flat[0].platform,
-            len(problems),
-            sum(map(len, held_out.values())),
-        )
+            if learner.frozen:
+                checkpoints.write_frozen(folder.frozen, learner.frozen)
+        _announce(parts, problems, held_out)
+
         given = {"method": method, "options": config.method.to_dict(), "problems": problems, "actor": actor}
         collector = settings_from(Collector, config.rollout, seed=config.seed, total_steps=config.steps, **given)
-        return Trainer(_schedule(config), collector, held_out, parts.examiner(actor), learner, folder, progress).run()
+        history = folder.rewind(progress.step or -1)
+        with Recorder(folder.metrics_file, history, Trackers(config.trackers.names, run), on_step) as recorder:
+            examiner = parts.examiner(actor)
+            return Trainer(_schedule(config), collector, held_out, examiner, learner, folder, recorder, progress).run()
 
 
-def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress]:
-    steps = checkpoints.saved_steps(workdir.checkpoints)
-    if not steps:
-        return optimizer.initial_state(parts.model, parts.source.load_params(parts.layout)), Progress()
-    if steps[-1] > parts.config.steps:
-        raise HintRLError(f"{workdir.path} is already at step {steps[-1]}, beyond steps={parts.config.steps}.")
-    log.info("Resuming from step %d.", steps[-1])
-    state = checkpoints.read_state(workdir.checkpoints, steps[-1], optimizer.abstract_state(parts.model))
-    return state, checkpoints.read_progress(workdir.checkpoints, steps[-1])
+def _starting_point(parts: Assembly, loss: LossSettings, workdir: Workdir) -> tuple[Learner, Progress]:
+    config, model, steps = parts.config, parts.model, checkpoints.saved_steps(workdir.checkpoints)
+    if steps and steps[-1] > config.steps:
+        raise HintRLError(f"{workdir.path} is already at step {steps[-1]}, beyond steps={config.steps}.")
+    progress = Progress()
+    if steps:
+        log.info("Resuming from step %d.", steps[-1])
+        state = checkpoints.read_state(workdir.checkpoints, steps[-1], model)
+        progress = checkpoints.read_progress(workdir.checkpoints, steps[-1])
+    elif model.lora:
+        state = optimizer.initial_state(model, optimizer.initial_adapters(model, config.seed % 2**31))
+    else:
+        state = optimizer.initial_state(model, parts.source.load_params(parts.layout))
+    learner = parts.learner(loss, state)
+    learner.skipped_in_a_row = progress.skipped_in_a_row
+    return learner, progress
+
+
+def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:
+    log.info(
+        "%s: %s weights on %d %s device(s), %d problems to train on and %d held out.",
+        parts.config.method_name,
+        f"{parts.source.spec.weight_count:,}",
+        parts.layout.mesh.size,
+        parts.layout.platform,
+        len(problems),
+        sum(map(len, held_out.values())),
+    )
 
 
 def _schedule(config: ConfigDict) -> Schedule:
@@ -103,6 +132,7 @@ def _schedule(config: ConfigDict) -> Schedule:
         seed=config.seed,
         steps=config.steps,
         max_sampled_tokens=config.max_sampled_tokens,
+        profile_step=config.profile_step,
         max_failed_teacher_steps=config.teacher.max_failed_steps,
         eval_every_steps=config.eval.every_steps,
         checkpoint=settings_from(CheckpointSettings, config.checkpoint),

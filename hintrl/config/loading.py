@@ -5,6 +5,7 @@ import importlib
 import inspect
 import os
 import pkgutil
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -110,6 +111,8 @@ def _as_type_of(default: Any, value: Any, key: str) -> Any:
         value = ",".join(map(str, value))
     if key in ("data.eval", "data.columns") and isinstance(value, Mapping):
         value = ",".join(f"{name}={x}" for name, x in value.items())
+    if key == "trackers.names" and isinstance(value, str):
+        value = re.findall(r"\w+", value)
     if isinstance(value, os.PathLike):
         value = os.fspath(value)
     if isinstance(value, str) and kind is not str:

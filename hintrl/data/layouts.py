@@ -79,6 +79,8 @@ def read_answer(fields: Fields) -> tuple[str, str]:
         answer = ", ".join(dict.fromkeys(final_answers(solution)))
         if not answer and len(solution) < 100 and len(solution.split()) < 4:  # TRL's sets call the answer `solution`
             return solution, ""
+    if solution == answer and "reward_model" in fields:  # DAPO-Math's `solution` is only the answer again
+        return answer, ""
     return answer, solution or worked
 
 

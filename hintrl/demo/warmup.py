@@ -141,7 +141,7 @@ def _checked_pretrain() -> Params:
 
 def _pretrain(seed: int) -> tuple[Params, float]:
     """The weights, and the share of fresh examples with a full hint that they get wholly right."""
-    model = Decoder(read_spec(CONFIG), make_layout(fsdp=1), support=len(SYMBOLS))
+    model = Decoder(read_spec(CONFIG), make_layout(1, devices=jax.local_devices()[:1]), support=len(SYMBOLS))
     schedule = optax.warmup_cosine_decay_schedule(0, PEAK_LEARNING_RATE, 50, STEPS)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98))
     everything_BT = np.ones((BATCH, LENGTH - 1), bool)
@@ -161,7 +161,7 @@ def _pretrain(seed: int) -> tuple[Params, float]:
         chosen_BT = model.apply({"params": params}, tokens_BT[:, :-1], everything_BT).argmax(-1)
         return ((chosen_BT == tokens_BT[:, 1:]) | ~response_BT[:, 1:]).all(-1).mean()
 
-    params, rng = _random_params(model.spec, seed), derive_rng("warm-up", seed)
+    params, rng = jax.device_put(_random_params(model.spec, seed), model.layout.sharding()), derive_rng("warm-up", seed)
     state = optimizer.init(params)
     with progress_bar("warm-up", STEPS, "step", leave=False) as bar:
         for number in range(STEPS):
@@ -170,9 +170,9 @@ def _pretrain(seed: int) -> tuple[Params, float]:
     return params, float(np.mean([accuracy(params, *_batch(rng, True)) for _ in range(16)]))
 
 
-def _random_params(spec: ModelSpec, seed: int) -> Params:
+def _random_params(spec: ModelSpec, seed: int) -> dict[str, np.ndarray]:
     rng, params = np.random.default_rng(seed), {}
     for name, weight in spec.weights().items():
         drawn = rng.normal(0, EMBEDDING_STD if name == "embed" else WEIGHT_STD, weight.shape)
-        params[name] = np.float32(np.ones(weight.shape) if name.endswith("norm") else drawn)
-    return jax.device_put(params, make_layout(fsdp=1).sharding())
+        params[name] = (np.ones(weight.shape) if name.endswith("norm") else drawn).astype(np.float32)
+    return params

@@ -28,11 +28,17 @@ class Learner:
         prompter: Prompter,
         state: TrainState,
         reference: Params | None = None,
+        frozen: Params | None = None,
     ) -> None:
         self.policy, self.loss, self.adam, self.packer, self.prompter = policy, loss, adam, packer, prompter
         self.state = state
         self.reference = reference  # its own buffers: those of `state` are donated
+        self.frozen = frozen or {}
         self.skipped_in_a_row = 0
+
+    @property
+    def weights(self) -> Params:
+        return {**self.frozen, **self.state.params}
 
     def learn(self, groups: Sequence[Group], learning_rate: float, updates: int, tally: Tally) -> None:
         """Splits `groups`, in their order, into `updates` mini-batches and makes an update from each."""
@@ -80,7 +86,7 @@ class Learner:
         results = []
         for packs in batches:
             tokens, terms = self.packer.tokens(packs), self.packer.terms(packs)
-            grads, measures = objective.accumulate(self.policy, self.loss, self.state.params, grads, tokens, terms)
+            grads, measures = objective.accumulate(self.policy, self.loss, self.weights, grads, tokens, terms)
             results.append(measures)
 
         results = jax.device_get(results)
@@ -100,7 +106,7 @@ class Learner:
 
     def _set_old_log_probs(self, rows: Sequence[Row]) -> None:
         """The sampler's log-probs serve wherever they are the right ones; the rest cost a forward pass."""
-        loss, params = self.loss, self.state.params
+        loss, params = self.loss, self.weights
         reference = self._score(self.reference, rows) if self.reference else {}
         for row in rows:
             row.reference_log_probs, row.old_log_probs = reference.get(row), np.zeros(len(row.response), np.float32)
@@ -131,7 +137,7 @@ class Learner:
             if len(packs) == 1:
                 packs[0].measure_gate = True
                 continue
-            for row, log_probs in self._score(self.state.params, group.rows).items():
+            for row, log_probs in self._score(self.weights, group.rows).items():
                 row.log_probs = log_probs
             gate = measure(group.rows, self.loss, self.packer.max_new_tokens, lambda row: row.old_log_probs)["gate"]
             for pack in packs:

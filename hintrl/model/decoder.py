@@ -1,6 +1,7 @@
 """The decoder. Its entry points share one stack of layers and differ only in what attention sees."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import flax.linen as nn
@@ -8,14 +9,21 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from hintrl.model import attention, rope
+from hintrl.model import attention, rope, splash
 from hintrl.model.attention import KeysValues, Seating
-from hintrl.model.spec import ModelSpec
+from hintrl.model.lora import Lora
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
 # (queries, their keys and values, this layer's slice of the cache) -> attention's output
 Attend = Callable[[jax.Array, KeysValues, Any], jax.Array]
+# What a rematerialised layer keeps from its forward pass, beside its input.
+REMAT_POLICIES = {
+    "nothing": None,
+    "attention": jax.checkpoint_policies.save_only_these_names(splash.RESIDUALS),
+    "products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+}
 
 
 def positions_of(mask_BT: jax.Array) -> jax.Array:
@@ -33,11 +41,24 @@ class Decoder(nn.Module):
     support: int  # ids from here on are padding rows of the embedding, unknown to the tokenizer
     dtype: str = "float32"
     remat: bool = False
+    remat_policy: str = "nothing"
+    splash: bool = False
+    lora: Lora | None = None  # adapters apply where the params have them; without them it is the initial model
+
+    @nn.nowrap
+    def trained_weights(self) -> dict[str, Weight]:
+        return self.lora.weights(self.spec) if self.lora else self.spec.weights()
+
+    @nn.nowrap
+    def shardings(self, names: Iterable[str]) -> dict[str, NamedSharding]:
+        table = {**self.spec.weights(), **self.trained_weights()}
+        return {name: self.layout.sharding(table[name].axes, table[name].shape) for name in names}
 
     def setup(self) -> None:
         self.weights = {
             name: self.param(name, _initializer(name, self.spec), weight.shape)
-            for name, weight in self.spec.weights().items()
+            for name, weight in {**self.spec.weights(), **self.trained_weights()}.items()
+            if "_lora_" not in name or self.has_variable("params", name)
         }
 
     def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
@@ -56,9 +77,8 @@ class Decoder(nn.Module):
         tokens = jnp.concatenate([prompt_PU, inputs_PGT.reshape(P, G * T)], axis=1)
         own_positions = mask_PU.sum(-1, keepdims=True) + jnp.tile(jnp.arange(T), G)
         positions = jnp.concatenate([positions_of(mask_PU), own_positions], axis=1)
-        hidden, _ = self._run(
-            tokens, positions, lambda q, kv, _: attention.attend_prompts_and_rollouts(q, kv, mask_PU, G)
-        )
+        attend = functools.partial(splash.attend, self.layout) if self.splash else attention.attend_prompts_and_rollouts
+        hidden, _ = self._run(tokens, positions, lambda q, kv, _: attend(q, kv, mask_PU, G))
         return hidden[:, U:].reshape(P, G, T, -1)
 
     def decode(
@@ -88,38 +108,47 @@ class Decoder(nn.Module):
         return logits
 
     def _plain_pass(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> tuple[jax.Array, KeysValues]:
-        return self._run(
-            tokens_BT, positions_of(mask_BT), lambda q, kv, _: attention.attend_causally(q, kv, mask_BT).out_BTKQH
-        )
+        def attend(q: jax.Array, kv: KeysValues, _: None) -> jax.Array:
+            if self.splash:
+                return splash.attend(self.layout, q, kv, mask_BT)
+            return attention.attend_causally(q, kv, mask_BT).out_BTKQH
+
+        return self._run(tokens_BT, positions_of(mask_BT), attend)
 
     def _run(
         self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend, cache: Any = None
     ) -> tuple[jax.Array, KeysValues]:
-        spec, layout, dtype = self.spec, self.layout, self.dtype
+        spec, layout, dtype, lora = self.spec, self.layout, self.dtype, self.lora
         rotation = rope.rotation(spec, positions_BT)
 
         def layer(x_BTD: jax.Array, slices: tuple[Params, Any]) -> tuple[jax.Array, KeysValues]:
             w = {name: weight.astype(dtype) for name, weight in slices[0].items()}
+            times = functools.partial(_times, w, lora)
             x_BTD = layout.constrain(x_BTD, "batch")
             with jax.named_scope("attention"):
-                q, kv = _project_qkv(spec, w, _norm(spec, x_BTD, w["attention_norm"]), rotation)
-                out_BTKQH = attend(q, kv, slices[1]).astype(dtype)
-                x_BTD += jnp.einsum("btkqh,kqhd->btd", out_BTKQH, w["out"]) + w.get("out_bias", 0)
+                q, kv = _split_qkv(spec, w, times("qkv", _norm(spec, x_BTD, w["attention_norm"])), rotation)
+                x_BTD += times("out", attend(q, kv, slices[1]).astype(dtype))
             with jax.named_scope("mlp"):
-                both = jnp.einsum("btd,dgf->btgf", _norm(spec, x_BTD, w["mlp_norm"]), w["gate_up"])
-                x_BTD += (jax.nn.silu(both[:, :, 0]) * both[:, :, 1]) @ w["down"]
+                both = times("gate_up", _norm(spec, x_BTD, w["mlp_norm"]))
+                x_BTD += times("down", jax.nn.silu(both[:, :, 0]) * both[:, :, 1])
             return x_BTD, kv
 
+        if self.remat:
+            layer = jax.checkpoint(layer, prevent_cse=False, policy=REMAT_POLICIES[self.remat_policy])
         stacked = {name.removeprefix("layer_"): w for name, w in self.weights.items() if name.startswith("layer_")}
-        x_BTD = self.weights["embed"][tokens_BT].astype(dtype)
-        x_BTD, kv = jax.lax.scan(
-            jax.checkpoint(layer, prevent_cse=False) if self.remat else layer, x_BTD, (stacked, cache)
-        )
+        x_BTD, kv = jax.lax.scan(layer, self.weights["embed"][tokens_BT].astype(dtype), (stacked, cache))
         return _norm(spec, x_BTD, self.weights["final_norm"].astype(dtype)), kv
 
 
-def _project_qkv(spec: ModelSpec, w: Params, x_BTD: jax.Array, rotation: rope.Rotation) -> tuple[jax.Array, KeysValues]:
-    fused = jnp.einsum("btd,dkqh->btkqh", x_BTD, w["qkv"]) + w.get("qkv_bias", 0)
+def _times(w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:
+    """x times one of a layer's matrices, with its bias and its adapter."""
+    y = jnp.tensordot(x, w[name], INPUT_AXES[name])
+    if lora and f"{name}_lora_a" in w:
+        y += jnp.tensordot(lora.scale * jnp.tensordot(x, w[f"{name}_lora_a"], INPUT_AXES[name]), w[f"{name}_lora_b"], 1)
+    return y + w[f"{name}_bias"] if f"{name}_bias" in w else y
+
+
+def _split_qkv(spec: ModelSpec, w: Params, fused: jax.Array, rotation: rope.Rotation) -> tuple[jax.Array, KeysValues]:
     q, k, v = jnp.split(fused, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=3)
     if spec.qk_norm:
         q, k = _norm(spec, q, w["q_norm"]), _norm(spec, k, w["k_norm"])

@@ -3,45 +3,53 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 
+from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.spec import read_spec
 from hintrl.model.weights import weight_files
+from hintrl.storage import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILES = ["*.json", "model*.safetensors", "*.model", "merges.txt", "vocab.txt", "*.jinja"]
 
 
+def is_hub_id(name: str) -> bool:
+    return bool(_HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def fetch_config(name: str) -> dict[str, Any]:
+    with _asking_hub(name):
+        return read_json(Path(huggingface_hub.hf_hub_download(name, "config.json")))
+
+
 def find_folder(name: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.is_dir():
-        if not (folder / "config.json").is_file():
-            raise HintRLError(f"{folder} is not a model folder: it has no config.json.")
-        return folder
-    if folder.exists() or not _HUB_ID.fullmatch(name):
+    if is_hub_id(name):
+        read_spec(fetch_config(name))  # an unsupported model is refused before its weights are fetched
+        with _asking_hub(name):
+            return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
+    if not (folder := storage.locate(name)).is_dir():
         raise HintRLError(f"There is no model folder {name}.")
+    if not (folder / "config.json").exists():
+        raise HintRLError(f"{folder} is not a model folder: it has no config.json.")
+    return storage.download(folder)
+
+
+@contextmanager
+def _asking_hub(name: str) -> Iterator[None]:
     try:
-        # The config comes first, so that an unsupported model is refused before its weights are fetched.
-        read_spec(read_json(Path(huggingface_hub.hf_hub_download(name, "config.json"))))
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
-    except HintRLError:
-        raise
+        yield
     except Exception as error:
         raise HintRLError(
             f"The model {name} is not a folder here, and the Hugging Face hub did not give it ({first_line(error)}). "
             "Check the name; a gated model needs HF_TOKEN."
         ) from error
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise HintRLError(f"Cannot read {path} ({first_line(error)}).") from error
 
 
 def stop_ids(folder: Path) -> list[int]:

@@ -1,24 +1,32 @@
-"""The copy of the master weights that the sampler decodes with."""
+"""The copy of the weights that the sampler decodes with."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.decoder import Decoder, Params, param_shardings
+from hintrl.model.decoder import Decoder, Params
+from hintrl.parallel.hosts import everywhere
+
+
+def to_move(model: Decoder, params: Params) -> Params:
+    """The params that are not yet in `model`'s dtype and layout. The others need no copy."""
+    shardings = model.shardings(params)
+    return {
+        name: w
+        for name, w in params.items()
+        if w.dtype != model.dtype or not w.sharding.is_equivalent_to(shardings[name], w.ndim)
+    }
 
 
 def place_for(model: Decoder, params: Params) -> Params:
-    """The params in `model`'s dtype and layout. Where they already are, no copy is made."""
-    shardings = param_shardings(model.spec, model.layout)
-    if all(
-        w.dtype == model.dtype and w.sharding.is_equivalent_to(shardings[name], w.ndim) for name, w in params.items()
-    ):
-        return params
-    return _cast(model, params)
+    moving = to_move(model, params)
+    return {**params, **cast(model, moving)} if moving else params
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=0)
-def _cast(model: Decoder, params: Params) -> Params:
-    cast = {name: jnp.asarray(weight, model.dtype) for name, weight in params.items()}
-    return jax.lax.with_sharding_constraint(cast, param_shardings(model.spec, model.layout))
+def cast(model: Decoder, params: Params) -> Params:
+    return jax.lax.with_sharding_constraint(
+        {name: jnp.asarray(weight, model.dtype) for name, weight in params.items()}, model.shardings(params)
+    )

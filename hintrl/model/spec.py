@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from hintrl.errors import HintRLError
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+# A layer's matrices, and how many of their leading axes are inputs.
+INPUT_AXES = {"qkv": 1, "out": 3, "gate_up": 1, "down": 1}
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,11 @@ class ModelSpec:
     @property
     def weight_count(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights().values())
+
+    @property
+    def weights_per_token(self) -> int:
+        """Those that a token is multiplied by. The embedding is only looked up."""
+        return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
 
     def weights(self) -> dict[str, Weight]:
         """Every array of the params. Those named `layer_*` are stacked, for `scan`.

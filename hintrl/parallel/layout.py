@@ -1,7 +1,10 @@
 """One table from logical axes to mesh axes, for training and for decoding."""
 
+import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -20,21 +23,36 @@ class Layout:
     mesh: Mesh
     decoding: bool = False
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another host builds the same mesh from its shape."""
+        return _rebuild, (*self.mesh.shape.values(), self.decoding)
+
     @property
     def batch_shards(self) -> int:
         return self.mesh.shape["fsdp"]
+
+    @property
+    def platform(self) -> str:
+        return self.mesh.devices.flat[0].platform
 
     def for_decoding(self) -> "Layout":
         return replace(self, decoding=True)
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-        """Axes that are not named, or that the mesh does not divide, are replicated."""
+        """Axes that are not named, or that the mesh does not divide, are replicated.
+
+        Where there are too few key/value heads for `tensor`, it splits their batch instead.
+        """
         table = DECODING if self.decoding else TRAINING
-        spec: list[str | None] = []
+        sizes = dict(zip(axes, shape, strict=False))
+        spec: list[Any] = []
         for axis, size in zip(axes, shape, strict=False):
-            mesh_axis = table.get(axis or "")
-            shards = self.mesh.shape[mesh_axis] if mesh_axis else 1
-            spec.append(mesh_axis if shards > 1 and size % shards == 0 else None)
+            wanted = [table[axis]] if axis in table else []
+            if axis == "batch" and sizes.get("kv_heads", 0) % self.mesh.shape["tensor"] and size % self.mesh.size == 0:
+                wanted.append("tensor")
+            used = tuple(name for name in wanted if self.mesh.shape[name] > 1)
+            divides = used and size % math.prod(self.mesh.shape[name] for name in used) == 0
+            spec.append((used if len(used) > 1 else used[0]) if divides else None)
         while spec and spec[-1] is None:  # jit would compile again for another spelling of one sharding
             spec.pop()
         return NamedSharding(self.mesh, PartitionSpec(*spec))
@@ -43,13 +61,18 @@ class Layout:
         return jax.lax.with_sharding_constraint(array, self.sharding(axes, array.shape))
 
 
-def make_layout(fsdp: int = 0, tensor: int = 1) -> Layout:
-    """`fsdp=0` takes every device that `tensor` leaves."""
-    devices = jax.devices()
-    if fsdp * tensor > len(devices) or (not fsdp and len(devices) % tensor):
+def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> Layout:
+    """`fsdp=0` takes every device that `tensor` leaves, and lowers `tensor` to the number of devices."""
+    devices = devices or jax.devices()
+    tensor = tensor if fsdp else min(tensor, len(devices))
+    shape = (fsdp or len(devices) // tensor, tensor)
+    leaves_some = math.prod(shape) < len(devices) and (not fsdp or len({d.process_index for d in devices}) > 1)
+    if math.prod(shape) > len(devices) or leaves_some:
         raise HintRLError(f"mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {len(devices)} device(s) found.")
-    fsdp = fsdp or len(devices) // tensor
-    mesh = jax.make_mesh(
-        (fsdp, tensor), ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2, devices=devices[: fsdp * tensor]
-    )
-    return Layout(mesh)
+    used = devices[: math.prod(shape)]
+    return Layout(jax.make_mesh(shape, ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2, devices=used))
+
+
+@functools.cache
+def _rebuild(fsdp: int, tensor: int, decoding: bool) -> Layout:
+    return replace(make_layout(fsdp, tensor), decoding=decoding)

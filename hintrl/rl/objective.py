@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.decoder import Decoder, Params, param_shardings
+from hintrl.model.decoder import Decoder, Params
+from hintrl.parallel.hosts import everywhere
 from hintrl.rl import losses
 from hintrl.rl.log_probs import chunked_log_probs
 from hintrl.rl.losses import LossSettings
@@ -92,26 +93,26 @@ def _log_probs(policy: Policy, params: Params, tokens: Tokens, with_entropy: boo
     )
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def score(policy: Policy, params: Params, tokens: Tokens) -> jax.Array:
     """Log-probs [P, G, T] of the targets, without gradients."""
     return policy.model.layout.constrain(_log_probs(policy, params, tokens, with_entropy=False)[0])
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
 def accumulate(
     policy: Policy, settings: LossSettings, params: Params, grads: Params, tokens: Tokens, terms: Terms
 ) -> tuple[Params, Measures]:
-    """Adds one micro-batch's gradient to `grads`."""
+    """Adds one micro-batch's gradient to `grads`. The params that `grads` lacks are frozen."""
 
-    def loss(params: Params) -> tuple[jax.Array, Measures]:
-        log_probs_PGT, entropy_PGT = _log_probs(policy, params, tokens, with_entropy=settings.entropy_weight != 0)
+    def loss(trained: Params) -> tuple[jax.Array, Measures]:
+        log_probs_PGT, entropy_PGT = _log_probs(policy, {**params, **trained}, tokens, settings.entropy_weight != 0)
         measures = jax.vmap(functools.partial(group_loss, settings))(log_probs_PGT, entropy_PGT, terms)
         return measures.loss.sum(), measures
 
-    new_grads, measures = jax.grad(loss, has_aux=True)(params)
+    new_grads, measures = jax.grad(loss, has_aux=True)({name: params[name] for name in grads})
     layout = policy.model.layout
-    grads = jax.lax.with_sharding_constraint(
-        jax.tree.map(jnp.add, grads, new_grads), param_shardings(policy.model.spec, layout)
-    )
+    grads = jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, grads, new_grads), policy.model.shardings(grads))
     return grads, jax.tree.map(layout.constrain, measures)

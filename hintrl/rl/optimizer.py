@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from hintrl.model.decoder import Decoder, Params, param_shardings
+from hintrl.model.decoder import Decoder, Params
+from hintrl.parallel.hosts import everywhere
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class AdamSettings:
 
 
 class TrainState(NamedTuple):
-    params: Params
+    params: Params  # those that are trained
     adam: optax.ScaleByAdamState
 
 
@@ -31,29 +33,40 @@ def learning_rate_at(step: int, total_steps: int, peak: float, warmup_fraction: 
 
 
 def state_shardings(model: Decoder) -> TrainState:
-    params = param_shardings(model.spec, model.layout)
+    params = model.shardings(model.trained_weights())
     return TrainState(params, optax.ScaleByAdamState(model.layout.sharding(), params, params))  # type: ignore[arg-type]
 
 
 def abstract_state(model: Decoder) -> TrainState:
     """Shapes and shardings alone, to restore a checkpoint into."""
-    shapes = jax.eval_shape(lambda: TrainState(zero_grads(model), optax.scale_by_adam().init(zero_grads(model))))
+    params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in model.trained_weights().items()}
+    shapes = TrainState(params, jax.eval_shape(optax.scale_by_adam().init, params))  # type: ignore[arg-type]
     return jax.tree.map(
         lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), shapes, state_shardings(model)
     )
 
 
+@everywhere
 def initial_state(model: Decoder, params: Params) -> TrainState:
-    count = jax.device_put(jnp.zeros((), jnp.int32), model.layout.sharding())
+    count = jax.device_put(np.zeros((), np.int32), model.layout.sharding())
     return TrainState(params, optax.ScaleByAdamState(count, zero_grads(model), zero_grads(model)))
 
 
+@everywhere
+@functools.partial(jax.jit, static_argnums=0)
+def initial_adapters(model: Decoder, seed: int) -> Params:
+    assert model.lora
+    return jax.lax.with_sharding_constraint(model.lora.initial(model.spec, seed), model.layout.sharding())
+
+
+@everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def zero_grads(model: Decoder) -> Params:
-    zeros = {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in model.spec.weights().items()}
-    return jax.lax.with_sharding_constraint(zeros, param_shardings(model.spec, model.layout))
+    zeros = {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in model.trained_weights().items()}
+    return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros))
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def apply_grads(
     model: Decoder, settings: AdamSettings, state: TrainState, grads: Params, learning_rate: float
@@ -65,4 +78,8 @@ def apply_grads(
     directions, adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon).update(grads, state.adam)
     params = jax.tree.map(lambda w, d: w - learning_rate * (d + settings.weight_decay * w), state.params, directions)
     state = optax.tree.where(jnp.isfinite(norm), TrainState(params, adam), state)
-    return jax.lax.with_sharding_constraint(state, state_shardings(model)), zero_grads(model), norm
+    return (
+        jax.lax.with_sharding_constraint(state, state_shardings(model)),
+        zero_grads(model),
+        model.layout.constrain(norm),
+    )

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 from hintrl.methods.grpo import grpo
 from hintrl.methods.interface import Context, Method
 from hintrl.model.decoder import Params
-from hintrl.model.placement import place_for
 from hintrl.records import Group, Problem
 from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.scheduler import Scheduler
@@ -25,7 +24,7 @@ class Actor:
         return self.services.sampler
 
     def use(self, params: Params) -> None:
-        self.sampler.params = place_for(self.sampler.model, params)
+        self.sampler.use(params)
 
     def release(self) -> None:
         """Frees the decode copy of the weights, to leave the memory to the update."""

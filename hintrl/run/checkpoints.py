@@ -1,16 +1,21 @@
-"""Orbax checkpoints: the params, Adam's state, and the run's progress. A checkpoint is whole or absent."""
+"""Orbax checkpoints: the trained params, Adam's state, and the run's progress. A checkpoint is whole or absent."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
+import jax
 import orbax.checkpoint as ocp
 
+from hintrl import storage
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.decoder import Params
-from hintrl.rl.optimizer import TrainState
+from hintrl.model.decoder import Decoder, Params
+from hintrl.parallel.hosts import everywhere
+from hintrl.rl.optimizer import TrainState, abstract_state
+
+COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,7 @@ class CheckpointSettings:
     """The config's `checkpoint` section describes each field."""
 
     every_steps: int
+    every_minutes: float
     keep_last: int
     keep_best: bool
     keep_every_steps: int
@@ -36,40 +42,58 @@ class Progress:
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem id
 
 
-def saved_steps(folder: Path) -> list[int]:
-    """Orbax gives a folder its step's name only once it is whole."""
-    return sorted(int(path.name) for path in folder.glob("[0-9]*") if path.name.isdigit())
+def saved_steps(folder: storage.Name) -> list[int]:
+    found = storage.locate(folder).iterdir() if storage.locate(folder).exists() else ()
+    return sorted(int(path.name) for path in found if path.name.isdigit() and (path / COMMIT_FILE).exists())
 
 
-def read_progress(folder: Path, step: int) -> Progress:
-    try:
+def read_progress(folder: storage.Path, step: int) -> Progress:
+    with _reading(folder / str(step)):
         return Progress(**json.loads((folder / str(step) / "progress" / "metadata").read_bytes()))
-    except (OSError, ValueError) as error:
-        raise _unreadable(folder, step, error) from error
 
 
-def read_params(folder: Path, step: int, like: Any) -> Params:
-    """`like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder."""
-    return _read(folder, step, "params", like)
+@everywhere
+def read_state(folder: storage.Path, step: int, model: Decoder) -> TrainState:
+    """Onto `model`'s mesh, whatever mesh saved it."""
+    like, saved = abstract_state(model), folder / str(step)
+    adam = read_arrays(saved / "adam", like.adam._asdict())
+    return TrainState(read_arrays(saved / "params", like.params), like.adam._replace(**adam))
 
 
-def read_state(folder: Path, step: int, like: TrainState) -> TrainState:
-    adam = _read(folder, step, "adam", like.adam._asdict())
-    return TrainState(read_params(folder, step, like.params), like.adam._replace(**adam))
+def read_arrays(path: storage.Path, like: Any) -> Any:
+    """`like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder.
 
-
-def _read(folder: Path, step: int, item: str, like: Any) -> Any:
-    try:
-        with ocp.StandardCheckpointer() as reader:
-            return reader.restore(folder.resolve() / str(step) / item, like)
-    except Exception as error:
-        raise _unreadable(folder, step, error) from error
-
-
-def _unreadable(folder: Path, step: int, error: Exception) -> HintRLError:
-    return HintRLError(
-        f"Cannot read the checkpoint {folder / str(step)} ({first_line(error)}). Move it away to use an earlier one."
+    Arrays that this process holds whole are read without the other hosts.
+    """
+    alone = all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(like))
+    me = jax.process_index()
+    options = (
+        ocp.options.MultiprocessingOptions(me, {me}, f"read{me}") if alone else ocp.options.MultiprocessingOptions()
     )
+    with _reading(path), ocp.StandardCheckpointer(multiprocessing_options=options) as reader:
+        return reader.restore(storage.absolute(path), like)
+
+
+@everywhere
+def write_frozen(path: storage.Path, params: Params) -> None:
+    """The weights that LoRA leaves alone are stored once."""
+    with ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), temporary_path_class=_commit_style(path)) as writer:
+        writer.save(storage.absolute(path), params, force=True)
+
+
+@contextmanager
+def _reading(path: storage.Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise HintRLError(
+            f"Cannot read the checkpoint {path} ({first_line(error)}). Move its step away to use an earlier one."
+        ) from error
+
+
+def _commit_style(path: storage.Path) -> Any:
+    """Where nothing can be renamed, a checkpoint is written in place and is whole once its commit file is there."""
+    return ocp.path.atomicity.CommitFileTemporaryPath if storage.is_object_store(path) else None
 
 
 class _Retention(ocp.checkpoint_managers.PreservationPolicy):
@@ -83,44 +107,64 @@ class _Retention(ocp.checkpoint_managers.PreservationPolicy):
         return [step in kept or bool(period and step % period == 0) for step in steps]
 
 
+_open: dict[storage.Path, tuple[Any, _Retention]] = {}  # each host's manager
+
+
+@everywhere
+def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: TrainState, progress: Progress) -> None:
+    if folder not in _open:
+        retention = _Retention(settings)
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=retention, temporary_path_class=_commit_style(folder)
+        )
+        _open[folder] = ocp.CheckpointManager(storage.absolute(folder), options=options), retention
+    manager, retention = _open[folder]
+    retention.best_step = progress.best_step
+    items = ocp.args.Composite(
+        params=ocp.args.StandardSave(state.params),
+        adam=ocp.args.StandardSave(state.adam._asdict()),
+        progress=ocp.args.JsonSave(asdict(progress)),
+    )
+    manager.save(progress.step, args=items, force=True)
+
+
+@everywhere
+def _finish_saving(folder: storage.Path, close: bool) -> None:
+    if folder in _open:
+        manager, _ = _open.pop(folder) if close else _open[folder]
+        manager.wait_until_finished()
+        if close:
+            manager.close()
+
+
 class CheckpointWriter:
     """Saves in the background. Old checkpoints go only once the new one is whole."""
 
-    def __init__(self, folder: Path, settings: CheckpointSettings) -> None:
-        self._folder = folder
-        self._retention = _Retention(settings)
-        options = ocp.CheckpointManagerOptions(preservation_policy=self._retention, cleanup_tmp_directories=True)
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
-        self.last_step: int = self._manager.latest_step() or 0
+    def __init__(self, folder: storage.Path, settings: CheckpointSettings) -> None:
+        self._folder, self._settings = folder, settings
+        whole = saved_steps(folder)
+        self.last_step = max(whole, default=0)
+        for path in folder.iterdir() if folder.exists() else ():  # what a killed save left
+            unfinished = "orbax-checkpoint-tmp" in path.name or (path.name.isdigit() and int(path.name) not in whole)
+            if unfinished and path.is_dir():
+                path.rmtree()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait()
-        self._manager.close()
+        self.wait(close=True)
 
     def save(self, state: TrainState, progress: Progress) -> None:
-        if progress.step == self.last_step:
-            return
-        self.wait()
-        self._retention.best_step = progress.best_step
-        items = ocp.args.Composite(
-            params=ocp.args.StandardSave(state.params),
-            adam=ocp.args.StandardSave(state.adam._asdict()),
-            progress=ocp.args.JsonSave(asdict(progress)),
-        )
-        try:
-            self._manager.save(progress.step, args=items, force=True)
-        except Exception as error:
-            raise self._failure(error) from error
-        self.last_step = progress.step
+        if progress.step != self.last_step:
+            self.wait()
+            with self._saving():
+                _start_saving(self._folder, self._settings, state, progress)
+            self.last_step = progress.step
 
-    def wait(self) -> None:
-        try:
-            self._manager.wait_until_finished()
-        except Exception as error:
-            raise self._failure(error) from error
+    def wait(self, close: bool = False) -> None:
+        with self._saving():
+            _finish_saving(self._folder, close)
 
     def describe_last(self) -> str:
         steps = saved_steps(self._folder)
@@ -130,5 +174,11 @@ class CheckpointWriter:
             else "No checkpoint was saved yet."
         )
 
-    def _failure(self, error: Exception) -> HintRLError:
-        return HintRLError(f"Saving a checkpoint failed ({first_line(error)[:300]}). {self.describe_last()}")
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise HintRLError(
+                f"Saving a checkpoint failed ({first_line(error)[:300]}). {self.describe_last()}"
+            ) from error

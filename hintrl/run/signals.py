@@ -5,6 +5,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from hintrl.parallel.hosts import signal_elsewhere
+
 
 class Stopped(Exception):
     """Abandons the sampling of a step, which has changed nothing yet."""
@@ -14,6 +16,7 @@ class StopRequest:
     signal_number: int | None = None
 
     def check(self) -> None:
+        self.signal_number = self.signal_number or signal_elsewhere()
         if self.signal_number:
             raise Stopped
 

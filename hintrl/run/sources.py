@@ -1,17 +1,22 @@
 """Whatever stands for a model: a hub id, a folder, a workdir's checkpoint, or a function that makes a folder."""
 
 import json
+import pathlib
+import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import jax
 
+from hintrl import storage
 from hintrl.errors import HintRLError
 from hintrl.model import hub
-from hintrl.model.decoder import Params, param_shardings
-from hintrl.model.spec import ModelSpec, read_spec, with_overrides
+from hintrl.model.decoder import Params
+from hintrl.model.lora import Lora, merged
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight, read_spec, with_overrides
 from hintrl.model.weights import load_params
+from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.plugins import is_reference, load_function
 from hintrl.run import checkpoints
@@ -27,10 +32,12 @@ INHERITED_FROM_WORKDIR = ("reward.function", "reward.correct_at")
 
 @dataclass(frozen=True)
 class ModelSource:
-    folder: Path  # the config and the tokenizer, and the weights unless they are in a checkpoint
+    name: str  # by which another host finds the same model
+    folder: pathlib.Path  # on this host: the config and the tokenizer, and the weights unless they are in a checkpoint
     config: dict[str, Any]
     fingerprint: str
-    checkpoint: tuple[Path, int] | None = None
+    step: int | None = None  # of the checkpoint
+    lora: Lora | None = None  # the checkpoint holds adapters, which are merged as it loads
     settings: dict[str, Any] = field(default_factory=dict)  # the INHERITED config keys that it was trained with
 
     @property
@@ -38,23 +45,43 @@ class ModelSource:
         return read_spec(self.config)
 
     def load_params(self, layout: Layout, dtype: str = "float32") -> Params:
-        spec = self.spec
-        if self.checkpoint is None:
-            return load_params(self.folder, spec, layout, dtype)
-        shardings = param_shardings(spec, layout)
-        like = {
-            name: jax.ShapeDtypeStruct(w.shape, dtype, sharding=shardings[name]) for name, w in spec.weights().items()
-        }
-        return checkpoints.read_params(*self.checkpoint, like)
+        return _load_everywhere(self.name, layout, dtype) if layout.mesh.is_multi_process else self._load(layout, dtype)
 
-    def write_description(self, folder: Path, tokenizer: Tokenizer, dtype: str = "float32") -> None:
+    def write_description(self, folder: storage.Name, tokenizer: Tokenizer, dtype: str = "float32") -> None:
         """Everything but the weights."""
-        folder.mkdir(parents=True, exist_ok=True)
         config = {key: value for key, value in self.config.items() if key not in ("torch_dtype", "_name_or_path")}
-        (folder / "config.json").write_text(json.dumps({**config, "dtype": dtype}, indent=2))
-        if (self.folder / "generation_config.json").exists():
-            (folder / "generation_config.json").write_bytes((self.folder / "generation_config.json").read_bytes())
-        tokenizer.save(folder)
+        with tempfile.TemporaryDirectory() as scratch:
+            draft = pathlib.Path(scratch)
+            (draft / "config.json").write_text(json.dumps({**config, "dtype": dtype}, indent=2))
+            if (self.folder / "generation_config.json").exists():
+                (draft / "generation_config.json").write_bytes((self.folder / "generation_config.json").read_bytes())
+            tokenizer.save(draft)
+            storage.upload(draft, storage.locate(folder))
+
+    def _load(self, layout: Layout, dtype: str) -> Params:
+        def like(weights: Mapping[str, Weight], dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+            return {
+                n: jax.ShapeDtypeStruct(w.shape, dtype, sharding=layout.sharding(w.axes, w.shape))
+                for n, w in weights.items()
+            }
+
+        if self.step is None:
+            return load_params(self.folder, self.spec, layout, dtype)
+        workdir, base = _split(self.name)[0], like(self.spec.weights(), dtype)
+        trained = workdir.checkpoints / str(self.step) / "params"
+        if not self.lora:
+            return checkpoints.read_arrays(trained, base)
+        params = checkpoints.read_arrays(workdir.frozen, base)
+        adapters = checkpoints.read_arrays(trained, like(self.lora.weights(self.spec), "float32"))
+        for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
+            weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
+            params[name] = jax.device_put(weight, base[name].sharding)
+        return params
+
+
+@everywhere
+def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
+    return open_model(name)._load(layout, dtype)
 
 
 def open_model(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSource:
@@ -67,29 +94,30 @@ def open_checkpoint(name: str) -> ModelSource:
     """`name` is DIR (the last checkpoint), DIR@STEP or DIR@best."""
     workdir, which = _split(name)
     record, step = workdir.read_record(), _pick_step(workdir, which)
+    config, folder = record["config"], storage.download(workdir.model)
     return ModelSource(
-        folder=workdir.model,
-        config=hub.read_json(workdir.model / "config.json"),
+        name=f"{workdir.path}@{step}",
+        folder=folder,
+        config=storage.read_json(folder / "config.json"),
         fingerprint=f"step {step} of run {record['run_id']}",
-        checkpoint=(workdir.checkpoints, step),
-        settings={
-            key: value for key, value in record["config"].items() if key.startswith(INHERITED + INHERITED_FROM_WORKDIR)
-        },
+        step=step,
+        lora=Lora(config["lora.rank"], config["lora.alpha"]) if config["lora.rank"] else None,
+        settings={key: value for key, value in config.items() if key.startswith(INHERITED + INHERITED_FROM_WORKDIR)},
     )
 
 
 def _open_folder(name: str) -> ModelSource:
     generated = is_reference(name)
     folder = hub.find_folder(str(load_function(name, "model.path")()) if generated else name)
-    config = hub.read_json(folder / "config.json")
+    config = storage.read_json(folder / "config.json")
     read_spec(config)  # an unsupported model is refused for that, before anything is said of its weights
     # A generated model is known by its folder's name: made on another machine, its last bits may differ.
     fingerprint = folder.name if generated else hub.fingerprint(folder)
-    return ModelSource(folder, config, fingerprint, settings=_exported_settings(folder))
+    return ModelSource(name, folder, config, fingerprint, settings=_exported_settings(folder))
 
 
 def _split(name: str) -> tuple[Workdir, str]:
-    if "@" not in name or Path(name).expanduser().exists():
+    if "@" not in name or storage.locate(name).exists():
         return Workdir(name), ""
     path, _, which = name.rpartition("@")
     return Workdir(path), which
@@ -112,10 +140,8 @@ def _pick_step(workdir: Workdir, which: str) -> int:
     return step
 
 
-def _exported_settings(folder: Path) -> dict[str, Any]:
+def _exported_settings(folder: pathlib.Path) -> dict[str, Any]:
     if not (folder / SETTINGS_FILE).exists():
         return {}
-    stored = hub.read_json(folder / SETTINGS_FILE)
-    if stored["format"] > SETTINGS_FORMAT:
-        raise HintRLError(f"{folder / SETTINGS_FILE} was written by a newer hintrl. Upgrade to read it.")
+    stored = storage.read_versioned(folder / SETTINGS_FILE, SETTINGS_FORMAT)
     return {key: value for key, value in stored["settings"].items() if key.startswith(INHERITED)}

@@ -1,8 +1,9 @@
 """What a run learnt, and where it is saved."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
+
+from hintrl.storage import Path
 
 
 @dataclass(frozen=True)

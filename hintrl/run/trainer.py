@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
-from hintrl import storage
+import jax
+
 from hintrl.errors import HintRLError
 from hintrl.learning.learner import Learner
 from hintrl.logs import log, progress_bar
@@ -15,24 +17,12 @@ from hintrl.rollouts.statistics import record_episodes, record_evaluation
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
 from hintrl.run.collector import Collector, record_step
+from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
 from hintrl.run.transcripts import TranscriptSettings, write_transcripts
 from hintrl.run.workdir import Workdir
 from hintrl.tally import Tally
-
-ALWAYS_LOGGED = (
-    "loss",
-    "reward/unhinted",
-    "reward/trained",
-    "groups/collapsed",
-    "groups/rescued",
-    "aapo/affinity",
-    "tokens/sampled",
-    "tokens/trained",
-    "teacher/tokens",
-    "time/step",
-)
 
 
 @dataclass(frozen=True)
@@ -40,6 +30,7 @@ class Schedule:
     seed: int
     steps: int
     max_sampled_tokens: int
+    profile_step: int
     updates_per_batch: int
     learning_rate: float
     warmup_fraction: float
@@ -58,8 +49,9 @@ class Trainer:
     examiner: Actor  # the collector's sampler, with evaluation's settings
     learner: Learner
     workdir: Workdir
+    recorder: Recorder
     progress: Progress
-    history: list[dict[str, float]] = field(default_factory=list)  # the rows of metrics.jsonl
+    saved_at: float = field(default_factory=time.monotonic)
     last_failure: str = ""  # of a call to the teacher or the policy
     failed_teacher_steps: int = 0
 
@@ -70,17 +62,17 @@ class Trainer:
 
     def run(self) -> Summary:
         schedule, progress = self.schedule, self.progress
-        self.history = self.workdir.read_metrics()
+        history = self.recorder.history
         with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, schedule.checkpoint) as writer:
             if progress.step == 0:
-                self._log_step(self.evaluate())
+                self.recorder.add(progress.step, self.evaluate())
             try:
                 self._take_steps(stop, writer)
             except Stopped:
                 log.info("Asked to stop: saving step %d.", progress.step)
-            writer.save(self.learner.state, progress)
+            self._save(writer)
         stopped_by = None if self.finished else stop.signal_number
-        return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, self.history, stopped_by)
+        return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, history, stopped_by)
 
     def step(self, stop: StopRequest) -> dict[str, float]:
         """Sample, learn, and only then record progress: a step abandoned while sampling has changed nothing."""
@@ -88,8 +80,8 @@ class Trainer:
         step, started = progress.step + 1, time.perf_counter()
 
         if teacher := actor.services.tutoring.called:
-            teacher.keep_in(storage.locate(self.workdir.replies / f"{step:06}.jsonl"))
-        actor.use(self.learner.state.params)
+            teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
+        actor.use(self.learner.weights)
         episodes = self.collector.collect(progress, on_chunk=stop.check)
         actor.release()
         record_episodes(episodes, tally)
@@ -112,11 +104,12 @@ class Trainer:
             "time/update": learnt - sampled,
             "time/step": time.perf_counter() - started,
         }
-        return {**tally.values(), "optim/learning_rate": learning_rate, **times}
+        metrics = {**tally.values(), "optim/learning_rate": learning_rate, **times}
+        return {**metrics, **throughput(self.learner.policy.model, metrics)}
 
     def evaluate(self) -> dict[str, float]:
         started, tally = time.perf_counter(), Tally()
-        self.examiner.use(self.learner.state.params)
+        self.examiner.use(self.learner.weights)
         for name, problems in self.held_out.items():
             groups = self.examiner.attempt(problems, self.schedule.seed)
             record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")
@@ -128,14 +121,17 @@ class Trainer:
         with progress_bar("train", schedule.steps, "step", progress.step) as bar:
             while not self.finished:
                 stop.check()
-                metrics = self.step(stop)
+                self.workdir.check_lock()
+                profiled = progress.step + 1 == schedule.profile_step
+                with jax.profiler.trace(str(self.workdir.path / "profile")) if profiled else nullcontext():
+                    metrics = self.step(stop)
                 if _due(progress.step, schedule.eval_every_steps) or self.finished:
                     metrics.update(self.evaluate())
-                row = self._log_step(metrics)
-                alerts.review(self.history, schedule.steps, self.last_failure)
+                row = self.recorder.add(progress.step, metrics)
+                alerts.review(self.recorder.history, schedule.steps, self.last_failure)
                 self._stop_if_gradients_fail(writer)
                 if self._wants_checkpoint(row):
-                    writer.save(self.learner.state, progress)
+                    self._save(writer)
                 self._stop_if_teacher_fails(row, writer)
                 shown = {"reward": f"{row['reward/unhinted']:.2f}", "collapsed": row["groups/collapsed"]}
                 bar.set_postfix({**shown, "rescued": row["groups/rescued"]}, refresh=False)
@@ -153,29 +149,24 @@ class Trainer:
         if calls := row.get("teacher/calls"):
             self.failed_teacher_steps = self.failed_teacher_steps + 1 if row["teacher/failures"] == calls else 0
         if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished:
-            writer.save(self.learner.state, self.progress)
+            self._save(writer)
             raise HintRLError(
                 f"Every call to the teacher failed for {self.failed_teacher_steps} steps ({self.last_failure}). "
                 f"Step {self.progress.step} is saved, and the same command resumes."
             )
 
-    def _log_step(self, metrics: Mapping[str, float]) -> dict[str, float]:
-        row = {"step": self.progress.step, **dict(sorted({**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics}.items()))}
-        self.workdir.add_metrics(row)
-        self.history.append(row)
-        if "eval/accuracy" in row:
-            log.info(
-                "step %d: hint-free accuracy %.3f on %d problems",
-                row["step"],
-                row["eval/accuracy"],
-                row["eval/problems"],
-            )
-        return row
+    def _save(self, writer: CheckpointWriter) -> None:
+        self.workdir.check_lock()
+        self.recorder.journal.flush()  # a checkpoint must never be ahead of its metrics
+        writer.save(self.learner.state, self.progress)
+        self.saved_at = time.monotonic()
 
     def _wants_checkpoint(self, row: Mapping[str, float]) -> bool:
         settings, progress = self.schedule.checkpoint, self.progress
         if settings.keep_best and row.get("eval/accuracy", -1) > progress.best_accuracy:
             progress.best_step, progress.best_accuracy = progress.step, row["eval/accuracy"]
+            return True
+        if 0 < settings.every_minutes <= (time.monotonic() - self.saved_at) / 60:
             return True
         return _due(progress.step, settings.every_steps) or _due(progress.step, settings.keep_every_steps)
 

@@ -4,9 +4,9 @@ import json
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from hintrl import storage
 from hintrl.methods.interface import Ask, FindLeak, Grade, Request
 from hintrl.records import Rollout
 from hintrl.rollouts.episode import Episode
@@ -19,12 +19,14 @@ class TranscriptSettings:
     problems: int
 
 
-def write_transcripts(folder: Path, step: int, episodes: Sequence[Episode], prompter: Prompter, limit: int) -> None:
+def write_transcripts(
+    folder: storage.Path, step: int, episodes: Sequence[Episode], prompter: Prompter, limit: int
+) -> None:
     chosen = sorted(episodes, key=lambda episode: (not episode.rescued, not episode.collapsed))[:limit]
     records = [_record(step, episode, prompter) for episode in chosen]
     folder.mkdir(exist_ok=True)
-    (folder / f"{step:06}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    (folder / f"{step:06}.txt").write_text("\n".join(map(_as_text, records)), encoding="utf-8", errors="replace")
+    (folder / f"{step:06}.jsonl").write_bytes("".join(json.dumps(record) + "\n" for record in records).encode())
+    (folder / f"{step:06}.txt").write_bytes("\n".join(map(_as_text, records)).encode(errors="replace"))
 
 
 def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:

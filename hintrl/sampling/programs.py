@@ -13,6 +13,7 @@ import jax.numpy as jnp
 
 from hintrl.model.attention import KeysValues, Seating
 from hintrl.model.decoder import Decoder, Params
+from hintrl.parallel.hosts import everywhere
 from hintrl.sampling.choice import Choice, choose
 from hintrl.sampling.splice import Pieces, splice
 
@@ -57,6 +58,7 @@ class Rows(NamedTuple):
     key_S2: Any
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def empty_cache(model: Decoder, shape: Shape) -> Cache:
     def zeros(count: int, length: int) -> KeysValues:
@@ -68,6 +70,7 @@ def empty_cache(model: Decoder, shape: Shape) -> Cache:
     return _shard(model, Cache(prompts, zeros(shape.slots, shape.new_length)))
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def prefill(model: Decoder, params: Params, pieces: Pieces) -> Prompts:
     tokens_PU = splice(pieces)
@@ -77,6 +80,7 @@ def prefill(model: Decoder, params: Params, pieces: Pieces) -> Prompts:
     return _shard(model, Prompts(kv, length_P, tokens_PU[jnp.arange(len(length_P)), length_P]))
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def insert(model: Decoder, pool: Prompts, new: Prompts, place_P: Any) -> Prompts:
     """A place beyond the pool drops its prompt: that is how padding is discarded."""
@@ -85,14 +89,20 @@ def insert(model: Decoder, pool: Prompts, new: Prompts, place_P: Any) -> Prompts
     return _shard(model, Prompts(kv, *rest))
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def resize(model: Decoder, cache: Cache, slot_order: Any, prompt_order: Any) -> Cache:
+    """A layer at a time: rows move between shards, and gathering all layers at once would not fit."""
+
+    def take(kv: KeysValues, order: Any) -> KeysValues:
+        return KeysValues(*(jax.lax.map(lambda x: model.layout.constrain(x[order], "batch", "kv_heads"), x) for x in kv))
+
     pool = cache.prompts
-    kv = KeysValues(*(x[:, prompt_order] for x in pool.kv))
-    prompts = Prompts(kv, pool.length_P[prompt_order], pool.last_token_P[prompt_order])
-    return _shard(model, Cache(prompts, KeysValues(*(x[:, slot_order] for x in cache.own))))
+    prompts = Prompts(take(pool.kv, prompt_order), pool.length_P[prompt_order], pool.last_token_P[prompt_order])
+    return _shard(model, Cache(prompts, take(cache.own, slot_order)))
 
 
+@everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=5)
 def decode_chunk(
     model: Decoder, rule: DecodeRule, seats: int, params: Params, prompts: Prompts, own: KeysValues, rows: Rows
@@ -141,8 +151,10 @@ def _uniform_pair(key: jax.Array, position: jax.Array) -> jax.Array:
     return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position), (2,))
 
 
-def _shard(model: Decoder, tree: Any) -> Any:
+def cache_sharding(model: Decoder, array: Any) -> jax.sharding.NamedSharding:
     """Keys and values are split over the mesh; the small arrays are replicated, for the host to read."""
-    return jax.tree.map(
-        lambda x: model.layout.constrain(x, *((None, "batch", "kv_heads") if x.ndim == 5 else ())), tree
-    )
+    return model.layout.sharding((None, "batch", "kv_heads") if array.ndim == 5 else (), array.shape)
+
+
+def _shard(model: Decoder, tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.lax.with_sharding_constraint(x, cache_sharding(model, x)), tree)

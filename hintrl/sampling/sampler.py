@@ -9,6 +9,7 @@ import numpy as np
 
 from hintrl import ladder
 from hintrl.model.decoder import Decoder, Params
+from hintrl.model.placement import place_for
 from hintrl.sampling import programs, splice
 from hintrl.sampling.programs import Cache, DecodeRule, Rows, Shape
 from hintrl.sampling.stops import StopStrings
@@ -72,25 +73,34 @@ class _Running:
 
 
 class Sampler:
-    """`submit` jobs at any time, and call `advance` while it is `busy`. Set `params` first."""
+    """`submit` jobs at any time, and call `advance` while it is `busy`. Give it params to `use` first."""
 
     def __init__(self, model: Decoder, settings: SamplerSettings, stop_strings: StopStrings | None = None) -> None:
         self.model = model
         self.settings = settings
         self.params: Params = {}
         self.stop_strings = stop_strings
-        self._rule = DecodeRule(settings.chunk_tokens, settings.top_k, settings.top_p, settings.stop_ids)
+        self.rule = DecodeRule(settings.chunk_tokens, settings.top_k, settings.top_p, settings.stop_ids)
         self._shards = model.layout.batch_shards
         self._widths = ladder.rungs(settings.slots * self._shards, FEWEST_SLOTS * self._shards, self._shards)
         self._queue: deque[Job] = deque()
         self._running: list[_Running] = []
         self._shape = Shape(0, 0, 0, 0, 0)
-        self._rows = _empty_rows(0)
+        self._rows = empty_rows(0)
         self._cache: Cache | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self._queue or self._running)
+
+    def use(self, params: Params) -> None:
+        self.params = place_for(self.model, params)
+
+    def shapes(self, count: int) -> list[Shape]:
+        """The cache's shapes, narrowest first, for jobs of `count` rows at the longest lengths."""
+        seats = min(ladder.next_power_of_two(count), self._widths[-1])
+        longest = Shape(0, 0, seats, self.settings.max_prompt_tokens, self.settings.max_new_tokens)
+        return [self._with_width(longest, slots) for slots in self._widths]
 
     def submit(self, job: Job) -> None:
         self._queue.append(job)
@@ -134,7 +144,7 @@ class Sampler:
             new_length=ladder.length_rung(max(job.max_new_tokens for job in jobs), settings.max_new_tokens),
         )
         self._shape = self._shape_for_demand()
-        self._rows = _empty_rows(self._shape.slots)
+        self._rows = empty_rows(self._shape.slots)
         return programs.empty_cache(self.model, self._shape)
 
     def _shape_for_demand(self) -> Shape:
@@ -144,12 +154,13 @@ class Sampler:
             if rows >= self._widths[-1] or not self._fits(job):
                 break
             rows, prompts = rows + job.count, prompts + 1
-        for slots in self._widths:
-            # Twice the prompts that would fill the slots, since a group's last row holds its prompt's place.
-            places = min(slots, ladder.round_up(2 * -(-slots // self._shape.seats), self._shards))
-            if slots >= rows and places >= prompts:
-                break
-        return replace(self._shape, slots=slots, prompts=places)
+        shapes = [self._with_width(self._shape, slots) for slots in self._widths]
+        return next((shape for shape in shapes if shape.slots >= rows and shape.prompts >= prompts), shapes[-1])
+
+    def _with_width(self, shape: Shape, slots: int) -> Shape:
+        # Twice the prompts that would fill the slots, since a group's last row holds its prompt's place.
+        places = min(slots, ladder.round_up(2 * -(-slots // shape.seats), self._shards))
+        return replace(shape, slots=slots, prompts=places)
 
     def _fits(self, job: Job) -> bool:
         return _prompt_length(job) <= self._shape.prompt_length and job.max_new_tokens <= self._shape.new_length
@@ -160,7 +171,7 @@ class Sampler:
         if shape == self._shape:
             return cache
         slot_order, prompt_order = np.zeros(shape.slots, np.int32), np.zeros(shape.prompts, np.int32)
-        rows, filled = _empty_rows(shape.slots), 0
+        rows, filled = empty_rows(shape.slots), 0
         for place, run in enumerate(self._running):
             old, new = list(run.slots), range(filled, filled + len(run.slots))
             slot_order[new], prompt_order[place] = old, run.place
@@ -205,7 +216,7 @@ class Sampler:
 
     def _decode(self, cache: Cache) -> Cache:
         own, rows, chosen = programs.decode_chunk(
-            self.model, self._rule, self._shape.seats, self.params, cache.prompts, cache.own, self._rows
+            self.model, self.rule, self._shape.seats, self.params, cache.prompts, cache.own, self._rows
         )
         rows, chosen = jax.device_get((rows, chosen))
         self._rows = Rows(*(np.array(column) for column in rows))
@@ -220,7 +231,7 @@ class Sampler:
                 if self.stop_strings and (end := self.stop_strings.find_end(completion.tokens, before)):
                     del completion.tokens[end:], completion.log_probs[end:], completion.entropies[end:]
                     completion.ends_in_stop_string, self._rows.live_S[slot] = True, False
-                completion.ends_in_stop_id = completion.tokens[-1] in self._rule.stop_ids
+                completion.ends_in_stop_id = completion.tokens[-1] in self.rule.stop_ids
                 if not self._rows.live_S[slot]:
                     del run.slots[slot]
         return cache._replace(own=own)
@@ -230,7 +241,7 @@ def _prompt_length(job: Job) -> int:
     return max(len(job.prompt), len(job.bare_prompt))
 
 
-def _empty_rows(slots: int) -> Rows:
+def empty_rows(slots: int) -> Rows:
     seat, length, limit, token = np.zeros((4, slots), np.int32)
     return Rows(
         np.zeros(slots, bool), seat, length, limit, token, np.ones(slots, np.float32), np.zeros((slots, 2), np.uint32)

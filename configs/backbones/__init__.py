@@ -1,0 +1,28 @@
+"""What the recipes of the papers' backbones share."""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import base
+
+DAPO_MATH = "hf:open-r1/DAPO-Math-17k-Processed:en@train"
+OPEN_R1_MATH = "hf:open-r1/OpenR1-Math-220k:default@train"  # it has reference solutions
+
+
+def as_in_hint(method: str) -> ConfigDict:
+    """G 8, 64 groups an update, 3,000 new tokens at temperature 0.9, and 10 epochs of 10,000 problems."""
+    config = base.get_config(method)
+    config.steps = 782
+    config.data.train = DAPO_MATH
+    config.rollout.temperature = 0.9
+    config.eval.temperature = 0.6
+    return config
+
+
+def as_in_sage(method: str) -> ConfigDict:
+    """G 8, 128 problems in 2 updates, 2,048 + 8,192 tokens at temperature 1, and 500 steps. The data is our choice."""
+    config = base.get_config(method)
+    config.steps = 500
+    config.data.train = OPEN_R1_MATH
+    config.prompt.max_tokens = 2048
+    config.rollout.max_new_tokens = 8192
+    return config

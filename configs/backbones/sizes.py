@@ -1,0 +1,27 @@
+"""The sizes in each backbone's own `config.json`, so that `hintrl plan` needs no download. Only it reads them."""
+
+from typing import Any
+
+
+def _sizes(family: str, *numbers: int, tied: bool) -> dict[str, Any]:
+    names = (
+        "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+    )
+    keys = [*names.split(), "max_position_embeddings"]
+    return {"model_type": family, "tie_word_embeddings": tied, **dict(zip(keys, numbers, strict=True))}
+
+
+SIZES = {
+    "Qwen/Qwen2.5-0.5B": _sizes("qwen2", 896, 4864, 24, 14, 2, 64, 151936, 32768, tied=True),
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": _sizes(
+        "qwen2", 1536, 8960, 28, 12, 2, 128, 151936, 131072, tied=False
+    ),
+    "Qwen/Qwen2.5-3B": _sizes("qwen2", 2048, 11008, 36, 16, 2, 128, 151936, 32768, tied=True),
+    "Qwen/Qwen2.5-7B": _sizes("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, 131072, tied=False),
+    "Qwen/Qwen2.5-7B-Instruct": _sizes("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, 32768, tied=False),
+    "Qwen/Qwen2.5-Math-7B": _sizes("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, 4096, tied=False),
+    "Qwen/Qwen3-4B": _sizes("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, 40960, tied=True),
+    "Qwen/Qwen3-32B": _sizes("qwen3", 5120, 25600, 64, 64, 8, 128, 151936, 40960, tied=False),
+    "meta-llama/Llama-3.2-3B-Instruct": _sizes("llama", 3072, 8192, 28, 24, 8, 128, 128256, 131072, tied=True),
+    "meta-llama/Llama-3.1-8B": _sizes("llama", 4096, 14336, 32, 32, 8, 128, 128256, 131072, tied=False),
+}

@@ -1,0 +1,29 @@
+"""Qwen2.5-0.5B, trained in full on one v5e chip, on GSM8K at 1,024 tokens.
+
+    hintrl train --config=colab:sage --workdir=runs/colab
+
+A 1.5B model fits with --config.lora.rank=16; raise the learning rate to about 2e-5 with it.
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import base
+
+
+def get_config(method: str = "grpo") -> ConfigDict:
+    config = base.get_config(method)
+    config.tpu = "v5e-1"
+    config.model.path = "Qwen/Qwen2.5-0.5B"
+    config.data.train = "hf:openai/gsm8k:main@train"
+    config.data.hold_out_cap = 128
+    config.prompt.max_tokens = 384
+    config.rollout.max_new_tokens = 640
+    config.rollout.problems_per_step = 16
+    config.rollout.slots = 128
+    config.rollout.prefill_batch = 4
+    config.teacher.max_tokens = 512
+    config.teacher.max_prompt_tokens = 1536
+    if "max_hint_tokens" in config.method:
+        config.method.max_hint_tokens = 512
+    config.checkpoint.keep_last = 1
+    return config

@@ -1,0 +1,138 @@
+"""Process 0 decides, and every process executes.
+
+A command runs on process 0 alone, with the data, the method, the graders and the teacher. Each function that
+touches the mesh is marked `@everywhere`: a call is broadcast, and the other hosts do nothing but repeat those calls.
+"""
+
+import functools
+import importlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar, cast
+
+import jax
+
+from hintrl import storage
+from hintrl.errors import HintRLError, first_line
+from hintrl.parallel.channel import Channel
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+HEARTBEAT_SECONDS = 30
+_channel: Channel | None = None  # set while process 0 is deciding, outside any broadcast call
+
+
+def everywhere(function: F) -> F:
+    """For a module-level function. Its arguments are pickled, and its device arrays come from such functions."""
+
+    @functools.wraps(function, updated=())
+    def call(*arguments: Any) -> Any:
+        global _channel
+        if not (channel := _channel):
+            return function(*arguments)
+        _channel = None
+        try:
+            channel.send(("call", function.__module__, function.__name__, arguments))
+            result = function(*arguments)
+            channel.register(result)
+        except BaseException as error:
+            _abort(error)
+        _channel = channel
+        return result
+
+    return cast(F, call)
+
+
+def command(function: F) -> F:
+    """Every host calls it, process 0 runs it, and all get its result or its error."""
+
+    @functools.wraps(function)
+    def run(*arguments: Any, **keywords: Any) -> Any:
+        global _channel
+        start()
+        if jax.process_count() == 1 or _channel:
+            return function(*arguments, **keywords)
+        if jax.process_index():
+            return _follow(Channel())
+        channel = _channel = Channel()
+        try:
+            result = function(*arguments, **keywords)
+        except BaseException as error:
+            if isinstance(error, jax.errors.JaxRuntimeError):
+                _abort(error)
+            _end(channel, ("raise", str(error) if isinstance(error, HintRLError) else first_line(error)))
+            raise
+        _end(channel, ("return", result))
+        return result
+
+    return cast(F, run)
+
+
+def signal_elsewhere() -> int:
+    """A signal that another host has had, as of the last broadcast."""
+    return _channel.signal_number if _channel else 0
+
+
+def start() -> None:
+    """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder() / "xla"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    address = os.environ.get("HINTRL_COORDINATOR") or (
+        "auto" if "," in os.environ.get("TPU_WORKER_HOSTNAMES", "") else ""
+    )
+    if address and not jax.distributed.is_initialized():
+        jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
+        jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **_cluster(address))
+    if jax.process_count() > 1 and not jax.distributed.is_initialized():
+        raise HintRLError("This slice has several hosts. Set HINTRL_COORDINATOR=auto on each, as launch/tpu.py does.")
+
+
+def _cluster(address: str) -> dict[str, Any]:
+    if address == "auto":
+        return {}
+    try:
+        count, index = (int(os.environ[name]) for name in ("HINTRL_PROCESSES", "HINTRL_PROCESS"))
+    except (KeyError, ValueError) as error:
+        raise HintRLError("HINTRL_COORDINATOR needs the numbers HINTRL_PROCESSES and HINTRL_PROCESS too.") from error
+    where = {"coordinator_address": address, "coordinator_bind_address": address}
+    return {**where, "num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
+
+
+def _end(channel: Channel, message: tuple[str, Any]) -> None:
+    global _channel
+    _channel = None
+    try:
+        channel.send(message)
+    except BaseException as error:
+        _abort(error)
+
+
+def _follow(channel: Channel) -> Any:
+    def note(number: int, _: object) -> None:
+        channel.signal_number = number
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        while (message := channel.receive())[0] == "call":
+            channel.register(getattr(importlib.import_module(message[1]), message[2])(*message[3]))
+    except BaseException as error:
+        _abort(error)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
+    if message[0] == "raise":
+        raise HintRLError(f"Process 0 stopped: {message[1]}")
+    return message[1]
+
+
+def _abort(error: BaseException) -> NoReturn:
+    """The hosts are out of step. An orderly exit would wait for the others, who learn of this one from its absence."""
+    if not isinstance(error, HintRLError):
+        traceback.print_exception(error)
+    print(f"error: process {jax.process_index()} failed, which ends all hosts: {error}", file=sys.stderr, flush=True)
+    os._exit(1)

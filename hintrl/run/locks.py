@@ -1,0 +1,79 @@
+"""Keeps a second run out of a workdir. A dead run's lock never blocks its restart."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import filelock
+
+from hintrl import storage
+from hintrl.errors import HintRLError, first_line
+from hintrl.logs import log
+
+BEAT_SECONDS = 5.0
+MISSED_BEATS = 4
+
+
+def _in_use(folder: storage.Path) -> HintRLError:
+    return HintRLError(f"Another run is using {folder}. Stop it, or choose another --workdir.")
+
+
+@contextmanager
+def file_lock(folder: storage.Path) -> Iterator[Callable[[], None]]:
+    """It ends with the process, however that ends."""
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout as error:
+        raise _in_use(folder) from error
+    try:
+        yield lambda: None
+    finally:
+        lock.release()
+
+
+@contextmanager
+def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
+    """For an object store. The holder keeps changing a file, and one that has stopped changing is free.
+
+    Two runs that start together may both take it. One then finds the other's name there, and the
+    function that is yielded raises.
+    """
+    file, owner, ended, lost = folder / ".lease", uuid.uuid4().hex, threading.Event(), threading.Event()
+
+    def read() -> str:
+        return file.read_text() if file.exists() else ""
+
+    if seen := read():
+        log.info("Waiting %.0f s, to see whether the run that holds %s is alive.", MISSED_BEATS * BEAT_SECONDS, folder)
+        for _ in range(MISSED_BEATS):
+            time.sleep(BEAT_SECONDS)
+            if read() not in (seen, ""):
+                raise _in_use(folder)
+
+    def beat() -> None:
+        while not ended.wait(BEAT_SECONDS) and not lost.is_set():
+            try:
+                if (holder := read()) and not holder.startswith(owner):
+                    lost.set()
+                else:
+                    file.write_text(f"{owner} {time.time()}")
+            except Exception as error:
+                log.warning("Could not renew the lease on %s (%s).", folder, first_line(error))
+
+    def check() -> None:
+        if lost.is_set():
+            raise _in_use(folder)
+
+    file.write_text(f"{owner} {time.time()}")
+    heart = threading.Thread(target=beat, name="hintrl-lease", daemon=True)
+    heart.start()
+    try:
+        yield check
+    finally:
+        ended.set()
+        heart.join()
+        if not lost.is_set():
+            file.unlink(missing_ok=True)

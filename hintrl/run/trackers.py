@@ -1,0 +1,120 @@
+"""TensorBoard, Weights & Biases and SwanLab. `metrics.jsonl` is the record; a tracker's failure never ends training."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from hintrl import storage
+from hintrl.errors import HintRLError, first_line, suggest
+from hintrl.logs import log
+
+Row = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class TrackedRun:
+    id: str  # the workdir's, so that a resumed run continues the same tracker run
+    workdir: storage.Path
+    project: str
+    config: Mapping[str, Any]
+    next_step: int
+
+    @property
+    def local_folder(self) -> str:
+        """Trackers append to their files, which an object store cannot take."""
+        folder = (
+            storage.cache_folder() / "trackers" / self.id if storage.is_object_store(self.workdir) else self.workdir
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        return os.fspath(folder)
+
+
+class Tracker(NamedTuple):
+    log: Callable[[Row], object]
+    close: Callable[[], object]
+
+
+def _tensorboard(run: TrackedRun) -> Tracker:
+    from tensorboardX import SummaryWriter
+
+    folder = os.path.join(run.local_folder, "tensorboard")
+    writer = SummaryWriter(folder, purge_step=run.next_step, filename_suffix=f".{run.next_step}", flush_secs=10)
+
+    def upload() -> None:
+        if storage.is_object_store(run.workdir):
+            storage.upload(folder, run.workdir / "tensorboard")
+
+    def add(row: Row) -> None:
+        for name in row.keys() - {"step"}:
+            writer.add_scalar(name, row[name], row["step"])
+        if "eval/accuracy" in row:
+            writer.flush()
+            upload()
+
+    return Tracker(add, lambda: (writer.close(), upload()))
+
+
+def _wandb(run: TrackedRun) -> Tracker:
+    import wandb
+
+    tracked = wandb.init(
+        project=run.project,
+        name=run.workdir.name,
+        id=run.id,
+        resume="allow",
+        dir=run.local_folder,
+        config=dict(run.config),
+    )
+    tracked.define_metric("*", step_metric="step")  # its own step counter refuses the steps that a resume repeats
+    return Tracker(lambda row: tracked.log(dict(row)), tracked.finish)
+
+
+def _swanlab(run: TrackedRun) -> Tracker:
+    import swanlab
+
+    folder = os.path.join(run.local_folder, "swanlab")
+    tracked = swanlab.init(
+        project=run.project, name=run.workdir.name, id=run.id, resume="allow", log_dir=folder, config=dict(run.config)
+    )
+    return Tracker(lambda row: tracked.log(dict(row), step=int(row["step"])), tracked.finish)
+
+
+_KINDS = {"tensorboard": ("tensorboardX", _tensorboard), "wandb": ("wandb", _wandb), "swanlab": ("swanlab", _swanlab)}
+
+
+def check_trackers(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in _KINDS:
+            raise HintRLError(f"There is no tracker {name}. {suggest(name, _KINDS)}")
+        if not importlib.util.find_spec(_KINDS[name][0]):
+            raise HintRLError(f"The tracker {name} needs: pip install 'hintrl[{name}]'")
+
+
+class Trackers:
+    def __init__(self, names: Sequence[str], run: TrackedRun) -> None:
+        self.failures = 0
+        self._warned: set[str] = set()
+        opened = {name: self._attempt(name, _KINDS[name][1], run) for name in names}
+        self._open = {name: tracker for name, tracker in opened.items() if tracker}
+
+    def log(self, row: Row) -> None:
+        for name, tracker in self._open.items():
+            self._attempt(name, tracker.log, row)
+
+    def close(self) -> None:
+        for name, tracker in self._open.items():
+            self._attempt(name, tracker.close)
+
+    def _attempt(self, name: str, action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except Exception as error:
+            self.failures += 1
+            if name not in self._warned:
+                self._warned.add(name)
+                log.warning(
+                    "%s failed (%s). Training goes on; trackers/failures counts these.", name, first_line(error)
+                )
+            return None
