@@ -51,7 +51,11 @@ setup(
         "swanlab": ["swanlab>=0.8"],
         "datasets": ["datasets>=4"],
         # torch runs transformers' own models, which the tests compare with.
-        "test": ["pytest", "pytest-xdist", "hypothesis", "datasets>=4", "torch==2.13.0"],
+        "test": [
+            *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "datasets>=4"),
+            *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
+            "jax[tpu]>=0.10.2,<0.11; sys_platform == 'linux'",
+        ],
         "lint": ["ruff", "mypy", "import-linter"],
     },
     entry_points={"console_scripts": ["hintrl = hintrl.cli:main"]},

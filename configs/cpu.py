@@ -14,7 +14,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
     config.model.dtype = "float32"  # XLA's bfloat16 is the slower on a CPU
-    config.model.remat = False
+    config.model.remat_policy = "products"  # on a CPU, recomputing the rest is as quick as storing it
     config.data.hold_out_cap = 32
     config.reward.extract = "last_number"  # so small a model rarely boxes
 
@@ -23,6 +23,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.rollout.problems_per_step = 4
     config.rollout.max_new_tokens = 128
+    config.rollout.chunk_tokens = 8
 
     config.teacher.max_tokens = 128
     config.teacher.max_prompt_tokens = 1536
@@ -31,6 +32,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
         config.method.max_hint_tokens = 128
 
     config.optim.learning_rate = 1e-5
+    config.optim.logit_chunk = 1024
 
     config.eval.every_steps = 10
     config.checkpoint.every_steps = 10

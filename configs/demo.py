@@ -31,13 +31,13 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.prompt.hint_before = "[{hint}]{question}"
     config.prompt.max_tokens = 20
 
-    config.rollout.problems_per_step = 12
+    config.rollout.problems_per_step = 32  # with fewer, sage_light locks onto wrong digits by chance
     config.rollout.max_new_tokens = 12
-    config.rollout.slots = 96
-    config.rollout.prefill_batch = 12
+    config.rollout.slots = 256
+    config.rollout.prefill_batch = 16
 
     config.optim.learning_rate = 3e-4
-    config.optim.micro_batch_groups = 6
+    config.optim.micro_batch_groups = 8
 
     config.eval.every_steps = 25
     config.checkpoint.every_steps = 100

@@ -26,7 +26,13 @@ from hintrl.tally import Tally
 
 PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
 BARE = Prompt(PROBLEM)
-SHORT_RUN = {"mesh.fsdp": 1, "steps": 3, "rollout.slots": 8, "transcripts.every_steps": 1}
+SHORT_RUN = {
+    "mesh.fsdp": 1,
+    "steps": 3,
+    "rollout.problems_per_step": 12,
+    "rollout.slots": 8,
+    "transcripts.every_steps": 1,
+}
 
 
 def loss_with(**keys):

@@ -68,7 +68,7 @@ def test_a_recipe_file_takes_a_method_and_its_keys_are_checked(tmp_path):
         ("--config=demo --config.steps=many", "steps must be a whole number"),
         ("--config=demo --config.optim.learning_rate=nan", "optim.learning_rate must be finite"),
         ("--config=demo --config.loss.aggregation=mean", "one of sequence, token, constant"),
-        ("--config=demo --config.optim.updates_per_batch 13", "exceeds rollout.problems_per_step"),
+        ("--config=demo --config.optim.updates_per_batch 33", "exceeds rollout.problems_per_step"),
         ("--config=demo --config.mesh.tensor=3", "do not fit the 8 device"),
         ("--config=cpu", "data.train must be set"),
         ("--config=demo --config.data.train=missing.jsonl", "no data file missing.jsonl"),

@@ -10,6 +10,7 @@ from typing import Any
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
+from hintrl import storage
 from hintrl.commands.assembly import Blueprint, check_lengths
 from hintrl.commands.plan import Plan
 from hintrl.commands.teachers import has_local_teacher, local_teacher_config
@@ -23,6 +24,7 @@ from hintrl.parallel.layout import make_layout
 from hintrl.planning.memory import Job, phases
 from hintrl.rl.optimizer import AdamSettings
 from hintrl.run.sources import open_model
+from hintrl.run.workdir import Workdir
 from hintrl.slices import SLICES, Slice
 
 MOST_TRIES = 4
@@ -100,7 +102,13 @@ def _job(config: ConfigDict, tpu: Slice) -> Job:
 
 
 def _spec(name: str, context: int = 0, rope_theta: float = 0.0) -> spec.ModelSpec:
-    described = SIZES.get(name) or (hub.fetch_config(name) if hub.is_hub_id(name) else open_model(name).config)
+    """A folder needs only its config.json."""
+    if name in SIZES or hub.is_hub_id(name):
+        described = SIZES.get(name) or hub.fetch_config(name)
+    elif (file := storage.locate(name) / "config.json").exists() and not Workdir(name).holds_run:
+        described = storage.read_json(file)
+    else:
+        described = open_model(name).config
     return spec.read_spec(spec.with_overrides(described, context, rope_theta))
 
 

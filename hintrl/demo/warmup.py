@@ -32,8 +32,9 @@ PEAK_LEARNING_RATE = 3e-3
 REVEALED_ENTRIES = (0, 2, 3, 4, 4, 5, 5, 5)
 HINT_FIRST_SHARE = 0.3
 HINT_WRITING_ROWS = 4  # of each batch
-# With embeddings as small as the other weights, the model often settles for guessing among the hint's digits.
-EMBEDDING_STD, WEIGHT_STD = 0.3, 0.05
+# With small embeddings the model may settle for guessing among the hint's digits. It also loses sight of which
+# letter it is translating, so that under RL a common digit swamps a rare one.
+EMBEDDING_STD, WEIGHT_STD = 1.0, 0.05
 WANTED_ACCURACY = 0.97
 TRIES = 3
 

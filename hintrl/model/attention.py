@@ -9,6 +9,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hintrl import ladder
+
+MOST_BLOCKS, SMALLEST_BLOCK = 8, 32
 _MASKED = -1e30  # finite, so that a part with no visible key gets weight 0 and not NaN
 
 
@@ -71,10 +74,34 @@ class Seating(NamedTuple):
 
 
 def attend_slots(
-    q_S1KQH: jax.Array, new: KeysValues, own: KeysValues, prompts: KeysValues, length_S: jax.Array, seating: Seating
+    q_S1KQH: jax.Array,
+    new: KeysValues,
+    own: KeysValues,
+    prompts: KeysValues,
+    layer: jax.Array,
+    length_S: jax.Array,
+    seating: Seating,
 ) -> jax.Array:
     """For decoding. Queries travel to their prompt's seats, so the prompts' cache is read once and never copied."""
-    by_seat = attend(q_S1KQH[seating.slot_PG, 0], prompts, seating.prompt_mask_PU[:, None, :])
+    prompt_kv = KeysValues(*(x[layer] for x in prompts))
+    by_seat = attend(q_S1KQH[seating.slot_PG, 0], prompt_kv, seating.prompt_mask_PU[:, None, :])
     to_prompt = Part(*(x[seating.seat_S] for x in by_seat.regroup(seating.slot_PG.size, 1)))
-    to_own = attend(q_S1KQH, own, jnp.arange(own.keys.shape[2]) < length_S[:, None, None])
-    return merge(to_prompt, to_own, attend_causally(q_S1KQH, new))
+    return _attend_filled(q_S1KQH, own, layer, length_S, _join(to_prompt, attend_causally(q_S1KQH, new))).out_BTKQH
+
+
+def _attend_filled(q_S1KQH: jax.Array, own: KeysValues, layer: jax.Array, length_S: jax.Array, so_far: Part) -> Part:
+    """Reads the cache a block at a time, and only as far as its longest row."""
+    _, S, K, T, H = own.keys.shape
+    size = min(max(ladder.next_power_of_two(T // MOST_BLOCKS), SMALLEST_BLOCK), T)
+
+    def add_block(number: jax.Array, part: Part) -> Part:
+        start = jnp.minimum(number * size, T - size)  # the last block may reach back into the one before
+        block = KeysValues(*(jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, S, K, size, H))[0] for x in own))
+        at = start + jnp.arange(size)
+        return _join(part, attend(q_S1KQH, block, (at >= number * size) & (at < length_S[:, None, None])))
+
+    return jax.lax.fori_loop(0, -(-length_S.max() // size), add_block, so_far)
+
+
+def _join(first: Part, second: Part) -> Part:
+    return Part(merge(first, second), jnp.logaddexp(first.log_mass_BTKQ, second.log_mass_BTKQ))

@@ -1,6 +1,7 @@
 """The decoder. Its entry points share one stack of layers and differ only in what attention sees."""
 
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,8 +17,9 @@ from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
-# (queries, their keys and values, this layer's slice of the cache) -> attention's output
+# (queries, their keys and values, the layer's number) -> attention's output
 Attend = Callable[[jax.Array, KeysValues, Any], jax.Array]
+FEW_ROWS = 128
 # What a rematerialised layer keeps from its forward pass, beside its input.
 REMAT_POLICIES = {
     "nothing": None,
@@ -92,38 +94,36 @@ class Decoder(nn.Module):
     ) -> tuple[jax.Array, KeysValues]:
         """One token for each slot: its logits [S, V], and its keys and values for the cache."""
 
-        def attend(q: jax.Array, new: KeysValues, cache: tuple[KeysValues, KeysValues]) -> jax.Array:
-            return attention.attend_slots(q, new, *cache, length_S, seating)
+        def attend(q: jax.Array, new: KeysValues, layer: jax.Array) -> jax.Array:
+            return attention.attend_slots(q, new, own, prompts, layer, length_S, seating)
 
-        hidden, new = self._run(token_S[:, None], position_S[:, None], attend, (own, prompts))
+        hidden, new = self._run(token_S[:, None], position_S[:, None], attend)
         return self.logits(hidden[:, 0]), new
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Float32. Ids outside the support get probability 0, in the sampler and the trainer alike."""
         head_VD = self.weights["embed" if self.spec.tied_head else "head"].astype(self.dtype)
         with jax.named_scope("head"):
-            logits = jnp.einsum("...d,vd->...v", hidden, head_VD, preferred_element_type=jnp.float32)
+            logits = _product(self.layout, hidden, head_VD, 1, jnp.float32)
         if self.support < self.spec.vocab:
             logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
         return logits
 
     def _plain_pass(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> tuple[jax.Array, KeysValues]:
-        def attend(q: jax.Array, kv: KeysValues, _: None) -> jax.Array:
+        def attend(q: jax.Array, kv: KeysValues, _: jax.Array) -> jax.Array:
             if self.splash:
                 return splash.attend(self.layout, q, kv, mask_BT)
             return attention.attend_causally(q, kv, mask_BT).out_BTKQH
 
         return self._run(tokens_BT, positions_of(mask_BT), attend)
 
-    def _run(
-        self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend, cache: Any = None
-    ) -> tuple[jax.Array, KeysValues]:
+    def _run(self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend) -> tuple[jax.Array, KeysValues]:
         spec, layout, dtype, lora = self.spec, self.layout, self.dtype, self.lora
         rotation = rope.rotation(spec, positions_BT)
 
         def layer(x_BTD: jax.Array, slices: tuple[Params, Any]) -> tuple[jax.Array, KeysValues]:
             w = {name: weight.astype(dtype) for name, weight in slices[0].items()}
-            times = functools.partial(_times, w, lora)
+            times = functools.partial(_times, layout, w, lora)
             x_BTD = layout.constrain(x_BTD, "batch")
             with jax.named_scope("attention"):
                 q, kv = _split_qkv(spec, w, times("qkv", _norm(spec, x_BTD, w["attention_norm"])), rotation)
@@ -136,16 +136,30 @@ class Decoder(nn.Module):
         if self.remat:
             layer = jax.checkpoint(layer, prevent_cse=False, policy=REMAT_POLICIES[self.remat_policy])
         stacked = {name.removeprefix("layer_"): w for name, w in self.weights.items() if name.startswith("layer_")}
-        x_BTD, kv = jax.lax.scan(layer, self.weights["embed"][tokens_BT].astype(dtype), (stacked, cache))
+        x_BTD, kv = jax.lax.scan(
+            layer, self.weights["embed"][tokens_BT].astype(dtype), (stacked, jnp.arange(spec.layers))
+        )
         return _norm(spec, x_BTD, self.weights["final_norm"].astype(dtype)), kv
 
 
-def _times(w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:
+def _times(layout: Layout, w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:
     """x times one of a layer's matrices, with its bias and its adapter."""
-    y = jnp.tensordot(x, w[name], INPUT_AXES[name])
+    y = _product(layout, x, w[name], INPUT_AXES[name])
     if lora and f"{name}_lora_a" in w:
-        y += jnp.tensordot(lora.scale * jnp.tensordot(x, w[f"{name}_lora_a"], INPUT_AXES[name]), w[f"{name}_lora_b"], 1)
+        narrow = _product(layout, x, w[f"{name}_lora_a"], INPUT_AXES[name])
+        y += _product(layout, lora.scale * narrow, w[f"{name}_lora_b"], 1)
     return y + w[f"{name}_bias"] if f"{name}_bias" in w else y
+
+
+def _product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: Any = None) -> jax.Array:
+    """Contracts the last `inputs` axes of both."""
+    axes, rows = tuple(range(-inputs, 0)), x.shape[:-inputs]
+    if not (layout.decoding and layout.platform == "cpu" and layout.mesh.size == 1 and math.prod(rows) <= FEW_ROWS):
+        return jnp.tensordot(x, matrix, (axes, axes), preferred_element_type=dtype)
+    # A CPU repacks a product's right operand on every call, so the small one goes there.
+    columns = x.reshape(math.prod(rows), -1).T
+    y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=dtype)
+    return jax.lax.optimization_barrier(y).T.reshape(*rows, *matrix.shape[:-inputs])
 
 
 def _split_qkv(spec: ModelSpec, w: Params, fused: jax.Array, rotation: rope.Rotation) -> tuple[jax.Array, KeysValues]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hintrl.errors import HintRLError
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
-# A layer's matrices, and how many of their leading axes are inputs.
+# A layer's matrices, and how many of their last axes are inputs.
 INPUT_AXES = {"qkv": 1, "out": 3, "gate_up": 1, "down": 1}
 
 
@@ -57,7 +57,7 @@ class ModelSpec:
         return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
 
     def weights(self) -> dict[str, Weight]:
-        """Every array of the params. Those named `layer_*` are stacked, for `scan`.
+        """Every array of the params. Those named `layer_*` are stacked, for `scan`. A matrix is [out, in].
 
         `layer_qkv` holds, for each key/value head, its queries, then its key, then its value.
         """
@@ -66,11 +66,11 @@ class ModelSpec:
         table = {
             "embed": Weight((V, D), ("vocab", "embed")),
             "layer_attention_norm": Weight((L, D), ()),
-            "layer_qkv": Weight((L, D, K, Q + 2, H), (None, "embed", "kv_heads")),
-            "layer_out": Weight((L, K, Q, H, D), (None, "kv_heads", None, None, "embed")),
+            "layer_qkv": Weight((L, K, Q + 2, H, D), (None, "kv_heads", None, None, "embed")),
+            "layer_out": Weight((L, D, K, Q, H), (None, "embed", "kv_heads")),
             "layer_mlp_norm": Weight((L, D), ()),
-            "layer_gate_up": Weight((L, D, 2, F), (None, "embed", None, "mlp")),
-            "layer_down": Weight((L, F, D), (None, "mlp", "embed")),
+            "layer_gate_up": Weight((L, 2, F, D), (None, None, "mlp", "embed")),
+            "layer_down": Weight((L, D, F), (None, "embed", "mlp")),
             "final_norm": Weight((D,), ()),
         }
         if self.qkv_bias:

@@ -103,25 +103,21 @@ def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: s
 
 
 def _read_layer(sources: list[Any], spec: ModelSpec, name: str, index: tuple[slice, ...]) -> np.ndarray:
-    """transformers stores a matrix as [out, in], with heads flattened; ours are [in, ..., out]."""
+    """transformers keeps the fused matrices apart, and their heads flattened."""
     Q, H = spec.queries_per_kv, spec.head_width
 
-    def rows(kv_heads: slice, heads_each: int) -> slice:
+    def flat(kv_heads: slice, heads_each: int) -> slice:
         return slice(kv_heads.start * heads_each * H, kv_heads.stop * heads_each * H)
 
-    if name == "layer_qkv":
-        parts = [x[rows(index[1], n), index[0]].T for x, n in zip(sources, (Q, 1, 1), strict=True)]
-        return np.concatenate([x.reshape(len(x), -1, n, H) for x, n in zip(parts, (Q, 1, 1), strict=True)], axis=2)
-    if name == "layer_qkv_bias":
-        return np.concatenate(
-            [x[rows(index[0], n)].reshape(-1, n, H) for x, n in zip(sources, (Q, 1, 1), strict=True)], axis=1
-        )
+    if name in ("layer_qkv", "layer_qkv_bias"):
+        parts = [(x[(flat(index[0], n), *index[3:])], n) for x, n in zip(sources, (Q, 1, 1), strict=True)]
+        return np.concatenate([x.reshape(-1, n, H, *x.shape[1:]) for x, n in parts], axis=1)
     if name == "layer_out":
-        out = sources[0][index[3], rows(index[0], Q)].T
-        return out.reshape(-1, Q, H, out.shape[-1])
+        out = sources[0][index[0], flat(index[1], Q)]
+        return out.reshape(len(out), -1, Q, H)
     if name == "layer_gate_up":
-        return np.stack([x[index[2], index[0]].T for x in sources], axis=1)
-    return sources[0][index[::-1]].T
+        return np.stack([x[index[1:]] for x in sources])
+    return sources[0][index]
 
 
 def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
@@ -136,13 +132,11 @@ def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[t
 
 def _split_layer(spec: ModelSpec, name: str, weight: np.ndarray) -> list[np.ndarray]:
     if name in ("layer_qkv", "layer_qkv_bias"):
-        parts = np.split(weight, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=-2)
-        return [x.reshape(*x.shape[:-3], -1).T for x in parts]
+        parts = np.split(weight, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=1)
+        return [x.reshape(-1, *x.shape[3:]) for x in parts]
     if name == "layer_out":
-        return [weight.reshape(-1, spec.width).T]
-    if name == "layer_gate_up":
-        return [weight[:, 0].T, weight[:, 1].T]
-    return [weight.T]
+        return [weight.reshape(spec.width, -1)]
+    return list(weight) if name == "layer_gate_up" else [weight]
 
 
 def _hf_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

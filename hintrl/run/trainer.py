@@ -82,6 +82,7 @@ class Trainer:
         if teacher := actor.services.tutoring.called:
             teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
         actor.use(self.learner.weights)
+        actor.sampler.tally = tally
         episodes = self.collector.collect(progress, on_chunk=stop.check)
         actor.release()
         record_episodes(episodes, tally)
@@ -110,6 +111,7 @@ class Trainer:
     def evaluate(self) -> dict[str, float]:
         started, tally = time.perf_counter(), Tally()
         self.examiner.use(self.learner.weights)
+        self.examiner.sampler.tally = Tally()
         for name, problems in self.held_out.items():
             groups = self.examiner.attempt(problems, self.schedule.seed)
             record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")

@@ -95,7 +95,9 @@ def resize(model: Decoder, cache: Cache, slot_order: Any, prompt_order: Any) -> 
     """A layer at a time: rows move between shards, and gathering all layers at once would not fit."""
 
     def take(kv: KeysValues, order: Any) -> KeysValues:
-        return KeysValues(*(jax.lax.map(lambda x: model.layout.constrain(x[order], "batch", "kv_heads"), x) for x in kv))
+        return KeysValues(
+            *(jax.lax.map(lambda x: model.layout.constrain(x[order], "batch", "kv_heads"), x) for x in kv)
+        )
 
     pool = cache.prompts
     prompts = Prompts(take(pool.kv, prompt_order), pool.length_P[prompt_order], pool.last_token_P[prompt_order])
@@ -120,8 +122,9 @@ def decode_chunk(
         i, own, rows, chosen = state
         token_S = jnp.where(rows.length_S == 0, prompts.last_token_P[prompt_S], rows.token_S)
         position_S = prompts.length_P[prompt_S] + rows.length_S
+        filled_S = jnp.where(rows.live_S, rows.length_S, 0)
         logits_SV, new = model.apply(
-            {"params": params}, token_S, position_S, rows.length_S, own, prompts.kv, seating, method="decode"
+            {"params": params}, token_S, position_S, filled_S, own, prompts.kv, seating, method="decode"
         )
         own = KeysValues(*(_write(old, x, rows.length_S) for old, x in zip(own, new, strict=True)))
         uniform_S2 = jax.vmap(_uniform_pair)(rows.key_S2, rows.length_S)

@@ -14,8 +14,9 @@ from hintrl.sampling import programs, splice
 from hintrl.sampling.programs import Cache, DecodeRule, Rows, Shape
 from hintrl.sampling.stops import StopStrings
 from hintrl.seeding import derive_seed
+from hintrl.tally import Tally
 
-FEWEST_SLOTS = 8
+FEWEST_SLOTS = 4
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Sampler:
         self.model = model
         self.settings = settings
         self.params: Params = {}
+        self.tally = Tally()
         self.stop_strings = stop_strings
         self.rule = DecodeRule(settings.chunk_tokens, settings.top_k, settings.top_p, settings.stop_ids)
         self._shards = model.layout.batch_shards
@@ -219,6 +221,8 @@ class Sampler:
             self.model, self.rule, self._shape.seats, self.params, cache.prompts, cache.own, self._rows
         )
         rows, chosen = jax.device_get((rows, chosen))
+        gained_S = rows.length_S - self._rows.length_S
+        self.tally.average("sampler/live_share", gained_S.mean() / gained_S.max(), int(gained_S.max()) * len(gained_S))
         self._rows = Rows(*(np.array(column) for column in rows))
         tokens, log_probs, entropies = (column.T.tolist() for column in chosen)
         for run in self._running:

@@ -1,0 +1,70 @@
+"""Compiles each recipe for its slice, checks the compiled programs, and prints a Markdown table.
+
+    python benchmarks/plan_recipes.py [CASE ...]
+
+The last columns are the compiler's own cost figures, over the chip's published peaks. They are not timings.
+"""
+
+import math
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import hintrl
+from hintrl.config.loading import recipes
+from hintrl.configs.backbones.sizes import SIZES
+from hintrl.slices import GIB
+
+SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
+CASES: dict[str, tuple[str, dict[str, Any]]] = {
+    **{name: (f"{name}:hint", {}) for name in recipes() if hintrl.load_config(name).tpu},
+    "colab, 1.5B with LoRA": ("colab:hint", {"model.path": SMALL, "lora.rank": 16}),
+    "qwen3_4b, Qwen3-32B teaching": ("qwen3_4b:mentor", {"teacher.model": "Qwen/Qwen3-32B"}),
+}
+_MOVE = re.compile(r"= \(?\w+\[([\d,]+)\].*? (all-gather|all-gather-start|copy|copy-start)\(")
+
+
+def faults_in_programs(folder: Path, layers: int) -> list[str]:
+    """Weights are stacked by layer, and so is the cache, which alone has five axes and 64 or more tokens."""
+    decode = (folder / "decode.txt").read_text()
+    parameters = re.findall(r"= \w+\[([\d,]+)\]\S* parameter\(", decode.partition("\nENTRY")[2])
+    stacked = [shape for text in parameters if (shape := [*map(int, text.split(","))])[0] == layers and len(shape) > 2]
+    one_matrix = min(size for shape in stacked if (size := math.prod(shape[1:])) > 2**16)
+    faults = [] if "splash" in (folder / "update.txt").read_text() else ["the update has no splash kernel"]
+    for text, operation in _MOVE.findall(decode):
+        shape = [*map(int, text.split(","))]
+        if "gather" in operation and math.prod(shape) >= one_matrix and not _is_queries(shape, decode):
+            faults.append(f"decoding gathers {text}")
+        if "copy" in operation and shape in stacked and math.prod(shape) >= layers * one_matrix:
+            faults.append(f"decoding copies {text}")
+    return faults
+
+
+def _is_queries(shape: list[int], decode: str) -> bool:
+    """Queries and their results do cross chips, on the way to their prompt. They have a row for each slot or seat."""
+    slots = int(re.findall(r"pred\[(\d+)\]\S* parameter\(", decode.partition("\nENTRY")[2])[0])
+    return shape[0] in (slots, 2 * slots) and 1 in shape[1:3]
+
+
+def main() -> None:
+    print("| job | slice | fsdp × tensor | tokens | peak GiB | free | fullest in | faults |\n" + "|---" * 8 + "|")
+    for name in sys.argv[1:] or CASES:
+        recipe, overrides = CASES[name]
+        config = hintrl.load_config(recipe, overrides)
+        with tempfile.TemporaryDirectory() as folder:
+            plan = hintrl.plan(config, hlo=folder)
+            layers = SIZES[config.model.path]["num_hidden_layers"]
+            faults = faults_in_programs(Path(folder), layers) if plan.fits else [plan.advice]
+        fullest = max(plan.phases, key=lambda phase: phase["resident"] + (phase["program"] or 0))["name"]
+        cells = [name, plan.tpu, " × ".join(map(str, plan.mesh.values()))]
+        cells += [f"{config.prompt.max_tokens:,} + {config.rollout.max_new_tokens:,}", f"{plan.peak / GIB:.1f}"]
+        print(
+            f"| {' | '.join(cells)} | {plan.free_share:.0%} | {fullest} | {'; '.join(faults) or 'none'} |", flush=True
+        )
+        print(plan, plan.phases, file=sys.stderr)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,131 @@
+"""The launcher against a fake gcloud, the XPK script against a fake xpk, and the notebook."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from hintrl.data import cipher
+from tests.helpers import SHORT_RUN, read_rows, wait_until, write_rows
+
+LAUNCH = Path(__file__).parents[1] / "launch"
+AWKWARD = '--config.prompt.system=it\'s a "test" of $HOME `id` \\boxed{}\nand a line'
+COMMAND = [
+    "train",
+    "--config=mine.py:my_method:go",
+    "--workdir=gs://b/run",
+    "--config.data.train=data/a b.jsonl",
+    AWKWARD,
+]
+# What the workers "install": it reports what it was given, and runs until the cloud says so.
+FAKE_HINTRL = f"""#!{sys.executable}
+import json, os, pathlib, sys, time
+cloud = pathlib.Path(os.environ["FAKE_CLOUD"])
+files = sorted(str(path) for path in pathlib.Path().rglob("*.*"))
+with (cloud / "runs").open("a") as runs:
+    runs.write(json.dumps([sys.argv[1:], os.environ.get("HF_TOKEN"), files, os.path.exists("../source/setup.py")]) + "\\n")
+print("training", flush=True)
+while not (cloud / "end").exists():
+    time.sleep(0.05)
+print("the last line")
+sys.exit(int((cloud / "end").read_text() or 0))
+"""
+
+
+@pytest.fixture
+def cloud(tmp_path, monkeypatch):
+    programs = {
+        "gcloud": f'#!/bin/sh\nexec {sys.executable} -S {Path(__file__).with_name("fake_gcloud.py")} "$@"',
+        "python3": f'#!/bin/sh\necho "$@" >> {tmp_path}/installs; install -D {tmp_path}/bin/hintrl venv/bin/hintrl',
+        "hintrl": FAKE_HINTRL,
+        "xpk": '#!/bin/bash\nfor word; do last="$word"; done; exec bash -c "${last#--command=}"',
+    }
+    for name, text in {**{f"bin/{name}": text for name, text in programs.items()}, "work/data/a b.jsonl": ""}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    for name in ("mine.py", "my_method.py", "helper.py", "unrelated.txt"):
+        (tmp_path / "work" / name).touch()
+    monkeypatch.chdir(tmp_path / "work")
+    monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
+    monkeypatch.setenv("FAKE_CLOUD", str(tmp_path))
+    monkeypatch.setenv("HINTRL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", "hf_s3cret $x")
+    yield tmp_path
+    (tmp_path / "end").touch()
+
+
+def launcher(*words):
+    command = [sys.executable, LAUNCH / "tpu.py", *words]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def run(*flags, command=COMMAND):
+    return launcher(
+        "run", "job", "--tpu=v5e-16", "--zone=z", "--poll_seconds=0.05", "--secret=HF_TOKEN", *flags, "--", *command
+    )
+
+
+def runs(cloud):
+    return read_rows(cloud / "runs") if (cloud / "runs").exists() else []
+
+
+def test_a_job_outlives_the_launcher_and_a_preemption(cloud):
+    first = run("--spot", "--file=helper.py", "--pip=wandb>=0.2")
+    wait_until(lambda: len(runs(cloud)) == 2, first)
+    first.kill()
+    second = launcher("attach", "job")
+    (cloud / "slice/state").write_text("SUSPENDED")
+    wait_until(lambda: len(runs(cloud)) == 4, second)
+    (cloud / "end").touch()
+    output = first.communicate()[0] + second.communicate()[0]
+    assert second.returncode == 0 and output.count("the last line") == 2 and not (cloud / "slice").exists()
+
+    shipped = ["data/a b.jsonl", "helper.py", "mine.py", "my_method.py"]
+    assert runs(cloud) == [[COMMAND, "hf_s3cret $x", shipped, True]] * 4
+    creations = [call for call in read_rows(cloud / "calls") if call[1] == "create"]
+    assert len(creations) == 2 and {"--spot", "--accelerator-type=v5litepod-16"} < set(creations[0])
+    assert "s3cret" not in output + (cloud / "calls").read_text() and "wandb>=0.2" in (cloud / "installs").read_text()
+
+
+def test_a_job_that_fails_ends_the_slice_and_is_not_started_again(cloud):
+    (cloud / "end").write_text("3")
+    process = run("--no_queue")
+    assert "status 3" in process.communicate()[0] and process.returncode == 3
+    assert len(runs(cloud)) == 2 and not (cloud / "slice").exists()
+
+
+def test_a_dry_run_and_a_mistake_make_no_call(cloud):
+    printed = run("--dry_run").communicate()[0]
+    assert all(
+        f"tpus {call} " in printed for call in ("queued-resources create", "tpu-vm ssh", "queued-resources delete")
+    )
+    assert "deleted with the slice" in run(command=["train", "--workdir", "runs/a"]).communicate()[0]
+    assert "UNSET is not set" in run("--secret=UNSET").communicate()[0]
+    assert "s3cret" not in printed and not (cloud / "calls").exists()
+
+
+def test_arguments_reach_a_gke_job_intact(cloud):
+    (cloud / "end").touch()
+    subprocess.run([LAUNCH / "xpk.sh", "c", "w", "v5litepod-16", "image", "--zone=z", "--", *COMMAND], check=True)
+    assert runs(cloud)[0][0] == COMMAND
+
+
+def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(LAUNCH / "colab.ipynb", 4)
+    small = {**SHORT_RUN, "steps": 1, "data.eval_limit": 8, "rollout.problems_per_step": 4}
+    real = {"model.path": str(demo_model), "data.train": str(write_rows(tmp_path / "rows.jsonl", cipher.train_rows()))}
+    real |= {"prompt.max_tokens": 20, "rollout.max_new_tokens": 12, "prompt.instruction": "", "data.hold_out_cap": 4}
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += f"\nDEMO, REAL = {small!r}, {small | real!r}"
+    nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
+    assert (
+        "image/png" in json.dumps(notebook) and "method/accuracy" in read_rows(tmp_path / "runs/mine/metrics.jsonl")[1]
+    )
+    assert len(read_rows(tmp_path / "runs/real/metrics.jsonl")) == 3 and (tmp_path / "model-2/config.json").exists()
