@@ -1,6 +1,6 @@
 """Trains the demo with several methods and seeds, and prints a Markdown table.
 
-python benchmarks/demo_accuracy.py --out runs/demo --methods grpo reroll hint hint_is --seeds 5
+python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seeds 5]
 """
 
 import argparse
@@ -10,12 +10,14 @@ from pathlib import Path
 import hintrl
 from hintrl.configs.methods import presets
 
+MAIN = ("grpo", "reroll", "hint", "sage", "sage_light", "mentor")
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="holds the workdirs; finished runs are reused")
-    parser.add_argument("--methods", nargs="+", default=presets())
-    parser.add_argument("--seeds", type=int, default=5, help="seeds 0 to SEEDS - 1")
+    parser.add_argument("--methods", nargs="+", default=[*MAIN, *(name for name in presets() if name not in MAIN)])
+    parser.add_argument("--seeds", type=int, help="seeds 0 to SEEDS - 1; by default 5 for the main methods, else 1")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config overrides")
     arguments = parser.parse_args()
     overrides = dict(pair.split("=", 1) for pair in arguments.set)
@@ -25,9 +27,9 @@ def main() -> None:
     for method in arguments.methods:
         runs = [
             hintrl.train(f"demo:{method}", arguments.out / f"{method}-{seed}", {**overrides, "seed": seed})
-            for seed in range(arguments.seeds)
+            for seed in range(arguments.seeds or (5 if method in MAIN else 1))
         ]
-        scores = [run.accuracy for run in runs]
+        scores = [run.accuracy or 0.0 for run in runs]
         tokens = statistics.median(sum(row["tokens/sampled"] for row in run.metrics) for run in runs)
         first, last = (
             statistics.mean(row["hints/share"] for run in runs for row in run.metrics[span])

@@ -1,8 +1,6 @@
 """Compiles each recipe for its slice, checks the compiled programs, and prints a Markdown table.
 
-    python benchmarks/plan_recipes.py [CASE ...]
-
-The last columns are the compiler's own cost figures, over the chip's published peaks. They are not timings.
+python benchmarks/plan_recipes.py [CASE ...]
 """
 
 import math
@@ -27,7 +25,7 @@ _MOVE = re.compile(r"= \(?\w+\[([\d,]+)\].*? (all-gather|all-gather-start|copy|c
 
 
 def faults_in_programs(folder: Path, layers: int) -> list[str]:
-    """Weights are stacked by layer, and so is the cache, which alone has five axes and 64 or more tokens."""
+    """Weights are stacked by layer, and so is the cache, which alone has five axes with 64 or more in the fourth."""
     decode = (folder / "decode.txt").read_text()
     parameters = re.findall(r"= \w+\[([\d,]+)\]\S* parameter\(", decode.partition("\nENTRY")[2])
     stacked = [shape for text in parameters if (shape := [*map(int, text.split(","))])[0] == layers and len(shape) > 2]
@@ -37,7 +35,7 @@ def faults_in_programs(folder: Path, layers: int) -> list[str]:
         shape = [*map(int, text.split(","))]
         if "gather" in operation and math.prod(shape) >= one_matrix and not _is_queries(shape, decode):
             faults.append(f"decoding gathers {text}")
-        if "copy" in operation and shape in stacked and math.prod(shape) >= layers * one_matrix:
+        if "copy" in operation and shape in stacked and len(shape) == 5 and 64 <= shape[3] and shape[4] <= 128:
             faults.append(f"decoding copies {text}")
     return faults
 

@@ -92,7 +92,9 @@ def test_too_few_heads_split_the_caches_rows_instead():
 def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_path):
     keys = {**SHORT_RUN, "lora.rank": 4, "loss.kl_weight": 0.1, "optim.learning_rate": 1e-3, "eval.every_steps": 1}
     run = hintrl.train("demo:hint", tmp_path / "run", keys)
-    assert run.metrics[1]["policy/kl"] < run.metrics[3]["policy/kl"] and run.metrics[3]["policy/sampler_gap"] < 1e-4
+    assert run.metrics[1]["policy/kl"] < run.metrics[3]["policy/kl"]
+    kept = hintrl.train("demo:mentor", tmp_path / "kept", keys)  # it trains under the prompt that it sampled under
+    assert kept.metrics[3]["policy/sampler_gap"] < 1e-4
     for steps in (1, 3):
         hintrl.train("demo:hint", tmp_path / "resumed", {**keys, "steps": steps})
     assert_same_run(tmp_path / "run", tmp_path / "resumed")
