@@ -35,7 +35,7 @@ def faults_in_programs(folder: Path, layers: int) -> list[str]:
         shape = [*map(int, text.split(","))]
         if "gather" in operation and math.prod(shape) >= one_matrix and not _is_queries(shape, decode):
             faults.append(f"decoding gathers {text}")
-        if "copy" in operation and shape in stacked and len(shape) == 5 and 64 <= shape[3] and shape[4] <= 128:
+        if "copy" in operation and shape in stacked and len(shape) == 5 and shape[3] >= 64 and shape[4] <= 256:
             faults.append(f"decoding copies {text}")
     return faults
 

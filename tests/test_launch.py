@@ -39,7 +39,7 @@ sys.exit(int((cloud / "end").read_text() or 0))
 def cloud(tmp_path, monkeypatch):
     programs = {
         "gcloud": f'#!/bin/sh\nexec {sys.executable} -S {Path(__file__).with_name("fake_gcloud.py")} "$@"',
-        "python3": f'#!/bin/sh\necho "$@" >> {tmp_path}/installs; install -D {tmp_path}/bin/hintrl venv/bin/hintrl',
+        "python3": f'#!/bin/sh\necho "$@" >> {tmp_path}/installs; install -Dt venv/bin {tmp_path}/bin/hintrl',
         "hintrl": FAKE_HINTRL,
         "xpk": '#!/bin/bash\nfor word; do last="$word"; done; exec bash -c "${last#--command=}"',
     }

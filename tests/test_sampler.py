@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -136,3 +138,13 @@ def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
         sampler.generate([Job([3] * (1 + seed), 8, 16, 1.0, seed) for seed in range(groups)])
     assert programs.decode_chunk.__wrapped__._cache_size() - before[0] <= 4  # 4, 8, 16 and 32 slots
     assert programs.prefill.__wrapped__._cache_size() - before[1] == 1
+
+
+@pytest.mark.parametrize("head_width", [4, 128])
+def test_reading_the_cache_in_blocks_equals_a_full_pass(head_width):
+    """75 tokens are two blocks and a last one that overlaps."""
+    model, params = random_model(head_dim=head_width, num_attention_heads=2, num_key_value_heads=1)
+    sampler = make_sampler(model.clone(layout=model.layout.for_decoding()), params, stop_ids=(99,), slots=4)
+    sampler.settings = dataclasses.replace(sampler.settings, max_new_tokens=75)
+    for row in sampler.generate([Job([3, 4, 5], 2, 75, 1.0, 0)])[0]:
+        np.testing.assert_allclose(row.log_probs, plain_log_probs(model, params, [3, 4, 5], row.tokens), atol=1e-4)

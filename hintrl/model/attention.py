@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from hintrl import ladder
 
 MOST_BLOCKS, SMALLEST_BLOCK = 8, 32
+TPU_LANES = 128
 _MASKED = -1e30  # finite, so that a part with no visible key gets weight 0 and not NaN
 
 
@@ -30,9 +31,9 @@ class Part(NamedTuple):
         return Part(*(x.reshape(batch, tokens, *x.shape[2:]) for x in self))
 
 
-def attend(q_BTKQH: jax.Array, kv: KeysValues, visible_BTU: jax.Array) -> Part:
+def attend(q_BTKQH: jax.Array, kv: KeysValues, visible_BTU: jax.Array, head_width: int = 0) -> Part:
     scores = jnp.einsum("btkqh,bkuh->bktqu", q_BTKQH, kv.keys, preferred_element_type=jnp.float32)
-    scores = jnp.where(visible_BTU[:, None, :, None, :], scores * q_BTKQH.shape[-1] ** -0.5, _MASKED)
+    scores = jnp.where(visible_BTU[:, None, :, None, :], scores * (head_width or q_BTKQH.shape[-1]) ** -0.5, _MASKED)
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     mass = weights.sum(-1, keepdims=True)
@@ -76,7 +77,7 @@ class Seating(NamedTuple):
 def attend_slots(
     q_S1KQH: jax.Array,
     new: KeysValues,
-    own: KeysValues,
+    own: jax.Array,
     prompts: KeysValues,
     layer: jax.Array,
     length_S: jax.Array,
@@ -89,18 +90,32 @@ def attend_slots(
     return _attend_filled(q_S1KQH, own, layer, length_S, _join(to_prompt, attend_causally(q_S1KQH, new))).out_BTKQH
 
 
-def _attend_filled(q_S1KQH: jax.Array, own: KeysValues, layer: jax.Array, length_S: jax.Array, so_far: Part) -> Part:
+def _attend_filled(q_S1KQH: jax.Array, own: jax.Array, layer: jax.Array, length_S: jax.Array, so_far: Part) -> Part:
     """Reads the cache a block at a time, and only as far as its longest row."""
-    _, S, K, T, H = own.keys.shape
+    (S, _, K, _, H), T = q_S1KQH.shape, own.shape[3]
     size = min(max(ladder.next_power_of_two(T // MOST_BLOCKS), SMALLEST_BLOCK), T)
 
     def add_block(number: jax.Array, part: Part) -> Part:
         start = jnp.minimum(number * size, T - size)  # the last block may reach back into the one before
-        block = KeysValues(*(jax.lax.dynamic_slice(x, (layer, 0, 0, start, 0), (1, S, K, size, H))[0] for x in own))
+        block = jax.lax.dynamic_slice(own, (layer, 0, 0, start, 0), (1, S, K, size, 2 * H))[0]
         at = start + jnp.arange(size)
-        return _join(part, attend(q_S1KQH, block, (at >= number * size) & (at < length_S[:, None, None])))
+        return _join(part, _attend_paired(q_S1KQH, block, (at >= number * size) & (at < length_S[:, None, None])))
 
     return jax.lax.fori_loop(0, -(-length_S.max() // size), add_block, so_far)
+
+
+def _attend_paired(q_S1KQH: jax.Array, paired: jax.Array, visible: jax.Array) -> Part:
+    """`paired` has each key beside its value.
+
+    To split narrow heads, a TPU would transpose the whole cache. So the pairs serve as both, and the query is
+    padded with zeros to ignore the values.
+    """
+    H = q_S1KQH.shape[-1]
+    if H % TPU_LANES == 0:
+        return attend(q_S1KQH, KeysValues(paired[..., :H], paired[..., H:]), visible)
+    wide_q = jnp.concatenate([q_S1KQH, jnp.zeros_like(q_S1KQH)], axis=-1)
+    out, log_mass = attend(wide_q, KeysValues(paired, paired), visible, head_width=H)
+    return Part(out[..., H:], log_mass)
 
 
 def _join(first: Part, second: Part) -> Part:

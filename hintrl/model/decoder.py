@@ -88,7 +88,7 @@ class Decoder(nn.Module):
         token_S: jax.Array,
         position_S: jax.Array,
         length_S: jax.Array,
-        own: KeysValues,
+        own: jax.Array,
         prompts: KeysValues,
         seating: Seating,
     ) -> tuple[jax.Array, KeysValues]:

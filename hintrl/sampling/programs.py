@@ -43,7 +43,7 @@ class Prompts(NamedTuple):
 
 class Cache(NamedTuple):
     prompts: Prompts
-    own: KeysValues
+    own: jax.Array  # [L, S, K, T, 2H]: each key beside its value. A TPU would keep copying a last axis of only 64
 
 
 class Rows(NamedTuple):
@@ -61,13 +61,13 @@ class Rows(NamedTuple):
 @everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def empty_cache(model: Decoder, shape: Shape) -> Cache:
-    def zeros(count: int, length: int) -> KeysValues:
-        size = (model.spec.layers, count, model.spec.kv_heads, length, model.spec.head_width)
-        return KeysValues(jnp.zeros(size, model.dtype), jnp.zeros(size, model.dtype))
-
-    none_P = jnp.zeros(shape.prompts, jnp.int32)
-    prompts = Prompts(zeros(shape.prompts, shape.prompt_length), none_P, none_P)
-    return _shard(model, Cache(prompts, zeros(shape.slots, shape.new_length)))
+    L, K, H = model.spec.layers, model.spec.kv_heads, model.spec.head_width
+    pool, none_P = (
+        jnp.zeros((L, shape.prompts, K, shape.prompt_length, H), model.dtype),
+        jnp.zeros(shape.prompts, jnp.int32),
+    )
+    own = jnp.zeros((L, shape.slots, K, shape.new_length, 2 * H), model.dtype)
+    return _shard(model, Cache(Prompts(KeysValues(pool, pool), none_P, none_P), own))
 
 
 @everywhere
@@ -94,21 +94,20 @@ def insert(model: Decoder, pool: Prompts, new: Prompts, place_P: Any) -> Prompts
 def resize(model: Decoder, cache: Cache, slot_order: Any, prompt_order: Any) -> Cache:
     """A layer at a time: rows move between shards, and gathering all layers at once would not fit."""
 
-    def take(kv: KeysValues, order: Any) -> KeysValues:
-        return KeysValues(
-            *(jax.lax.map(lambda x: model.layout.constrain(x[order], "batch", "kv_heads"), x) for x in kv)
-        )
+    def take(stacked: jax.Array, order: Any) -> jax.Array:
+        return jax.lax.map(lambda x: model.layout.constrain(x[order], "batch", "kv_heads"), stacked)
 
     pool = cache.prompts
-    prompts = Prompts(take(pool.kv, prompt_order), pool.length_P[prompt_order], pool.last_token_P[prompt_order])
+    kv = KeysValues(*(take(x, prompt_order) for x in pool.kv))
+    prompts = Prompts(kv, pool.length_P[prompt_order], pool.last_token_P[prompt_order])
     return _shard(model, Cache(prompts, take(cache.own, slot_order)))
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=5)
 def decode_chunk(
-    model: Decoder, rule: DecodeRule, seats: int, params: Params, prompts: Prompts, own: KeysValues, rows: Rows
-) -> tuple[KeysValues, Rows, Choice]:
+    model: Decoder, rule: DecodeRule, seats: int, params: Params, prompts: Prompts, own: jax.Array, rows: Rows
+) -> tuple[jax.Array, Rows, Choice]:
     """Up to `rule.chunk` tokens for each live slot, as a Choice of [C, S]. It ends early when none is live."""
     slot_S = jnp.arange(len(rows.live_S))
     P, U = len(prompts.length_P), prompts.kv.keys.shape[3]
@@ -116,7 +115,7 @@ def decode_chunk(
     taken_S = jnp.where(rows.live_S, rows.seat_S, P * seats)
     slot_PG = jnp.zeros(P * seats, jnp.int32).at[taken_S].set(slot_S, mode="drop").reshape(P, seats)
     seating = Seating(slot_PG, rows.seat_S, jnp.arange(U) < prompts.length_P[:, None])
-    State = tuple[jax.Array, KeysValues, Rows, Choice]
+    State = tuple[jax.Array, jax.Array, Rows, Choice]
 
     def step(state: State) -> State:
         i, own, rows, chosen = state
@@ -126,7 +125,7 @@ def decode_chunk(
         logits_SV, new = model.apply(
             {"params": params}, token_S, position_S, filled_S, own, prompts.kv, seating, method="decode"
         )
-        own = KeysValues(*(_write(old, x, rows.length_S) for old, x in zip(own, new, strict=True)))
+        own = _write(own, jnp.concatenate(new, axis=-1), rows.length_S)
         uniform_S2 = jax.vmap(_uniform_pair)(rows.key_S2, rows.length_S)
         choice = choose(logits_SV, uniform_S2, rows.temperature_S, rule.top_k, rule.top_p)
         length_S = rows.length_S + rows.live_S
