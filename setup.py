@@ -20,7 +20,7 @@ setup(
         "hintrl.configs.backbones",
     ],
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
-    package_data={"hintrl": ["py.typed"]},
+    package_data={"hintrl": ["py.typed", "reporting/page.*"]},
     install_requires=[
         "jax>=0.10.2,<0.11",  # jax 0.11 breaks flax 0.12
         "flax>=0.12.8,<0.13",
@@ -36,6 +36,7 @@ setup(
         "math-verify>=0.9,<0.10",
         "ml-collections>=1.1",
         "numpy>=2",
+        "scipy",
         "etils[epath]",
         "pyarrow",
         "openai>=2",
@@ -46,6 +47,7 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]>=0.10.2,<0.11"],
         "gcs": ["gcsfs"],
+        "report": ["plotly>=6"],
         "tensorboard": ["tensorboardX"],
         "wandb": ["wandb"],
         "swanlab": ["swanlab>=0.8"],
@@ -54,6 +56,7 @@ setup(
         "test": [
             *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "datasets>=4"),
             *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
+            *("plotly>=6", "playwright"),
             "jax[tpu]>=0.10.2,<0.11; sys_platform == 'linux'",
         ],
         "lint": ["ruff", "mypy", "import-linter"],

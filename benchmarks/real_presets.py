@@ -14,7 +14,7 @@ from pathlib import Path
 
 import hintrl
 
-SHORT = {"steps": 2, "rollout.problems_per_step": 2, "data.hold_out_cap": 2, "checkpoint.keep_best": False}
+SHORT = {"steps": 2, "rollout.problems_per_step": 2, "rollout.group_size": 4, "data.hold_out_cap": 1}
 COUNTS = "groups/collapsed groups/rescued hints/checked hints/leaked teacher/calls teacher/failures tokens/trained"
 
 

@@ -17,6 +17,8 @@ _PUBLIC = {
     "hintrl.commands.hints": ["write_hints"],
     "hintrl.commands.probe": ["probe"],
     "hintrl.commands.plan": ["plan"],
+    "hintrl.commands.report": ["report"],
+    "hintrl.commands.sweep": ["sweep"],
     "hintrl.commands.export": ["export"],
     "hintrl.config.loading": ["load_config"],
     "hintrl.errors": ["HintRLError"],

@@ -88,6 +88,21 @@ def _plan(arguments: argparse.Namespace) -> int:
     return 0 if plan.fits else 1
 
 
+def _report(arguments: argparse.Namespace) -> None:
+    print(hintrl.report(**_pick(arguments, "folders out baseline")))
+
+
+def _sweep(arguments: argparse.Namespace) -> int:
+    if malformed := [axis for axis in arguments.grid if "=" not in axis]:
+        raise HintRLError(f"--grid takes KEY=VALUE,VALUE, not {malformed[0]!r}.")
+    grid = {key: values.split(",") for key, values in (axis.split("=", 1) for axis in arguments.grid)}
+    sweep = hintrl.sweep(
+        grid=grid, **_pick(arguments, "config out methods seeds overrides tasks data_root limit task_config baseline")
+    )
+    print(sweep)
+    return 128 + sweep.stopped_by if sweep.stopped_by else int(bool(sweep.failed))
+
+
 def _pick(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names.split()}
 
@@ -120,6 +135,12 @@ def _parser() -> argparse.ArgumentParser:
     def add_data_root(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--data_root", default="", metavar="DIR", help="holds the benchmarks; else $HINT_DATA_ROOT")
 
+    def add_tasks(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="benchmark names or files")
+        sub.add_argument("--limit", type=int, default=0, metavar="N", help="the first N problems of each task")
+        sub.add_argument("--task_config", metavar="FILE.json", help="sampling and repeats for each task")
+        add_data_root(sub)
+
     train = command("train", _train, "Train a model. The same command resumes.")
     add_config(train)
     train.add_argument("--workdir", required=True, metavar="DIR", help="where checkpoints, metrics and transcripts go")
@@ -131,15 +152,12 @@ def _parser() -> argparse.ArgumentParser:
 
     evaluate = command("eval", _evaluate, "Evaluate without hints. The same command resumes.")
     evaluate.add_argument("--model", help="a hub id, a model folder, or a workdir as DIR[@STEP|@best]")
-    evaluate.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="benchmark names or files")
+    add_tasks(evaluate)
     evaluate.add_argument("--out", required=True, metavar="DIR", help="for results.json and generations.jsonl")
-    evaluate.add_argument("--limit", type=int, default=0, metavar="N", help="the first N problems of each task")
     evaluate.add_argument("--repeats", type=int, metavar="K", help="responses to each problem")
     evaluate.add_argument("--temperature", type=float, help="0, the default, is greedy")
     evaluate.add_argument("--max_new_tokens", type=int, metavar="N")
-    evaluate.add_argument("--task_config", metavar="FILE.json", help="sampling and repeats for each task")
     evaluate.add_argument("--regrade", action="store_true", help="grade the stored generations again; sample nothing")
-    add_data_root(evaluate)
     add_grading(evaluate, None)
     add_config(evaluate, required=False)
 
@@ -175,6 +193,22 @@ def _parser() -> argparse.ArgumentParser:
     add_config(plan)
     plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16; by default the recipe's")
     plan.add_argument("--hlo", default="", metavar="DIR", help="write the compiled programs there, as text")
+
+    report = command("report", _report, "Compare runs in one HTML page.")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="workdirs, or folders of them")
+    report.add_argument("--out", required=True, metavar="FILE.html")
+
+    sweep = command("sweep", _sweep, "Train methods x seeds x overrides, and report. The same command resumes.")
+    add_config(sweep)
+    sweep.add_argument("--out", required=True, metavar="DIR", help="for the workdirs and report.html")
+    sweep.add_argument("--methods", nargs="+", default=[], metavar="METHOD")
+    sweep.add_argument("--seeds", nargs="+", type=int, default=[0], metavar="SEED")
+    sweep.add_argument("--grid", nargs="+", action="extend", default=[], metavar="KEY=VALUE,VALUE")
+    add_tasks(sweep)
+    for comparing in (report, sweep):
+        comparing.add_argument(
+            "--baseline", default="", metavar="METHOD", help="for paired differences; by default grpo"
+        )
     return parser
 
 

@@ -8,13 +8,13 @@ import pathlib
 import shutil
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from etils import epath
 
 from hintrl.errors import HintRLError, first_line
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 Name = str | os.PathLike[str]
 
 MIN_REWRITE_SECONDS = 2.0  # Cloud Storage allows one write a second to an object

@@ -5,6 +5,6 @@ COPY setup.py pyproject.toml README.md /source/
 COPY hintrl /source/hintrl
 COPY configs /source/configs
 ARG REQUIREMENTS=""
-RUN pip install --no-cache-dir "/source[tpu,gcs,datasets,tensorboard]" $REQUIREMENTS
+RUN pip install --no-cache-dir "/source[tpu,gcs,datasets,report,tensorboard]" $REQUIREMENTS
 ENV HINTRL_COORDINATOR=auto
 WORKDIR /app

@@ -18,12 +18,13 @@ class LaunchError(Exception):
 
 def job_script(command: Sequence[str], requirements: Sequence[str]) -> str:
     """A TPU VM's own Python is too old, so uv fetches one. The trap lets hintrl save before the status is written."""
+    packages = shlex.join(["./source[tpu,gcs,datasets,report]", *requirements])
     return f"""trap : TERM
 run() (
   set -e
   python3 -m pip install --quiet --user uv
   python3 -m uv venv --quiet --python 3.12 venv
-  python3 -m uv pip install --quiet --python venv/bin/python {shlex.join(["./source[tpu,gcs,datasets]", *requirements])}
+  python3 -m uv pip install --quiet --python venv/bin/python {packages}
   source ./secrets
   mkdir -p work && cd work
   HINTRL_COORDINATOR=auto exec ../venv/bin/hintrl {shlex.join(command)}

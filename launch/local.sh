@@ -2,5 +2,5 @@
 # Runs a hintrl command on this machine, installing first if need be:
 #   launch/local.sh train --config=demo:hint --workdir=runs/hint
 set -euo pipefail
-source "$(dirname "$0")/install.sh" ""
+source "$(dirname "$0")/install.sh" report
 exec hintrl "$@"

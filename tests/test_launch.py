@@ -26,7 +26,7 @@ import json, os, pathlib, sys, time
 cloud = pathlib.Path(os.environ["FAKE_CLOUD"])
 files = sorted(str(path) for path in pathlib.Path().rglob("*.*"))
 with (cloud / "runs").open("a") as runs:
-    runs.write(json.dumps([sys.argv[1:], os.environ.get("HF_TOKEN"), files, os.path.exists("../source/setup.py")]) + "\\n")
+    print(json.dumps([sys.argv[1:], os.getenv("HF_TOKEN"), files, os.path.exists("../source/setup.py")]), file=runs)
 print("training", flush=True)
 while not (cloud / "end").exists():
     time.sleep(0.05)

@@ -72,7 +72,7 @@ def ragged(path: str) -> None:
     """Its sampler has no stop for a single row. It decodes every row until the longest ends, which is the cap."""
     cluster, compiling = make_cluster(path, w.RAGGED_CAP, 1), []
     jax.monitoring.register_event_duration_secs_listener(
-        lambda event, seconds, **_: compiling.append(seconds) if event.startswith("/jax/core/compile") else None
+        lambda event, duration_secs, **_: compiling.append(duration_secs * event.startswith("/jax/core/compile"))
     )
     started = time.perf_counter()
     cluster.generate([w.prompt(n) + "\n\n" for n in range(w.RAGGED_PROMPTS) for _ in range(w.GROUP)])

@@ -37,7 +37,12 @@ def endless_model(folder: Path) -> Path:
     if not folder.exists():
         shutil.copytree(find_folder(MODEL), folder, copy_function=shutil.copyfile)
         ids, token = {"eos_token_id": NEVER_SAMPLED[0]}, {"eos_token": NEVER_SAMPLED[1], "pad_token": NEVER_SAMPLED[1]}
-        changes = {"config": ids, "generation_config": ids, "tokenizer_config": token, "special_tokens_map": token}
+        changes: dict[str, Any] = {
+            "config": ids,
+            "generation_config": ids,
+            "tokenizer_config": token,
+            "special_tokens_map": token,
+        }
         for name, change in changes.items():
             if (file := folder / f"{name}.json").exists():
                 file.write_text(json.dumps({**json.loads(file.read_text()), **change}))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from hintrl.answers import final_answers
 from hintrl.errors import HintRLError
@@ -98,7 +98,7 @@ class Grader:
         except CheckerError as error:
             return Verdict(Outcome.CHECKER_ERROR, extracted, str(error))
 
-    def ask_checker(self, function: str, *arguments: object) -> object:
+    def ask_checker(self, function: str, *arguments: object) -> Any:
         """Runs a function of `hintrl.grading.maths` under the deadline. Raises TimeoutError or CheckerError."""
         return self._checkers.call(function, *arguments, deadline=self.settings.timeout_seconds)
 

@@ -11,7 +11,7 @@ from hintrl.records import TIER_COLUMNS, Problem, Prompt
 from hintrl.templates import cut_middle, fill
 
 Columns = dict[str, Any]
-OPTIONS = {"repairs": 2, "rewrite_template": wording.REWRITE}
+OPTIONS: dict[str, Any] = {"repairs": 2, "rewrite_template": wording.REWRITE}
 
 
 @method(write_template=wording.META, **OPTIONS)

@@ -38,7 +38,7 @@ def attend(layout: Layout, q_PTKQH: jax.Array, kv: KeysValues, prompt_mask_PU: j
     block = 512 if total >= 1024 else 128
     length = ladder.round_up(total, block)
     mask = SharedPromptMask(length, U, (total - U) // G if G else length)
-    sizes = splash.BlockSizes(*[block] * 8)
+    sizes = splash.BlockSizes(block, block, block, block, block, block, block, block)  # forward, dkv and dq
 
     def local(q_PKQTH: jax.Array, k_PKTH: jax.Array, v_PKTH: jax.Array, segment_PT: jax.Array) -> jax.Array:
         kernel = splash.make_splash_mqa_single_device(

@@ -79,7 +79,7 @@ def signal_elsewhere() -> int:
 
 def start() -> None:
     """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     address = os.environ.get("HINTRL_COORDINATOR") or (

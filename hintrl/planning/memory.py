@@ -56,7 +56,7 @@ def phases(job: Job, compiling: bool = True) -> Iterator[Phase]:
 
     weights = {**frozen, **state.params}
     moving = placement.to_move(decoder, weights)
-    copies = {
+    copies: dict[str, Any] = {
         n: jax.ShapeDtypeStruct(w.shape, decoder.dtype, sharding=decoder.shardings([n])[n]) for n, w in moving.items()
     }
     sampling = always + _bytes(copies)

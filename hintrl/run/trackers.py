@@ -53,7 +53,11 @@ def _tensorboard(run: TrackedRun) -> Tracker:
             writer.flush()
             upload()
 
-    return Tracker(add, lambda: (writer.close(), upload()))
+    def close() -> None:
+        writer.close()
+        upload()
+
+    return Tracker(add, close)
 
 
 def _wandb(run: TrackedRun) -> Tracker:

@@ -95,7 +95,7 @@ class LeakCheck:
         formulas = [] if given else [side for m in _FORMULA.finditer(hint) for side in m[m.lastindex or 0].split("=")]
         formulas = [text.strip() for text in formulas[-MOST_EXPRESSIONS:] if _worth_comparing(text, value is not None)]
         candidates = list(dict.fromkeys([*declared, *formulas]))
-        return self.grader.ask_checker("any_equal", problem.answer, candidates) if candidates else None  # type: ignore[return-value]
+        return self.grader.ask_checker("any_equal", problem.answer, candidates) if candidates else None
 
     def _shown_choice(self, problem: Problem, hint: str, declared: list[str]) -> str | None:
         """Naming the right option alone is a leak. Going through several is not."""

@@ -1,0 +1,144 @@
+"""`hintrl sweep`"""
+
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl import storage
+from hintrl.commands.evaluate import evaluate
+from hintrl.commands.report import Report, report
+from hintrl.commands.train import train
+from hintrl.config.checks import check_config
+from hintrl.config.loading import load_config
+from hintrl.errors import HintRLError, first_line
+from hintrl.evaluation.tasks import load_tasks
+from hintrl.logs import log, show_logs
+from hintrl.parallel import hosts
+from hintrl.reporting.page import plotting_library
+from hintrl.reporting.runs import EVALUATION, UNTRAINED
+from hintrl.run.workdir import Workdir
+from hintrl.seeding import derive_seed
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What `sweep` returns. Printed, it is the tables and the failures."""
+
+    report: Report | None
+    failed: dict[str, str]  # by run, why
+    stopped_by: int | None = None
+
+    def __str__(self) -> str:
+        stopped = ["Stopped. The same command resumes the sweep."] if self.stopped_by else []
+        return "\n".join(
+            [str(self.report or "No run started."), *(f"{k} failed: {x}" for k, x in self.failed.items()), *stopped]
+        )
+
+
+@hosts.command
+def sweep(
+    config: str,
+    out: storage.Name,
+    methods: Sequence[str] = (),
+    seeds: Sequence[int] = (0,),
+    grid: Mapping[str, Sequence[Any]] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    tasks: Sequence[str] = (),
+    data_root: storage.Name = "",
+    limit: int = 0,
+    task_config: storage.Name | Mapping[str, Any] | None = None,
+    baseline: str = "",
+) -> Sweep:
+    """Trains the recipe `config` with each method, seed and combination of `grid`, and reports. It resumes.
+
+    With `tasks`, each run and the untrained model are evaluated on them. A run that fails does not end the rest.
+    """
+    show_logs()
+    folder, configs = storage.locate(out), _configs(config, methods, seeds, grid or {}, overrides or {})
+    first = next(iter(configs.values()))
+    plotting_library()
+    if baseline and baseline.split()[0] not in (UNTRAINED, *(one.method_name for one in configs.values())):
+        raise HintRLError(f"The baseline {baseline} is none of the sweep's methods.")
+    if tasks:  # a misspelt task is refused now, and not after the first run
+        reading = {"columns": first.data.columns, "strict_columns": False, "needs_answer": not first.reward.function}
+        load_tasks(tasks, str(data_root) or first.data.root, task_config, **reading)
+    failed: dict[str, str] = {}
+    stopped_by = None
+
+    def attempt(name: str, action: Callable[[], Any]) -> Any:
+        try:
+            return action()
+        except Exception as error:
+            failed[name] = str(error) if isinstance(error, HintRLError) else first_line(error)
+            log.warning("%s failed, and the sweep goes on: %s", name, failed[name])
+            return None
+
+    def examine(model: str, into: storage.Path, settings: ConfigDict) -> None:
+        evaluate(model, tasks, into, data_root, limit, task_config, settings)
+
+    for number, (name, one) in enumerate(configs.items(), 1):
+        log.info("Run %d of %d: %s", number, len(configs), name)
+        if (summary := attempt(name, partial(train, one, folder / name))) and (stopped_by := summary.stopped_by):
+            break
+        if summary and tasks:
+            attempt(name, partial(examine, str(folder / name), _for_step(folder / name, summary.step), one))
+    if tasks and not stopped_by:
+        if len({one.model.path for one in configs.values()}) > 1:
+            log.warning("The runs start from several models. The untrained one in the table is %s.", first.model.path)
+        attempt(UNTRAINED, partial(examine, first.model.path, folder / UNTRAINED, first))
+    started = any(Workdir(folder / name).holds_run for name in configs)
+    return Sweep(
+        attempt("The report", partial(report, folder, folder / "report.html", baseline)) if started else None,
+        failed,
+        stopped_by,
+    )
+
+
+def _for_step(workdir: storage.Path, step: int) -> storage.Path:
+    """The folder for this step's evaluation. If the run was extended, the earlier one is kept beside it."""
+    folder = workdir / EVALUATION
+    if (plan := folder / "evaluation.json").exists():
+        sampled = {task["sampling"]["model"].split()[1] for task in storage.read_json(plan)["tasks"].values()}
+        if earlier := sampled - {str(step)}:
+            storage.upload(storage.download(folder), workdir / f"{EVALUATION}-{earlier.pop()}")
+            folder.rmtree()
+    return folder
+
+
+def _configs(
+    recipe: str,
+    methods: Sequence[str],
+    seeds: Sequence[int],
+    grid: Mapping[str, Sequence[Any]],
+    overrides: Mapping[str, Any],
+) -> dict[str, ConfigDict]:
+    """By the name of its workdir. All are checked before any runs. A method gets only the options that it declares."""
+    if "seed" in {*grid, *overrides} or (methods and ":" in recipe):
+        raise HintRLError("Give a sweep its seeds with --seeds, and its methods either with --methods or in --config.")
+    configs, unused = {}, {key for key in (*grid, *overrides) if key.startswith("method.")}
+    for seed, method, values in itertools.product(seeds, methods or [""], itertools.product(*grid.values())):
+        named = f"{recipe}:{method}" if method else recipe
+        plain = load_config(named)
+        varied, fixed = (
+            {key: x for key, x in keys if not key.startswith("method.") or key.removeprefix("method.") in plain.method}
+            for keys in (zip(grid, values, strict=True), overrides.items())
+        )
+        unused -= {*varied, *fixed}
+        check_config(config := load_config(named, {**fixed, **varied, "seed": seed}))
+        configs["-".join(map(_safe, [plain.method_name, *(f"{k}={x}" for k, x in varied.items()), f"seed{seed}"]))] = (
+            config
+        )
+    if unused or not configs:
+        raise HintRLError(f"No method declares {unused.pop()}." if unused and configs else "The sweep has no runs.")
+    return configs
+
+
+def _safe(text: str) -> str:
+    """Fit for a folder's name, and still distinct."""
+    plain = re.sub(r"[^\w.=+-]", "_", text)[-60:]
+    return text if plain == text else f"{plain}_{derive_seed(text) % 16**6:06x}"
