@@ -21,11 +21,11 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "colab, 1.5B with LoRA": ("colab:hint", {"model.path": SMALL, "lora.rank": 16}),
     "qwen3_4b, Qwen3-32B teaching": ("qwen3_4b:mentor", {"teacher.model": "Qwen/Qwen3-32B"}),
 }
-_MOVE = re.compile(r"= \(?\w+\[([\d,]+)\].*? (all-gather|all-gather-start|copy|copy-start)\(")
+_MOVE = re.compile(r"= \(?bf16\[([\d,]+)\].*? (all-gather|all-gather-start|copy|copy-start)\(")
 
 
 def faults_in_programs(folder: Path, layers: int) -> list[str]:
-    """Weights are stacked by layer, and so is the cache, which alone has five axes with 64 or more in the fourth."""
+    """Weights and the cache are bfloat16 and stacked by layer. Only the cache has 64 or more in its fourth axis."""
     decode = (folder / "decode.txt").read_text()
     parameters = re.findall(r"= \w+\[([\d,]+)\]\S* parameter\(", decode.partition("\nENTRY")[2])
     stacked = [shape for text in parameters if (shape := [*map(int, text.split(","))])[0] == layers and len(shape) > 2]

@@ -32,6 +32,10 @@ def locate(name: Name) -> Path:
         raise HintRLError(f"Cannot open {name}: give a local path or a gs:// one.")
     if not importlib.util.find_spec("gcsfs"):
         raise HintRLError(f"{name} needs the gcs extra: pip install 'hintrl[gcs]'.")
+    import fsspec
+
+    for protocol in ("gs", "gcs"):  # other hosts write there too, so a remembered listing would be stale
+        fsspec.config.conf.setdefault(protocol, {}).setdefault("cache_timeout", 0)
     return Path(name)
 
 

@@ -69,6 +69,17 @@ def test_a_method_names_what_is_missing(tmp_path, preset, message):
         hintrl.train(f"cpu:{preset}", tmp_path / "run", {"data.train": rows})
 
 
+def breaks_at_step_three(completions):
+    breaks_at_step_three.calls = getattr(breaks_at_step_three, "calls", 0) + 1
+    return [1 / (breaks_at_step_three.calls <= 8 + 2 * 4)] * len(completions)
+
+
+def test_a_checker_that_fails_on_a_whole_step_ends_the_run_and_loses_nothing(tmp_path):
+    with pytest.raises(HintRLError, match="ZeroDivisionError"):
+        train("grpo", tmp_path, steps=9, **{"reward.function": "tests.test_presets:breaks_at_step_three"})
+    assert saved_steps(tmp_path / "checkpoints") == [2]
+
+
 def test_a_budget_of_tokens_ends_the_run(tmp_path):
     run = train("hint", tmp_path, steps=50, max_sampled_tokens=2000)
     spent = [row["tokens/sampled"] for row in run.metrics]

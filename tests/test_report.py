@@ -84,7 +84,7 @@ def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
 def test_the_paired_interval_is_scipys():
     ours, theirs = [1, 0.5, 1, 0, 1], [0, 0.5, 0.5, 0.5, 0]
     expected = stats.ttest_rel(ours, theirs).confidence_interval()
-    assert paired_interval([a - b for a, b in zip(ours, theirs, strict=True)]) == pytest.approx((0.3, *expected))
+    assert paired_interval([a - b for a, b in zip(ours, theirs, strict=True)]) == pytest.approx((0.4, *expected))
 
 
 def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):

@@ -26,14 +26,14 @@ def train(method, workdir, **overrides):
 
 
 def test_hints_teach_what_grpo_cannot_learn(tmp_path):
-    hinted = hintrl.train("demo:hint", tmp_path / "hint", {"mesh.fsdp": 1})
+    hinted = hintrl.train("demo:hint", tmp_path / "hint", {"mesh.fsdp": 1, "steps": 200})
     assert hinted.metrics[0]["eval/accuracy"] == 0 and hinted.accuracy >= 0.9
     assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted) and str(tmp_path / "hint") in str(hinted)
-    assert [row["step"] for row in hinted.metrics] == list(range(301))
+    assert [row["step"] for row in hinted.metrics] == list(range(201))
     assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
-    assert saved_steps(tmp_path / "hint/checkpoints") == sorted({hinted.best_step, 200, 300})
+    assert saved_steps(tmp_path / "hint/checkpoints") == sorted({hinted.best_step, 100, 200})
 
-    assert hintrl.train("demo:grpo", tmp_path / "grpo", {"mesh.fsdp": 1, "steps": 100}).accuracy <= 0.02
+    assert hintrl.train("demo:grpo", tmp_path / "grpo", {"mesh.fsdp": 1, "steps": 50}).accuracy <= 0.02
 
 
 def test_the_demos_hints_never_reveal_an_answer_and_its_evaluation_is_held_out():

@@ -25,7 +25,18 @@ from hintrl.logs import log, show_logs
 from hintrl.parallel import hosts
 from hintrl.records import Problem, Response
 
-_READ_KEYS = ("seed", "model.", "mesh.", "prompt.", "rollout.", "reward.", "eval.", "data.columns", "data.encoding")
+_READ_KEYS = (
+    "seed",
+    "model.",
+    "mesh.",
+    "prompt.",
+    "rollout.",
+    "reward.",
+    "eval.",
+    "data.columns",
+    "data.encoding",
+    "data.root",
+)
 _TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
 
 

@@ -32,9 +32,9 @@ PEAK_LEARNING_RATE = 3e-3
 REVEALED_ENTRIES = (0, 2, 3, 4, 4, 5, 5, 5)
 HINT_FIRST_SHARE = 0.3
 HINT_WRITING_ROWS = 4  # of each batch
-# With small embeddings the model may settle for guessing among the hint's digits. It also loses sight of which
-# letter it is translating, so that under RL a common digit swamps a rare one.
-EMBEDDING_STD, WEIGHT_STD = 1.0, 0.05
+# With embeddings no larger than the other weights, the model may settle for guessing among the hint's digits.
+# With smaller weights, a common digit swamps a rare one under RL.
+EMBEDDING_STD, WEIGHT_STD = 0.4, 0.125
 WANTED_ACCURACY = 0.97
 TRIES = 3
 
@@ -106,9 +106,9 @@ def _save_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
 
 
-def _translation(rng: random.Random, full_hint: bool) -> tuple[str, str]:
+def _translation(rng: random.Random, revealed: int | None) -> tuple[str, str]:
     table, word = cipher.random_table(rng), cipher.random_word(rng)
-    hint = cipher.entries(rng.sample(word, len(word) if full_hint else rng.choice(REVEALED_ENTRIES)), table)
+    hint = cipher.entries(rng.sample(word, revealed or rng.choice(REVEALED_ENTRIES)), table)
     template = HINT_BEFORE if rng.random() < HINT_FIRST_SHARE else HINT_AFTER
     return template.format(question=word, hint=hint) if hint else word, cipher.entries(word, table)
 
@@ -119,11 +119,11 @@ def _hint_writing(rng: random.Random) -> tuple[str, str]:
     return WRITE_HINTS.format(solution=cipher.entries(word, table)), levels
 
 
-def _batch(rng: random.Random, full_hints: bool) -> tuple[np.ndarray, np.ndarray]:
+def _batch(rng: random.Random, revealed: int | None) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, and which of them are the response."""
     tokens_BT, response_BT = np.zeros((BATCH, LENGTH), np.int32), np.zeros((BATCH, LENGTH), bool)
     for row in range(BATCH):
-        prompt, response = _hint_writing(rng) if row < HINT_WRITING_ROWS else _translation(rng, full_hints)
+        prompt, response = _hint_writing(rng) if row < HINT_WRITING_ROWS else _translation(rng, revealed)
         symbols = [START, *prompt, "=", *response, END]
         tokens_BT[row, : len(symbols)] = [SYMBOLS.index(symbol) for symbol in symbols]
         response_BT[row, len(prompt) + 2 : len(symbols)] = True
@@ -136,12 +136,12 @@ def _checked_pretrain() -> Params:
         params, accuracy = _pretrain(seed)
         if accuracy >= WANTED_ACCURACY:
             return params
-        log.warning("The warmed-up model copies only %.0f%% of full hints. Trying another seed.", 100 * accuracy)
+        log.warning("The warmed-up model follows only %.0f%% of its hints. Trying another seed.", 100 * accuracy)
     raise HintRLError(f"The demo's model did not learn to copy from a hint in {TRIES} tries.")
 
 
 def _pretrain(seed: int) -> tuple[Params, float]:
-    """The weights, and the share of fresh examples with a full hint that they get wholly right."""
+    """The weights, and the share of fresh examples in which they miss no more than the hint withholds."""
     model = Decoder(read_spec(CONFIG), make_layout(1, devices=jax.local_devices()[:1]), support=len(SYMBOLS))
     schedule = optax.warmup_cosine_decay_schedule(0, PEAK_LEARNING_RATE, 50, STEPS)
     optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.98))
@@ -158,17 +158,18 @@ def _pretrain(seed: int) -> tuple[Params, float]:
         return optax.apply_updates(params, updates), state  # type: ignore[return-value]
 
     @jax.jit
-    def accuracy(params: Params, tokens_BT: jax.Array, response_BT: jax.Array) -> jax.Array:
+    def accuracy(params: Params, withheld: int, tokens_BT: jax.Array, response_BT: jax.Array) -> jax.Array:
         chosen_BT = model.apply({"params": params}, tokens_BT[:, :-1], everything_BT).argmax(-1)
-        return ((chosen_BT == tokens_BT[:, 1:]) | ~response_BT[:, 1:]).all(-1).mean()
+        return (((chosen_BT != tokens_BT[:, 1:]) & response_BT[:, 1:]).sum(-1) <= withheld).mean()
 
     params, rng = jax.device_put(_random_params(model.spec, seed), model.layout.sharding()), derive_rng("warm-up", seed)
     state = optimizer.init(params)
     with progress_bar("warm-up", STEPS, "step", leave=False) as bar:
         for number in range(STEPS):
-            params, state = step(params, state, *_batch(rng, number < FULL_HINT_STEPS))
+            params, state = step(params, state, *_batch(rng, cipher.WORD_LENGTH if number < FULL_HINT_STEPS else None))
             bar.update()
-    return params, float(np.mean([accuracy(params, *_batch(rng, True)) for _ in range(16)]))
+    checks = [[accuracy(params, n, *_batch(rng, cipher.WORD_LENGTH - n)) for _ in range(8)] for n in (0, 1, 2)]
+    return params, float(np.mean(checks, axis=1).min())
 
 
 def _random_params(spec: ModelSpec, seed: int) -> dict[str, np.ndarray]:

@@ -61,10 +61,10 @@ function describe(event) {
     return [element("h3", {}, `Asked for: ${heading}`), folded("message", event.message), element("pre", {}, event.reply)];
   }
   const right = event.rollouts.filter((rollout) => rollout.outcome === "correct").length;
-  const kind = event.kind === "grade" ? "Supplied" : event.hint === null ? "Without a hint" : `With a hint ${event.label}`;
+  const kind = event.kind === "grade" ? "Supplied" : event.hint === null ? "Without a hint" : `With a hint${event.label && ` (${event.label})`}`;
   const notes = [event.hint_skipped && "the hint was skipped", event.leak && `leak: ${event.leak}`].filter(Boolean);
   return [
-    element("h3", {}, [`${kind.trim()}: ${right} of ${event.rollouts.length} correct`, ...notes].join("; ")),
+    element("h3", {}, [`${kind}: ${right} of ${event.rollouts.length} correct`, ...notes].join("; ")),
     ...(event.hint ? [element("pre", {}, event.hint)] : []),
     folded("prompt", event.prompt),
     ...event.rollouts.map((rollout, n) => folded(

@@ -54,6 +54,7 @@ class Trainer:
     saved_at: float = field(default_factory=time.monotonic)
     last_failure: str = ""  # of a call to the teacher or the policy
     failed_teacher_steps: int = 0
+    sampling: bool = False
 
     @property
     def finished(self) -> bool:
@@ -70,6 +71,10 @@ class Trainer:
                 self._take_steps(stop, writer)
             except Stopped:
                 log.info("Asked to stop: saving step %d.", progress.step)
+            except Exception as error:
+                if self.sampling and not isinstance(error, jax.errors.JaxRuntimeError):
+                    self._save(writer)  # a method or a checker failed, and the last step is still whole
+                raise
             self._save(writer)
         stopped_by = None if self.finished else stop.signal_number
         return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, history, stopped_by)
@@ -82,12 +87,12 @@ class Trainer:
         if teacher := actor.services.tutoring.called:
             teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
         actor.use(self.learner.weights)
-        actor.sampler.tally = tally
+        actor.sampler.tally, self.sampling = tally, True
         episodes = self.collector.collect(progress, on_chunk=stop.check)
         actor.release()
         record_episodes(episodes, tally)
         refuse_if_never_judged(episodes)
-        sampled = time.perf_counter()
+        sampled, self.sampling = time.perf_counter(), False
 
         groups = [group for episode in episodes for group in episode.groups if group.rollouts]
         learning_rate = learning_rate_at(step, schedule.steps, schedule.learning_rate, schedule.warmup_fraction)
