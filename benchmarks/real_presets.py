@@ -8,13 +8,22 @@
 
 import argparse
 import math
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import hintrl
 
-SHORT = {"steps": 2, "rollout.problems_per_step": 2, "rollout.group_size": 4, "data.hold_out_cap": 1}
+SHORT = {
+    "steps": 2,
+    "rollout.max_new_tokens": 64,
+    "prompt.max_tokens": 256,
+    "eval.max_new_tokens": 1,
+    "rollout.problems_per_step": 2,
+    "rollout.group_size": 4,
+    "data.hold_out_cap": 1,
+}
 COUNTS = "groups/collapsed groups/rescued hints/checked hints/leaked teacher/calls teacher/failures tokens/trained"
 
 
@@ -36,6 +45,7 @@ def main() -> None:
         data = arguments.data_root / "hints_scaf_grpo/sample.parquet" if method == "scaf_grpo" else hinted
         keys = {**SHORT, "data.train": data, **dict(pair.split("=", 1) for pair in arguments.set)}
         rows = hintrl.train(f"cpu:{method}", arguments.out / method, keys).metrics[1:]
+        shutil.rmtree(arguments.out / method / "checkpoints")
         counts = " | ".join(str(sum(row.get(name, 0) for row in rows)) for name in COUNTS.split())
         finite = all(math.isfinite(row["loss"]) and not row["optim/skipped_updates"] for row in rows)
         own = [{name: round(x, 2) for name, x in row.items() if name.startswith("method/")} for row in rows]

@@ -36,7 +36,8 @@ HINT_WRITING_ROWS = 4  # of each batch
 # With smaller weights, a common digit swamps a rare one under RL.
 EMBEDDING_STD, WEIGHT_STD = 0.4, 0.125
 WANTED_ACCURACY = 0.97
-TRIES = 3
+TRIES = 6
+EARLY_CHECK_STEP = 700  # a model that copies nothing by now will not
 
 HINT_AFTER, HINT_BEFORE = "{question}[{hint}]", "[{hint}]{question}"
 WRITE_HINTS = "?{solution}"  # answered with three levels, separated by |
@@ -162,14 +163,21 @@ def _pretrain(seed: int) -> tuple[Params, float]:
         chosen_BT = model.apply({"params": params}, tokens_BT[:, :-1], everything_BT).argmax(-1)
         return (((chosen_BT != tokens_BT[:, 1:]) & response_BT[:, 1:]).sum(-1) <= withheld).mean()
 
+    def checked(params: Params, withheld: int) -> float:
+        fresh = derive_rng("warm-up check")
+        return float(
+            np.mean([accuracy(params, withheld, *_batch(fresh, cipher.WORD_LENGTH - withheld)) for _ in range(8)])
+        )
+
     params, rng = jax.device_put(_random_params(model.spec, seed), model.layout.sharding()), derive_rng("warm-up", seed)
     state = optimizer.init(params)
     with progress_bar("warm-up", STEPS, "step", leave=False) as bar:
         for number in range(STEPS):
             params, state = step(params, state, *_batch(rng, cipher.WORD_LENGTH if number < FULL_HINT_STEPS else None))
             bar.update()
-    checks = [[accuracy(params, n, *_batch(rng, cipher.WORD_LENGTH - n)) for _ in range(8)] for n in (0, 1, 2)]
-    return params, float(np.mean(checks, axis=1).min())
+            if number == EARLY_CHECK_STEP and checked(params, 0) < 0.5:
+                break
+    return params, min(checked(params, withheld) for withheld in (0, 1, 2))
 
 
 def _random_params(spec: ModelSpec, seed: int) -> dict[str, np.ndarray]:
