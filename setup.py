@@ -30,7 +30,7 @@ setup(
         "huggingface-hub",
         "tokenizers",
         "safetensors>=0.6",
-        "sentencepiece",
+        "sentencepiece==0.2.1",  # 0.2.3 fails under protobuf 6, which SwanLab needs
         "protobuf",  # transformers converts SentencePiece models with it
         "jinja2",  # chat templates
         "math-verify>=0.9,<0.10",

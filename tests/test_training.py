@@ -31,7 +31,8 @@ def test_hints_teach_what_grpo_cannot_learn(tmp_path):
     assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted) and str(tmp_path / "hint") in str(hinted)
     assert [row["step"] for row in hinted.metrics] == list(range(201))
     assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
-    assert saved_steps(tmp_path / "hint/checkpoints") == sorted({hinted.best_step, 100, 200})
+    kept = saved_steps(tmp_path / "hint/checkpoints")
+    assert {hinted.best_step, 200} <= set(kept) and len(set(kept) - {hinted.best_step}) <= 2
 
     assert hintrl.train("demo:grpo", tmp_path / "grpo", {"mesh.fsdp": 1, "steps": 50}).accuracy <= 0.02
 

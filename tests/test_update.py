@@ -215,8 +215,8 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted(tiny, groups):
 
 def test_buffers_are_donated_and_the_update_compiles_once(groups):
     learner = make_learner(*random_model(intermediate_size=8), affinity_lambda=1.0)
-    before, old_state = objective.accumulate._cache_size(), learner.state
+    before, old_state = objective.accumulate.__wrapped__._cache_size(), learner.state
     for hinted in (0, 3, 7):
         learner.learn([groups[0]] * hinted + [groups[2]] * (8 - hinted), 1e-3, 2, Tally())
-    assert objective.accumulate._cache_size() - before == 1
+    assert objective.accumulate.__wrapped__._cache_size() - before == 1
     assert old_state.params["embed"].is_deleted() and old_state.adam.mu["embed"].is_deleted()
