@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import subprocess
 import sys
 
 import jax
@@ -11,6 +13,7 @@ import pytest
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
 from hintrl.commands.assembly import check_lengths
+from hintrl.commands.plan import NO_TPU
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.model.decoder import Decoder
@@ -109,3 +112,22 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
     np.testing.assert_allclose(
         reference_logits(hintrl.export(tmp_path / "run", tmp_path / "out"), tokens), ours, atol=1e-3
     )
+
+
+@linux
+def test_every_recipe_has_a_mesh_on_its_slice_and_a_7b_model_on_one_chip_gets_advice():
+    """Nothing is compiled: the weights alone rule out one chip, with or without LoRA."""
+    code = """
+import functools, hintrl
+from hintrl.commands import plan_worker as worker
+from hintrl.config.loading import recipes
+from hintrl.slices import SLICES
+for config in map(hintrl.load_config, recipes()):
+    assert not config.tpu or worker.make_plan(config, SLICES[config.tpu], compiling=False).fits
+config, chip, plan = hintrl.load_config("qwen2_5_7b"), SLICES["v5e-1"], worker.make_plan
+refused = plan(config, chip)
+worker.make_plan = functools.partial(plan, compiling=False)
+print(refused.fits, worker.advise(config, chip, refused))
+"""
+    done = subprocess.run([sys.executable, "-c", code], env={**os.environ, **NO_TPU}, capture_output=True, text=True)
+    assert done.stdout.startswith("False") and done.stdout.endswith("--tpu=v5e-32\n"), done.stderr

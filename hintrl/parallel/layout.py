@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hintrl.errors import HintRLError
@@ -69,8 +70,9 @@ def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> 
     leaves_some = math.prod(shape) < len(devices) and (not fsdp or len({d.process_index for d in devices}) > 1)
     if math.prod(shape) > len(devices) or leaves_some:
         raise HintRLError(f"mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {len(devices)} device(s) found.")
-    used = devices[: math.prod(shape)]
-    return Layout(jax.make_mesh(shape, ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2, devices=used))
+    # 2 x 8 on a 4 x 4 torus has to split a physical axis.
+    grid = mesh_utils.create_device_mesh(shape, devices[: math.prod(shape)], allow_split_physical_axes=True)
+    return Layout(Mesh(grid, ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2))
 
 
 @functools.cache
