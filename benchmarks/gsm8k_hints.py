@@ -17,8 +17,12 @@ NUMBER = re.compile(r"\d*\.?\d+")
 CALCULATION = re.compile(r"<<([^=<>]*\d[^=<>]*?[-+*/][^=<>]*)=(\d*\.?\d+)>>")
 
 
+def answer_of(solution: str) -> float:
+    return abs(float(solution.rpartition("####")[2].replace(",", "")))
+
+
 def derive_hint(solution: str) -> str | None:
-    answer = abs(float(solution.rpartition("####")[2].replace(",", "")))
+    answer = answer_of(solution)
     names: dict[float, str] = {}
     steps = []
     for letter, (expression, result) in zip(string.ascii_uppercase, CALCULATION.findall(solution), strict=False):
@@ -34,9 +38,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", type=Path)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--max_answer", type=float, help="keep only hinted problems with an answer up to this")
     arguments = parser.parse_args()
     rows = [json.loads(line) for line in arguments.source.read_bytes().splitlines()]
     rows = [{**row, "abstract_hint": derive_hint(row["answer"])} for row in rows]
+    if arguments.max_answer:
+        rows = [row for row in rows if row["abstract_hint"] and answer_of(row["answer"]) <= arguments.max_answer]
     arguments.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
     print(f"{sum(bool(row['abstract_hint']) for row in rows)} of {len(rows)} problems have a hint.")
 
