@@ -10,8 +10,10 @@ import jax
 import jax.numpy as jnp
 
 from hintrl import ladder
+from hintrl.parallel.layout import Layout
 
 MOST_BLOCKS, SMALLEST_BLOCK = 8, 32
+PLACE_BLOCKS = 4
 TPU_LANES = 128
 _MASKED = -1e30  # finite, so that a part with no visible key gets weight 0 and not NaN
 
@@ -72,9 +74,11 @@ class Seating(NamedTuple):
     slot_PG: jax.Array
     seat_S: jax.Array
     prompt_mask_PU: jax.Array
+    places_in_use: jax.Array  # no live slot reads a later place
 
 
 def attend_slots(
+    layout: Layout,
     q_S1KQH: jax.Array,
     new: KeysValues,
     own: jax.Array,
@@ -83,11 +87,31 @@ def attend_slots(
     length_S: jax.Array,
     seating: Seating,
 ) -> jax.Array:
-    """For decoding. Queries travel to their prompt's seats, so the prompts' cache is read once and never copied."""
-    prompt_kv = KeysValues(*(x[layer] for x in prompts))
-    by_seat = attend(q_S1KQH[seating.slot_PG, 0], prompt_kv, seating.prompt_mask_PU[:, None, :])
-    to_prompt = Part(*(x[seating.seat_S] for x in by_seat.regroup(seating.slot_PG.size, 1)))
-    return _attend_filled(q_S1KQH, own, layer, length_S, _join(to_prompt, attend_causally(q_S1KQH, new))).out_BTKQH
+    """For decoding: each slot's query reads its prompt, its own past and itself."""
+    so_far = _join(_attend_prompts(layout, q_S1KQH, prompts, layer, seating), attend_causally(q_S1KQH, new))
+    return _attend_filled(q_S1KQH, own, layer, length_S, so_far).out_BTKQH
+
+
+def _attend_prompts(layout: Layout, q_S1KQH: jax.Array, pool: KeysValues, layer: jax.Array, seating: Seating) -> Part:
+    """Queries travel to their prompt's seats, so each prompt is read once, however many rollouts it has."""
+    (P, G), (_, _, K, U, H) = seating.slot_PG.shape, pool.keys.shape
+    size = P // PLACE_BLOCKS
+
+    def attend_places(start: jax.Array | int, count: int) -> Part:
+        slots, mask = (jax.lax.dynamic_slice_in_dim(x, start, count) for x in (seating.slot_PG, seating.prompt_mask_PU))
+        kv = KeysValues(*(jax.lax.dynamic_slice(x, (layer, start, 0, 0, 0), (1, count, K, U, H))[0] for x in pool))
+        by_seat = attend(q_S1KQH[slots, 0], kv, mask[:, None, :]).regroup(count * G, 1)
+        return Part(*(x[jnp.clip(seating.seat_S - start * G, 0, count * G - 1)] for x in by_seat))
+
+    def add_block(number: jax.Array, part: Part) -> Part:
+        here_S = seating.seat_S // (size * G) == number
+        pairs = zip(attend_places(number * size, size), part, strict=True)
+        return Part(*(jnp.where(here_S.reshape(-1, *[1] * (x.ndim - 1)), x, before) for x, before in pairs))
+
+    if layout.mesh.size > 1 or P % PLACE_BLOCKS:  # a block of a sharded pool would have to travel
+        return attend_places(0, P)
+    nothing = Part(jnp.zeros(q_S1KQH.shape), jnp.zeros(q_S1KQH.shape[:-1]))
+    return jax.lax.fori_loop(0, -(-seating.places_in_use // size), add_block, nothing)
 
 
 def _attend_filled(q_S1KQH: jax.Array, own: jax.Array, layer: jax.Array, length_S: jax.Array, so_far: Part) -> Part:

@@ -95,7 +95,7 @@ class Decoder(nn.Module):
         """One token for each slot: its logits [S, V], and its keys and values for the cache."""
 
         def attend(q: jax.Array, new: KeysValues, layer: jax.Array) -> jax.Array:
-            return attention.attend_slots(q, new, own, prompts, layer, length_S, seating)
+            return attention.attend_slots(self.layout, q, new, own, prompts, layer, length_S, seating)
 
         hidden, new = self._run(token_S[:, None], position_S[:, None], attend)
         return self.logits(hidden[:, 0]), new

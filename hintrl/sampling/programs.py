@@ -114,7 +114,8 @@ def decode_chunk(
     prompt_S = rows.seat_S // seats
     taken_S = jnp.where(rows.live_S, rows.seat_S, P * seats)
     slot_PG = jnp.zeros(P * seats, jnp.int32).at[taken_S].set(slot_S, mode="drop").reshape(P, seats)
-    seating = Seating(slot_PG, rows.seat_S, jnp.arange(U) < prompts.length_P[:, None])
+    in_use = jnp.where(rows.live_S, prompt_S + 1, 0).max()
+    seating = Seating(slot_PG, rows.seat_S, jnp.arange(U) < prompts.length_P[:, None], in_use)
     State = tuple[jax.Array, jax.Array, Rows, Choice]
 
     def step(state: State) -> State:

@@ -17,6 +17,7 @@ from hintrl.seeding import derive_seed
 from hintrl.tally import Tally
 
 FEWEST_SLOTS = 4
+SPARE_PLACES = 4  # times the prompts that would fill the slots, since a group's last row holds its prompt's place
 
 
 @dataclass(frozen=True)
@@ -160,8 +161,8 @@ class Sampler:
         return next((shape for shape in shapes if shape.slots >= rows and shape.prompts >= prompts), shapes[-1])
 
     def _with_width(self, shape: Shape, slots: int) -> Shape:
-        # Twice the prompts that would fill the slots, since a group's last row holds its prompt's place.
-        places = min(slots, ladder.round_up(2 * -(-slots // shape.seats), self._shards))
+
+        places = min(slots, ladder.round_up(SPARE_PLACES * -(-slots // shape.seats), self._shards))
         return replace(shape, slots=slots, prompts=places)
 
     def _fits(self, job: Job) -> bool:
