@@ -79,11 +79,10 @@ def steps(model: str, repeats: int) -> None:
 
 
 def tenfold(model: str, repeats: int) -> None:
-    """Its programs are in the compilation cache by now, so its one step needs no other to warm up."""
+    """Its programs are in the compilation cache by now, so it needs no step to warm up."""
     global problems
-    problems, once = 10 * w.PROMPTS, w.Clock(0)
-    once.kinds = ["tenfold"]
-    train(model, "grpo", once, {})
+    problems = 10 * w.PROMPTS
+    train(model, "grpo", w.Clock(repeats, ("tenfold",), warm_up=False), {})
 
 
 def hints(model: str, repeats: int) -> None:

@@ -13,13 +13,16 @@ import workload as w
 
 
 def steps(model: str, repeats: int, bfloat16: bool) -> None:
-    clock, gpu = w.Clock(repeats, ("dense",) if bfloat16 else ("dense", "sparse")), torch.cuda.is_available()
+    clock, gpu = w.Clock(repeats, warm_up=not bfloat16), torch.cuda.is_available()
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
         assert {len(ids) for ids in completion_ids} == {w.NEW_TOKENS}
         return [x for group in range(w.PROMPTS) for x in w.rewards(clock.kind, group)]
 
     class Ticking(transformers.TrainerCallback):
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            clock.started = time.perf_counter()
+
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if gpu:
                 torch.cuda.synchronize()
@@ -47,7 +50,7 @@ def steps(model: str, repeats: int, bfloat16: bool) -> None:
         trl.GRPOTrainer(model, reward, settings, rows, callbacks=[Ticking()]).train()
 
 
-def ragged(path: str) -> None:
+def ragged(path: str, repeats: int) -> None:
     """`generate`, as TRL calls it, with each row stopped at its length."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)
@@ -56,11 +59,13 @@ def ragged(path: str) -> None:
     assert inputs["input_ids"].shape[1] == w.PROMPT_TOKENS
     ends = torch.tensor(w.ragged_lengths(), device=device) + w.PROMPT_TOKENS
     stop = transformers.StoppingCriteriaList([lambda tokens, *_, **__: tokens.shape[1] >= ends])
-    started = time.perf_counter()
-    model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=w.RAGGED_CAP, stopping_criteria=stop).cpu()
-    w.report("ragged", seconds=time.perf_counter() - started)
+    for _ in range(repeats):
+        started = time.perf_counter()
+        output = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=w.RAGGED_CAP, stopping_criteria=stop)
+        assert output.cpu().shape[1] == w.PROMPT_TOKENS + w.RAGGED_CAP
+        w.report("ragged", seconds=time.perf_counter() - started)
 
 
 if __name__ == "__main__":
     _, folder, task, count = sys.argv
-    ragged(folder) if task == "ragged" else steps(folder, int(count), task == "bfloat16")
+    ragged(folder, int(count)) if task == "ragged" else steps(folder, int(count), task == "bfloat16")

@@ -68,17 +68,19 @@ def steps(path: str, repeats: int) -> None:
     learner.train([{"prompts": np.array([w.prompt(n) + "\n\n" for n in range(w.PROMPTS)])} for _ in clock.kinds])
 
 
-def ragged(path: str) -> None:
+def ragged(path: str, repeats: int) -> None:
     """Its sampler has no stop for a single row. It decodes every row until the longest ends, which is the cap."""
     cluster, compiling = make_cluster(path, w.RAGGED_CAP, 1), []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, duration_secs, **_: compiling.append(duration_secs * event.startswith("/jax/core/compile"))
     )
-    started = time.perf_counter()
-    cluster.generate([w.prompt(n) + "\n\n" for n in range(w.RAGGED_PROMPTS) for _ in range(w.GROUP)])
-    w.report("ragged", seconds=time.perf_counter() - started - sum(compiling))
+    for _ in range(repeats):
+        compiling.clear()
+        started = time.perf_counter()
+        cluster.generate([w.prompt(n) + "\n\n" for n in range(w.RAGGED_PROMPTS) for _ in range(w.GROUP)])
+        w.report("ragged", seconds=time.perf_counter() - started - sum(compiling))
 
 
 if __name__ == "__main__":
     _, folder, task, count = sys.argv
-    ragged(folder) if task == "ragged" else steps(folder, int(count))
+    ragged(folder, int(count)) if task == "ragged" else steps(folder, int(count))

@@ -1,8 +1,9 @@
 """Runs hintrl, TRL and Tunix in turn on one workload, and prints Markdown tables. Run nothing beside it.
 
-    python benchmarks/speed/run.py --out runs/speed [--repeats 3]
+    python benchmarks/speed/run.py --out runs/speed
 
-Each peer is installed into its own environment under --out. What has been measured there is not measured again.
+It takes about 50 minutes on 2 cores and needs 16 GiB. Each peer is installed into its own environment under --out.
+What has been measured there is not measured again.
 """
 
 import argparse
@@ -22,12 +23,20 @@ from hintrl.model.hub import find_folder
 from hintrl.model.spec import read_spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+START_UP_SECONDS = 60
 NEVER_SAMPLED = 16, "<empty_output>"
+# (trainer, task, timed steps). Tasks whose ratio is reported are neighbours, since a machine's speed drifts.
 TASKS = [
-    *(("hintrl", task) for task in ("peak", "steps", "ragged")),
-    *((peer, task) for task in ("steps", "ragged") for peer in ("tunix", "trl")),
-    ("trl", "bfloat16"),
-    *(("hintrl", task) for task in ("hints", "tenfold")),
+    ("hintrl", "peak", 1),
+    ("tunix", "steps", 3),
+    ("hintrl", "steps", 5),
+    ("hintrl", "tenfold", 1),
+    ("trl", "steps", 3),
+    ("trl", "bfloat16", 1),
+    ("trl", "ragged", 1),
+    ("hintrl", "ragged", 2),
+    ("tunix", "ragged", 1),
+    ("hintrl", "hints", 1),
 ]
 Results = dict[tuple[str, str], list[dict[str, Any]]]
 
@@ -63,22 +72,29 @@ def python_of(trainer: str, out: Path) -> str:
     return str(folder / "bin/python")
 
 
-def measure(trainer: str, task: str, out: Path, repeats: int) -> list[dict[str, Any]]:
+def measure(trainer: str, task: str, count: int, out: Path, limit: float | None) -> list[dict[str, Any]]:
+    """The rows that the task reported. One that is stopped after `limit` seconds has a row that says so."""
     if not (file := out / f"{trainer}-{task}.json").exists():
         print(f"{trainer}: {task}", file=sys.stderr, flush=True)
         script = Path(__file__).with_name("ours.py" if trainer == "hintrl" else f"peer_{trainer}.py")
-        count = repeats if trainer == "hintrl" and task != "hints" or task == "steps" else 1  # noqa: RUF021
         command = [python_of(trainer, out), str(script), str(endless_model(out / "model")), task, str(count)]
-        with (log := file.with_suffix(".log")).open("w") as stream:
-            status = subprocess.run(
-                command, stdout=stream, stderr=stream, env={**os.environ, "HF_HUB_OFFLINE": "1"}
-            ).returncode
-        if status:
-            print(f"It failed with status {status}, and is left out. See {log}.", file=sys.stderr)
+        log, environment = file.with_suffix(".log"), {**os.environ, "HF_HUB_OFFLINE": "1"}
+        try:
+            with log.open("w") as stream:
+                subprocess.run(command, stdout=stream, stderr=stream, env=environment, timeout=limit, check=True)
+            rows = [json.loads(line[7:]) for line in log.read_text().splitlines() if line.startswith("RESULT ")]
+        except subprocess.TimeoutExpired:
+            rows = [{"kind": "stopped", "seconds": limit}]
+        except subprocess.CalledProcessError as error:
+            print(f"It failed with status {error.returncode}, and is left out. See {log}.", file=sys.stderr)
             return []
-        rows = [json.loads(line[7:]) for line in log.read_text().splitlines() if line.startswith("RESULT ")]
         file.write_text(json.dumps(rows))
     return json.loads(file.read_text())
+
+
+def bfloat16_limit(results: Results) -> float:
+    """A CPU without bfloat16 instructions would take ten times as long as in float32."""
+    return START_UP_SECONDS + max((row["seconds"] for row in results["trl", "steps"]), default=0)
 
 
 def print_tables(results: Results, weights: int) -> None:
@@ -116,7 +132,10 @@ def print_tables(results: Results, weights: int) -> None:
     print(f"| share of the {peak / 1e9:.0f} GFLOP/s peak, dense | {shares} | |\n")
 
     dense = median("hintrl", "steps", "dense")
-    print(f"TRL's dense step in bfloat16: {spread('trl', 'bfloat16', 'dense')} s.")
+    if any(row["kind"] == "stopped" for row in results["trl", "bfloat16"]):
+        print(f"TRL in bfloat16 was stopped after {spread('trl', 'bfloat16', 'stopped')} s, within its first step.")
+    else:
+        print(f"TRL's dense step in bfloat16: {spread('trl', 'bfloat16', 'dense')} s.")
     print(f"hintrl's dense step: {spread('hintrl', 'steps', 'dense', 'sample')} s sampling,", end=" ")
     print(f"{spread('hintrl', 'steps', 'dense', 'update')} s updating.")
     print(f"Decode slots live in ragged sampling: {median('hintrl', 'ragged', 'ragged', 'live'):.0%}.")
@@ -131,11 +150,14 @@ def print_tables(results: Results, weights: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--repeats", type=int, default=3, help="timed steps of each kind")
+    parser.add_argument("--repeats", type=int, default=1, help="multiplies the number of timed steps")
     arguments = parser.parse_args()
     out = arguments.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
-    results = {(trainer, task): measure(trainer, task, out, arguments.repeats) for trainer, task in TASKS}
+    results: Results = {}
+    for trainer, task, count in TASKS:
+        limit = bfloat16_limit(results) * arguments.repeats if task == "bfloat16" else None
+        results[trainer, task] = measure(trainer, task, count * arguments.repeats, out, limit)
     print_tables(results, read_spec(json.loads((out / "model/config.json").read_text())).weights_per_token)
 
 

@@ -31,10 +31,11 @@ def ragged_lengths() -> list[int]:
 
 
 class Clock:
-    """Reports each step of a run: one to warm up, then dense and sparse in turn."""
+    """Reports each step of a run: one to warm up, then `steps` that are dense and sparse in turn."""
 
-    def __init__(self, repeats: int, kinds: tuple[str, ...] = ("dense", "sparse")) -> None:
-        self.kinds, self.done, self.started = ["warm-up", *kinds * repeats], 0, time.perf_counter()
+    def __init__(self, steps: int, kinds: tuple[str, ...] = ("dense", "sparse"), warm_up: bool = True) -> None:
+        self.kinds = ["warm-up"] * warm_up + [kinds[step % len(kinds)] for step in range(steps)]
+        self.done, self.started = 0, time.perf_counter()
 
     @property
     def kind(self) -> str:
