@@ -10,7 +10,6 @@ GIB = 2**30
 class Chip(NamedTuple):
     memory: float  # bytes that a program can use
     flops: float  # bfloat16, a second
-    bandwidth: float  # bytes a second
     kinds: tuple[str, ...]  # JAX's device_kind
 
 
@@ -22,9 +21,9 @@ class Slice(NamedTuple):
 
 
 CHIPS = {
-    "v5e": Chip(15.75 * GIB, 197e12, 819e9, ("TPU v5 lite", "TPU v5e")),
-    "v6e": Chip(31.24 * GIB, 918e12, 1640e9, ("TPU v6 lite", "TPU v6e")),
-    "v5p": Chip(95 * GIB, 459e12, 2765e9, ("TPU v5", "TPU v5p")),
+    "v5e": Chip(15.75 * GIB, 197e12, ("TPU v5 lite", "TPU v5e")),
+    "v6e": Chip(31.24 * GIB, 918e12, ("TPU v6 lite", "TPU v6e")),
+    "v5p": Chip(95 * GIB, 459e12, ("TPU v5", "TPU v5p")),
 }
 _GRIDS = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
 _CUBES = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8"}

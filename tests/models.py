@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import tokenizers
 
-from hintrl.model.decoder import Decoder, param_shardings
+from hintrl.model.decoder import Decoder
 from hintrl.model.spec import read_spec
 from hintrl.parallel.layout import make_layout
 
@@ -89,7 +89,7 @@ def random_model(fsdp=1, tensor=1, support=None, dtype="float32", remat=False, *
         name: (name.endswith("norm") + 0.2 * rng.standard_normal(weight.shape)).astype(np.float32)
         for name, weight in spec.weights().items()
     }
-    return model, jax.device_put(params, param_shardings(spec, model.layout))
+    return model, jax.device_put(params, model.shardings(params))
 
 
 def bigram_model(logits, support=None):
@@ -100,7 +100,7 @@ def bigram_model(logits, support=None):
     params = {name: np.zeros_like(weight) for name, weight in params.items()}
     params.update(embed=np.eye(vocab), final_norm=np.full(vocab, vocab**-0.5), head=np.transpose(logits))
     params = {name: np.asarray(weight, np.float32) for name, weight in params.items()}
-    return model, jax.device_put(params, param_shardings(model.spec, model.layout))
+    return model, jax.device_put(params, model.shardings(params))
 
 
 def chain_model(successors, vocab):

@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from hintrl import storage
 from hintrl.commands.examine import Examiner
 from hintrl.config.checks import check_config
-from hintrl.config.loading import flatten, resolve_config, with_overrides
+from hintrl.config.loading import flatten, resolve_config
 from hintrl.config.settings import settings_from
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
@@ -24,6 +24,7 @@ from hintrl.grading.pool import CheckerError
 from hintrl.logs import log, show_logs
 from hintrl.parallel import hosts
 from hintrl.records import Problem, Response
+from hintrl.run.sources import workdir_settings
 
 _READ_KEYS = (
     "seed",
@@ -66,23 +67,19 @@ def evaluate(
     if regrade:
         entries = entries or [f"{name}={task['source']}" for name, task in store.plan["tasks"].items()]
         resolved = resolve_config(config or "base", {**store.plan["settings"], **overrides})
+        check_config(resolved, required="")
     else:
         resolved = resolve_config(config or "base", overrides)
     data = resolved.data
     reading = {"columns": data.columns, "encoding": data.encoding, "strict_columns": len(entries) == 1}
-    loaded = load_tasks(
-        entries,
-        os.fspath(data_root) or data.root,
-        task_config,
-        needs_answer=not _has_reward_function(model, resolved),
-        **reading,
-    )
+    # Tasks come before the model, so that a misspelt one is refused before a long download.
+    rewarded = resolved.reward.function or (model and workdir_settings(os.fspath(model)).get("reward.function"))
+    loaded = load_tasks(entries, os.fspath(data_root) or data.root, task_config, needs_answer=not rewarded, **reading)
 
     sampler = None
     if not regrade:
         sampler = Examiner(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
         resolved = sampler.config
-    check_config(with_overrides(resolved, {"model.path": "unused", "data.train": "unused"}))
 
     with Grader(settings_from(GraderSettings, resolved.reward)) as grader:
         grader.check(problem for task in loaded for problem in task.problems)
@@ -96,12 +93,6 @@ def evaluate(
             if sampler:
                 sampler.sample(plans, store, journal, grader)
         return _write_results(loaded, store, grader, limit)
-
-
-def _has_reward_function(model: storage.Name | None, config: ConfigDict) -> bool:
-    record = storage.locate(os.fspath(model or "").partition("@")[0]) / "config.json"
-    trained_with = storage.read_json(record).get("config", {}) if model and record.exists() else {}
-    return bool(config.reward.function or trained_with.get("reward.function"))
 
 
 def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[str, Any], regrade: bool) -> None:

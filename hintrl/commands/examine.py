@@ -35,7 +35,7 @@ class Examiner:
         self.source = open_model(model, config.model.context, config.model.rope_theta)
         dtype = {"model.dtype": fastest_dtype()} if choose_dtype else {}
         self.config = with_overrides(config, {**dtype, **self.source.settings, **overrides, "model.path": model})
-        check_config(with_overrides(self.config, {"data.train": "unused"}))
+        check_config(self.config, required="model.path")
         # Lengths are fitted to each task later.
         lengths = {"prompt.max_tokens": 1, "rollout.max_new_tokens": 1, "eval.max_new_tokens": 0}
         self.parts = assemble(with_overrides(self.config, lengths), self.source)

@@ -122,7 +122,7 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
         config = with_overrides(config, {**told, **overrides})
     if has_local_teacher(config) and "model.dtype" not in overrides:
         config = with_overrides(config, {"model.dtype": fastest_dtype()})
-    check_config(with_overrides(config, {"model.path": "unused", "data.train": "unused"}))
+    check_config(config, required="")
     return config
 
 

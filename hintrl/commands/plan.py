@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from hintrl.config.checks import check_config
-from hintrl.config.loading import resolve_config, with_overrides
+from hintrl.config.loading import resolve_config
 from hintrl.errors import HintRLError
 from hintrl.slices import GIB, find_slice
 
@@ -40,7 +40,7 @@ class Plan:
     tpu: str
     mesh: dict[str, int]
     capacity: float
-    phases: list[dict[str, Any]]  # name, resident, program (None if not compiled), flops, bytes_accessed
+    phases: list[dict[str, Any]]  # name, resident, program (None if not compiled)
     advice: str = ""
 
     @property
@@ -82,7 +82,7 @@ def plan(
     `hlo` is a folder for the compiled programs' text.
     """
     config = resolve_config(config, overrides)
-    check_config(with_overrides(config, {"data.train": "unused"}))
+    check_config(config, required="model.path")
     name = find_slice(tpu or config.tpu).name
     if not importlib.util.find_spec("libtpu"):
         raise HintRLError("Planning needs the TPU compiler, which runs on Linux: pip install 'hintrl[tpu]'")

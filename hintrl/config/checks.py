@@ -52,17 +52,17 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         lambda x: "{question}" in x and "{hint}" in x,
         "prompt.hint_after prompt.hint_before",
     ),
-    ("set", bool, "model.path data.train"),
 ]
 
 
-def check_config(config: ConfigDict) -> None:
+def check_config(config: ConfigDict, required: str = "model.path data.train") -> None:
+    """`required` names the inputs that the command reads from the config."""
     values = flatten(config)
     _check_teacher(config.teacher)
     for key, choices in CHOICES.items():
         if values[key] not in choices:
             raise HintRLError(f"{key} must be one of {', '.join(choices)}, not {values[key]!r}.")
-    for wanted, holds, keys in RULES:
+    for wanted, holds, keys in [*RULES, ("set", bool, required)]:
         for key in keys.split():
             if not holds(values[key]):
                 found = f"It is {values[key]!r}." if values[key] != "" else f"Pass --config.{key}=..."

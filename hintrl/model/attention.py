@@ -114,10 +114,14 @@ def _attend_prompts(layout: Layout, q_S1KQH: jax.Array, pool: KeysValues, layer:
     return jax.lax.fori_loop(0, -(-seating.places_in_use // size), add_block, nothing)
 
 
+def block_size(cache_length: int) -> int:
+    return min(max(ladder.next_power_of_two(cache_length // MOST_BLOCKS), SMALLEST_BLOCK), cache_length)
+
+
 def _attend_filled(q_S1KQH: jax.Array, own: jax.Array, layer: jax.Array, length_S: jax.Array, so_far: Part) -> Part:
     """Reads the cache a block at a time, and only as far as its longest row."""
     (S, _, K, _, H), T = q_S1KQH.shape, own.shape[3]
-    size = min(max(ladder.next_power_of_two(T // MOST_BLOCKS), SMALLEST_BLOCK), T)
+    size = block_size(T)
 
     def add_block(number: jax.Array, part: Part) -> Part:
         start = jnp.minimum(number * size, T - size)  # the last block may reach back into the one before

@@ -33,10 +33,6 @@ def positions_of(mask_BT: jax.Array) -> jax.Array:
     return jnp.maximum(jnp.cumsum(mask_BT, axis=-1) - 1, 0)
 
 
-def param_shardings(spec: ModelSpec, layout: Layout) -> dict[str, NamedSharding]:
-    return {name: layout.sharding(weight.axes, weight.shape) for name, weight in spec.weights().items()}
-
-
 class Decoder(nn.Module):
     spec: ModelSpec
     layout: Layout

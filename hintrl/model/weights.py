@@ -15,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.decoder import Params, param_shardings
+from hintrl.model.decoder import Params
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
 
@@ -58,10 +58,11 @@ def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "flo
                 raise HintRLError(f"{path} is damaged ({first_line(error)}).") from error
             tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
         _check_shapes(folder, spec, tensors)
-        shardings = param_shardings(spec, layout)
         return {
             name: jax.make_array_from_callback(
-                weight.shape, shardings[name], functools.partial(_read_shard, tensors, spec, name, dtype)
+                weight.shape,
+                layout.sharding(weight.axes, weight.shape),
+                functools.partial(_read_shard, tensors, spec, name, dtype),
             )
             for name, weight in spec.weights().items()
         }

@@ -26,8 +26,6 @@ class Phase(NamedTuple):
     name: str
     resident: float  # bytes that other programs left there
     program: float | None  # bytes of its own; None until it is compiled
-    flops: float = 0.0  # the compiler's count for one chip, with each loop's body once
-    bytes_accessed: float = 0.0
     hlo: str = ""
 
 
@@ -106,10 +104,10 @@ def _phase(compiling: bool, name: str, resident: float, program: Any, *arguments
             raise
         log.info("The compiler refused it: %s", re.sub(r"\s+", " ", str(error))[:240])
         return Phase(name, resident, math.inf)
-    memory, cost = compiled.memory_analysis(), compiled.cost_analysis() or {}
+    memory = compiled.memory_analysis()
     own = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
     own += memory.generated_code_size_in_bytes
-    return Phase(name, resident, own, cost.get("flops", 0.0), cost.get("bytes accessed", 0.0), compiled.as_text())
+    return Phase(name, resident, own, compiled.as_text())
 
 
 def _abstract_weights(model: Decoder) -> dict[str, Any]:
