@@ -1,6 +1,6 @@
-"""Compiles each recipe for its slice, checks the compiled programs, and prints a Markdown table.
+"""Compiles each recipe for its slice, checks the compiled programs, and prints Markdown tables of memory and cost.
 
-python benchmarks/plan_recipes.py [CASE ...]
+python -m benchmarks.plan_recipes [CASE ...]
 """
 
 import math
@@ -11,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import hintrl
+from benchmarks.tpu_cycles import estimated_cycles
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
+from hintrl.model.attention import block_size
+from hintrl.sampling.sampler import SPARE_PLACES
 from hintrl.slices import GIB
 
 SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
@@ -43,10 +46,22 @@ def faults_in_programs(folder: Path, layers: int) -> list[str]:
 def _is_queries(shape: list[int], decode: str) -> bool:
     """Queries and their results do cross chips, on the way to their prompt. They have a row for each slot or seat."""
     slots = int(re.findall(r"pred\[(\d+)\]\S* parameter\(", decode.partition("\nENTRY")[2])[0])
-    return shape[0] in (slots, 2 * slots) and 1 in shape[1:3]
+    return shape[0] in (slots, SPARE_PLACES * slots) and 1 in shape[1:3]
+
+
+def cost_cells(folder: Path, config: Any, fsdp: int) -> list[str]:
+    """At the longest lengths, but for decoding, where the cache is half full."""
+    rollout, optim = config.rollout, config.optim
+    blocks = math.ceil(rollout.max_new_tokens / 2 / block_size(rollout.max_new_tokens))
+    prefill, update = (estimated_cycles((folder / f"{name}.txt").read_text()) for name in ("prefill", "update"))
+    decode = estimated_cycles((folder / "decode.txt").read_text(), blocks) / rollout.chunk_tokens
+    trained = fsdp * optim.micro_batch_groups * (optim.micro_batch_rows or rollout.group_size)
+    work = ((prefill, fsdp * rollout.prefill_batch), (decode, fsdp * rollout.slots), (update, trained))
+    return [f"{cycles / 1e6:,.1f} for {count}" for cycles, count in work]
 
 
 def main() -> None:
+    costs = []
     print("| job | slice | fsdp × tensor | tokens | peak GiB | free | fullest in | faults |\n" + "|---" * 8 + "|")
     for name in sys.argv[1:] or CASES:
         recipe, overrides = CASES[name]
@@ -55,13 +70,17 @@ def main() -> None:
             plan = hintrl.plan(config, hlo=folder)
             layers = SIZES[config.model.path]["num_hidden_layers"]
             faults = faults_in_programs(Path(folder), layers) if plan.fits else [plan.advice]
+            if plan.fits and plan.mesh["fsdp"] * plan.mesh["tensor"] > 1:
+                costs.append([name, plan.tpu, *cost_cells(Path(folder), config, plan.mesh["fsdp"])])
         fullest = max(plan.phases, key=lambda phase: phase["resident"] + (phase["program"] or 0))["name"]
         cells = [name, plan.tpu, " × ".join(map(str, plan.mesh.values()))]
         cells += [f"{config.prompt.max_tokens:,} + {config.rollout.max_new_tokens:,}", f"{plan.peak / GIB:.1f}"]
         print(
             f"| {' | '.join(cells)} | {plan.free_share:.0%} | {fullest} | {'; '.join(faults) or 'none'} |", flush=True
         )
-        print(plan, plan.phases, file=sys.stderr)
+        print(plan, file=sys.stderr)
+    print("\n| millions of cycles | slice | prefill, for prompts | one token, for rows | update pass, for rollouts |")
+    print("|---" * 5 + "|\n" + "".join(f"| {' | '.join(row)} |\n" for row in costs))
 
 
 if __name__ == "__main__":

@@ -148,3 +148,28 @@ def test_reading_the_cache_in_blocks_equals_a_full_pass(head_width):
     sampler.settings = dataclasses.replace(sampler.settings, max_new_tokens=75)
     for row in sampler.generate([Job([3, 4, 5], 2, 75, 1.0, 0)])[0]:
         np.testing.assert_allclose(row.log_probs, plain_log_probs(model, params, [3, 4, 5], row.tokens), atol=1e-4)
+
+
+def test_slots_stay_live_with_ragged_lengths_and_every_block_of_prompts_is_read():
+    """Each group has one long row, which holds its prompt's place, so all 16 places come into use."""
+    model, params = random_model(intermediate_size=8)
+    sampler, lengths = make_sampler(model, params, stop_ids=(), slots=32, chunk_tokens=2), [16, *[2] * 7]
+    seat, most_places = sampler._seat_rows, 0
+
+    def seat_with_lengths(run, free_slots):
+        nonlocal most_places
+        seat(run, free_slots)
+        most_places = max(most_places, run.place + 1)
+        for slot, completion in run.slots.items():
+            sampler._rows.limit_S[slot] = next(
+                n for n, c in zip(lengths, run.completions, strict=False) if c is completion
+            )
+
+    sampler._seat_rows = seat_with_lengths
+    jobs = [Job([3 + seed % 30] * (1 + seed % 5), 8, 16, 1.0, seed) for seed in range(48)]
+    results = sampler.generate(jobs)
+    assert most_places == 16 and sampler.tally.values()["sampler/live_share"] > 0.75
+    for job, rows in zip(jobs[:20], results, strict=False):
+        assert [len(row.tokens) for row in rows] == lengths
+        expected = plain_log_probs(model, params, job.prompt, rows[0].tokens)
+        np.testing.assert_allclose(rows[0].log_probs, expected, atol=1e-4)

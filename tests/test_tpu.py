@@ -12,6 +12,7 @@ import pytest
 
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
+from benchmarks.tpu_cycles import estimated_cycles
 from hintrl.commands.assembly import check_lengths
 from hintrl.commands.plan import NO_TPU
 from hintrl.config.loading import recipes
@@ -45,7 +46,9 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
     plan = hintrl.plan("qwen2_5_3b:hint", "v5e-4", {**keys, "rollout.slots": 32}, hlo=tmp_path / "hlo")
     assert plan.fits and all(phase["program"] is not None for phase in plan.phases)
     assert faults_in_programs(tmp_path / "hlo", layers=4) == []
-    cache = 2 * 4 * 128 * 2 * (32 * 2048 + 8 * 256)  # keys and values, layers, head width, bytes, tokens on a chip
+    decode = (tmp_path / "hlo/decode.txt").read_text()
+    assert 0 < estimated_cycles(decode, open_trips=1) < estimated_cycles(decode, open_trips=8)
+    cache = 2 * 4 * 128 * 2 * (32 * 2048 + 16 * 256)  # keys and values, layers, head width, bytes, tokens on a chip
     resident = {phase["name"]: phase["resident"] for phase in plan.phases}
     assert cache < resident["decode"] - resident["cast"] < 1.2 * cache
 
@@ -131,3 +134,21 @@ print(refused.fits, worker.advise(config, chip, refused))
 """
     done = subprocess.run([sys.executable, "-c", code], env={**os.environ, **NO_TPU}, capture_output=True, text=True)
     assert done.stdout.startswith("False") and done.stdout.endswith("--tpu=v5e-32\n"), done.stderr
+
+
+def test_cycles_are_multiplied_by_the_trips_of_nested_loops():
+    def cost(cycles):
+        return f'  %f = f32[] fusion(%x), backend_config={{"estimated_cycles":"{cycles}"}}\n'
+
+    def loop(condition, body):
+        return f"  %w = (s32[]) while(%t), condition=%{condition}, body=%{body}\n"
+
+    bodies = {
+        "%three": "  %c.1 = s32[]{:T(128)} constant(3)\n  %lt = pred[] compare(%i, %c.1), direction=LT\n",
+        "%open": "  %c.2 = s32[] constant(9)\n  %lt = pred[] compare(%i, %n), direction=LT\n",
+        "%inner": cost(1),
+        "%outer": cost(10) + loop("open", "inner"),
+        "ENTRY %main": cost(100) + cost(200) + loop("three", "outer"),
+    }
+    program = "\n".join(f"{name} (p: f32[]) -> f32[] {{\n{body}}}\n" for name, body in bodies.items())
+    assert estimated_cycles(program, open_trips=5) == 300 + 3 * (10 + 5 * 1)
