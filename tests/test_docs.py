@@ -1,8 +1,11 @@
 import re
+import shlex
 from pathlib import Path
 
 import hintrl
+from benchmarks.manual_check import commands
 from docs.make_config_reference import reference
+from hintrl import cli
 from hintrl.config.loading import flatten
 
 ROOT = Path(__file__).parents[1]
@@ -21,3 +24,14 @@ def test_every_link_between_pages_leads_somewhere():
             assert file.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+
+
+def test_every_hintrl_command_of_the_manual_parses():
+    """benchmarks/manual_check.py runs them."""
+    lines = [shlex.split(line) for line in commands(ROOT) if line.startswith("hintrl ")]
+    assert len(lines) > 15
+    for _, *argv in lines:
+        words, overrides = cli._split_overrides(argv)
+        recipe = getattr(cli._parser().parse_args(words), "config", None)
+        if recipe and "my_method" not in "".join(argv):
+            assert hintrl.load_config(recipe, overrides).steps

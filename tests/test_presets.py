@@ -198,6 +198,6 @@ def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
     small = [f"--config.{key}={value}" for key, value in SMALL.items()]
     for command in re.findall(r"```bash\n(.*?)```", guide, re.DOTALL):
         assert cli.main([*command.replace("\\\n", "").split()[1:], *small]) == 0
-    first, gated = (metrics_of(tmp_path / f"runs/{name}") for name in ("mine", "gated"))
+    first, gated = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "gated"))
     assert 1 <= first[1]["method/tries"] <= 3 and first[1]["groups/rescued"] > 0
     assert 0 < gated[1]["aapo/gate"] < 1 and gated[1]["aapo/gate"] != gated[1]["aapo/affinity"]
