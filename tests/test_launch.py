@@ -98,6 +98,15 @@ def test_a_job_that_fails_ends_the_slice_and_is_not_started_again(cloud):
     assert len(runs(cloud)) == 2 and not (cloud / "slice").exists()
 
 
+def test_a_kept_slice_stays_until_it_is_deleted(cloud):
+    (cloud / "end").touch()
+    process = run("--keep", command=["train", "--workdir", "runs/a"])
+    assert "the last line" in process.communicate()[0] and process.returncode == 0 and (cloud / "slice").exists()
+    process = launcher("delete", "job")
+    process.communicate()
+    assert process.returncode == 0 and not (cloud / "slice").exists()
+
+
 def test_a_dry_run_and_a_mistake_make_no_call(cloud):
     printed = run("--dry_run").communicate()[0]
     assert all(

@@ -57,6 +57,8 @@ def test_a_number_from_the_question_leaks_only_when_it_is_declared(check):
     question = "Ann has 2 cats and 4 dogs. How many more dogs?"
     assert not leaks(check, "2", "Take the 2 cats from the dogs.", question)
     assert leaks(check, "2", "The answer is 2.", question) and leaks(check, "2", r"\boxed{2.0}", question)
+    strict = replace(check, settings=LeakSettings(repeats_question=True))
+    assert leaks(strict, "2", "Take the 2 cats from the dogs.", question)
 
 
 @given(st.integers(3, 10**6), st.integers(3, 10**6))

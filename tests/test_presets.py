@@ -184,8 +184,8 @@ def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
         for row in cipher.eval_rows()[:3]
     ]
     keys = {**SMALL, "data.train": write_rows(tmp_path / "rows.jsonl", rows + cipher.train_rows()[:8])}
-    hintrl.probe("demo:grpo", keys, out=tmp_path / "hard.jsonl", max_pass_rate=0, min_hinted_pass_rate=0.1)
-    hard = read_rows(tmp_path / "hard.jsonl")
+    hintrl.probe("demo:grpo", keys, out=tmp_path / "hard.parquet", max_pass_rate=0, min_hinted_pass_rate=0.1)
+    hard = [problem.columns for problem in hintrl.read_data(tmp_path / "hard.parquet")]
     assert 0 < len(hard) <= 8 and all(
         row["pass_rate"] == 0 < row["hinted_pass_rate"] and row["level_1"] for row in hard
     )

@@ -8,6 +8,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, cli
+from hintrl.commands.teachers import local_teacher_config
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.server import ServerTeacher
 from hintrl.teaching.teacher import Query, TeacherSettings
@@ -142,9 +143,16 @@ def able(message):
     return r"So \boxed{14}."
 
 
+def test_rows_that_parquet_cannot_hold_are_refused_before_any_call(server, rows, tmp_path):
+    with pytest.raises(HintRLError, match="Parquet's fixed types"):  # one answer is "" among numbers
+        hintrl.write_hints(rows, tmp_path / "out.parquet", server.url)
+    assert not server.requests and not list(tmp_path.glob("out.*"))
+
+
 def test_levels_scaffolds_and_solutions_are_read_back(rows, tmp_path):
-    for kind in ("solution", "levels", "scaffold"):
-        rows = hintrl.write_hints(rows, tmp_path / f"{kind}.jsonl", "tests.test_teachers:able", kind=kind).out
+    rows = write_rows(rows, read_rows(rows)[:3])
+    for kind, suffix in (("solution", "jsonl"), ("levels", "parquet"), ("scaffold", "parquet")):
+        rows = hintrl.write_hints(rows, tmp_path / f"{kind}.{suffix}", "tests.test_teachers:able", kind=kind).out
     problems = hintrl.read_data(rows)
     assert [p.solution for p in problems] == [r"So \boxed{14}.", None, None]
     assert all(p.levels[2] == "Add.Add.Add." and p.tiers[1] == ("planning", tuple("abcd")) for p in problems)
@@ -155,3 +163,9 @@ def test_a_local_model_teaches(rows, tmp_path):
     keys = {"teacher.max_tokens": 64, "teacher.temperature": 3, "mesh.fsdp": 1}
     written = hintrl.write_hints(rows, tmp_path / "out.jsonl", str(model), overrides=keys)
     assert written.written > 0 and written.counts["teacher/tokens"] > 0
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_local_teacher_thinks_by_its_own_key(thinking):
+    config = hintrl.load_config("base", {"teacher.thinking": thinking, "prompt.thinking": not thinking})
+    assert local_teacher_config(config, 4096).prompt.thinking == thinking

@@ -86,6 +86,7 @@ def write_hints(
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
     wanted, target, work = lacking[: limit or None], storage.locate(out), storage.locate(f"{os.fspath(out)}.work")
+    writer.check_rows(target, dataset.rows)
     done = _resume(target, work, {"kind": kind, "problems": fingerprint(dataset.problems)})
 
     with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:

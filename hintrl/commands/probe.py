@@ -88,6 +88,8 @@ def probe(
         writer.check_target(storage.locate(out))
     method, problems = load_function(config.method_function, "The method"), read_problems(config, config.data.train)
     check_needs(config, method, problems)
+    if out:
+        writer.check_rows(storage.locate(out), [problem.columns for problem in problems])
     episodes = _sample(
         config, method, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
     )

@@ -29,7 +29,17 @@ def with_columns(row: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str
 def write_rows(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> None:
     if out.suffix == ".jsonl":
         storage.write_whole(out, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
-        return
+    else:
+        storage.write_whole(out, _as_parquet(rows))
+
+
+def check_rows(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Refuses rows that `out` cannot hold, before any work is spent on them."""
+    if out.suffix == ".parquet":
+        _as_parquet(rows)
+
+
+def _as_parquet(rows: Sequence[Mapping[str, Any]]) -> bytes:
     import pyarrow.parquet
 
     names, sink = dict.fromkeys(name for row in rows for name in row), io.BytesIO()
@@ -37,4 +47,4 @@ def write_rows(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> None:
         pyarrow.parquet.write_table(pyarrow.table({name: [row.get(name) for row in rows] for name in names}), sink)
     except pyarrow.ArrowException as error:
         raise HintRLError(f"The rows do not fit Parquet's fixed types ({first_line(error)}). Use .jsonl.") from error
-    storage.write_whole(out, sink.getvalue())
+    return sink.getvalue()
