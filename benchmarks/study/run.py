@@ -20,8 +20,8 @@ import facts
 import hintrl
 
 METHODS, SEEDS = ("hint", "sage", "reroll", "grpo"), (0, 1, 2)
-LEARNING_RATES, TUNING_SEED, TUNING_SHARE = (3e-4, 1e-3), 100, 1 / 3
-TOKENS = 16_000
+LEARNING_RATES, TUNING_SEED, TUNING_TOKENS = (3e-4, 1e-3), 100, 5_333
+TOKENS = 12_000
 SHARED = {
     "steps": 10_000,  # the token budget ends a run
     "lora.rank": 16,
@@ -52,7 +52,7 @@ def train(out: Path, workdir: Path, method: str, seed: int, learning_rate: float
 
 def tune(out: Path, method: str, learning_rate: float, tokens: int) -> float:
     workdir = out / "tuning" / f"{method}-{learning_rate}"
-    return train(out, workdir, method, TUNING_SEED, learning_rate, round(tokens * TUNING_SHARE)).accuracy
+    return train(out, workdir, method, TUNING_SEED, learning_rate, tokens).accuracy
 
 
 def test(out: Path, model: str, into: Path) -> float:
@@ -114,6 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--tokens", type=int, default=TOKENS, help="sampled in each run")
+    parser.add_argument("--tuning_tokens", type=int, default=TUNING_TOKENS, help="and in each trial")
     parser.add_argument("--workers", type=int, default=1, help="runs at once, each on its share of the CPU's cores")
     arguments = parser.parse_args()
     out, tokens = arguments.out.absolute(), arguments.tokens
@@ -124,7 +125,11 @@ def main() -> None:
         (out / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     with open_pool(arguments.workers) as pool:
-        trials = {(m, rate): pool.submit(tune, out, m, rate, tokens) for m in METHODS for rate in LEARNING_RATES}
+        trials = {
+            (m, rate): pool.submit(tune, out, m, rate, arguments.tuning_tokens)
+            for m in METHODS
+            for rate in LEARNING_RATES
+        }
         untrained = pool.submit(test, out, config_for(out, "grpo").model.path, out / "runs/untrained")
         scores = {trial: future.result() for trial, future in trials.items()}
         best = {m: max(LEARNING_RATES, key=lambda rate: scores[m, rate]) for m in METHODS}  # a tie goes to the lower
