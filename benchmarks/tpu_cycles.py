@@ -7,7 +7,7 @@ for a Pallas kernel or for traffic between chips.
 import functools
 import re
 
-_COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) .*?\{\n(.*?)^\}", re.MULTILINE | re.DOTALL)
+_COMPUTATION = re.compile(r"^(ENTRY )?(%[\w.-]+) .*?\{\n(.*?)^\}$", re.MULTILINE | re.DOTALL)
 _LOOP = re.compile(r" while\(.*?condition=(%[\w.-]+), body=(%[\w.-]+)")
 _BOUND = re.compile(r"(%[\w.-]+) = s32\[\]\S* constant\((\d+)\)")
 

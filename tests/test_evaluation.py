@@ -14,7 +14,7 @@ from hintrl import HintRLError, Problem, cli
 from hintrl.commands.assembly import assemble
 from hintrl.data import cipher
 from hintrl.evaluation.scores import score_task
-from hintrl.evaluation.statistics import estimate, majority, pass_at_k
+from hintrl.evaluation.statistics import estimate, majority, paired_margin, pass_at_k
 from hintrl.grading.maths import canonical
 from hintrl.records import CodeTests, Prompt
 from tests.helpers import SHORT_RUN, read_rows, write_rows
@@ -139,3 +139,9 @@ def test_code_rewards_work_in_training(demo_model, tmp_path):
         patch.setattr("hintrl.text.prompts.Prompter._user_text", lambda _, prompt: "abcde")
         run = hintrl.train("demo:grpo", tmp_path / "run", {**SHORT_RUN, **keys, "rollout.problems_per_step": 2})
     assert 0 < run.metrics[1]["reward/unhinted"] < 1 and run.metrics[1]["groups/trained"] > 0
+
+
+def test_a_paired_margin_is_never_zero_and_nears_the_plain_one():
+    assert paired_margin([(True, True)] + [(False, False)] * 4) == approx(1.96 / 7, abs=1e-3)
+    pairs = [(True, False)] * 300 + [(False, True)] * 100 + [(True, True)] * 600
+    assert paired_margin(pairs) == approx(1.96 * ((0.4 - 0.2**2) / 1000) ** 0.5, rel=0.01)

@@ -48,6 +48,9 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
     assert faults_in_programs(tmp_path / "hlo", layers=4) == []
     decode = (tmp_path / "hlo/decode.txt").read_text()
     assert 0 < estimated_cycles(decode, open_trips=1) < estimated_cycles(decode, open_trips=8)
+    weights = 4 * 512 * ((4 + 2 * 2 + 4) * 128 + 3 * 1024) / 2  # of the layers, on a chip
+    fewest = 6 * weights * (256 + 2 * 2048) / (4 * 2 * 128 * 128)  # a v5e chip has four 128 x 128 matrix units
+    assert fewest < estimated_cycles((tmp_path / "hlo/update.txt").read_text()) < 10 * fewest
     cache = 2 * 4 * 128 * 2 * (32 * 2048 + 16 * 256)  # keys and values, layers, head width, bytes, tokens on a chip
     resident = {phase["name"]: phase["resident"] for phase in plan.phases}
     assert cache < resident["decode"] - resident["cast"] < 1.2 * cache
@@ -147,7 +150,7 @@ def test_cycles_are_multiplied_by_the_trips_of_nested_loops():
         "%three": "  %c.1 = s32[]{:T(128)} constant(3)\n  %lt = pred[] compare(%i, %c.1), direction=LT\n",
         "%open": "  %c.2 = s32[] constant(9)\n  %lt = pred[] compare(%i, %n), direction=LT\n",
         "%inner": cost(1),
-        "%outer": cost(10) + loop("open", "inner"),
+        "%outer": "  %k = custom-call(), attributes={\n}, more\n" + cost(10) + loop("open", "inner"),
         "ENTRY %main": cost(100) + cost(200) + loop("three", "outer"),
     }
     program = "\n".join(f"{name} (p: f32[]) -> f32[] {{\n{body}}}\n" for name, body in bodies.items())

@@ -1,7 +1,5 @@
 """`hintrl probe`"""
 
-import math
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -18,7 +16,7 @@ from hintrl.config.loading import resolve_config
 from hintrl.config.settings import settings_from
 from hintrl.data import order, writer
 from hintrl.errors import HintRLError
-from hintrl.evaluation.statistics import Z
+from hintrl.evaluation.statistics import paired_margin
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.logs import progress_bar, show_logs
 from hintrl.methods.interface import Context, Method, Sample, Steps
@@ -108,12 +106,11 @@ def probe(
     pairs = [
         (bool(r["hinted_pass_rate"]), bool(r["reroll_pass_rate"])) for r in rates if r["reroll_pass_rate"] is not None
     ]
-    margin = Z * statistics.stdev(a - b for a, b in pairs) / math.sqrt(len(pairs)) if len(pairs) > 1 else 1.0
     tally = Tally()
     for episode in episodes:
         tally.absorb(episode.context.tally)
     hinted, rerolled = (sum(pair[side] for pair in pairs) for side in (0, 1))
-    return Probe(len(episodes), len(pairs), hinted, rerolled, margin, selected, tally.values())
+    return Probe(len(episodes), len(pairs), hinted, rerolled, paired_margin(pairs), selected, tally.values())
 
 
 def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:

@@ -44,3 +44,12 @@ def average(estimates: Sequence[Estimate]) -> Estimate:
     mean, count = statistics.fmean(e.mean for e in estimates), len(estimates)
     below, above = (math.hypot(*(e[bound] - e.mean for e in estimates)) / count for bound in (1, 2))
     return Estimate(mean, mean - below, mean + above)
+
+
+def paired_margin(pairs: Sequence[tuple[bool, bool]]) -> float:
+    """Half the 95% interval for a difference of paired shares.
+
+    Half a pair is added to each of the four outcomes (Agresti and Min), so that a few pairs that agree prove nothing.
+    """
+    count, differing = len(pairs) + 2, sum(a != b for a, b in pairs) + 1
+    return Z * math.sqrt(differing - sum(a - b for a, b in pairs) ** 2 / count) / count
