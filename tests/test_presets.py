@@ -19,7 +19,6 @@ from tests.helpers import (
     SHORT_RUN,
     assert_same_run,
     metrics_of,
-    read_rows,
     start,
     steps_logged,
     train_arguments,
