@@ -161,7 +161,6 @@ class Sampler:
         return next((shape for shape in shapes if shape.slots >= rows and shape.prompts >= prompts), shapes[-1])
 
     def _with_width(self, shape: Shape, slots: int) -> Shape:
-
         places = min(slots, ladder.round_up(SPARE_PLACES * -(-slots // shape.seats), self._shards))
         return replace(shape, slots=slots, prompts=places)
 
