@@ -102,14 +102,17 @@ def open_checkpoint(name: str) -> ModelSource:
         fingerprint=f"step {step} of run {record['run_id']}",
         step=step,
         lora=Lora(config["lora.rank"], config["lora.alpha"]) if config["lora.rank"] else None,
-        settings=workdir_settings(name),
+        settings=_inherited(config),
     )
 
 
 def workdir_settings(name: str) -> dict[str, Any]:
     """What a workdir hands on to an evaluation, and nothing for any other model. It fetches no weights."""
     workdir = _split(name)[0]
-    config = workdir.read_record()["config"] if workdir.holds_run else {}
+    return _inherited(workdir.read_record()["config"]) if workdir.holds_run else {}
+
+
+def _inherited(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key.startswith(INHERITED + INHERITED_FROM_WORKDIR)}
 
 
