@@ -57,7 +57,6 @@ setup(
             *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "datasets>=4"),
             *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
             *("plotly>=6", "playwright"),
-            "jax[tpu]>=0.10.2,<0.11; sys_platform == 'linux'",
         ],
         "lint": ["ruff", "mypy", "import-linter"],
     },

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -27,6 +28,11 @@ import pytest  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tpu_compiler") and not importlib.util.find_spec("libtpu"):
+        pytest.skip("the TPU compiler (libtpu) is not installed, so TPU programs were lowered but not compiled")
 
 
 @pytest.fixture(scope="session")

@@ -3,4 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/install.sh test
+# The TPU compiler is built for x86-64 Linux only, and not every index has it. Without it, its tests are skipped.
+if [ ! -e "$venv/.tried-tpu" ]; then
+  uv pip install --quiet --python "$venv/bin/python" --editable "$root[tpu]" 2> "$venv/.tried-tpu" ||
+    echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
+fi
 exec pytest -n 2 --dist loadfile "$@"
