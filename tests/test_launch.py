@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,15 @@ def test_a_kept_slice_stays_until_it_is_deleted(cloud):
     process = launcher("delete", "job")
     process.communicate()
     assert process.returncode == 0 and not (cloud / "slice").exists()
+
+
+def test_a_job_that_release_1_launched_is_taken_up(cloud):
+    with tarfile.open(Path(__file__).with_name("release_1") / "stored.tar.xz") as archive:
+        archive.extractall(cloud, [entry for entry in archive if entry.name.startswith("./cache")], filter="data")
+    (cloud / "end").touch()
+    process = launcher("attach", "job")
+    assert "job is deleted" in process.communicate()[0] and process.returncode == 0
+    assert [run[0] for run in runs(cloud)] == [["train", "--config=demo:hint", "--workdir=gs://b/run"]] * 2
 
 
 def test_a_dry_run_and_a_mistake_make_no_call(cloud):
