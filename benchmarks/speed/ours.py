@@ -1,10 +1,10 @@
-"""hintrl on the workload: ours.py MODEL steps|ragged|hints|tenfold|peak REPEATS"""
+"""hintrl on the workload: ours.py MODEL real|dense|sparse|hints|raggedness|peak STEPS DTYPE"""
 
 import statistics
 import sys
 import tempfile
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +14,9 @@ import workload as w
 
 import hintrl
 from hintrl.commands.assembly import assemble
-from hintrl.records import Problem, Prompt
+from hintrl.learning.optimizer import initial_state
+from hintrl.learning.update import TrainState, update
+from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.sampling.sampler import Completion, Job, Sampler
 from hintrl.tally import Tally
 
@@ -22,17 +24,17 @@ KEYS = {
     "prompt.chat_template": False,
     "prompt.instruction": "",
     "prompt.max_tokens": w.PROMPT_TOKENS,
-    "rollout.max_new_tokens": w.NEW_TOKENS,
     "optim.learning_rate": w.LEARNING_RATE,
     "optim.updates_per_batch": 1,
 }
+RAGGED_GROUP = [5, 15, 25, 40, 55, 80, 130, 250]
 QUIET = {"data.eval_limit": 1, "eval.every_steps": 0, "eval.max_new_tokens": 1, "checkpoint.every_minutes": 0}
-clock, tries, problems = w.Clock(0), Counter[tuple[int, int]](), w.PROMPTS
+clock, tries = w.Clock("", 0), Counter[tuple[int, int]]()
 
 
 def rows() -> list[dict[str, Any]]:
     return [
-        {"question": w.prompt(n), "answer": "x", "n": n, "hint": "Think.", "solution": "y"} for n in range(problems)
+        {"question": w.prompt(n), "answer": "x", "n": n, "hint": "Think.", "solution": "y"} for n in range(w.PROMPTS)
     ]
 
 
@@ -60,13 +62,15 @@ def train(model: str, method: str, new_clock: w.Clock, keys: dict[str, Any]) -> 
             phases = {"sample": row["time/sample"], "update": row["time/update"], "tokens": row["tokens/sampled"]}
             clock.tick(seconds=row["time/step"], device_gib=memory, **phases)
 
-    data = {"data.train": "__main__:rows", "data.eval": "__main__:rows", "rollout.problems_per_step": problems}
+    data = {"data.train": "__main__:rows", "data.eval": "__main__:rows", "rollout.problems_per_step": w.PROMPTS}
     keys = {
         **KEYS,
         **QUIET,
         **data,
         "model.path": model,
-        "steps": len(clock.kinds),
+        "model.dtype": sys.argv[4],
+        "rollout.max_new_tokens": w.cap(clock.kind),
+        "steps": len(clock.labels),
         "reward.function": "__main__:reward",
         **keys,
     }
@@ -74,15 +78,20 @@ def train(model: str, method: str, new_clock: w.Clock, keys: dict[str, Any]) -> 
         hintrl.train(f"cpu:{method}", workdir, keys, on_step=tick)
 
 
-def steps(model: str, repeats: int) -> None:
-    train(model, "grpo", w.Clock(repeats), {})
+def steps(model: str, count: int) -> None:
+    """Each row ends at its scripted length, which plays no part in how it is scheduled."""
+    submit, lengths = Sampler.submit, w.lengths(sys.argv[2])
+    prompter = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model})).prompter
+    numbers = {prompter.tokens(Prompt(Problem("", w.prompt(n), ""))): n for n in range(w.PROMPTS)}
+    assert {len(prompt) for prompt in numbers} == {w.PROMPT_TOKENS}
 
+    def scripted(sampler: Sampler, job: Job) -> None:
+        if job.count == w.GROUP:
+            object.__setattr__(job, "max_new_tokens", lengths[numbers[tuple(job.prompt)] * w.GROUP :][: w.GROUP])
+        submit(sampler, job)
 
-def tenfold(model: str, repeats: int) -> None:
-    """Its programs are in the compilation cache by now, so it needs no step to warm up."""
-    global problems
-    problems = 10 * w.PROMPTS
-    train(model, "grpo", w.Clock(repeats, ("tenfold",), warm_up=False), {})
+    Sampler.submit = scripted  # type: ignore[method-assign, assignment]
+    train(model, "grpo", w.Clock(sys.argv[2], count), {})
 
 
 def hints(model: str, repeats: int) -> None:
@@ -91,34 +100,27 @@ def hints(model: str, repeats: int) -> None:
     for method in ("grpo", "hint", "sage"):
         tries.clear()
         own = {"method.parser": "__main__:any_levels"} if method == "sage" else {}
-        train(model, method, w.Clock(repeats, (method,)), {**keys, **own})
+        train(model, method, w.Clock(method, repeats), {**keys, **own})
 
 
-class ScriptedLengths(Sampler):
-    """Each row ends at its scripted length, which plays no part in how it is scheduled."""
+def raggedness(model: str, count: int) -> None:
+    """The update alone, on lengths from 5 to 250 and on even ones with as many tokens."""
+    parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": w.REAL_CAP}))
+    params, batcher = parts.source.load_params(parts.layout), parts.batcher(parts.prompter.tokens)
+    state = TrainState(parts.rule, params, initial_state(parts.rule.optimizer, params), {})
 
-    def _seat_rows(self, run: Any, free_slots: deque[int]) -> None:
-        first, before = run.job.seed * w.GROUP + len(run.completions), set(run.slots)
-        super()._seat_rows(run, free_slots)
-        for row, slot in enumerate((slot for slot in run.slots if slot not in before), first):
-            self._rows.limit_S[slot] = LENGTHS[row]
+    def group(number: int, lengths: list[int]) -> Group:
+        prompt, verdict = Prompt(Problem("", w.prompt(number), "")), Verdict(Outcome.WRONG)
+        return Group(
+            tuple(Rollout(prompt, prompt, "", (9,) * n, (-9.0,) * n, verdict, g % 2) for g, n in enumerate(lengths))
+        )
 
-
-LENGTHS = w.ragged_lengths()
-
-
-def ragged(model: str, repeats: int) -> None:
-    parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": w.RAGGED_CAP}))
-    plain = parts.sampler()
-    sampler = ScriptedLengths(plain.model, plain.settings)
-    sampler.use(parts.source.load_params(parts.layout))
-    prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.RAGGED_PROMPTS)]
-    assert {len(prompt) for prompt in prompts} == {w.PROMPT_TOKENS}
-    for kind in ("warm-up", *["ragged"] * repeats):
-        started, sampler.tally = time.perf_counter(), Tally()
-        groups = sampler.generate(Job(prompt, w.GROUP, w.RAGGED_CAP, 1.0, n) for n, prompt in enumerate(prompts))
-        assert [len(row.tokens) for group in groups for row in group] == LENGTHS
-        w.report(kind, seconds=time.perf_counter() - started, live=sampler.tally.values()["sampler/live_share"])
+    for warm in [False] + [True] * count:
+        for kind, lengths in (("ragged", RAGGED_GROUP), ("even", [sum(RAGGED_GROUP) // w.GROUP] * w.GROUP)):
+            started, groups = time.perf_counter(), [group(number, lengths) for number in range(w.PROMPTS)]
+            (batch,) = batcher.batches(state, groups, 1, w.LEARNING_RATE, Tally())
+            state = jax.block_until_ready(update(state, batch)[0])
+            w.report(kind if warm else "warm-up", seconds=time.perf_counter() - started)
 
 
 def peak(model: str, repeats: int) -> None:
@@ -136,7 +138,5 @@ def peak(model: str, repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Callable[[str, int], None]] = {
-        task.__name__: task for task in (steps, tenfold, hints, ragged, peak)
-    }
-    tasks[sys.argv[2]](sys.argv[1], int(sys.argv[3]))
+    tasks: dict[str, Callable[[str, int], None]] = {task.__name__: task for task in (hints, raggedness, peak)}
+    tasks.get(sys.argv[2], steps)(sys.argv[1], int(sys.argv[3]))

@@ -1,4 +1,4 @@
-"""TRL on the workload: peer_trl.py MODEL steps|bfloat16|ragged REPEATS"""
+"""TRL on the workload: peer_trl.py MODEL dense|real STEPS float32|bf16"""
 
 import sys
 import tempfile
@@ -12,11 +12,24 @@ import trl
 import workload as w
 
 
-def steps(model: str, repeats: int, bfloat16: bool) -> None:
-    clock, gpu = w.Clock(repeats, warm_up=not bfloat16), torch.cuda.is_available()
+def end_rows_at(lengths: list[int], model: Any) -> None:
+    """Each row writes the stop token as its last, so `generate` and TRL treat it as a real end."""
+    generate, stop = model.generate, model.config.eos_token_id
+
+    def force_stop(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        scores[:, stop] = torch.where(torch.tensor(lengths) + w.PROMPT_TOKENS == tokens.shape[1] + 1, 1e4, -1e4)
+        return scores
+
+    processors = transformers.LogitsProcessorList([force_stop])
+    model.generate = lambda **arguments: generate(**arguments, logits_processor=processors)
+
+
+def steps(model: str, kind: str, count: int, bf16: bool) -> None:
+    """The weights are float32 either way; `bf16` is autocast."""
+    clock, gpu = w.Clock(kind, count, warm_up=False), torch.cuda.is_available()
 
     def reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        assert {len(ids) for ids in completion_ids} == {w.NEW_TOKENS}
+        assert [len(ids) for ids in completion_ids] == w.lengths(kind)
         return [x for group in range(w.PROMPTS) for x in w.rewards(clock.kind, group)]
 
     class Ticking(transformers.TrainerCallback):
@@ -32,40 +45,25 @@ def steps(model: str, repeats: int, bfloat16: bool) -> None:
         settings = trl.GRPOConfig(
             scratch,
             use_cpu=not gpu,
-            bf16=bfloat16,
-            model_init_kwargs={"dtype": torch.bfloat16 if bfloat16 else torch.float32},
+            bf16=bf16,
+            model_init_kwargs={"dtype": torch.float32},
             gradient_checkpointing=False,
             per_device_train_batch_size=w.GROUP,
             gradient_accumulation_steps=w.PROMPTS,
             num_generations=w.GROUP,
-            max_completion_length=w.NEW_TOKENS,
+            max_completion_length=w.cap(kind),
             learning_rate=w.LEARNING_RATE,
             beta=0.0,
             loss_type="grpo",
-            max_steps=len(clock.kinds),
+            max_steps=len(clock.labels),
             save_strategy="no",
             report_to="none",
         )
         rows = datasets.Dataset.from_list([{"prompt": w.prompt(n) + "\n\n"} for n in range(w.PROMPTS)])
-        trl.GRPOTrainer(model, reward, settings, rows, callbacks=[Ticking()]).train()
-
-
-def ragged(path: str, repeats: int) -> None:
-    """`generate`, as TRL calls it, with each row stopped at its length."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=torch.float32).to(device)
-    texts = [w.prompt(n) + "\n\n" for n in range(w.RAGGED_PROMPTS) for _ in range(w.GROUP)]
-    inputs = transformers.AutoTokenizer.from_pretrained(path)(texts, return_tensors="pt").to(device)
-    assert inputs["input_ids"].shape[1] == w.PROMPT_TOKENS
-    ends = torch.tensor(w.ragged_lengths(), device=device) + w.PROMPT_TOKENS
-    stop = transformers.StoppingCriteriaList([lambda tokens, *_, **__: tokens.shape[1] >= ends])
-    for _ in range(repeats):
-        started = time.perf_counter()
-        output = model.generate(**inputs, do_sample=True, top_k=0, max_new_tokens=w.RAGGED_CAP, stopping_criteria=stop)
-        assert output.cpu().shape[1] == w.PROMPT_TOKENS + w.RAGGED_CAP
-        w.report("ragged", seconds=time.perf_counter() - started)
+        trainer = trl.GRPOTrainer(model, reward, settings, rows, callbacks=[Ticking()])
+        end_rows_at(w.lengths(kind), trainer.model)
+        trainer.train()
 
 
 if __name__ == "__main__":
-    _, folder, task, count = sys.argv
-    ragged(folder, int(count)) if task == "ragged" else steps(folder, int(count), task == "bfloat16")
+    steps(sys.argv[1], sys.argv[2], int(sys.argv[3]), bf16=sys.argv[4] == "bf16")

@@ -1,8 +1,11 @@
-"""Tunix on the workload, as its `llama3` model with its own sampler: peer_tunix.py MODEL steps|ragged REPEATS"""
+"""Tunix's `llama3` model and own sampler on the workload: peer_tunix.py MODEL dense|real STEPS float32
 
+Its sequence packing stays off: this model takes no segment ids, so packed rows would see each other.
+"""
+
+import dataclasses
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +16,26 @@ import optax
 import transformers
 import workload as w
 from flax import nnx
+from tunix.generate import sampler
 from tunix.models.llama3 import model as llama
 from tunix.models.llama3 import params
 from tunix.rl import rl_cluster
 from tunix.rl.grpo import grpo_learner
 from tunix.rl.rollout import base_rollout
+
+
+def end_rows_at(lengths: list[int]) -> None:
+    """Each row writes the stop token after its last, so the sampler treats it as a real end."""
+    sample = sampler.Sampler._sample
+
+    def force_stop(self: Any, logits: jax.Array, eos: jax.Array, cache: Any, sampler_state: Any) -> Any:
+        state = sample(self, logits, eos, cache, sampler_state)
+        at = sampler_state.decoding_step + 1
+        ends = at - (w.PROMPT_TOKENS + 1) == jnp.array(lengths)
+        tokens = state.token_buffer.at[:, at].set(jnp.where(ends, eos[0], state.token_buffer[:, at]))
+        return dataclasses.replace(state, token_buffer=tokens, done=state.done | ends)
+
+    sampler.Sampler._sample = force_stop
 
 
 def make_cluster(path: str, new_tokens: int, steps: int) -> Any:
@@ -49,10 +67,16 @@ def make_cluster(path: str, new_tokens: int, steps: int) -> Any:
     )
 
 
-def steps(path: str, repeats: int) -> None:
-    clock = w.Clock(repeats)
-    cluster = make_cluster(path, w.NEW_TOKENS, len(clock.kinds))
-    update = cluster.update_actor
+def steps(path: str, kind: str, count: int) -> None:
+    clock = w.Clock(kind, count)
+    end_rows_at(w.lengths(kind))
+    cluster = make_cluster(path, w.cap(kind), len(clock.labels))
+    update, generate = cluster.update_actor, cluster.generate
+
+    def checked(*arguments: Any, **keywords: Any) -> Any:
+        output = generate(*arguments, **keywords)
+        assert all(0 <= len(row) - n <= 1 for row, n in zip(output.tokens, w.lengths(kind), strict=True))
+        return output
 
     def ticking(*arguments: Any, **keywords: Any) -> None:
         update(*arguments, **keywords)
@@ -63,24 +87,10 @@ def steps(path: str, repeats: int) -> None:
     def reward(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
         return [x for group in range(len(completions) // w.GROUP) for x in w.rewards(clock.kind, group)]
 
-    cluster.update_actor = ticking
+    cluster.update_actor, cluster.generate = ticking, checked
     learner = grpo_learner.GRPOLearner(cluster, grpo_learner.GRPOConfig(num_generations=w.GROUP, beta=0.0), reward)
-    learner.train([{"prompts": np.array([w.prompt(n) + "\n\n" for n in range(w.PROMPTS)])} for _ in clock.kinds])
-
-
-def ragged(path: str, repeats: int) -> None:
-    """Its sampler has no stop for a single row. It decodes every row until the longest ends, which is the cap."""
-    cluster, compiling = make_cluster(path, w.RAGGED_CAP, 1), []
-    jax.monitoring.register_event_duration_secs_listener(
-        lambda event, duration_secs, **_: compiling.append(duration_secs * event.startswith("/jax/core/compile"))
-    )
-    for _ in range(repeats):
-        compiling.clear()
-        started = time.perf_counter()
-        cluster.generate([w.prompt(n) + "\n\n" for n in range(w.RAGGED_PROMPTS) for _ in range(w.GROUP)])
-        w.report("ragged", seconds=time.perf_counter() - started - sum(compiling))
+    learner.train([{"prompts": np.array([w.prompt(n) + "\n\n" for n in range(w.PROMPTS)])} for _ in clock.labels])
 
 
 if __name__ == "__main__":
-    _, folder, task, count = sys.argv
-    ragged(folder, int(count)) if task == "ragged" else steps(folder, int(count))
+    steps(sys.argv[1], sys.argv[2], int(sys.argv[3]))

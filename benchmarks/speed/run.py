@@ -2,22 +2,25 @@
 
     python benchmarks/speed/run.py --out runs/speed
 
-It takes about 50 minutes on 2 cores and needs 16 GiB. Each peer is installed into its own environment under --out.
+It takes about an hour on 2 cores and needs 16 GiB. Each peer is installed into its own environment under --out.
 What has been measured there is not measured again.
 """
 
 import argparse
 import json
+import math
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import workload as w
+from tabulate import tabulate
 
 from hintrl.model.hub import find_folder
 from hintrl.model.spec import read_spec
@@ -25,20 +28,31 @@ from hintrl.model.spec import read_spec
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_UP_SECONDS = 60
 NEVER_SAMPLED = 16, "<empty_output>"
-# (trainer, task, timed steps). Tasks whose ratio is reported are neighbours, since a machine's speed drifts.
+
+
+class Task(NamedTuple):
+    trainer: str
+    kind: str
+    steps: int
+    setting: str = "float32"
+
+
+# Tasks whose ratio is reported are neighbours, since a machine's speed drifts.
 TASKS = [
-    ("hintrl", "peak", 1),
-    ("tunix", "steps", 3),
-    ("hintrl", "steps", 5),
-    ("hintrl", "tenfold", 1),
-    ("trl", "steps", 3),
-    ("trl", "bfloat16", 1),
-    ("trl", "ragged", 1),
-    ("hintrl", "ragged", 2),
-    ("tunix", "ragged", 1),
-    ("hintrl", "hints", 1),
+    Task("hintrl", "peak", 1),
+    Task("tunix", "dense", 2),
+    Task("hintrl", "dense", 3, "auto"),
+    Task("trl", "dense", 1),
+    Task("trl", "dense", 1, "bf16"),
+    Task("trl", "real", 1),
+    Task("trl", "real", 1, "bf16"),
+    Task("hintrl", "real", 3, "auto"),
+    Task("tunix", "real", 1),
+    Task("hintrl", "sparse", 2, "auto"),
+    Task("hintrl", "raggedness", 3, "auto"),
+    Task("hintrl", "hints", 1, "auto"),
 ]
-Results = dict[tuple[str, str], list[dict[str, Any]]]
+Results = dict[Task, list[dict[str, Any]]]
 
 
 def endless_model(folder: Path) -> Path:
@@ -72,34 +86,49 @@ def python_of(trainer: str, out: Path) -> str:
     return str(folder / "bin/python")
 
 
-def measure(trainer: str, task: str, count: int, out: Path, limit: float | None) -> list[dict[str, Any]]:
-    """The rows that the task reported. One that is stopped after `limit` seconds has a row that says so."""
-    if not (file := out / f"{trainer}-{task}.json").exists():
-        print(f"{trainer}: {task}", file=sys.stderr, flush=True)
-        script = Path(__file__).with_name("ours.py" if trainer == "hintrl" else f"peer_{trainer}.py")
-        command = [python_of(trainer, out), str(script), str(endless_model(out / "model")), task, str(count)]
-        log, environment = file.with_suffix(".log"), {**os.environ, "HF_HUB_OFFLINE": "1"}
-        try:
-            with log.open("w") as stream:
-                subprocess.run(command, stdout=stream, stderr=stream, env=environment, timeout=limit, check=True)
-            rows = [json.loads(line[7:]) for line in log.read_text().splitlines() if line.startswith("RESULT ")]
-        except subprocess.TimeoutExpired:
-            rows = [{"kind": "stopped", "seconds": limit}]
-        except subprocess.CalledProcessError as error:
-            print(f"It failed with status {error.returncode}, and is left out. See {log}.", file=sys.stderr)
-            return []
-        file.write_text(json.dumps(rows))
+def measure(task: Task, out: Path, patience: float | None) -> list[dict[str, Any]]:
+    """The rows that the task reported. It is stopped if its first step takes over `patience` seconds."""
+    if (file := out / f"{task.trainer}-{task.kind}-{task.setting}.json").exists():
+        return json.loads(file.read_text())
+    print(*task, file=sys.stderr, flush=True)
+    script = Path(__file__).with_name("ours.py" if task.trainer == "hintrl" else f"peer_{task.trainer}.py")
+    command = [python_of(task.trainer, out), *map(str, (script, endless_model(out / "model"), *task[1:]))]
+    log, environment = file.with_suffix(".log"), {**os.environ, "HF_HUB_OFFLINE": "1"}
+
+    def reported() -> list[dict[str, Any]]:
+        return [json.loads(line[7:]) for line in log.read_text().splitlines() if line.startswith("RESULT ")]
+
+    with log.open("w") as stream, subprocess.Popen(command, stdout=stream, stderr=stream, env=environment) as run:
+        with suppress(subprocess.TimeoutExpired):
+            run.wait(patience)
+        if stopped := run.poll() is None and not reported():
+            run.kill()
+    if run.returncode and not stopped:
+        print(f"It failed with status {run.returncode}, and is left out. See {log}.", file=sys.stderr)
+        return []
+    file.write_text(json.dumps([{"kind": "stopped", "seconds": patience}] if stopped else reported()))
     return json.loads(file.read_text())
 
 
-def bfloat16_limit(results: Results) -> float:
-    """A CPU without bfloat16 instructions would take ten times as long as in float32."""
-    return START_UP_SECONDS + max((row["seconds"] for row in results["trl", "steps"]), default=0)
+def measure_all(tasks: list[Task], out: Path) -> Results:
+    """On a CPU without bfloat16 instructions, that setting is many times slower. It is dropped once it has lost."""
+    results: Results = {}
+    for task in tasks:
+        patience = None
+        if task.setting == "bf16":
+            if any(row["kind"] == "stopped" for rows in results.values() for row in rows):
+                continue
+            patience = START_UP_SECONDS + max(row["seconds"] for row in results[task._replace(setting="float32")])
+        results[task] = measure(task, out, patience)
+    return results
 
 
 def print_tables(results: Results, weights: int) -> None:
-    def values(trainer: str, task: str, kind: str, name: str = "seconds") -> list[float]:
-        return [row[name] for row in results[trainer, task] if row["kind"] == kind] or [float("nan")]
+    def values(trainer: str, kind: str, name: str = "seconds") -> list[float]:
+        """At the trainer's best setting."""
+        settings = [[r for r in rows if r["kind"] == kind] for task, rows in results.items() if task.trainer == trainer]
+        best = min(filter(None, settings), key=lambda rows: statistics.median(r["seconds"] for r in rows), default=[])
+        return [row[name] for row in best] or [math.nan]
 
     def median(*which: str) -> float:
         return statistics.median(values(*which))
@@ -108,42 +137,36 @@ def print_tables(results: Results, weights: int) -> None:
         found = values(*which)
         return f"{median(*which):.1f}" + (f" ({min(found):.1f} to {max(found):.1f})" if len(found) > 1 else "")
 
-    def row(title: str, cells: list[str], costs: list[float]) -> None:
-        best_peer = min((cost for cost in costs[1:] if cost == cost), default=float("nan"))
-        print(f"| {title} | {' | '.join(cells)} | {best_peer / costs[0]:.2f} |")
+    def lead(costs: list[float]) -> str:
+        return f"{min((cost for cost in costs[1:] if not math.isnan(cost)), default=math.nan) / costs[0]:.2f}"
 
-    trainers, peak = ("hintrl", "tunix", "trl"), median("hintrl", "peak", "peak", "flops")
-    print("| | hintrl | Tunix | TRL | the better peer over hintrl |\n|---|---|---|---|---|")
-    for kind in ("dense", "sparse"):
-        row(
-            f"{kind} step, s",
-            [spread(t, "steps", kind) for t in trainers],
-            [median(t, "steps", kind) for t in trainers],
-        )
-    ragged = [median(trainer, "ragged", "ragged") for trainer in trainers]
-    row("ragged sampling, tokens a second", [f"{sum(w.ragged_lengths()) / seconds:.0f}" for seconds in ragged], ragged)
-    memory = [
-        max(values(t, "steps", "dense", "device_gib")) or max(values(t, "steps", "dense", "host_gib")) for t in trainers
-    ]
-    row("peak memory, GiB", [f"{size:.1f}" for size in memory], memory)
-    # Each prompt once and each response token: 2 FLOPs a weight to sample, and 6 to train.
-    needed = 8 * weights * w.PROMPTS * (w.PROMPT_TOKENS + w.GROUP * w.NEW_TOKENS)
-    shares = " | ".join(f"{needed / median(trainer, 'steps', 'dense') / peak:.0%}" for trainer in trainers)
-    print(f"| share of the {peak / 1e9:.0f} GFLOP/s peak, dense | {shares} | |\n")
+    trainers, peak, table = ("hintrl", "tunix", "trl"), median("hintrl", "peak", "flops"), []
+    for kind in ("real", "dense"):
+        times = [median(trainer, kind) for trainer in trainers]
+        memory = [max(values(t, kind, "device_gib")) or max(values(t, kind, "host_gib")) for t in trainers]
+        # Each prompt once and each response token: 2 FLOPs a weight to sample, and 6 to train.
+        needed = 8 * weights * (w.PROMPTS * w.PROMPT_TOKENS + sum(w.lengths(kind)))
+        table += [
+            [f"{kind} step, s", *(spread(trainer, kind) for trainer in trainers), lead(times)],
+            ["peak memory, GiB", *(f"{size:.1f}" for size in memory), lead(memory)],
+            [f"share of {peak / 1e9:.0f} GFLOP/s", *(f"{needed / seconds / peak:.0%}" for seconds in times), ""],
+        ]
+    print(
+        tabulate(table, ["", "hintrl", "Tunix", "TRL", "the better peer over hintrl"], "github", disable_numparse=True)
+    )
 
-    dense = median("hintrl", "steps", "dense")
-    if any(row["kind"] == "stopped" for row in results["trl", "bfloat16"]):
-        print(f"TRL in bfloat16 was stopped after {spread('trl', 'bfloat16', 'stopped')} s, within its first step.")
-    else:
-        print(f"TRL's dense step in bfloat16: {spread('trl', 'bfloat16', 'dense')} s.")
-    print(f"hintrl's dense step: {spread('hintrl', 'steps', 'dense', 'sample')} s sampling,", end=" ")
-    print(f"{spread('hintrl', 'steps', 'dense', 'update')} s updating.")
-    print(f"Decode slots live in ragged sampling: {median('hintrl', 'ragged', 'ragged', 'live'):.0%}.")
-    print(f"Ten times the problems: {median('hintrl', 'tenfold', 'tenfold') / dense:.1f} times the time.")
+    for task, rows in results.items():
+        if task.trainer == "trl" and rows:
+            took = "was stopped after" if rows[0]["kind"] == "stopped" else "took"
+            print(f"TRL's first {task.kind} step with {task.setting} {took} {rows[0]['seconds']:.0f} s.")
+    for kind in ("real", "dense", "sparse"):
+        sampling, updating = (spread("hintrl", kind, phase) for phase in ("sample", "update"))
+        print(f"hintrl's {kind} step: {sampling} s sampling, {updating} s updating.")
+    print(
+        f"An update takes {spread('hintrl', 'ragged')} s on ragged lengths, and {spread('hintrl', 'even')} s on even."
+    )
     for method in ("hint", "sage"):
-        tokens, seconds = (
-            median("hintrl", "hints", method, x) / median("hintrl", "hints", "grpo", x) for x in ("tokens", "seconds")
-        )
+        tokens, seconds = (median("hintrl", method, x) / median("hintrl", "grpo", x) for x in ("tokens", "seconds"))
         print(f"{method}, a quarter collapsed: {tokens:.2f} times grpo's tokens, {seconds:.2f} times its time.")
 
 
@@ -151,13 +174,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--repeats", type=int, default=1, help="multiplies the number of timed steps")
+    parser.add_argument("--trainers", nargs="+", default=["hintrl", "tunix", "trl"])
     arguments = parser.parse_args()
     out = arguments.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
-    results: Results = {}
-    for trainer, task, count in TASKS:
-        limit = bfloat16_limit(results) * arguments.repeats if task == "bfloat16" else None
-        results[trainer, task] = measure(trainer, task, count * arguments.repeats, out, limit)
+    tasks = [
+        task._replace(steps=task.steps * arguments.repeats) for task in TASKS if task.trainer in arguments.trainers
+    ]
+    results = measure_all(tasks, out)
     print_tables(results, read_spec(json.loads((out / "model/config.json").read_text())).weights_per_token)
 
 

@@ -4,12 +4,11 @@ import json
 import math
 import random
 import resource
-import statistics
 import sys
 import time
 
 PROMPTS, GROUP, PROMPT_TOKENS, NEW_TOKENS, LEARNING_RATE = 4, 8, 100, 128, 1e-6
-RAGGED_PROMPTS, RAGGED_CAP = 16, 256
+REAL_MEDIAN, REAL_CAP = 42, 256
 _WORDS = "the cat sat on a mat and then ran to see what was in it for him".split()  # noqa: SIM905
 
 
@@ -19,30 +18,36 @@ def prompt(number: int) -> str:
 
 
 def rewards(kind: str, group: int) -> list[float]:
-    """Dense: every group is mixed. Sparse: one in four is."""
+    """Every group is mixed, but in a sparse step, where one in four is."""
     return [0.5 * (row % 2) if kind != "sparse" or group % 4 == 0 else 0.0 for row in range(GROUP)]
 
 
-def ragged_lengths() -> list[int]:
-    """Evenly spaced quantiles of a log-normal with median 32, shuffled. Three reach the cap."""
-    count, normal = RAGGED_PROMPTS * GROUP, statistics.NormalDist(math.log(32), 1.05)
-    lengths = [min(round(math.exp(normal.inv_cdf((n + 0.5) / count))), RAGGED_CAP) for n in range(count)]
-    return random.Random(0).sample(lengths, count)
+def real_lengths() -> list[int]:
+    """One draw of the length model, group by group: a log-normal factor for the problem, and one for the rollout."""
+    rng, lengths = random.Random(0), []
+    for _ in range(PROMPTS):
+        typical = REAL_MEDIAN * math.exp(rng.gauss(0, 0.45))
+        lengths += [min(round(typical * math.exp(rng.gauss(0, 0.47))), REAL_CAP) for _ in range(GROUP)]
+    return lengths
+
+
+def lengths(kind: str) -> list[int]:
+    return real_lengths() if kind == "real" else [NEW_TOKENS] * (PROMPTS * GROUP)
+
+
+def cap(kind: str) -> int:
+    return REAL_CAP if kind == "real" else NEW_TOKENS
 
 
 class Clock:
-    """Reports each step of a run: one to warm up, then `steps` that are dense and sparse in turn."""
+    """Reports each step of a run: one to warm up, if there is anything to compile, then `steps` of one kind."""
 
-    def __init__(self, steps: int, kinds: tuple[str, ...] = ("dense", "sparse"), warm_up: bool = True) -> None:
-        self.kinds = ["warm-up"] * warm_up + [kinds[step % len(kinds)] for step in range(steps)]
+    def __init__(self, kind: str, steps: int, warm_up: bool = True) -> None:
+        self.kind, self.labels = kind, ["warm-up"] * warm_up + [kind] * steps
         self.done, self.started = 0, time.perf_counter()
 
-    @property
-    def kind(self) -> str:
-        return self.kinds[min(self.done, len(self.kinds) - 1)]
-
     def tick(self, **figures: float) -> None:
-        report(self.kind, **{"seconds": time.perf_counter() - self.started, **figures})
+        report(self.labels[self.done], **{"seconds": time.perf_counter() - self.started, **figures})
         self.done, self.started = self.done + 1, time.perf_counter()
 
 
