@@ -55,7 +55,7 @@ def cost_cells(folder: Path, config: Any, fsdp: int) -> list[str]:
     blocks = math.ceil(rollout.max_new_tokens / 2 / block_size(rollout.max_new_tokens))
     prefill, update = (estimated_cycles((folder / f"{name}.txt").read_text()) for name in ("prefill", "update"))
     decode = estimated_cycles((folder / "decode.txt").read_text(), blocks) / rollout.chunk_tokens
-    trained = fsdp * optim.micro_batch_groups * (optim.micro_batch_rows or rollout.group_size)
+    trained = fsdp * optim.buffer_tokens
     work = ((prefill, fsdp * rollout.prefill_batch), (decode, fsdp * rollout.slots), (update, trained))
     return [f"{cycles / 1e6:,.1f} for {count}" for cycles, count in work]
 
@@ -79,7 +79,7 @@ def main() -> None:
             f"| {' | '.join(cells)} | {plan.free_share:.0%} | {fullest} | {'; '.join(faults) or 'none'} |", flush=True
         )
         print(plan, file=sys.stderr)
-    print("\n| millions of cycles | slice | prefill, for prompts | one token, for rows | update pass, for rollouts |")
+    print("\n| millions of cycles | slice | prefill, for prompts | one token, for rows | update pass, for tokens |")
     print("|---" * 5 + "|\n" + "".join(f"| {' | '.join(row)} |\n" for row in costs))
 
 

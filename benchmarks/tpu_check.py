@@ -14,11 +14,10 @@ import numpy as np
 
 import hintrl
 from hintrl.commands.assembly import assemble
-from hintrl.learning.packing import Pack, Row
+from hintrl.learning.scoring import score
 from hintrl.model.decoder import Decoder
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
-from hintrl.rl import objective
 from hintrl.sampling.sampler import Job
 
 MOST_MEAN_GAP = 0.1  # nats a token; bfloat16 gives a few hundredths, and a wrong mask gives whole nats
@@ -45,8 +44,7 @@ def gaps(model: str) -> dict[str, float]:
     params, sampler = parts.source.load_params(parts.layout), parts.sampler()
     sampler.use(params)
     ((sampled,),) = sampler.generate([Job(prompt, 1, 128, 1.0, 0)])
-    pack = Pack(prompt, [Row(prompt, prompt, tuple(sampled.tokens), None, 0.0)])
-    scored = np.asarray(objective.score(parts.policy, params, parts.packer.tokens([pack])))[0, 0, : len(sampled.tokens)]
+    (scored,) = score(parts.policy, parts.packer, params, [(prompt, sampled.tokens)])
 
     plain = Decoder(parts.spec, make_layout(1, devices=jax.local_devices(backend="cpu")[:1]), parts.support)
     tokens = np.array([[*prompt, *sampled.tokens]])

@@ -18,9 +18,9 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.model = model = ConfigDict()
     model.path = ""  # a hub id, a model folder, or a workdir as DIR, DIR@STEP or DIR@best
-    model.dtype = "bfloat16"  # what products are computed in: bfloat16 or float32; master weights are always float32
+    model.dtype = "bfloat16"  # of products: bfloat16, float32, or auto for the faster here; master weights are float32
     model.remat = True  # recompute each layer in the backward pass, to save memory
-    model.remat_policy = "nothing"  # what it keeps: nothing, attention (splash's output) or products
+    model.remat_policy = "nothing"  # what it keeps: nothing, attention (its output), or that and the products
     model.attention = "auto"  # in training and prefill: splash, plain, or auto for splash on a TPU
     model.context = 0  # overrides the model's context length; 0 keeps it
     model.rope_theta = 0.0  # overrides the model's RoPE base; 0 keeps it
@@ -121,17 +121,21 @@ def get_config(method: str = "grpo") -> ConfigDict:
     loss.gate = ""  # module:function(log_ratio_GT, advantages_G, mask_GT) -> a scalar in place of Affinity
 
     config.optim = optim = ConfigDict()
-    optim.learning_rate = 1e-6  # constant after the warm-up
+    optim.learning_rate = 1e-6  # at its peak
     optim.warmup_fraction = 0.0  # the share of `steps` over which the learning rate rises
+    optim.decay = "none"  # after the warm-up: none, linear or cosine
+    optim.final_fraction = 0.0  # the share of the learning rate that the decay leads to
+    optim.function = ""  # module:function(learning_rate) -> an optax.GradientTransformation, in place of AdamW
     optim.beta1 = 0.9  # Adam's decay of the mean gradient
     optim.beta2 = 0.999  # Adam's decay of the mean squared gradient
     optim.epsilon = 1e-8  # added to Adam's denominator
     optim.weight_decay = 0.0  # decoupled, as in AdamW
     optim.max_grad_norm = 1.0  # 0 is off
     optim.updates_per_batch = 2  # each takes its own share of the step's groups
-    optim.micro_batch_groups = 1  # prompts in one pass, on each fsdp shard
-    optim.micro_batch_rows = 0  # rollouts of each prompt in one pass; 0 is the whole group
-    optim.logit_chunk = 256  # tokens of each prompt's rollouts whose logits exist at once
+    optim.buffer_tokens = 0  # in one pass, on each fsdp shard; 0 is 8,192, or 1,152 on a CPU. A longer row gets more
+    optim.logit_chunk = 1024  # tokens of a buffer whose logits are computed at once
+    optim.micro_batch_groups = 1  # retired: use optim.buffer_tokens
+    optim.micro_batch_rows = 0  # retired: use optim.buffer_tokens
     optim.max_skipped_updates = 4  # stop after this many non-finite gradients in a row
 
     config.eval = evaluation = ConfigDict()

@@ -21,6 +21,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.rollout.problems_per_step = 16
     config.rollout.slots = 128
     config.rollout.prefill_batch = 4
+    config.optim.buffer_tokens = 4096
     config.teacher.max_tokens = 512
     config.teacher.max_prompt_tokens = 1536
     if "max_hint_tokens" in config.method:

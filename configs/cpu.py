@@ -13,7 +13,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.steps = 20
 
     config.model.path = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    config.model.dtype = "float32"  # XLA's bfloat16 is the slower on a CPU
+    config.model.dtype = "auto"
     config.model.remat_policy = "products"  # on a CPU, recomputing the rest is as quick as storing it
     config.data.hold_out_cap = 32
     config.reward.extract = "last_number"  # so small a model rarely boxes
@@ -32,7 +32,6 @@ def get_config(method: str = "grpo") -> ConfigDict:
         config.method.max_hint_tokens = 128
 
     config.optim.learning_rate = 1e-5
-    config.optim.logit_chunk = 1024
 
     config.eval.every_steps = 10
     config.checkpoint.every_steps = 10

@@ -37,7 +37,6 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.rollout.prefill_batch = 16
 
     config.optim.learning_rate = 3e-4
-    config.optim.micro_batch_groups = 8
 
     config.eval.every_steps = 25
     config.checkpoint.every_steps = 100

@@ -14,5 +14,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.tpu = "v5e-32"
     config.mesh.tensor = 4
     config.rollout.slots = 32
-    config.optim.micro_batch_rows = 4
     return config

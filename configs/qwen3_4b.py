@@ -14,6 +14,5 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.tpu = "v6e-16"
     config.mesh.tensor = 8
     config.rollout.slots = 64
-    config.optim.micro_batch_rows = 2
     config.prompt.thinking = False  # thinking would not end within the cap
     return config

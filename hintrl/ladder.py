@@ -12,6 +12,11 @@ def next_power_of_two(size: int) -> int:
     return 1 << max(size - 1, 0).bit_length()
 
 
+def doubled(size: int, needed: int) -> int:
+    """`size`, doubled until it is at least `needed`."""
+    return size * next_power_of_two(-(-needed // size))
+
+
 def rungs(largest: int, smallest: int, multiple: int = 1) -> list[int]:
     """`largest` and its halves down to `smallest`, in rising order."""
     halves = (-(-largest // 2**i) for i in range(MAX_RUNGS))
@@ -20,6 +25,4 @@ def rungs(largest: int, smallest: int, multiple: int = 1) -> list[int]:
 
 def length_rung(length: int, limit: int) -> int:
     """The padded length for `length` tokens, where `limit` is the most that are expected."""
-    while limit < length:
-        limit *= 2
-    return next(rung for rung in rungs(limit, SHORTEST_LENGTH) if rung >= length)
+    return next(rung for rung in rungs(doubled(limit, length), SHORTEST_LENGTH) if rung >= length)

@@ -7,6 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from hintrl.errors import HintRLError
+
 # Scaf-GRPO's tiers of hints, weakest first, and their columns.
 TIER_COLUMNS = {
     "knowledge": "knowledge_components_parts",
@@ -113,6 +117,7 @@ class Rollout:
     reward: float
     entropy: float = 0.0  # the mean over its tokens, in nats
     off_policy: bool = False
+    advantages: tuple[float, ...] | None = None  # of each token, where the method sets them
 
     @property
     def outcome(self) -> Outcome:
@@ -134,6 +139,16 @@ class Rollout:
     def with_reward(self, reward: float) -> Rollout:
         """Shapes the reward. Correctness, and so collapse, stays as it was."""
         return replace(self, reward=reward)
+
+    def with_advantages(self, advantages: float | Sequence[float]) -> Rollout:
+        """One number, or one for each token, in place of what it would earn. Its reward still counts for the others."""
+        values = np.asarray(advantages, float)
+        if values.shape not in ((), (len(self.tokens),)) or not np.isfinite(values).all():
+            raise HintRLError(
+                f"with_advantages takes one finite number, or one for each of the rollout's {len(self.tokens)} tokens. "
+                f"It got {values.size}, of which {np.isfinite(values).sum()} are finite."
+            )
+        return replace(self, advantages=tuple(np.broadcast_to(values, len(self.tokens)).tolist()))
 
     def as_off_policy(self) -> Rollout:
         """It takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""

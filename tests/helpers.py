@@ -9,16 +9,18 @@ from types import SimpleNamespace
 
 import jax
 import numpy as np
+import optax
 
 import hintrl
 from hintrl.config.settings import loss_settings, settings_from
-from hintrl.learning.learner import Learner
+from hintrl.learning.batches import Batcher
+from hintrl.learning.optimizer import Optimizer, initial_state
 from hintrl.learning.packing import Packer
+from hintrl.learning.scoring import Policy
+from hintrl.learning.update import Rule, TrainState, update
 from hintrl.methods.interface import Context, declaration_of
 from hintrl.parallel.layout import make_layout
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.rl import optimizer
-from hintrl.rl.objective import Policy
 from hintrl.run.sources import open_model
 from hintrl.sampling.sampler import Sampler, SamplerSettings
 from hintrl.seeding import derive_rng
@@ -53,21 +55,36 @@ class NumberPrompter:
         return tuple(map(int, f"{prompt.problem.question} {prompt.hint or ''} 1 {prompt.prefix}".split()))
 
 
-def make_learner(model, params, packs=1, rows=8, temperature=1.0, chunk=1024, reference=None, optim=None, **loss):
-    adam = settings_from(optimizer.AdamSettings, hintrl.load_config("base", optim).optim)
-    state = optimizer.initial_state(model, jax.tree.map(lambda x: x.copy(), params))
-    packer = Packer(packs * model.layout.batch_shards, rows, 16, 16)
-    return Learner(
-        Policy(model, temperature, chunk), loss_with(**loss), adam, packer, NumberPrompter(), state, reference
-    )
+def make_state(model, params, temperature=1.0, chunk=1024, initial=None, function=None, optim=None, **loss):
+    optimizer = settings_from(Optimizer, hintrl.load_config("base", optim).optim, model=model, function=function)
+    params = jax.device_put(jax.device_get(params), model.shardings(params))  # a copy, since the update donates it
+    rule = Rule(Policy(model, temperature, chunk), loss_with(**loss), optimizer)
+    return TrainState(rule, params, initial_state(optimizer, params), initial or {})
 
 
-def gradient(learner, groups):
-    """The gradient of one update from all the groups, and its metrics."""
+def make_batches(state, groups, updates=1, learning_rate=1.0, buffer=256, tally=None):
+    packer = Packer(state.rule.policy.model.layout.batch_shards, buffer, 24)
+    batcher = Batcher(packer, NumberPrompter().tokens, 4, 8, 16)
+    return batcher.batches(state, groups, updates, learning_rate, tally or Tally())
+
+
+def learn(state, groups, updates=1, learning_rate=1.0, buffer=256):
+    """The next state, and the metrics."""
     tally = Tally()
-    (mini_batch,) = learner.prepare(groups, 1)
-    grads = learner.accumulate(mini_batch, optimizer.zero_grads(learner.policy.model), tally)
-    return jax.device_get(grads), tally.values()
+    for batch in make_batches(state, groups, updates, learning_rate, buffer, tally):
+        state, metrics = update(state, batch)
+        for name, (total, count) in jax.device_get(metrics).items():
+            tally.average(name, total / max(count, 1), int(count))
+    return state, tally.values()
+
+
+DESCENT = {"function": optax.sgd, "optim": {"optim.max_grad_norm": 0}}  # a step of size 1 subtracts the gradient
+
+
+def gradient(model, params, groups, buffer=256, **keys):
+    """The gradient of one update from all the groups, and its metrics."""
+    state, metrics = learn(make_state(model, params, **DESCENT, **keys), groups, buffer=buffer)
+    return jax.tree.map(np.subtract, *jax.device_get((params, state.params))), metrics
 
 
 def assert_trees_close(first, second, atol=1e-5):

@@ -16,7 +16,7 @@ from tests.helpers import SHORT_RUN, metrics_of, read_rows, steps_logged, wait_u
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
-SHARDED = {**KEYS, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4, "optim.micro_batch_groups": 1}
+SHARDED = {**KEYS, "mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4, "optim.buffer_tokens": 64}
 
 pytestmark = pytest.mark.usefixtures("demo_model")
 

@@ -5,35 +5,38 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hintrl.rl import advantages, affinity, losses, optimizer
+from hintrl import HintRLError
+from hintrl.learning.batches import empty_terms
+from hintrl.learning.optimizer import LearningRate
+from hintrl.learning.scoring import in_chunks
+from hintrl.rl import advantages, affinity, losses
 from hintrl.rl.collapse import is_collapsed
-from hintrl.rl.log_probs import chunked_log_probs
-from hintrl.rl.objective import Terms, group_loss
+from hintrl.rl.objective import Scores, group_loss
 from tests.helpers import loss_with
 
 approx = pytest.approx
 ALL = np.ones(4, bool)
 
 
-def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, measure_gate=False, off_policy=False, **keys):
+def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, hinted=False, off_policy=False, **keys):
     settings, mask = loss_with(**keys), np.array(mask, bool)
-    weights = losses.row_weights(mask.sum(-1), settings.aggregation, 10)
-    terms = Terms(
-        mask,
-        np.array(old, np.float32),
-        reference,
-        1.0,
-        np.array(advantages, np.float32),
-        weights,
-        np.full(len(mask), off_policy),
-        1.0,
-        measure_gate,
+    terms = jax.tree.map(lambda x: x[0], empty_terms(1, *mask.shape))._replace(
+        mask_GT=mask,
+        old_log_probs_GT=np.array(old, np.float32),
+        reference_log_probs_GT=reference,
+        given_advantages_GT=np.reshape(advantages, (len(mask), -1)) * mask,
+        advantages_given_G=np.ones(len(mask), bool),
+        weight_G=losses.row_weights(mask.sum(-1), settings.aggregation, 10),
+        off_policy_G=np.full(len(mask), off_policy),
+        hinted=np.array(hinted),
     )
-    return jax.value_and_grad(lambda x: group_loss(settings, x, entropy, terms).loss)(jnp.array(log_probs, jnp.float32))
+    loss = jax.value_and_grad(lambda x: group_loss(settings, Scores(x, entropy), terms)[0])
+    return loss(jnp.array(log_probs, jnp.float32))
 
 
 def test_advantages_use_the_sample_deviation():
@@ -94,7 +97,7 @@ def test_the_kl_and_entropy_terms():
 
 def test_affinity_of_a_worked_group():
     log_ratio, mask = np.array([[0.1, 0.5], [-0.2, 9.0]]), np.array([[1, 1], [1, 0]], bool)
-    eur, uc, value = affinity.measure(log_ratio, np.array([2.0, -1.0]), mask, 0.2)
+    eur, uc, value = affinity.measure(log_ratio, np.array([[2.0], [-1.0]]), mask, 0.2)
     # Inside: 0.1 of weight 2 and -0.2 of weight 1, out of a weight of 5. Their weighted mean is 0.
     assert (eur, uc) == approx((0.6, math.sqrt(0.02)))
     assert value == approx(0.6 * math.exp(-math.sqrt(0.02) / (math.log(1.2) / 2)))
@@ -102,46 +105,72 @@ def test_affinity_of_a_worked_group():
 
 @pytest.mark.parametrize("log_ratio, advantage", [(0.0, 0.0), (1.0, 1.0)])
 def test_affinity_is_zero_without_weight_or_with_no_token_inside(log_ratio, advantage):
-    assert affinity.measure(np.full((2, 2), log_ratio), np.full(2, advantage), np.ones((2, 2), bool), 0.2) == (0, 0, 0)
+    assert affinity.measure(np.full((2, 2), log_ratio), np.full((2, 2), advantage), np.ones((2, 2), bool), 0.2) == (
+        0,
+        0,
+        0,
+    )
 
 
 def test_aapo_scales_the_whole_loss_and_passes_no_gradient():
     group = [[0.1, 0.5], [-0.2, 0.0]], np.zeros((2, 2)), [2, -1], [[1, 1], [1, 0]]
     plain, plain_grad = loss_of(*group, kl_weight=0.5)
-    gated, gated_grad = loss_of(*group, kl_weight=0.5, measure_gate=True, affinity_lambda=2.0)
+    gated, gated_grad = loss_of(*group, kl_weight=0.5, hinted=True, affinity_lambda=2.0)
     gate = (0.6 * math.exp(-math.sqrt(0.02) / (math.log(1.2) / 2))) ** 2
     assert gated == approx(gate * float(plain), rel=1e-4)
     np.testing.assert_allclose(gated_grad, gate * plain_grad, rtol=1e-4)
 
 
-@pytest.mark.parametrize("chunk", [4, 7, 100])
-def test_chunked_log_probs_and_their_gradient_equal_the_plain_ones(chunk):
-    rng = np.random.default_rng(0)
-    hidden, head, targets = rng.normal(size=(2, 3, 5, 4)), rng.normal(size=(4, 9)), rng.integers(0, 9, (2, 3, 5))
-
-    def plain(head):
-        table = jax.nn.log_softmax(hidden @ head / 0.7)
-        return jnp.take_along_axis(table, targets[..., None], -1)[..., 0], -(jnp.exp(table) * table).sum(-1)
-
-    def chunked(head):
-        return chunked_log_probs(lambda h: h @ head, jnp.array(hidden), jnp.array(targets), 0.7, chunk, True)
-
-    np.testing.assert_allclose(chunked(head), plain(head), atol=1e-5)
-    grads = [jax.jit(jax.grad(lambda w, f=f: sum(f(w)).sum()))(head) for f in (chunked, plain)]
-    np.testing.assert_allclose(*grads, atol=1e-4)
+def test_each_token_may_have_its_own_advantage():
+    value, grad = loss_of([[0, math.log(1.5), 0]], [[0, 0, 0]], [[1, 2, -3]], [[1, 1, 1]])
+    assert value == approx(-(1 + 1.2 * 2 - 3) / 3) and grad[0].tolist() == approx([-1 / 3, 0, 1])
 
 
-def test_the_gradient_of_chunked_log_probs_never_holds_all_the_logits():
-    def loss(hidden, head):
-        return chunked_log_probs(lambda h: h @ head, hidden, jnp.zeros((1, 8, 512), int), 1.0, 64)[0].sum()
+def total(*arrays):
+    return arrays[0].sum()
 
-    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(jnp.zeros((1, 8, 512, 8)), jnp.zeros((8, 4096))).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 8 * 512 * 4096 * 4 / 8
+
+def first_row(*arrays):
+    return arrays[0][0]
+
+
+@pytest.mark.parametrize(
+    "hook, function, message",
+    [
+        ("token_loss", "total", r"loss.token_loss \(total\) returned one scalar. It must return a loss for each token"),
+        ("token_loss", "first_row", r"loss.token_loss \(first_row\) returned the shape \[3000\]"),
+        ("advantage", "total", r"loss.advantage \(total\) returned one scalar"),
+        ("gate", "first_row", r"loss.gate \(first_row\) .* must return one number"),
+    ],
+)
+def test_a_hook_that_would_be_broadcast_is_refused_by_name(hook, function, message):
+    with pytest.raises(HintRLError, match=message):
+        loss_with(**{hook: f"{__name__}:{function}", "affinity_lambda": 1.0})
+
+
+def test_chunks_past_the_responses_are_skipped_and_the_gradient_never_holds_all_the_logits():
+    def scores(hidden, head, needed):
+        def score(chunk):
+            return Scores(*[jax.nn.logsumexp(chunk @ head, axis=-1)] * 2)
+
+        return in_chunks(score, 64, needed, hidden).log_probs
+
+    arrays = jnp.zeros((1, 4096, 8)), jnp.zeros((8, 4096)), 130
+    assert (jax.jit(scores)(*arrays)[0] > 0).tolist() == [True] * 192 + [False] * (4096 - 192)
+    compiled = jax.jit(jax.grad(lambda *x: scores(*x).sum(), (0, 1))).lower(*arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 8
 
 
 def test_the_warm_up_peaks_at_its_share_of_the_steps():
-    rates = [optimizer.learning_rate_at(step, 500, 1e-6, 0.1) for step in (1, 25, 49, 50, 500)]
+    rates = [LearningRate(1e-6, 0.1).at(step, 500) for step in (1, 25, 49, 50, 500)]
     assert rates == approx([2e-8, 5e-7, 9.8e-7, 1e-6, 1e-6])
+
+
+def test_the_decays_are_optaxs():
+    references = {"cosine": optax.cosine_decay_schedule(2.0, 16, 0.1), "linear": optax.linear_schedule(2.0, 0.2, 16)}
+    for decay, reference in references.items():
+        rates = [LearningRate(2.0, 0.25, decay, 0.1).at(step, 20) for step in range(1, 21)]
+        assert rates == approx([0.4, 0.8, 1.2, 1.6, *reference(np.arange(16)).tolist()], rel=1e-5)
 
 
 def test_the_shaped_loss_weighs_a_token_most_at_a_probability_of_gamma():

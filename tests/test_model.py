@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -132,14 +131,3 @@ def test_a_token_affects_only_what_follows_it():
     first, second = plain_logits(model, params, [[3, 4, 5, 6], [3, 4, 9, 6]])
     np.testing.assert_allclose(first[:2], second[:2], atol=1e-6)
     assert np.abs(first[3] - second[3]).max() > 1e-3
-
-
-def test_rollouts_beside_a_shared_prompt_equal_whole_sequences():
-    model, params = random_model()
-    prompts, mask = np.array([[3, 4, 5, 0], [0, 0, 6, 7]]), np.array([[1, 1, 1, 0], [0, 0, 1, 1]], bool)
-    rows = np.random.default_rng(0).integers(0, 40, (2, 3, 5))
-    hidden = jax.jit(lambda p: model.apply({"params": p}, prompts, mask, rows, method="respond"))(params)
-    shared = model.apply({"params": params}, hidden, method="logits")
-    for p in range(2):
-        whole = [[*prompts[p, mask[p]], *row] for row in rows[p]]
-        np.testing.assert_allclose(shared[p], plain_logits(model, params, whole)[:, -5:], atol=1e-4)

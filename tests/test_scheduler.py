@@ -15,6 +15,7 @@ from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.methods.controls import reroll
 from hintrl.methods.hint import hint
 from hintrl.records import Verdict
+from hintrl.rollouts import services
 from tests.helpers import SHORT_RUN
 from tests.models import save_reference_model
 
@@ -48,6 +49,14 @@ def test_only_collapsed_groups_are_sampled_again(actor, monkeypatch):
     for episode in episodes:
         tokens = sum(len(r.tokens) for group in episode.sampled for r in group.rollouts)
         assert episode.context.tally.values()["tokens/sampled"] == tokens
+
+
+def test_the_detector_takes_all_the_groups_that_are_ready_in_one_call(demo_model, monkeypatch):
+    calls, detect = [], services.is_collapsed
+    monkeypatch.setattr(services, "is_collapsed", lambda *a: (calls.append(a[1].any(-1).sum()), detect(*a))[1])
+    with Grader(GraderSettings("exact")) as grader:
+        run(make_actor(grader, **{"rollout.slots": 64}), hint)
+    assert calls == [6, 6]
 
 
 def test_a_re_roll_differs_from_the_first_try(actor):

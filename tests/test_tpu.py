@@ -1,4 +1,4 @@
-"""The TPU code path: the real compiler, splash attention in interpret mode, LoRA and the recipes."""
+"""The TPU code path: the real compiler where it is installed, LoRA and the recipes."""
 
 import dataclasses
 import json
@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 
-import jax
 import numpy as np
 import pytest
 
@@ -17,21 +16,19 @@ from hintrl.commands.assembly import check_lengths
 from hintrl.commands.plan import NO_TPU
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
+from hintrl.learning.optimizer import Optimizer
 from hintrl.model.decoder import Decoder
 from hintrl.model.spec import read_spec
 from hintrl.parallel.layout import make_layout
-from hintrl.rl import optimizer
 from hintrl.run import checkpoints
 from hintrl.run.sources import open_model
 from hintrl.slices import find_slice
 from hintrl.storage import locate
-from tests.helpers import SHORT_RUN, assert_same_run, assert_trees_close, weights_of
-from tests.models import plain_logits, random_model, reference_logits
-
-linux = pytest.mark.skipif(sys.platform != "linux", reason="the TPU compiler needs Linux")
+from tests.helpers import SHORT_RUN, assert_same_run, weights_of
+from tests.models import plain_logits, reference_logits
 
 
-@linux
+@pytest.mark.tpu_compiler
 def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypatch):
     """Two key/value heads on four chips."""
     monkeypatch.delenv("XLA_FLAGS")
@@ -41,7 +38,7 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
         "model.path": tmp_path,
         "rollout.max_new_tokens": 2048,
         "prompt.max_tokens": 256,
-        "optim.micro_batch_rows": 2,
+        "optim.buffer_tokens": 4096,
     }
     plan = hintrl.plan("qwen2_5_3b:hint", "v5e-4", {**keys, "rollout.slots": 32}, hlo=tmp_path / "hlo")
     assert plan.fits and all(phase["program"] is not None for phase in plan.phases)
@@ -49,7 +46,7 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
     decode = (tmp_path / "hlo/decode.txt").read_text()
     assert 0 < estimated_cycles(decode, open_trips=1) < estimated_cycles(decode, open_trips=8)
     weights = 4 * 512 * ((4 + 2 * 2 + 4) * 128 + 3 * 1024) / 2  # of the layers, on a chip
-    fewest = 6 * weights * (256 + 2 * 2048) / (4 * 2 * 128 * 128)  # a v5e chip has four 128 x 128 matrix units
+    fewest = 6 * weights * 4096 / (4 * 2 * 128 * 128)  # a v5e chip has four 128 x 128 matrix units
     assert fewest < estimated_cycles((tmp_path / "hlo/update.txt").read_text()) < 10 * fewest
     cache = 2 * 4 * 128 * 2 * (32 * 2048 + 16 * 256)  # keys and values, layers, head width, bytes, tokens on a chip
     resident = {phase["name"]: phase["resident"] for phase in plan.phases}
@@ -76,23 +73,6 @@ def test_the_recipes_sizes_are_the_models_own(shared_data):
     assert compared == 8
 
 
-def test_splash_attention_equals_the_plain_path_with_padding():
-    model, params = random_model(fsdp=2, tensor=2)
-    rng = np.random.default_rng(0)
-    prompt, inputs = rng.integers(40, size=(2, 70)), rng.integers(40, size=(2, 3, 50))
-    mask = np.stack([np.arange(70) < 33, np.arange(70) >= 7])
-
-    def outputs(model):
-        def respond(params):
-            hidden = model.apply({"params": params}, prompt, mask, inputs, method="respond")
-            return (hidden[..., 0] ** 2).mean(), hidden
-
-        keys = jax.jit(lambda: model.apply({"params": params}, prompt, mask, method="prefill").keys)()
-        return jax.jit(jax.grad(respond, has_aux=True))(params), keys * mask[:, None, :, None]
-
-    assert_trees_close(outputs(model.clone(splash=True, remat=True, remat_policy="attention")), outputs(model), 1e-4)
-
-
 def test_too_few_heads_split_the_caches_rows_instead():
     sharding = make_layout(2, 4).for_decoding().sharding((None, "batch", "kv_heads"), (3, 16, 2))
     assert sharding.shard_shape((3, 16, 2)) == (3, 2, 2)
@@ -110,8 +90,8 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
 
     source, initial = open_model(str(tmp_path / "run")), weights_of(demo_model)
     model = Decoder(source.spec, make_layout(1), source.spec.vocab, lora=source.lora)
-    adapters = checkpoints.read_state(locate(tmp_path / "run/checkpoints"), 3, model).params
-    assert set(adapters) == set(optimizer.zero_grads(model)) and all("lora" in name for name in adapters)
+    adapters = checkpoints.read_state(locate(tmp_path / "run/checkpoints"), 3, Optimizer(model, 0, 0, 0, 0, 0))[0]
+    assert set(adapters) == set(model.trained_weights()) and all("lora" in name for name in adapters)
     tokens = np.arange(3, 15)[None]
     ours = plain_logits(model, {**initial, **adapters}, tokens)
     assert np.abs(ours - plain_logits(dataclasses.replace(model, lora=None), initial, tokens)).max() > 0.01
@@ -120,7 +100,7 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
     )
 
 
-@linux
+@pytest.mark.tpu_compiler
 def test_every_recipe_has_a_mesh_on_its_slice_and_a_7b_model_on_one_chip_gets_advice():
     """Nothing is compiled: the weights alone rule out one chip, with or without LoRA."""
     code = """

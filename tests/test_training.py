@@ -1,14 +1,18 @@
 """Whole runs, in this process."""
 
 import json
+import os
+import signal
 from collections import Counter
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample
+from hintrl.commands import assembly
 from hintrl.data import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
@@ -100,6 +104,34 @@ def test_rollouts_that_are_all_cut_off_get_a_warning_and_can_be_spared_a_hint(tm
 def test_the_warm_up_follows_overridden_steps(tmp_path):
     run = train("grpo", tmp_path, steps=8, **{"optim.warmup_fraction": 0.25})
     assert [row["optim/learning_rate"] for row in run.metrics[1:4]] == [1.5e-4, 3e-4, 3e-4]
+
+
+def adafactor(learning_rate):
+    return optax.adafactor(learning_rate, min_dim_size_to_factor=8)
+
+
+@pytest.mark.parametrize("function", [f"{__name__}:adafactor", "optax:sgd"])
+def test_another_optimiser_with_a_decay_resumes_exactly(tmp_path, function):
+    keys = {"optim.function": function, "optim.decay": "linear", "eval.every_steps": 0, "checkpoint.keep_best": False}
+    run = train("hint", tmp_path / "whole", **keys)
+    assert [row["optim/learning_rate"] for row in run.metrics[1:]] == pytest.approx([3e-4, 2e-4, 1e-4])
+    assert all(0.5 < row["update/real_share"] <= 1 for row in run.metrics[1:])
+
+    def stop(row):
+        return row["step"] == 2 and os.kill(os.getpid(), signal.SIGTERM)
+
+    assert hintrl.train("demo:hint", tmp_path / "broken", {**SHORT_RUN, **keys}, stop).step == 2
+    train("hint", tmp_path / "broken", **keys)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    with pytest.raises(HintRLError, match=r"optim\.beta2 is AdamW's"):
+        train("hint", tmp_path / "refused", **keys, **{"optim.beta2": 0.9})
+
+
+def test_a_run_keeps_the_type_that_it_chose_when_it_moves_to_another_cpu(tmp_path, monkeypatch):
+    for steps, dtype in ((1, "float32"), (2, "bfloat16")):
+        monkeypatch.setattr(assembly, "fastest_dtype", lambda _, dtype=dtype: dtype)
+        train("hint", tmp_path, steps=steps, **{"model.dtype": "auto"})
+        assert json.loads((tmp_path / "config.json").read_text())["config"]["model.dtype"] == "float32"
 
 
 def explodes_when_any_advantage(log_probs, old_log_probs, advantages, mask):

@@ -1,5 +1,6 @@
-"""The update, from groups to weights."""
+"""The update, from groups to weights. test_update_properties.py holds it to a plain pass."""
 
+import re
 from dataclasses import replace
 
 import jax
@@ -8,12 +9,25 @@ import numpy as np
 import optax
 import pytest
 
+from hintrl import HintRLError
+from hintrl.learning import update as programs
+from hintrl.learning.optimizer import initial_state
+from hintrl.learning.scoring import score_buffers
+from hintrl.model import products
 from hintrl.records import Group, Problem, Prompt
-from hintrl.rl import objective, optimizer
 from hintrl.sampling.sampler import Job
-from hintrl.tally import Tally
-from tests.helpers import BARE, NumberPrompter, assert_trees_close, gradient, make_learner, make_sampler, rollout
-from tests.models import bigram_model, chain_model, plain_log_probs, random_model
+from tests.helpers import (
+    BARE,
+    NumberPrompter,
+    assert_trees_close,
+    gradient,
+    learn,
+    make_batches,
+    make_sampler,
+    make_state,
+    rollout,
+)
+from tests.models import bigram_model, chain_model, random_model
 
 approx = pytest.approx
 tokens_of = NumberPrompter().tokens
@@ -45,97 +59,47 @@ def groups(tiny):
 AAPO = {"affinity_lambda": 1.0, "hinted_old_log_probs": "sampler"}
 
 
-@pytest.mark.parametrize("aggregation", ["sequence", "token", "constant"])
-def test_the_gradient_equals_that_of_grpo_written_plainly(tiny, groups, aggregation):
-    """Whole sequences, no shared prompt, no skipping and no chunks."""
-    model, params = tiny
-    rows = [r for group in groups for r in group.rollouts]
-    rewards = [np.array([r.reward for r in group.rollouts]) for group in groups]
-    advantages = np.concatenate([(x - x.mean()) / (x.std(ddof=1) + 1e-4) for x in rewards])
-    tokens, mask = np.zeros((len(rows), 32), np.int32), np.zeros((len(rows), 32), bool)
-    for i, row in enumerate(rows):
-        prompt = tokens_of(row.trained_under)
-        tokens[i, : len(prompt) + len(row.tokens)] = prompt + row.tokens
-        mask[i, len(prompt) : len(prompt) + len(row.tokens)] = True
-
-    def loss(params):
-        table = jax.nn.log_softmax(model.apply({"params": params}, tokens, np.ones_like(mask)))
-        log_probs = jnp.take_along_axis(table[:, :-1], tokens[:, 1:, None], -1)[..., 0]
-        sums = (-jnp.exp(log_probs - jax.lax.stop_gradient(log_probs)) * advantages[:, None] * mask[:, 1:]).sum(-1)
-        return {
-            "sequence": (sums / mask.sum(-1)).mean(),
-            "token": sums.sum() / mask.sum(),
-            "constant": sums.mean() / 16,
-        }[aggregation]
-
-    value, expected = jax.jit(jax.value_and_grad(loss))(params)
-    grads, metrics = gradient(make_learner(*tiny, chunk=40, aggregation=aggregation), groups)
-    assert_trees_close(grads, expected)
-    assert metrics["loss"] == approx(float(value), abs=1e-5) and metrics["groups/trained"] == 3
-
-
-@pytest.mark.parametrize("packs, rows", [(1, 2), (3, 3)])
-def test_micro_batches_give_the_affinity_and_gradient_of_the_whole(tiny, groups, packs, rows):
-    whole_grads, whole = gradient(make_learner(*tiny, packs=4, aggregation="token", **AAPO), groups)
-    grads, split = gradient(make_learner(*tiny, packs=packs, rows=rows, aggregation="token", **AAPO), groups)
-    assert 0 < whole["aapo/gate"] < 0.9
-    assert split == approx(whole, abs=1e-5)
-    assert_trees_close(grads, whole_grads)
-
-
-@pytest.mark.parametrize("fsdp, tensor", [(8, 1), (1, 8), (2, 4)])
-def test_an_update_on_eight_devices_equals_the_update_on_one(groups, fsdp, tensor):
+def test_an_update_on_eight_devices_equals_the_update_on_one(groups):
     results = []
-    for mesh in ((1, 1), (fsdp, tensor)):
+    for mesh in ((1, 1), (2, 4)):
         model, params = random_model(*mesh, remat=mesh != (1, 1))
         # A large epsilon keeps Adam from blowing rounding noise up to the size of a step.
-        learner = make_learner(model, params, chunk=64, aggregation="token", optim={"optim.epsilon": 1e-3}, **AAPO)
-        tally = Tally()
-        learner.learn(groups, 1e-2, 2, tally)
-        results.append((jax.device_get(learner.state), tally.values()))
-    assert learner.state.adam.mu["layer_down"].addressable_shards[0].data.size * 8 == params["layer_down"].size
-    assert np.abs(results[0][0].params["layer_down"] - params["layer_down"]).max() > 1e-3
+        state, metrics = learn(make_state(model, params, optim={"optim.epsilon": 1e-3}, **AAPO), groups, 2, 1e-2)
+        del metrics["update/real_share"]
+        results.append((jax.device_get((state.params, state.optimizer_state)), metrics))
+    assert state.optimizer_state[0].mu["layer_down"].addressable_shards[0].data.size * 8 == params["layer_down"].size
+    assert np.abs(state.params["layer_down"] - params["layer_down"]).max() > 1e-3
     assert_trees_close(results[0][0], results[1][0])
     assert results[0][1] == approx(results[1][1], abs=1e-4)
 
 
-def test_skipping_groups_without_advantage_is_exact_even_for_a_whole_mini_batch(tiny, groups):
+def test_skipping_groups_without_advantage_is_exact_even_for_a_whole_batch(tiny, groups):
     states = []
     for entropy_weight in (0.0, 1e-30):  # the second forbids skipping
-        learner, tally = make_learner(*tiny, entropy_weight=entropy_weight, optim={"optim.epsilon": 1e-3}), Tally()
-        learner.learn(groups, 1e-2, 4, tally)
-        assert tally.values()["groups/trained"] == (4 if entropy_weight else 3)
-        states.append(jax.device_get(learner.state))
+        state = make_state(*tiny, entropy_weight=entropy_weight, optim={"optim.epsilon": 1e-3})
+        state, metrics = learn(state, groups, 4, 1e-2)
+        assert metrics["groups/trained"] == (4 if entropy_weight else 3)
+        states.append(jax.device_get((state.params, state.optimizer_state)))
     assert_trees_close(*states)
 
 
 def test_the_rescored_gate_is_idle_in_the_first_update_and_live_in_the_second(tiny, groups):
     gates = []
     for order in ([groups[0], groups[2]], [groups[2], groups[0]]):
-        tally = Tally()
-        make_learner(*tiny, affinity_lambda=1.0).learn(order, 3e-3, 2, tally)
-        gates.append(tally.values()["aapo/gate"])
-        assert tally.values()["hints/affinity"] < 0.5
-    assert gates[0] == approx(1, abs=1e-3) and gates[1] < 0.9
-
-
-def test_only_hinted_groups_are_gated(tiny, groups):
-    for group, gated in ((groups[0], True), (groups[2], False)):
-        plain, _ = gradient(make_learner(*tiny, hinted_old_log_probs="sampler"), [group])
-        grads, metrics = gradient(make_learner(*tiny, **AAPO), [group])
-        assert ("aapo/gate" in metrics) == gated
-        assert_trees_close(grads, jax.tree.map(lambda x, gate=metrics.get("aapo/gate", 1): gate * x, plain))  # noqa: B008
+        _, metrics = learn(make_state(*tiny, affinity_lambda=1.0), order, 2, 3e-3)
+        gates.append(metrics["aapo/gate"])
+        assert metrics["hints/affinity"] < 0.5
+    assert gates[0] == 1 and gates[1] < 0.9
 
 
 def test_sampler_policy_and_reference_agree_on_the_temperature():
     model, params = bigram_model([[2.0, 0.0]] * 2)
-    prompt = Prompt(Problem("p", "0", "0"))
-    group = sample_group(make_sampler(model, params, stop_ids=(0,)), prompt, [1, 0], temperature=0.5)
-    learner = make_learner(model, params, temperature=0.5, kl_weight=0.1, reference=params)
-    ((rows,),) = learner.prepare([group], 1)
-    learner.accumulate([rows], optimizer.zero_grads(model), Tally())
-    row = rows.rows[0]
-    assert [*row.sampler_log_probs, *row.log_probs, *row.reference_log_probs] == approx([-0.0181] * 3, abs=1e-4)
+    group = sample_group(make_sampler(model, params, stop_ids=(0,)), Prompt(Problem("p", "0", "0")), [1, 0], 0, 0.5)
+    state = make_state(model, params, temperature=0.5, kl_weight=0.1, initial=params)
+    (batch,) = make_batches(state, [group])
+    trained = score_buffers(state.rule.policy, params, batch.passes[0], False).log_probs[0, 0]
+    found = batch.groups.sampler_log_probs_GT[0, 0, 0], trained, batch.groups.reference_log_probs_GT[0, 0, 0]
+    assert [*map(float, found)] == approx([-0.0181] * 3, abs=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -144,79 +108,114 @@ def test_sampler_policy_and_reference_agree_on_the_temperature():
 def test_unchanged_weights_give_a_ratio_of_one(logits, support):
     model, params = bigram_model([logits] * len(logits), support)
     group = sample_group(make_sampler(model, params, top_p=0.75), Prompt(Problem("p", "0", "0")), [1, 0, 0, 0])
-    _, metrics = gradient(make_learner(model, params), [group])
+    _, metrics = gradient(model, params, [group])
     assert metrics["policy/sampler_gap"] < 1e-5 and metrics["aapo/eur"] == 1
 
 
 def test_the_stop_token_is_trained_when_it_is_also_the_pad_token():
     model, params = chain_model({1: 7, 7: 8, 8: 2, 2: 2}, vocab=10)
-    learner = make_learner(model, params)
-    ((group,),) = learner.prepare([sample_group(make_sampler(model, params), BARE, [1, 0])], 1)
-    packs = learner.packer.packs(group.rows)
-    assert learner.packer.tokens(packs).targets_PGT[0, 0, :3].tolist() == [7, 8, 2]
-    assert learner.packer.terms(packs).mask_GT[0, 0, :5].tolist() == [1, 1, 1, 0, 0]
+    (batch,) = make_batches(make_state(model, params), [sample_group(make_sampler(model, params), BARE, [1, 0])])
+    assert batch.passes[0].targets_BT[0, :3].tolist() == [7, 8, 2]
+    assert batch.groups.mask_GT[0, 0, :5].tolist() == [1, 1, 1, 0, 0]
 
 
-def test_checker_errors_take_no_part_and_masked_cut_offs_take_no_loss(tiny):
-    group = Group(tuple(map(rollout, [1, "checker_error", "cut_off", 0])))
-    for mask_cut_off, expected in ((False, [2 / 3, -1 / 3, -1 / 3]), (True, [2 / 3, -1 / 3])):
-        ((rows,),) = make_learner(*tiny, divide_by_std=False, mask_cut_off=mask_cut_off).prepare([group], 1)
-        assert [row.advantage for row in rows.rows] == approx(expected)
-
-
-def test_the_gap_weight_is_the_trainers_probability_over_the_samplers_up_to_the_cap(tiny, groups):
-    shift = np.log([3, 0.5])
-    rows = [replace(r, log_probs=tuple(r.log_probs - shift[i % 2])) for i, r in enumerate(groups[0].rollouts)]
-    learner = make_learner(*tiny, gap_weight_cap=2.0)
-    ((group,),) = learner.prepare([Group(tuple(rows))], 1)
-    assert [row.gap_weight.mean() for row in group.rows[:2]] == approx([2, 0.5], rel=1e-3)
-    row = group.rows[0]
-    np.testing.assert_allclose(row.old_log_probs, plain_log_probs(*tiny, row.prompt, row.response), atol=1e-4)
-
-    halved = Group(tuple(replace(r, log_probs=tuple(r.log_probs - shift[1])) for r in groups[2].rollouts))
-    plain, _ = gradient(make_learner(*tiny, rescore=True), [halved])
-    assert_trees_close(gradient(learner, [halved])[0], jax.tree.map(lambda x: x / 2, plain))
+def test_advantages_by_token_are_refused_where_they_cannot_be_honoured(tiny):
+    with pytest.raises(HintRLError, match=r"each of the rollout's 2 tokens. It got 3"):
+        rollout(1).with_advantages([1, 2, 3])
+    state = make_state(*tiny, token_loss="tests.release_1.program:token_loss")
+    with pytest.raises(HintRLError, match="one advantage a rollout"):
+        make_batches(state, [Group((rollout(1).with_advantages([1, 2]), rollout(0)))])
 
 
 def test_adam_equals_optax_with_clipping_and_decay(tiny):
-    model, params = tiny
-    learner = make_learner(*tiny, optim={"optim.weight_decay": 0.1})
+    state, expected = make_state(*tiny, optim={"optim.weight_decay": 0.1}), tiny[1]
     reference = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, weight_decay=0.1))
-    state, expected, expected_state = learner.state, params, reference.init(params)
+    ours, expected_state = (state.params, state.optimizer_state), reference.init(expected)
     for scale in (3.0, -1e-4):
-        grads = jax.tree.map(lambda x, scale=scale: scale * jnp.sin(x), params)
+        grads = jax.tree.map(lambda x, scale=scale: scale * jnp.sin(x), tiny[1])
         updates, expected_state = jax.jit(reference.update)(grads, expected_state, expected)
         expected = optax.apply_updates(expected, updates)
-        state, _, _ = optimizer.apply_grads(model, learner.adam, state, grads, 1e-2)
-    assert_trees_close(state.params, expected, atol=1e-6)
+        *ours, _ = programs.apply_gradient(state.rule.optimizer, *ours, grads, 1e-2)
+    assert_trees_close(ours[0], expected, atol=1e-6)
 
 
-def test_tiny_updates_add_up_under_bfloat16_compute(groups):
+def adafactor(learning_rate):
+    return optax.adafactor(learning_rate, min_dim_size_to_factor=8)
+
+
+@pytest.mark.parametrize("function", [optax.contrib.muon, adafactor])
+def test_a_users_optimiser_gets_each_layers_own_matrix_and_a_sharded_state(function):
+    model, params = random_model(2, 4)
+    state = make_state(model, params, function=function, optim={"optim.max_grad_norm": 0})
+    grads, optimizer = jax.tree.map(lambda x: jnp.sin(50 * x), params), state.rule.optimizer
+    new, moments, _ = programs.apply_gradient(optimizer, state.params, state.optimizer_state, grads, 0.1)
+
+    def second_qkv(tree):
+        return {"w": np.asarray(tree["layer_qkv"])[1].reshape(-1, 32)}
+
+    plain, before = function(0.1), second_qkv(params)
+    changes, _ = jax.jit(plain.update)(second_qkv(grads), plain.init(before), before)
+    assert_trees_close(second_qkv(new), optax.apply_updates(before, changes), atol=1e-4)
+    matrices = [leaf for leaf in jax.tree.leaves(moments) if leaf.ndim == 2]
+    assert all(leaf.addressable_shards[0].data.size * 8 == leaf.size for leaf in matrices)
+    assert bool(matrices) == (function is not adafactor)
+
+
+def test_an_optimiser_hook_must_return_an_optimiser(tiny):
+    with pytest.raises(HintRLError, match=r"optim\.function must return an optax.GradientTransformation, not tuple"):
+        initial_state(replace(make_state(*tiny).rule.optimizer, function=lambda _: ()), tiny[1])
+
+
+def test_tiny_updates_add_up_under_bfloat16_compute(tiny, groups):
     model, params = random_model(dtype="bfloat16")
-    grads, metrics = gradient(make_learner(model, params), groups[2:])
-    assert grads["layer_down"].dtype == np.float32 and 1e-5 < metrics["policy/sampler_gap"] < 0.1
+    (grads, metrics), (exact, _) = gradient(model, params, groups[2:]), gradient(*tiny, groups[2:])
+    assert 1e-5 < metrics["policy/sampler_gap"] < 0.1
+    assert optax.tree.norm(optax.tree.sub(grads, exact)) < 0.1 * optax.tree.norm(exact)
 
-    learner = make_learner(model, jax.tree.map(lambda x: 0 * x + 0.02, params))
-    state = learner.state
+    state = make_state(model, jax.tree.map(lambda x: 0 * x + 0.02, params))
+    arrays = state.params, state.optimizer_state
     for _ in range(100):
-        state, _, _ = optimizer.apply_grads(model, learner.adam, state, jax.tree.map(jnp.ones_like, params), 1e-6)
-    np.testing.assert_allclose(0.02 - state.params["layer_down"], 1e-4, rtol=1e-2)
+        *arrays, _ = programs.apply_gradient(state.rule.optimizer, *arrays, jax.tree.map(jnp.ones_like, params), 1e-6)
+    np.testing.assert_allclose(0.02 - arrays[0]["layer_down"], 1e-4, rtol=1e-2)
 
 
-def test_a_gradient_that_is_not_finite_is_skipped_and_counted(tiny, groups):
+def test_on_a_cpu_every_bfloat16_product_has_a_float32_result(groups, monkeypatch):
+    """That is XLA's fast form, so it must hold in the backward pass and in decoding too."""
+    from hintrl.sampling import programs as sampling
+
+    model, params = random_model(dtype="bfloat16", remat=True)
+    texts = []
+    for module, name in ((programs, "add_gradient"), (sampling, "decode_chunk")):
+        program = getattr(module, name)
+        jitted = program if hasattr(program, "lower") else program.__wrapped__
+        monkeypatch.setattr(module, name, lambda *a, f=jitted: (texts.append(f.lower(*a).as_text()), f(*a))[1])
+    gradient(model, params, groups[2:3], chunk=32)
+    make_sampler(model.clone(layout=model.layout.for_decoding()), params).generate([Job([3, 4], 1, 2, 1.0, 0)])
+    for text in texts:
+        forms = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\) -> tensor<\S*x(\w+)>", text)
+        assert len(forms) > 6 and set(forms) == {("bf16", "bf16", "f32")}
+
+
+@pytest.mark.parametrize("flags, dtype", [("avx2 avx512_bf16 sse", "bfloat16"), ("avx2 avx512f", "float32")])
+def test_a_cpu_takes_bfloat16_only_with_instructions_for_it(tmp_path, monkeypatch, flags, dtype):
+    (tmp_path / "cpuinfo").write_text(f"processor : 0\nflags : {flags}\n")
+    monkeypatch.setattr(products, "CPU_INFO", tmp_path / "cpuinfo")
+    assert (products.fastest_dtype("cpu"), products.fastest_dtype("tpu")) == (dtype, "bfloat16")
+
+
+def test_a_gradient_that_is_not_finite_changes_nothing(tiny, groups):
     broken = Group(tuple(replace(r, log_probs=(np.nan,) * len(r.tokens)) for r in groups[2].rollouts))
-    learner, tally = make_learner(*tiny), Tally()
-    learner.learn([broken, groups[1], broken], 1e-2, 3, tally)
-    assert tally.values()["optim/skipped_updates"] == learner.skipped_in_a_row == 2
-    jax.tree.map(np.testing.assert_array_equal, learner.state.params, tiny[1])
-    learner.learn(groups[2:], 1e-2, 1, tally)
-    assert learner.skipped_in_a_row == 0 and np.isfinite(learner.state.params["embed"]).all()
+    state, metrics = learn(make_state(*tiny), [broken], learning_rate=1e-2)
+    assert "optim/grad_norm" not in metrics and metrics["metrics/not_finite"] and state.optimizer_state[0].count == 0
+    jax.tree.map(np.testing.assert_array_equal, state.params, tiny[1])
+    state, _ = learn(state, groups[2:], learning_rate=1e-2)
+    assert np.isfinite(state.params["embed"]).all() and state.optimizer_state[0].count == 1
 
 
-def test_buffers_are_donated_and_the_update_compiles_once(groups):
-    learner = make_learner(*random_model(intermediate_size=8), affinity_lambda=1.0)
-    before, old_state = objective.accumulate.__wrapped__._cache_size(), learner.state
-    for hinted in (0, 3, 7):
-        learner.learn([groups[0]] * hinted + [groups[2]] * (8 - hinted), 1e-3, 2, Tally())
-    assert objective.accumulate.__wrapped__._cache_size() - before == 1
-    assert old_state.params["embed"].is_deleted() and old_state.adam.mu["embed"].is_deleted()
+def test_buffers_are_donated_and_the_update_compiles_three_shapes_at_most(groups):
+    state = first = make_state(*random_model(intermediate_size=8), affinity_lambda=1.0)
+    before = programs.add_gradient._cache_size()
+    for hinted, mixed in ((0, 8), (3, 5), (7, 1), (1, 0), (0, 1), (2, 1)):
+        state, _ = learn(state, [groups[0]] * hinted + [groups[2]] * mixed + groups[3:] * (mixed < 2 > hinted), 2, 1e-3)
+    assert 1 < programs.add_gradient._cache_size() - before <= 3
+    assert first.params["embed"].is_deleted() and first.optimizer_state[0].mu["embed"].is_deleted()

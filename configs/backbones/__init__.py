@@ -14,6 +14,7 @@ def as_in_hint(method: str) -> ConfigDict:
     config.steps = 782
     config.data.train = DAPO_MATH
     config.rollout.temperature = 0.9
+    config.optim.buffer_tokens = 8192
     config.eval.temperature = 0.6
     return config
 
@@ -25,4 +26,5 @@ def as_in_sage(method: str) -> ConfigDict:
     config.data.train = OPEN_R1_MATH
     config.prompt.max_tokens = 2048
     config.rollout.max_new_tokens = 8192
+    config.optim.buffer_tokens = 10240
     return config

@@ -25,3 +25,16 @@ SIZES = {
     "meta-llama/Llama-3.2-3B-Instruct": _sizes("llama", 3072, 8192, 28, 24, 8, 128, 128256, 131072, tied=True),
     "meta-llama/Llama-3.1-8B": _sizes("llama", 4096, 14336, 32, 32, 8, 128, 128256, 131072, tied=False),
 }
+
+# The median response early in training, in tokens: our reading of published curves.
+MEDIAN_LENGTHS = {
+    "Qwen/Qwen2.5-0.5B": 250,
+    "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B": 3500,
+    "Qwen/Qwen2.5-3B": 700,
+    "Qwen/Qwen2.5-7B": 700,
+    "Qwen/Qwen2.5-7B-Instruct": 900,
+    "Qwen/Qwen2.5-Math-7B": 700,
+    "Qwen/Qwen3-4B": 2400,
+    "meta-llama/Llama-3.2-3B-Instruct": 900,
+    "meta-llama/Llama-3.1-8B": 600,
+}

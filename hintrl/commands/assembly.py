@@ -1,24 +1,28 @@
-"""Builds the model, the actor and the learner that a config describes."""
+"""Builds the model, the actor and the update that a config describes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import jax
 from ml_collections import ConfigDict
 
 from hintrl.commands.teachers import assemble_teacher, has_local_teacher, plain_tutoring
-from hintrl.config.settings import settings_from
+from hintrl.config.settings import loss_settings, settings_from
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.learning.learner import Learner
+from hintrl.learning.batches import Batcher
+from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.packing import Packer
+from hintrl.learning.scoring import Policy
+from hintrl.learning.update import Rule
 from hintrl.model import hub
 from hintrl.model.decoder import Decoder
 from hintrl.model.lora import Lora
+from hintrl.model.products import fastest_dtype
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout, make_layout
-from hintrl.rl.losses import LossSettings
-from hintrl.rl.objective import Policy
-from hintrl.rl.optimizer import AdamSettings, TrainState
+from hintrl.plugins import load_function
+from hintrl.records import Prompt
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.services import RolloutSettings, Services
@@ -29,6 +33,8 @@ from hintrl.sampling.stops import StopStrings
 from hintrl.teaching.teacher import POLICY
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
+
+CPU_BUFFER_TOKENS, ACCELERATOR_BUFFER_TOKENS = 1152, 8192
 
 
 @dataclass(frozen=True)
@@ -46,23 +52,38 @@ class Blueprint:
         section = self.config.model
         splash = section.attention == "splash" or (section.attention == "auto" and self.layout.platform == "tpu")
         lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
-        return Decoder(
-            self.spec, self.layout, self.support, section.dtype, section.remat, section.remat_policy, splash, lora
-        )
+        dtype = fastest_dtype(self.layout.platform) if section.dtype == "auto" else section.dtype
+        return Decoder(self.spec, self.layout, self.support, dtype, section.remat, section.remat_policy, splash, lora)
 
     @property
     def policy(self) -> Policy:
         return Policy(self.model, self.config.rollout.temperature, self.config.optim.logit_chunk)
 
     @property
+    def rule(self) -> Rule:
+        optim = self.config.optim
+        function = load_function(optim.function, "optim.function") if optim.function else None
+        optimizer = settings_from(Optimizer, optim, model=self.model, function=function)
+        return Rule(self.policy, loss_settings(self.config), optimizer)
+
+    @property
     def packer(self) -> Packer:
-        config, optim = self.config, self.config.optim
-        return Packer(
-            packs_per_batch=optim.micro_batch_groups * self.layout.batch_shards,
-            rows_per_pack=min(optim.micro_batch_rows or config.rollout.group_size, config.rollout.group_size),
-            max_prompt_tokens=config.prompt.max_tokens,
-            max_new_tokens=config.rollout.max_new_tokens,
-        )
+        """Unless it is set, a buffer is no larger than a whole update needs, or than the retired keys allowed."""
+        optim, rollout, shards = self.config.optim, self.config.rollout, self.layout.batch_shards
+        prompt, groups, rows = self.config.prompt.max_tokens, -(-self._groups_per_update // shards), rollout.group_size
+        if optim.micro_batch_rows:
+            groups, rows = optim.micro_batch_groups, optim.micro_batch_rows
+        usual = CPU_BUFFER_TOKENS if self.layout.platform == "cpu" else ACCELERATOR_BUFFER_TOKENS
+        size = optim.buffer_tokens or min(usual, groups * (prompt + rows * rollout.max_new_tokens))
+        return Packer(shards, size, prompt + rollout.max_new_tokens)
+
+    def batcher(self, tokens_of: Callable[[Prompt], tuple[int, ...]]) -> Batcher:
+        rollout = self.config.rollout
+        return Batcher(self.packer, tokens_of, self._groups_per_update, rollout.group_size, rollout.max_new_tokens)
+
+    @property
+    def _groups_per_update(self) -> int:
+        return -(-self.config.rollout.problems_per_step // self.config.optim.updates_per_batch)
 
     def sampler(self, stop_strings: StopStrings | None = None) -> Sampler:
         limit = self.config.prompt.max_tokens
@@ -94,7 +115,7 @@ class Assembly(Blueprint):
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:
         """Loads this model's weights, and makes it the teacher."""
         sampler, limit = self.sampler(), self.config.prompt.max_tokens
-        sampler.use(self.source.load_params(sampler.model.layout, self.config.model.dtype))
+        sampler.use(self.source.load_params(sampler.model.layout, self.model.dtype))
         settings = replace(tutoring.settings, max_prompt_tokens=limit)
         return replace(tutoring, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit).reply)
 
@@ -104,16 +125,9 @@ class Assembly(Blueprint):
         cap = section.max_new_tokens or self.config.rollout.max_new_tokens
         return actor.with_sampling(section.repeats, section.temperature, cap)
 
-    def learner(self, loss: LossSettings, state: TrainState) -> Learner:
-        """Under LoRA the frozen weights are the reference model too."""
-        lora, adam = self.model.lora, settings_from(AdamSettings, self.config.optim)
-        initial = self.source.load_params(self.layout, self.config.model.dtype) if lora or loss.kl_weight else {}
-        reference, frozen = initial if loss.kl_weight else None, initial if lora else {}
-        return Learner(self.policy, loss, adam, self.packer, self.prompter, state, reference, frozen)
 
-
-def fastest_dtype() -> str:
-    """For a command that has no recipe to say."""
+def plain_dtype() -> str:
+    """For scoring a model or asking it for text, where no recipe says. A CPU then agrees with transformers."""
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 

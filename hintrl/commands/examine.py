@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ml_collections import ConfigDict
 
 from hintrl import ladder, storage
-from hintrl.commands.assembly import Assembly, assemble, fastest_dtype
+from hintrl.commands.assembly import Assembly, assemble, plain_dtype
 from hintrl.config.checks import check_config
 from hintrl.config.loading import flatten, with_overrides
 from hintrl.data.audit import warn_listing
@@ -33,8 +33,10 @@ class Examiner:
     def __init__(self, model: str, config: ConfigDict, overrides: Mapping[str, Any], choose_dtype: bool) -> None:
         self.model, self.overrides = model, overrides
         self.source = open_model(model, config.model.context, config.model.rope_theta)
-        dtype = {"model.dtype": fastest_dtype()} if choose_dtype else {}
-        self.config = with_overrides(config, {**dtype, **self.source.settings, **overrides, "model.path": model})
+        keys = {**self.source.settings, **overrides, "model.path": model}
+        if keys.get("model.dtype", "auto" if choose_dtype else config.model.dtype) == "auto":
+            keys["model.dtype"] = plain_dtype()
+        self.config = with_overrides(config, keys)
         check_config(self.config, required="model.path")
         # Lengths are fitted to each task later.
         lengths = {"prompt.max_tokens": 1, "rollout.max_new_tokens": 1, "eval.max_new_tokens": 0}

@@ -10,7 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl import storage
-from hintrl.commands.assembly import fastest_dtype
+from hintrl.commands.assembly import plain_dtype
 from hintrl.commands.teachers import assemble_teacher, has_local_teacher, open_tutoring
 from hintrl.config.checks import check_config
 from hintrl.config.loading import load_config, with_overrides
@@ -122,7 +122,7 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
         told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
         config = with_overrides(config, {**told, **overrides})
     if has_local_teacher(config) and "model.dtype" not in overrides:
-        config = with_overrides(config, {"model.dtype": fastest_dtype()})
+        config = with_overrides(config, {"model.dtype": plain_dtype()})
     check_config(config, required="")
     return config
 

@@ -14,7 +14,7 @@ from typing import Any
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.config.checks import check_config
+from hintrl.config.checks import check_config, warn_of_retired_keys
 from hintrl.config.loading import resolve_config
 from hintrl.errors import HintRLError
 from hintrl.slices import GIB, find_slice
@@ -83,6 +83,7 @@ def plan(
     """
     config = resolve_config(config, overrides)
     check_config(config, required="model.path")
+    warn_of_retired_keys(config)
     name = find_slice(tpu or config.tpu).name
     if not importlib.util.find_spec("libtpu"):
         raise HintRLError("Planning needs the TPU compiler, which runs on Linux: pip install 'hintrl[tpu]'")

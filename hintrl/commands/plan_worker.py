@@ -15,14 +15,12 @@ from hintrl.commands.assembly import Blueprint, check_lengths
 from hintrl.commands.plan import Plan
 from hintrl.commands.teachers import has_local_teacher, local_teacher_config
 from hintrl.config.loading import with_overrides
-from hintrl.config.settings import loss_settings, settings_from
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.errors import HintRLError
 from hintrl.logs import log, show_logs
 from hintrl.model import hub, spec
 from hintrl.parallel.layout import make_layout
 from hintrl.planning.memory import Job, phases
-from hintrl.rl.optimizer import AdamSettings
 from hintrl.run.sources import open_model
 from hintrl.run.workdir import Workdir
 from hintrl.slices import SLICES, Slice
@@ -44,7 +42,7 @@ def make_plan(config: ConfigDict, tpu: Slice, compiling: bool = True, hlo: str =
             if phase.resident + (phase.program or 0) > tpu.chip.memory:
                 break
     rows = [{name: value for name, value in phase._asdict().items() if name != "hlo"} for phase in found]
-    return Plan(tpu.name, dict(job.policy.model.layout.mesh.shape), tpu.chip.memory, rows)
+    return Plan(tpu.name, dict(job.rule.policy.model.layout.mesh.shape), tpu.chip.memory, rows)
 
 
 def advise(config: ConfigDict, tpu: Slice, failed: Plan) -> str:
@@ -69,8 +67,7 @@ def _candidates(config: ConfigDict, tpu: Slice, failed: Plan) -> Iterator[tuple[
     lean = {
         "model.remat": True,
         "model.remat_policy": "nothing",
-        "optim.micro_batch_groups": 1,
-        "optim.micro_batch_rows": 1,
+        "optim.buffer_tokens": config.prompt.max_tokens + config.rollout.max_new_tokens,
     }
     lean |= {"rollout.prefill_batch": 1, "rollout.slots": min(config.rollout.slots, 8), "model.dtype": "bfloat16"}
     lean = {key: value for key, value in lean.items() if config[key] != value}
@@ -97,8 +94,7 @@ def _job(config: ConfigDict, tpu: Slice) -> Job:
     if has_local_teacher(config):
         sizes = _spec(config.teacher.model)
         teacher = Blueprint(local_teacher_config(config, sizes.context), sizes, layout, sizes.vocab - 1, (0,)).sampler()
-    adam, count = settings_from(AdamSettings, config.optim), config.rollout.group_size
-    return Job(policy.policy, loss_settings(config), adam, policy.packer, policy.sampler(), count, teacher)
+    return Job(policy.rule, policy.batcher(lambda prompt: ()), policy.sampler(), teacher)
 
 
 def _spec(name: str, context: int = 0, rope_theta: float = 0.0) -> spec.ModelSpec:

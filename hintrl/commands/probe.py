@@ -120,7 +120,7 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         problems = within_limit(problems, parts.prompter, config.data.train)
         chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
         actor = parts.actor(grader, tutoring)
-        actor.use(parts.source.load_params(parts.layout.for_decoding(), config.model.dtype))
+        actor.use(parts.source.load_params(parts.layout.for_decoding(), parts.model.dtype))
         episodes = {problem.id: actor.episode(problem, config.seed, "probe") for problem in chosen}
         for episode in episodes.values():  # as in the last step, when no method is still waiting to start
             episode.context.step = episode.context.total_steps = config.steps

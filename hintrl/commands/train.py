@@ -9,19 +9,18 @@ from hintrl import storage
 from hintrl.commands.assembly import Assembly, assemble
 from hintrl.commands.problems import load_problems, within_limit
 from hintrl.commands.teachers import open_tutoring
-from hintrl.config.checks import check_config, warn_if_gate_is_constant
-from hintrl.config.loading import flatten, resolve_config
-from hintrl.config.settings import loss_settings, settings_from
+from hintrl.config.checks import check_config, warn_if_gate_is_constant, warn_of_retired_keys
+from hintrl.config.loading import flatten, resolve_config, with_overrides
+from hintrl.config.settings import settings_from
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.learning.learner import Learner
+from hintrl.learning.optimizer import LearningRate, initial_adapters, initial_state
+from hintrl.learning.update import Rule, TrainState
 from hintrl.logs import log, show_logs
 from hintrl.parallel import hosts
 from hintrl.plugins import load_function
 from hintrl.records import Problem
-from hintrl.rl import optimizer
-from hintrl.rl.losses import LossSettings
 from hintrl.run import checkpoints
 from hintrl.run.checkpoints import CheckpointSettings, Progress
 from hintrl.run.collector import Collector
@@ -51,11 +50,14 @@ def train(
     check_config(config)
     check_trackers(config.trackers.names)
     warn_if_gate_is_constant(config)
-    method, loss = load_function(config.method_function, "The method"), loss_settings(config)
+    warn_of_retired_keys(config)
+    method = load_function(config.method_function, "The method")
     problems, held_out = load_problems(config, method)
     evaluated = [problem for some in held_out.values() for problem in some]
 
-    folder, flat = Workdir(workdir), flatten(config)
+    folder = Workdir(workdir)
+    if config.model.dtype == "auto" and folder.holds_run:  # a run keeps its type on another machine
+        config = with_overrides(config, {"model.dtype": folder.read_record()["config"]["model.dtype"]})
     with (
         folder.locked(),
         Grader(settings_from(GraderSettings, config.reward)) as grader,
@@ -63,6 +65,7 @@ def train(
     ):
         grader.check([*problems, *evaluated])
         parts = assemble(config)
+        rule, flat = parts.rule, {**flatten(config), "model.dtype": parts.model.dtype}
         inputs = {
             "model.path": parts.source.fingerprint,
             "data.train": fingerprint(problems),
@@ -73,7 +76,7 @@ def train(
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
         actor = parts.actor(grader, tutoring)
-        learner, progress = _starting_point(parts, loss, folder)
+        state, progress = _starting_point(parts, rule, folder)
         run = TrackedRun(
             folder.write_record(flat, inputs),
             folder.path,
@@ -83,34 +86,33 @@ def train(
         )
         if not progress.step:
             parts.source.write_description(folder.model, parts.prompter.tokenizer)
-            if learner.frozen:
-                checkpoints.write_frozen(folder.frozen, learner.frozen)
+            if parts.model.lora:
+                checkpoints.write_frozen(folder.frozen, state.initial)
         _announce(parts, problems, held_out)
 
         given = {"method": method, "options": config.method.to_dict(), "problems": problems, "actor": actor}
         collector = settings_from(Collector, config.rollout, seed=config.seed, total_steps=config.steps, **given)
         history = folder.rewind(progress.step or -1)
         with Recorder(folder.metrics_file, history, Trackers(config.trackers.names, run), on_step) as recorder:
-            examiner = parts.examiner(actor)
-            return Trainer(_schedule(config), collector, held_out, examiner, learner, folder, recorder, progress).run()
+            examiner, batcher = parts.examiner(actor), parts.batcher(parts.prompter.tokens)
+            return Trainer(
+                _schedule(config), collector, held_out, examiner, batcher, state, folder, recorder, progress
+            ).run()
 
 
-def _starting_point(parts: Assembly, loss: LossSettings, workdir: Workdir) -> tuple[Learner, Progress]:
+def _starting_point(parts: Assembly, rule: Rule, workdir: Workdir) -> tuple[TrainState, Progress]:
     config, model, steps = parts.config, parts.model, checkpoints.saved_steps(workdir.checkpoints)
     if steps and steps[-1] > config.steps:
         raise HintRLError(f"{workdir.path} is already at step {steps[-1]}, beyond steps={config.steps}.")
-    progress = Progress()
     if steps:
         log.info("Resuming from step %d.", steps[-1])
-        state = checkpoints.read_state(workdir.checkpoints, steps[-1], model)
-        progress = checkpoints.read_progress(workdir.checkpoints, steps[-1])
-    elif model.lora:
-        state = optimizer.initial_state(model, optimizer.initial_adapters(model, config.seed % 2**31))
+        params, optimizer_state = checkpoints.read_state(workdir.checkpoints, steps[-1], rule.optimizer)
     else:
-        state = optimizer.initial_state(model, parts.source.load_params(parts.layout))
-    learner = parts.learner(loss, state)
-    learner.skipped_in_a_row = progress.skipped_in_a_row
-    return learner, progress
+        params = initial_adapters(model, config.seed % 2**31) if model.lora else parts.source.load_params(parts.layout)
+        optimizer_state = initial_state(rule.optimizer, params)
+    initial = parts.source.load_params(parts.layout, model.dtype) if model.lora or rule.loss.kl_weight else {}
+    progress = checkpoints.read_progress(workdir.checkpoints, steps[-1]) if steps else Progress()
+    return TrainState(rule, params, optimizer_state, initial), progress
 
 
 def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:
@@ -129,6 +131,7 @@ def _schedule(config: ConfigDict) -> Schedule:
     return settings_from(
         Schedule,
         config.optim,
+        learning_rate=settings_from(LearningRate, config.optim),
         seed=config.seed,
         steps=config.steps,
         max_sampled_tokens=config.max_sampled_tokens,

@@ -3,17 +3,18 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from hintrl.config.loading import flatten
+from hintrl.configs import base
 from hintrl.errors import HintRLError
 from hintrl.logs import log
 
 CHOICES = {
-    "model.dtype": ("float32", "bfloat16"),
+    "model.dtype": ("float32", "bfloat16", "auto"),
     "model.remat_policy": ("nothing", "attention", "products"),
     "model.attention": ("auto", "plain", "splash"),
     "prompt.hint_position": ("before", "after"),
@@ -22,7 +23,10 @@ CHOICES = {
     "loss.ratio": ("token", "sequence"),
     "loss.aggregation": ("sequence", "token", "constant"),
     "loss.hinted_old_log_probs": ("rescored", "sampler"),
+    "optim.decay": ("none", "linear", "cosine"),
 }
+RETIRED = {"optim.micro_batch_groups": "optim.buffer_tokens", "optim.micro_batch_rows": "optim.buffer_tokens"}
+ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
 # Every other number must be finite and not negative.
 RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("at least 2: a rollout's advantage comes from the others in its group", lambda x: x >= 2, "rollout.group_size"),
@@ -39,7 +43,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
     ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
-    ("at most 1", lambda x: x <= 1, "optim.warmup_fraction loss.clip_low"),
+    ("at most 1", lambda x: x <= 1, "optim.warmup_fraction optim.final_fraction loss.clip_low"),
     ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap"),
     ("a list of token ids", lambda xs: all(type(x) is int and x >= 0 for x in xs), "rollout.stop_ids"),
     (
@@ -82,6 +86,20 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
         )
     if config.loss.gate and not config.loss.affinity_lambda:
         raise HintRLError("loss.gate is raised to the power loss.affinity_lambda, which is 0. Set that to 1.")
+    if config.optim.final_fraction and config.optim.decay == "none":
+        raise HintRLError("optim.final_fraction is where the decay leads. Set optim.decay to linear or cosine.")
+    if config.optim.function and (unread := _changed(config, ADAM_KEYS)):
+        raise HintRLError(f"{unread[0]} is AdamW's, which optim.function replaces. Set it in that function.")
+
+
+def warn_of_retired_keys(config: ConfigDict) -> None:
+    for key in _changed(config, RETIRED):
+        log.warning("%s is retired. Its successor is %s.", key, RETIRED[key])
+
+
+def _changed(config: ConfigDict, keys: Iterable[str]) -> list[str]:
+    defaults = base.get_config()
+    return [key for key in keys if config[key] != defaults[key]]
 
 
 def _check_teacher(teacher: ConfigDict) -> None:

@@ -3,10 +3,13 @@
 import dataclasses
 from typing import Any, TypeVar
 
+import jax
 from ml_collections import ConfigDict
 
+from hintrl.learning.batches import empty_terms
 from hintrl.plugins import load_function
 from hintrl.rl.losses import LossSettings
+from hintrl.rl.objective import Scores, group_loss
 
 S = TypeVar("S")
 
@@ -22,4 +25,8 @@ def loss_settings(config: ConfigDict) -> LossSettings:
         name: load_function(config.loss[name], f"loss.{name}") if config.loss[name] else None
         for name in ("advantage", "token_loss", "gate")
     }
-    return settings_from(LossSettings, config.loss, **functions)
+    settings = settings_from(LossSettings, config.loss, **functions)
+    if any(functions.values()):  # tracing the loss once finds a hook of the wrong shape before any long work
+        terms = jax.tree.map(lambda x: x[0], empty_terms(1, config.rollout.group_size, config.rollout.max_new_tokens))
+        jax.eval_shape(lambda *group: group_loss(settings, *group), Scores(*[terms.old_log_probs_GT] * 2), terms)
+    return settings

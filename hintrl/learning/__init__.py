@@ -1,1 +1,1 @@
-"""From graded groups to updated weights: the host's side of the update."""
+"""From graded groups to new weights: packing on the host, and the pure update."""

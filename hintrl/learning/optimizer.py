@@ -1,55 +1,144 @@
-"""AdamW on float32 master weights. An update whose gradient is not finite changes nothing."""
+"""Any optax optimiser, on float32 master weights. An update whose gradient is not finite changes nothing."""
 
 import functools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
+from hintrl.errors import HintRLError
 from hintrl.model.decoder import Decoder, Params
+from hintrl.model.spec import INPUT_AXES, Weight
 from hintrl.parallel.hosts import everywhere
+
+# The share of the fall that is still to come, by the share of the decay's steps that have passed.
+DECAYS: dict[str, Callable[[float], float]] = {
+    "none": lambda passed: 1.0,
+    "linear": lambda passed: 1 - passed,
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+}
 
 
 @dataclass(frozen=True)
-class AdamSettings:
+class LearningRate:
+    """The config's `optim` section describes each field."""
+
+    learning_rate: float
+    warmup_fraction: float = 0.0
+    decay: str = "none"
+    final_fraction: float = 0.0
+
+    def at(self, step: int, total_steps: int) -> float:
+        """Steps count from 1. The decay would end one step after the last, so that every step learns."""
+        peak_step = max(round(self.warmup_fraction * total_steps), 1)
+        if step <= peak_step:
+            return self.learning_rate * (step / peak_step)
+        left = DECAYS[self.decay]((step - peak_step) / (total_steps + 1 - peak_step))
+        return self.learning_rate * (left + (1 - left) * self.final_fraction)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """The config's `optim` section describes each field.
+
+    The model stacks its layers and keeps heads as axes, which would mislead an optimiser that works on matrices, as
+    Muon and Adafactor do. So a user's `function` sees each layer's weights apart, as [out, in] or as a vector.
+    """
+
+    model: Decoder
     beta1: float
     beta2: float
     epsilon: float
     weight_decay: float
     max_grad_norm: float
+    function: Callable[[jax.Array], optax.GradientTransformation] | None = None
+
+    def step(self, params: Params, state: Any, grads: Params, learning_rate: Any) -> tuple[Params, Any, jax.Array]:
+        """New params, the new state, and the gradient's norm before clipping."""
+        norm = optax.tree.norm(grads)
+        if self.max_grad_norm:
+            grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(grads, optax.EmptyState())
+        changes, new_state = self._transformation(learning_rate).update(self._view(grads), state, self._view(params))
+        new = optax.apply_updates(params, self._stacked(changes)), new_state
+        params, state = optax.tree.where(jnp.isfinite(norm), new, (params, state))
+        params = jax.lax.with_sharding_constraint(params, self.model.shardings(params))
+        return params, self._constrain(state), self.model.layout.constrain(norm)
+
+    def abstract_params(self) -> dict[str, Any]:
+        """Shapes and shardings alone, to restore a checkpoint into."""
+        return {name: self._abstract(weight, jnp.float32) for name, weight in self.model.trained_weights().items()}
+
+    def abstract_state(self) -> Any:
+        """What has the name and the shape of a weight is sharded like it."""
+        weights = self._viewed_weights()
+
+        def placed(path: tuple[Any, ...], leaf: Any) -> Any:
+            named = (weights.get(getattr(key, "key", "")) for key in path)
+            like = next((w for w in named if w and w.shape == leaf.shape), Weight(leaf.shape, ()))
+            return self._abstract(like, leaf.dtype)
+
+        return jax.tree.map_with_path(placed, jax.eval_shape(self._init, self.abstract_params()))
+
+    def _init(self, params: Params) -> Any:
+        return self._transformation(jnp.zeros(())).init(self._view(params))
+
+    def _constrain(self, state: Any) -> Any:
+        def like(x: jax.Array, wanted: Any) -> jax.Array:
+            return jax.lax.with_sharding_constraint(jnp.asarray(x, wanted.dtype), wanted.sharding)
+
+        return jax.tree.map(like, state, self.abstract_state())
+
+    def _abstract(self, weight: Weight, dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(weight.shape, dtype, sharding=self.model.layout.sharding(weight.axes, weight.shape))
+
+    def _transformation(self, learning_rate: Any) -> optax.GradientTransformation:
+        if not self.function:
+            return optax.adamw(learning_rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay)
+        if not isinstance(made := self.function(learning_rate), optax.GradientTransformation):
+            raise HintRLError(f"optim.function must return an optax.GradientTransformation, not {type(made).__name__}.")
+        return made
+
+    def _unstacked(self) -> dict[str, Weight]:
+        """One layer of each weight that the optimiser sees layer by layer."""
+        weights = self.model.trained_weights() if self.function else {}
+        return {name: _one_layer(name, weight) for name, weight in weights.items() if name.startswith("layer_")}
+
+    def _layers_of(self, name: str) -> list[str]:
+        return [name.replace("layer_", f"layer_{number}_") for number in range(self.model.spec.layers)]
+
+    def _viewed_weights(self) -> dict[str, Weight]:
+        by_layer = {one: weight for name, weight in self._unstacked().items() for one in self._layers_of(name)}
+        return {**self.model.trained_weights(), **by_layer}
+
+    def _view(self, stacked: Params) -> Params:
+        view = dict(stacked)
+        for name, weight in self._unstacked().items():
+            view.update(zip(self._layers_of(name), jnp.unstack(view.pop(name).reshape(-1, *weight.shape)), strict=True))
+        return view
+
+    def _stacked(self, view: Any) -> Params:
+        stacked, weights = dict(view), self.model.trained_weights()
+        for name in self._unstacked():
+            stacked[name] = jnp.stack([stacked.pop(one) for one in self._layers_of(name)]).reshape(weights[name].shape)
+        return stacked
 
 
-class TrainState(NamedTuple):
-    params: Params  # those that are trained
-    adam: optax.ScaleByAdamState
-
-
-def learning_rate_at(step: int, total_steps: int, peak: float, warmup_fraction: float) -> float:
-    """Rises in a line to `peak` over the warm-up, then stays. Steps count from 1."""
-    return peak * min(1.0, step / max(round(warmup_fraction * total_steps), 1))
-
-
-def state_shardings(model: Decoder) -> TrainState:
-    params = model.shardings(model.trained_weights())
-    return TrainState(params, optax.ScaleByAdamState(model.layout.sharding(), params, params))  # type: ignore[arg-type]
-
-
-def abstract_state(model: Decoder) -> TrainState:
-    """Shapes and shardings alone, to restore a checkpoint into."""
-    params = {name: jax.ShapeDtypeStruct(w.shape, jnp.float32) for name, w in model.trained_weights().items()}
-    shapes = TrainState(params, jax.eval_shape(optax.scale_by_adam().init, params))  # type: ignore[arg-type]
-    return jax.tree.map(
-        lambda x, at: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=at), shapes, state_shardings(model)
-    )
+def _one_layer(name: str, weight: Weight) -> Weight:
+    matrix = name.removeprefix("layer_").removesuffix("_lora_a")
+    inputs = 1 if name.endswith("_lora_b") else INPUT_AXES.get(matrix, 0)
+    parts = [slice(1, len(weight.shape) - inputs), slice(len(weight.shape) - inputs, None)][: 2 if inputs else 1]
+    axes = (next(filter(None, weight.axes[part]), None) for part in parts)
+    return Weight(tuple(math.prod(weight.shape[part]) for part in parts), tuple(axes))
 
 
 @everywhere
-def initial_state(model: Decoder, params: Params) -> TrainState:
-    count = jax.device_put(np.zeros((), np.int32), model.layout.sharding())
-    return TrainState(params, optax.ScaleByAdamState(count, zero_grads(model), zero_grads(model)))
+@functools.partial(jax.jit, static_argnums=0)
+def initial_state(optimizer: Optimizer, params: Params) -> Any:
+    return optimizer._constrain(optimizer._init(params))
 
 
 @everywhere
@@ -57,29 +146,3 @@ def initial_state(model: Decoder, params: Params) -> TrainState:
 def initial_adapters(model: Decoder, seed: int) -> Params:
     assert model.lora
     return jax.lax.with_sharding_constraint(model.lora.initial(model.spec, seed), model.layout.sharding())
-
-
-@everywhere
-@functools.partial(jax.jit, static_argnums=0)
-def zero_grads(model: Decoder) -> Params:
-    zeros = {name: jnp.zeros(weight.shape, jnp.float32) for name, weight in model.trained_weights().items()}
-    return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros))
-
-
-@everywhere
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
-def apply_grads(
-    model: Decoder, settings: AdamSettings, state: TrainState, grads: Params, learning_rate: float
-) -> tuple[TrainState, Params, jax.Array]:
-    """The new state, the gradient buffer zeroed for its next use, and the gradient's norm before clipping."""
-    norm = optax.tree.norm(grads)
-    if settings.max_grad_norm:
-        grads, _ = optax.clip_by_global_norm(settings.max_grad_norm).update(grads, optax.EmptyState())
-    directions, adam = optax.scale_by_adam(settings.beta1, settings.beta2, settings.epsilon).update(grads, state.adam)
-    params = jax.tree.map(lambda w, d: w - learning_rate * (d + settings.weight_decay * w), state.params, directions)
-    state = optax.tree.where(jnp.isfinite(norm), TrainState(params, adam), state)
-    return (
-        jax.lax.with_sharding_constraint(state, state_shardings(model)),
-        zero_grads(model),
-        model.layout.constrain(norm),
-    )

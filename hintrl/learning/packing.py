@@ -1,108 +1,141 @@
-"""Lays rollouts out as micro-batches of a fixed shape, with each prompt once beside its responses."""
+"""Lays responses out in buffers of a fixed number of tokens, with each prompt once beside those that share it."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hintrl import ladder
-from hintrl.rl.objective import Terms, Tokens
+from hintrl.model.packed import Spans
+
+NO_CELL = np.iinfo(np.int32).max
 
 
-@dataclass(eq=False)
-class Row:
-    """A rollout as the update sees it. The learner fills in the arrays, which have one value for each token."""
+class Entry(NamedTuple):
+    """A response to score under a prompt. Its tokens' results go to a flat table, from `cell` on."""
 
-    prompt: tuple[int, ...]  # the one it is trained under
-    sampled_prompt: tuple[int, ...]
+    prompt: tuple[int, ...]
     response: tuple[int, ...]
-    sampler_log_probs: np.ndarray | None
-    advantage: float
-    off_policy: bool = False
-    weight: float = 0.0
-    old_log_probs: np.ndarray | None = None
-    reference_log_probs: np.ndarray | None = None
-    gap_weight: np.ndarray | None = None
-    log_probs: np.ndarray | None = None  # under the weights that its update starts from
+    cell: int
 
     @property
-    def moved(self) -> bool:
-        """It is trained under another prompt than it was sampled under."""
-        return self.prompt != self.sampled_prompt
+    def tokens(self) -> int:
+        """A prompt's last token is the first input of each of its responses, and a response's last is no input."""
+        return len(self.prompt) - 1 + len(self.response)
+
+
+class Buffers(NamedTuple):
+    """One pass: a buffer for each shard. Responses come first, end to end, then prompts, then padding."""
+
+    tokens_BT: Any
+    positions_BT: Any
+    spans: Spans
+    targets_BT: Any
+    cells_BT: Any  # NO_CELL outside the responses
 
 
 @dataclass
-class Pack:
-    """Rows of one group that share a prompt."""
+class Load:
+    """What one buffer holds."""
 
-    prompt: tuple[int, ...]
-    rows: list[Row]
-    gate: float = 1.0
-    measure_gate: bool = False
+    size: int
+    used: int = 0
+    by_prompt: dict[tuple[int, ...], list[Entry]] = field(default_factory=dict)
+
+    def take(self, entry: Entry) -> bool:
+        added = len(entry.response) if entry.prompt in self.by_prompt else entry.tokens
+        if fits := self.used + added <= self.size:
+            self.by_prompt.setdefault(entry.prompt, []).append(entry)
+            self.used += added
+        return fits
+
+
+Pass = list[Load]
+
+
+def entries_of(loads: Pass) -> Iterator[Entry]:
+    return (entry for load in loads for entries in load.by_prompt.values() for entry in entries)
 
 
 @dataclass(frozen=True)
 class Packer:
-    packs_per_batch: int
-    rows_per_pack: int
-    max_prompt_tokens: int
-    max_new_tokens: int
+    shards: int
+    buffer_tokens: int
+    longest: int  # the most tokens that a prompt and a response are expected to have together
 
-    def packs(
-        self, rows: Iterable[Row], prompt_of: Callable[[Row], tuple[int, ...]] = lambda row: row.prompt
-    ) -> list[Pack]:
-        by_prompt: dict[tuple[int, ...], list[Row]] = {}
-        for row in rows:
-            by_prompt.setdefault(prompt_of(row), []).append(row)
-        return [
-            Pack(prompt, shared[start : start + self.rows_per_pack])
-            for prompt, shared in by_prompt.items()
-            for start in range(0, len(shared), self.rows_per_pack)
-        ]
+    @property
+    def sizes(self) -> list[int]:
+        """Each costs a compilation. The smaller ones are for the end of a batch."""
+        halves = [ladder.round_up(-(-self.buffer_tokens // parts), _granule(self.buffer_tokens)) for parts in (4, 2)]
+        longer = [ladder.round_up(self.longest, _granule(self.longest))] * (self.longest > self.buffer_tokens)
+        return sorted({*(size for size in halves if size < self.buffer_tokens), self.buffer_tokens, *longer})[-3:]
 
-    def micro_batches(self, packs: Sequence[Pack]) -> Iterator[Sequence[Pack]]:
-        for start in range(0, len(packs), self.packs_per_batch):
-            yield packs[start : start + self.packs_per_batch]
+    def pack(self, entries: Sequence[Entry]) -> list[Pass]:
+        """Prompts with long responses go first, so that short responses are left to fill the gaps and the end."""
+        by_prompt: dict[tuple[int, ...], list[Entry]] = {}
+        for entry in sorted(entries, key=lambda entry: -entry.tokens):
+            by_prompt.setdefault(entry.prompt, []).append(entry)
+        waiting = [entry for shared in by_prompt.values() for entry in shared]
+        passes: list[Pass] = []
+        while waiting:
+            if ending := self._ending(waiting):
+                return passes + ending
+            longest = max(entry.tokens for entry in waiting)
+            size = self.buffer_tokens if longest <= self.buffer_tokens else ladder.doubled(self.sizes[-1], longest)
+            loads, waiting = self._fill(waiting, size)
+            passes.append(loads)
+        return passes
 
-    def tokens(self, packs: Sequence[Pack]) -> Tokens:
-        U = ladder.length_rung(max(len(pack.prompt) for pack in packs), self.max_prompt_tokens)
-        prompt_PU = np.zeros((self.packs_per_batch, U), np.int32)
-        mask_PU = np.zeros(prompt_PU.shape, bool)
-        inputs_PGT, targets_PGT = np.zeros((2, *self._response_shape(packs)), np.int32)
-        for p, pack in enumerate(packs):
-            *shared, last = pack.prompt
-            prompt_PU[p, : len(shared)], mask_PU[p, : len(shared)] = shared, True
-            for g, row in enumerate(pack.rows):
-                inputs_PGT[p, g, : len(row.response)] = (last, *row.response[:-1])
-                targets_PGT[p, g, : len(row.response)] = row.response
-        return Tokens(prompt_PU, mask_PU, inputs_PGT, targets_PGT)
+    def _ending(self, entries: list[Entry]) -> list[Pass]:
+        """Passes that hold all the entries in fewer tokens than a whole one has, if there are any."""
+        smaller = [size for size in self.sizes if size < self.buffer_tokens]
+        for sizes in [*([size] for size in smaller), smaller[::-1]]:
+            if sum(sizes) >= self.buffer_tokens or sum(len(e.response) for e in entries) > sum(sizes) * self.shards:
+                continue
+            waiting, passes = entries, []
+            for size in sizes:
+                loads, waiting = self._fill(waiting, size)
+                passes.append(loads)
+            if not waiting:
+                return passes
+        return []
 
-    def terms(self, packs: Sequence[Pack]) -> Terms:
-        shape = self._response_shape(packs)
-        mask = np.zeros(shape, bool)
-        old, reference = np.zeros((2, *shape), np.float32)
-        gap_weight = np.ones(shape, np.float32)
-        advantages, weights = np.zeros((2, *shape[:2]), np.float32)
-        off_policy = np.zeros(shape[:2], bool)
-        gate, measure_gate = np.ones(shape[0], np.float32), np.zeros(shape[0], bool)
-        for p, pack in enumerate(packs):
-            gate[p], measure_gate[p] = pack.gate, pack.measure_gate
-            for g, row in enumerate(pack.rows):
-                live = p, g, slice(len(row.response))  # from the length: the pad id may be the stop id
-                mask[live], old[live] = True, row.old_log_probs
-                advantages[p, g], weights[p, g], off_policy[p, g] = row.advantage, row.weight, row.off_policy
-                if row.reference_log_probs is not None:
-                    reference[live] = row.reference_log_probs
-                if row.gap_weight is not None:
-                    gap_weight[live] = row.gap_weight
-        return Terms(mask, old, reference, gap_weight, advantages, weights, off_policy, gate, measure_gate)
-
-    def _response_shape(self, packs: Sequence[Pack]) -> tuple[int, int, int]:
-        longest = max(len(row.response) for pack in packs for row in pack.rows)
-        return self.packs_per_batch, self.rows_per_pack, ladder.length_rung(longest, self.max_new_tokens)
+    def _fill(self, entries: list[Entry], size: int) -> tuple[Pass, list[Entry]]:
+        """Each entry joins its prompt if it can, and else goes to the emptiest shard. Returns those left over too."""
+        loads, left = [Load(size) for _ in range(self.shards)], []
+        for entry in entries:
+            preferred = sorted(loads, key=lambda load: (entry.prompt not in load.by_prompt, load.used))
+            if not any(load.take(entry) for load in preferred):
+                left.append(entry)
+        return loads, left
 
 
-def unpack(packs: Sequence[Pack], values_PGT: np.ndarray) -> dict[Row, np.ndarray]:
-    return {
-        row: values_PGT[p, g, : len(row.response)] for p, pack in enumerate(packs) for g, row in enumerate(pack.rows)
-    }
+def real_tokens(entries: Sequence[Entry]) -> int:
+    """What no packing could avoid: every response, and each prompt once."""
+    return sum(len(entry.response) for entry in entries) + sum(len(x) - 1 for x in {entry.prompt for entry in entries})
+
+
+def lay_out(loads: Pass) -> Buffers:
+    shape = len(loads), loads[0].size
+    tokens, positions, targets, prompt_start, prompt_end = np.zeros((5, *shape), np.int32)
+    own_start = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))  # padding sees only itself
+    cells = np.full(shape, NO_CELL, np.int32)
+    for shard, load in enumerate(loads):
+        row_at, prompt_at = 0, sum(len(entry.response) for entry in entries_of([load]))
+        for (*shared, last), entries in load.by_prompt.items():
+            prompt = shard, slice(prompt_at, prompt_at + len(shared))
+            tokens[prompt], positions[prompt], own_start[prompt] = shared, np.arange(len(shared)), prompt_at
+            for _, response, cell in entries:
+                row, steps = (shard, slice(row_at, row_at + len(response))), np.arange(len(response))
+                tokens[row], targets[row] = (last, *response[:-1]), response
+                positions[row], cells[row] = len(shared) + steps, cell + steps
+                own_start[row], prompt_start[row], prompt_end[row] = row_at, prompt_at, prompt_at + len(shared)
+                row_at += len(response)
+            prompt_at += len(shared)
+    return Buffers(tokens, positions, Spans(own_start, prompt_start, prompt_end), targets, cells)
+
+
+def _granule(size: int) -> int:
+    """Attention works in blocks."""
+    return 512 if size >= 4096 else 64 if size >= 256 else 8

@@ -39,7 +39,8 @@ def attend(q_BTKQH: jax.Array, kv: KeysValues, visible_BTU: jax.Array, head_widt
     peak = jax.lax.stop_gradient(scores.max(-1, keepdims=True))
     weights = jnp.exp(scores - peak)
     mass = weights.sum(-1, keepdims=True)
-    out = jnp.einsum("bktqu,bkuh->bktqh", weights.astype(kv.values.dtype), kv.values) / mass
+    weights = weights.astype(kv.values.dtype)
+    out = jnp.einsum("bktqu,bkuh->bktqh", weights, kv.values, preferred_element_type=jnp.float32) / mass
     return Part(out.swapaxes(1, 2), (peak + jnp.log(mass))[..., 0].swapaxes(1, 2))
 
 
@@ -51,21 +52,6 @@ def merge(*parts: Part) -> jax.Array:
 def attend_causally(q_BTKQH: jax.Array, kv: KeysValues, mask_BT: jax.Array | None = None) -> Part:
     visible_BTU = jnp.tri(q_BTKQH.shape[1], dtype=bool)[None]
     return attend(q_BTKQH, kv, visible_BTU if mask_BT is None else visible_BTU & mask_BT[:, None, :])
-
-
-def attend_prompts_and_rollouts(q_PTKQH: jax.Array, kv: KeysValues, prompt_mask_PU: jax.Array, G: int) -> jax.Array:
-    """For training. The token axis holds a prompt, then its G rollouts end to end."""
-    P, U = prompt_mask_PU.shape
-    T = (q_PTKQH.shape[1] - U) // G
-    _, K, _, H = kv.keys.shape
-    prompt_q, rollout_q = q_PTKQH[:, :U], q_PTKQH[:, U:]
-    prompt_kv = KeysValues(*(x[:, :, :U] for x in kv))
-    own_kv = KeysValues(*(x[:, :, U:].reshape(P, K, G, T, H).swapaxes(1, 2).reshape(P * G, K, T, H) for x in kv))
-
-    within_prompt = attend_causally(prompt_q, prompt_kv, prompt_mask_PU)
-    to_prompt = attend(rollout_q, prompt_kv, prompt_mask_PU[:, None, :])
-    to_own = attend_causally(rollout_q.reshape(P * G, T, *rollout_q.shape[2:]), own_kv).regroup(P, G * T)
-    return jnp.concatenate([within_prompt.out_BTKQH, merge(to_prompt, to_own)], axis=1)
 
 
 class Seating(NamedTuple):

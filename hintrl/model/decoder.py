@@ -1,30 +1,30 @@
 """The decoder. Its entry points share one stack of layers and differ only in what attention sees."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
-from hintrl.model import attention, rope, splash
+from hintrl.model import attention, packed, rope
 from hintrl.model.attention import KeysValues, Seating
 from hintrl.model.lora import Lora
+from hintrl.model.products import product
 from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
 # (queries, their keys and values, the layer's number) -> attention's output
 Attend = Callable[[jax.Array, KeysValues, Any], jax.Array]
-FEW_ROWS = 128
 # What a rematerialised layer keeps from its forward pass, beside its input.
 REMAT_POLICIES = {
     "nothing": None,
-    "attention": jax.checkpoint_policies.save_only_these_names(splash.RESIDUALS),
-    "products": jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    "attention": jax.checkpoint_policies.save_only_these_names(packed.RESIDUALS),
+    "products": jax.checkpoint_policies.save_only_these_names(packed.RESIDUALS, "product"),
 }
 
 
@@ -62,22 +62,16 @@ class Decoder(nn.Module):
     def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
         """Logits of whole sequences: the plain pass, which the faster ones are tested against."""
         hidden_BTD, _ = self._plain_pass(tokens_BT, mask_BT)
-        return self.logits(hidden_BTD)
+        return self.logits(self.head(), hidden_BTD)
 
     def prefill(self, tokens_PU: jax.Array, mask_PU: jax.Array) -> KeysValues:
         """Every layer's keys and values for the prompts."""
         return self._plain_pass(tokens_PU, mask_PU)[1]
 
-    def respond(self, prompt_PU: jax.Array, mask_PU: jax.Array, inputs_PGT: jax.Array) -> jax.Array:
-        """Hidden states [P, G, T, D] of G continuations of each prompt. The prompt is computed once."""
-        P, G, T = inputs_PGT.shape
-        U = prompt_PU.shape[1]
-        tokens = jnp.concatenate([prompt_PU, inputs_PGT.reshape(P, G * T)], axis=1)
-        own_positions = mask_PU.sum(-1, keepdims=True) + jnp.tile(jnp.arange(T), G)
-        positions = jnp.concatenate([positions_of(mask_PU), own_positions], axis=1)
-        attend = functools.partial(splash.attend, self.layout) if self.splash else attention.attend_prompts_and_rollouts
-        hidden, _ = self._run(tokens, positions, lambda q, kv, _: attend(q, kv, mask_PU, G))
-        return hidden[:, U:].reshape(P, G, T, -1)
+    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, spans: packed.Spans) -> jax.Array:
+        """Hidden states [B, T, D] of packed buffers."""
+        attend = packed.attention(self.layout, self.splash, spans)
+        return self._run(tokens_BT, positions_BT, lambda q, kv, _: attend(q, kv))[0]
 
     def decode(
         self,
@@ -94,21 +88,24 @@ class Decoder(nn.Module):
             return attention.attend_slots(self.layout, q, new, own, prompts, layer, length_S, seating)
 
         hidden, new = self._run(token_S[:, None], position_S[:, None], attend)
-        return self.logits(hidden[:, 0]), new
+        return self.logits(self.head(), hidden[:, 0]), new
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+    def head(self) -> jax.Array:
+        return self.weights["embed" if self.spec.tied_head else "head"].astype(self.dtype)
+
+    @nn.nowrap
+    def logits(self, head_VD: jax.Array, hidden: jax.Array) -> jax.Array:
         """Float32. Ids outside the support get probability 0, in the sampler and the trainer alike."""
-        head_VD = self.weights["embed" if self.spec.tied_head else "head"].astype(self.dtype)
         with jax.named_scope("head"):
-            logits = _product(self.layout, hidden, head_VD, 1, jnp.float32)
+            logits = product(self.layout, hidden, head_VD, 1, jnp.float32)
         if self.support < self.spec.vocab:
             logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
         return logits
 
     def _plain_pass(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> tuple[jax.Array, KeysValues]:
         def attend(q: jax.Array, kv: KeysValues, _: jax.Array) -> jax.Array:
-            if self.splash:
-                return splash.attend(self.layout, q, kv, mask_BT)
+            if self.splash:  # prompts are padded on the right, so each is simply a row that starts at 0
+                return packed.attention(self.layout, True, packed.Spans(*[jnp.zeros_like(tokens_BT)] * 3))(q, kv)
             return attention.attend_causally(q, kv, mask_BT).out_BTKQH
 
         return self._run(tokens_BT, positions_of(mask_BT), attend)
@@ -125,8 +122,8 @@ class Decoder(nn.Module):
                 q, kv = _split_qkv(spec, w, times("qkv", _norm(spec, x_BTD, w["attention_norm"])), rotation)
                 x_BTD += times("out", attend(q, kv, slices[1]).astype(dtype))
             with jax.named_scope("mlp"):
-                both = times("gate_up", _norm(spec, x_BTD, w["mlp_norm"]))
-                x_BTD += times("down", jax.nn.silu(both[:, :, 0]) * both[:, :, 1])
+                gate, up = jnp.unstack(times("gate_up", _norm(spec, x_BTD, w["mlp_norm"])), axis=2)
+                x_BTD += times("down", jax.nn.silu(gate) * up)
             return x_BTD, kv
 
         if self.remat:
@@ -140,22 +137,11 @@ class Decoder(nn.Module):
 
 def _times(layout: Layout, w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:
     """x times one of a layer's matrices, with its bias and its adapter."""
-    y = _product(layout, x, w[name], INPUT_AXES[name])
+    y = checkpoint_name(product(layout, x, w[name], INPUT_AXES[name]), "product")
     if lora and f"{name}_lora_a" in w:
-        narrow = _product(layout, x, w[f"{name}_lora_a"], INPUT_AXES[name])
-        y += _product(layout, lora.scale * narrow, w[f"{name}_lora_b"], 1)
+        narrow = product(layout, x, w[f"{name}_lora_a"], INPUT_AXES[name])
+        y += product(layout, lora.scale * narrow, w[f"{name}_lora_b"], 1)
     return y + w[f"{name}_bias"] if f"{name}_bias" in w else y
-
-
-def _product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: Any = None) -> jax.Array:
-    """Contracts the last `inputs` axes of both."""
-    axes, rows = tuple(range(-inputs, 0)), x.shape[:-inputs]
-    if not (layout.decoding and layout.platform == "cpu" and layout.mesh.size == 1 and math.prod(rows) <= FEW_ROWS):
-        return jnp.tensordot(x, matrix, (axes, axes), preferred_element_type=dtype)
-    # A CPU repacks a product's right operand on every call, so the small one goes there.
-    columns = x.reshape(math.prod(rows), -1).T
-    y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=dtype)
-    return jax.lax.optimization_barrier(y).T.reshape(*rows, *matrix.shape[:-inputs])
 
 
 def _split_qkv(spec: ModelSpec, w: Params, fused: jax.Array, rotation: rope.Rotation) -> tuple[jax.Array, KeysValues]:

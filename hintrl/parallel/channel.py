@@ -4,6 +4,7 @@ import io
 import itertools
 import pickle
 import weakref
+import zlib
 from collections import deque
 from typing import Any
 
@@ -30,10 +31,10 @@ class Channel:
         pickler = pickle.Pickler(stream)
         pickler.persistent_id = self._name  # type: ignore[method-assign, assignment]
         pickler.dump((message, dropped))
-        self._exchange(stream.getvalue())
+        self._exchange(zlib.compress(stream.getvalue(), 1))  # a batch is mostly padding
 
     def receive(self) -> Any:
-        unpickler = pickle.Unpickler(io.BytesIO(self._exchange(b"")))
+        unpickler = pickle.Unpickler(io.BytesIO(zlib.decompress(self._exchange(b""))))
         unpickler.persistent_load = self._find  # type: ignore[method-assign, assignment]
         message, dropped = unpickler.load()
         for number in dropped:

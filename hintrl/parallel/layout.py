@@ -21,7 +21,7 @@ DECODING = {axis: mesh_axis for axis, mesh_axis in TRAINING.items() if axis != "
 
 @dataclass(frozen=True)
 class Layout:
-    mesh: Mesh
+    mesh: Any  # a Mesh, or an AbstractMesh for a slice that is not there
     decoding: bool = False
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -34,7 +34,7 @@ class Layout:
 
     @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+        return self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else self.mesh.abstract_device.platform
 
     def for_decoding(self) -> "Layout":
         return replace(self, decoding=True)
@@ -60,6 +60,12 @@ class Layout:
 
     def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
         return jax.lax.with_sharding_constraint(array, self.sharding(axes, array.shape))
+
+    def replicate(self, array: Any) -> jax.Array:
+        """For an array that every host has. `device_put` would compare their copies."""
+        if isinstance(array, jax.Array):
+            return array
+        return jax.make_array_from_callback(array.shape, self.sharding(), lambda _: array)
 
 
 def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> Layout:

@@ -1,6 +1,5 @@
 """Memory on one chip in each phase of a step: what a program needs, with all that stays resident around it."""
 
-import functools
 import math
 import re
 from collections.abc import Iterator
@@ -10,14 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from hintrl.learning.packing import Pack, Packer, Row
+from hintrl.learning.batches import Batcher, empty_terms
+from hintrl.learning.packing import Load, lay_out
+from hintrl.learning.update import Rule, add_gradient, apply_gradient
 from hintrl.logs import log
 from hintrl.model import placement
 from hintrl.model.decoder import Decoder, Params
-from hintrl.rl import objective, optimizer
-from hintrl.rl.losses import LossSettings
-from hintrl.rl.objective import Policy
-from hintrl.rl.optimizer import AdamSettings
+from hintrl.rl.objective import Scores
 from hintrl.sampling import programs, splice
 from hintrl.sampling.sampler import Sampler, empty_rows
 
@@ -33,72 +31,82 @@ class Phase(NamedTuple):
 class Job:
     """The real parts of a run, on a mesh of absent devices."""
 
-    policy: Policy
-    loss: LossSettings
-    adam: AdamSettings
-    packer: Packer
+    rule: Rule
+    batcher: Batcher
     sampler: Sampler
-    group_size: int
     teacher: Sampler | None
 
 
+class Program(NamedTuple):
+    name: str
+    resident: float
+    function: Any  # jitted
+    arguments: tuple[Any, ...]
+
+
 def phases(job: Job, compiling: bool = True) -> Iterator[Phase]:
-    model, decoder = job.policy.model, job.sampler.model
-    state = optimizer.abstract_state(model)
+    return (_compile(x) if compiling else Phase(x.name, x.resident, None) for x in programs_of(job))
+
+
+def programs_of(job: Job) -> Iterator[Program]:
+    model, decoder = job.rule.policy.model, job.sampler.model
+    params, moments = job.rule.optimizer.abstract_params(), job.rule.optimizer.abstract_state()
     base = _abstract_weights(model)
     frozen = base if model.lora else {}
-    reference = base if job.loss.kl_weight and not model.lora else {}
+    reference = base if job.rule.loss.kl_weight and not model.lora else {}
     taught = _abstract_weights(job.teacher.model) if job.teacher else {}
-    always = _bytes((state, frozen, reference, taught))
-    phase = functools.partial(_phase, compiling)
+    always = _bytes((params, moments, frozen, reference, taught))
 
-    weights = {**frozen, **state.params}
+    weights = {**frozen, **params}
     moving = placement.to_move(decoder, weights)
     copies: dict[str, Any] = {
         n: jax.ShapeDtypeStruct(w.shape, decoder.dtype, sharding=decoder.shardings([n])[n]) for n, w in moving.items()
     }
     sampling = always + _bytes(copies)
-    yield phase("cast", always, placement.cast, decoder, moving)
-    yield from _sampling("", job.sampler, job.group_size, {**weights, **copies}, sampling, phase)
+    yield _program("cast", always, placement.cast, decoder, moving)
+    yield from _sampling("", job.sampler, job.batcher.group_size, {**weights, **copies}, sampling)
     if job.teacher:  # one sampler runs dry, and frees its cache, before the other starts
-        yield from _sampling("teacher ", job.teacher, 1, taught, sampling, phase)
+        yield from _sampling("teacher ", job.teacher, 1, taught, sampling)
 
-    response = (0,) * job.packer.max_new_tokens
-    row = Row((0,) * job.packer.max_prompt_tokens, (), response, None, 0.0, old_log_probs=np.zeros(len(response)))
-    packs = [Pack(row.prompt, [row])]
-    batch, grads = (job.packer.tokens(packs), job.packer.terms(packs)), state.params
-    updating = always + _bytes(grads)
-    yield phase("update", updating, objective.accumulate, job.policy, job.loss, weights, grads, *batch)
-    yield phase("optimizer", updating, optimizer.apply_grads, model, job.adam, state, grads, 0.0)
+    batcher, updating = job.batcher, always + _bytes(params)
+    terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens)
+    batch = (
+        Scores(*[terms.old_log_probs_GT] * 2),
+        terms,
+        lay_out([Load(batcher.packer.sizes[-1])] * batcher.packer.shards),
+    )
+    yield _program("update", updating, add_gradient, job.rule, weights, params, *batch)
+    yield _program("optimizer", updating, apply_gradient, job.rule.optimizer, params, moments, params, 0.0)
 
 
-def _sampling(
-    label: str, sampler: Sampler, count: int, weights: Params, resident: float, phase: Any
-) -> Iterator[Phase]:
+def _sampling(label: str, sampler: Sampler, count: int, weights: Params, resident: float) -> Iterator[Program]:
     model, shapes = sampler.model, sampler.shapes(count)
     shape, batch = shapes[-1], sampler.settings.prefill_batch * model.layout.batch_shards
     cache = _abstract_cache(model, shape)
     resident += _bytes(cache)
-    yield phase(
+    yield _program(
         f"{label}prefill", resident, programs.prefill, model, weights, splice.cut([], batch, shape.prompt_length)
     )
     new = _abstract_cache(model, replace(shape, prompts=batch)).prompts
-    yield phase(
+    yield _program(
         f"{label}insert", resident + _bytes(new), programs.insert, model, cache.prompts, new, np.zeros(batch, np.int32)
     )
     arguments = (model, sampler.rule, shape.seats, weights, *cache, empty_rows(shape.slots))
-    yield phase(f"{label}decode", resident, programs.decode_chunk, *arguments)
+    yield _program(f"{label}decode", resident, programs.decode_chunk, *arguments)
     if len(shapes) > 1:
         orders = (np.zeros(size, np.int32) for size in (shapes[-2].slots, shapes[-2].prompts))
-        yield phase(f"{label}resize", resident, programs.resize, model, cache, *orders)
+        yield _program(f"{label}resize", resident, programs.resize, model, cache, *orders)
 
 
-def _phase(compiling: bool, name: str, resident: float, program: Any, *arguments: Any) -> Phase:
-    if not compiling:
-        return Phase(name, resident, None)
+def _program(name: str, resident: float, function: Any, *arguments: Any) -> Program:
+    return Program(name, resident, function if hasattr(function, "lower") else function.__wrapped__, arguments)
+
+
+def _compile(program: Program) -> Phase:
+    name, resident = program.name, program.resident
     log.info("Compiling %s.", name)
     try:
-        compiled = program.__wrapped__.lower(*arguments).compile()
+        compiled = program.function.lower(*program.arguments).compile()
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -13,7 +13,7 @@ class Affinity(NamedTuple):
     affinity: jax.Array
 
 
-def measure(log_ratio_GT: jax.Array, advantages_G: jax.Array, mask_GT: jax.Array, epsilon: float) -> Affinity:
+def measure(log_ratio_GT: jax.Array, advantages_GT: jax.Array, mask_GT: jax.Array, epsilon: float) -> Affinity:
     """With weights w = |A|, and I the tokens whose ratio is in [1 - epsilon, 1 + epsilon]:
 
         EUR      = (sum of w over I) / (sum of all w)
@@ -22,7 +22,7 @@ def measure(log_ratio_GT: jax.Array, advantages_G: jax.Array, mask_GT: jax.Array
 
     All three are 0 when the weights over I sum to 0.
     """
-    weight_GT = jnp.where(mask_GT, jnp.abs(advantages_G)[:, None], 0)
+    weight_GT = jnp.where(mask_GT, jnp.abs(advantages_GT), 0)
     inside_GT = mask_GT & (log_ratio_GT >= math.log1p(-epsilon)) & (log_ratio_GT <= math.log1p(epsilon))
     inside_weight_GT, log_ratio_GT = jnp.where(inside_GT, weight_GT, 0), jnp.where(inside_GT, log_ratio_GT, 0)
     inside = inside_weight_GT.sum()

@@ -4,7 +4,9 @@ import jax
 
 
 @jax.jit
-def is_collapsed(correct_PG: jax.Array, counted_PG: jax.Array, cut_off_PG: jax.Array, spare_cut_off: bool) -> jax.Array:
+def is_collapsed(
+    correct_PG: jax.Array, counted_PG: jax.Array, cut_off_PG: jax.Array, spare_cut_off: jax.Array | bool
+) -> jax.Array:
     """True for each group that has counted rollouts and none correct among them.
 
     Padding and checker errors are not counted. With `spare_cut_off`, a group in which every rollout

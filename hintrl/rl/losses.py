@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hintrl.rl import advantages, affinity
-
 ArrayFunction = Callable[..., jax.Array]
 
 
@@ -40,10 +38,9 @@ class LossSettings:
         """Whether a rollout without advantage has no loss and no gradient, so that skipping it is exact."""
         return not (self.kl_weight or self.entropy_weight or self.token_loss)
 
-
-def group_advantages(settings: LossSettings, rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:
-    built_in = advantages.standardised if settings.divide_by_std else advantages.centred
-    return jnp.where(valid_G, (settings.advantage or built_in)(rewards_G, valid_G), 0)
+    @property
+    def needs_entropy(self) -> bool:
+        return self.entropy_weight != 0
 
 
 def masked_log_ratio(log_probs: jax.Array, other_log_probs: jax.Array, mask: jax.Array) -> jax.Array:
@@ -59,17 +56,17 @@ def token_ratio(settings: LossSettings, log_ratio_GT: jax.Array, mask_GT: jax.Ar
     return jnp.exp(log_ratio_GT)
 
 
-def clipped_loss(ratio_GT: jax.Array, advantages_G: jax.Array, low: float, high: float) -> tuple[jax.Array, jax.Array]:
+def clipped_loss(ratio_GT: jax.Array, advantages_GT: jax.Array, low: float, high: float) -> tuple[jax.Array, jax.Array]:
     """-min(r A, clip(r, 1 - low, 1 + high) A) (PPO, arXiv 1707.06347), and where the clip took effect."""
-    free_GT = -ratio_GT * advantages_G[:, None]
-    held_GT = -jnp.clip(ratio_GT, 1 - low, 1 + high) * advantages_G[:, None]
+    free_GT = -ratio_GT * advantages_GT
+    held_GT = -jnp.clip(ratio_GT, 1 - low, 1 + high) * advantages_GT
     clipped_GT = held_GT > free_GT
     return jnp.where(clipped_GT, held_GT, free_GT), clipped_GT
 
 
-def shaped_loss(log_probs_GT: jax.Array, advantages_G: jax.Array, gamma: float) -> jax.Array:
+def shaped_loss(log_probs_GT: jax.Array, advantages_GT: jax.Array, gamma: float) -> jax.Array:
     """-A p / (p + gamma) (LUFFY, arXiv 2504.14945). The weight on log p's gradient peaks at A / 4, at p = gamma."""
-    return -advantages_G[:, None] * jax.nn.sigmoid(log_probs_GT - jnp.log(gamma))
+    return -advantages_GT * jax.nn.sigmoid(log_probs_GT - jnp.log(gamma))
 
 
 def k3_divergence(log_probs: jax.Array, reference_log_probs: jax.Array, mask: jax.Array) -> jax.Array:
@@ -78,15 +75,9 @@ def k3_divergence(log_probs: jax.Array, reference_log_probs: jax.Array, mask: ja
     return jnp.expm1(d) - d
 
 
-def group_gate(
-    settings: LossSettings, log_ratio_GT: jax.Array, advantages_G: jax.Array, mask_GT: jax.Array
-) -> jax.Array:
-    """AAPO's factor on a hinted group's loss: stop_gradient(Affinity) ** lambda."""
-    log_ratio_GT = jax.lax.stop_gradient(log_ratio_GT)
-    if settings.gate:
-        return settings.gate(log_ratio_GT, advantages_G, mask_GT) ** settings.affinity_lambda
-    measured = affinity.measure(log_ratio_GT, advantages_G, mask_GT, settings.affinity_epsilon)
-    return measured.affinity**settings.affinity_lambda
+def gap_weight(trainer_log_probs: jax.Array, sampler_log_probs: jax.Array, cap: jax.Array | float) -> jax.Array:
+    """min(trainer's probability / sampler's, cap): a truncated importance weight."""
+    return jnp.minimum(jnp.exp(trainer_log_probs - sampler_log_probs), cap)
 
 
 def row_weights(lengths: Sequence[int], aggregation: str, max_new_tokens: int) -> np.ndarray:

@@ -1,118 +1,126 @@
-"""The loss of one micro-batch, and the jitted programs that score it and accumulate its gradient."""
+"""The loss of one group, as [G, T] arrays. It knows nothing of models, buffers or devices."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.decoder import Decoder, Params
-from hintrl.parallel.hosts import everywhere
-from hintrl.rl import losses
-from hintrl.rl.log_probs import chunked_log_probs
+from hintrl.errors import HintRLError
+from hintrl.rl import advantages, affinity, losses
 from hintrl.rl.losses import LossSettings
 
 
-@dataclass(frozen=True)
-class Policy:
-    """The distribution that is trained: the model at the sampling temperature."""
+class Scores(NamedTuple):
+    """What the weights that are being trained say of each token."""
 
-    model: Decoder
-    temperature: float
-    logit_chunk: int
-
-
-class Tokens(NamedTuple):
-    """P prompts with G responses each. A prompt's last token is the first input of each response."""
-
-    prompt_PU: Any
-    prompt_mask_PU: Any
-    inputs_PGT: Any
-    targets_PGT: Any
+    log_probs: jax.Array
+    entropy: jax.Array
 
 
 class Terms(NamedTuple):
-    """What the loss needs beside the new log-probs. A micro-batch adds a leading P to each."""
+    """What is known of a group before its update. A batch adds a leading P to each."""
 
     mask_GT: Any
     old_log_probs_GT: Any
+    sampler_log_probs_GT: Any
+    rescored_log_probs_GT: Any  # the trainer's, under the prompt that the row was sampled under
     reference_log_probs_GT: Any
-    gap_weight_GT: Any
-    advantages_G: Any
+    given_advantages_GT: Any
+    fresh_GT: Any  # sampled by these very weights, under the prompt that it is trained under
+    rewards_G: Any
+    judged_G: Any
     weight_G: Any
+    advantages_given_G: Any  # by the method, in place of those from the rewards
+    old_is_new_G: Any  # the weights have not moved since sampling ended, so no pass was spent on old log-probs
+    gap_cap_G: Any  # of the weight for the gap between sampler and trainer; 0 is no such weight
+    moved_G: Any  # trained under another prompt than it was sampled under
+    supplied_G: Any
     off_policy_G: Any
-    gate: Any  # the factor on this loss, when it is known beforehand
-    measure_gate: Any  # these rows are a whole hinted group, so take the gate from them
+    hinted: Any
 
 
-class Measures(NamedTuple):
-    loss: jax.Array
-    log_probs: jax.Array
-    clipped_tokens: jax.Array
-    kl_sum: jax.Array
+class Mean(NamedTuple):
+    """A metric that can be pooled over groups and updates."""
+
+    total: Any
+    count: Any
 
 
-def group_loss(settings: LossSettings, log_probs_GT: jax.Array, entropy_GT: jax.Array, terms: Terms) -> Measures:
-    mask_GT, advantages_G = terms.mask_GT, terms.advantages_G
-    log_ratio_GT = losses.masked_log_ratio(log_probs_GT, terms.old_log_probs_GT, mask_GT)
+def group_loss(settings: LossSettings, scores: Scores, terms: Terms) -> tuple[jax.Array, dict[str, Mean]]:
+    """The group's share of the batch's loss, and its metrics."""
+    mask_GT, new_GT = terms.mask_GT, jnp.where(terms.mask_GT, scores.log_probs, 0)
+    old_GT = jnp.where(terms.old_is_new_G[:, None], jax.lax.stop_gradient(new_GT), terms.old_log_probs_GT)
+    log_ratio_GT = losses.masked_log_ratio(new_GT, old_GT, mask_GT)
+    advantages_G, advantages_GT = _advantages(settings, terms)
+    metrics: dict[str, Mean] = {}
+
     if settings.token_loss:
-        new_GT, old_GT = jnp.where(mask_GT, log_probs_GT, 0), jnp.where(mask_GT, terms.old_log_probs_GT, 0)
-        loss_GT, clipped_GT = settings.token_loss(new_GT, old_GT, advantages_G, mask_GT), jnp.zeros_like(mask_GT)
+        old_GT, shapes = jnp.where(mask_GT, old_GT, 0), (mask_GT.shape, (len(mask_GT), 1))
+        loss_GT = _hook("token_loss", settings.token_loss, shapes, new_GT, old_GT, advantages_G, mask_GT)
+        clipped_GT = jnp.zeros_like(mask_GT)
     else:
-        ratio_GT = losses.token_ratio(settings, log_ratio_GT, mask_GT)
         low, high = (settings.clip_low, settings.clip_high) if settings.clip else (1, jnp.inf)
-        loss_GT, clipped_GT = losses.clipped_loss(ratio_GT, advantages_G, low, high)
-        off_policy_G1 = terms.off_policy_G[:, None]
-        shaped_GT = losses.shaped_loss(log_probs_GT, advantages_G, settings.shaping_gamma)
+        ratio_GT, off_policy_G1 = losses.token_ratio(settings, log_ratio_GT, mask_GT), terms.off_policy_G[:, None]
+        loss_GT, clipped_GT = losses.clipped_loss(ratio_GT, advantages_GT, low, high)
+        shaped_GT = losses.shaped_loss(new_GT, advantages_GT, settings.shaping_gamma)
         loss_GT, clipped_GT = jnp.where(off_policy_G1, shaped_GT, loss_GT), clipped_GT & ~off_policy_G1
-    loss_GT = loss_GT * terms.gap_weight_GT - settings.entropy_weight * entropy_GT
+    metrics["policy/clipped_share"] = _over(mask_GT, clipped_GT)
 
-    kl_GT = jnp.zeros_like(loss_GT)
+    rescored_GT = jnp.where(terms.moved_G[:, None], terms.rescored_log_probs_GT, old_GT)
+    gap_GT = losses.gap_weight(rescored_GT, terms.sampler_log_probs_GT, terms.gap_cap_G[:, None])
+    loss_GT = loss_GT * jnp.where(mask_GT & (terms.gap_cap_G[:, None] > 0), gap_GT, 1)
+    loss_GT -= settings.entropy_weight * scores.entropy
     if settings.kl_weight:
-        kl_GT = losses.k3_divergence(log_probs_GT, terms.reference_log_probs_GT, mask_GT)
-        loss_GT += settings.kl_weight * kl_GT
+        kl_GT = losses.k3_divergence(new_GT, terms.reference_log_probs_GT, mask_GT)
+        loss_GT, metrics["policy/kl"] = loss_GT + settings.kl_weight * kl_GT, _over(mask_GT, kl_GT)
 
-    gate = terms.gate
+    with_ratio_GT, has_advantage = mask_GT & ~terms.off_policy_G[:, None], (advantages_GT != 0).any()
+    log_ratio_GT = jax.lax.stop_gradient(log_ratio_GT)
+    measured = affinity.measure(log_ratio_GT, advantages_GT, with_ratio_GT, settings.affinity_epsilon)
+    gate = jnp.ones(())
     if settings.affinity_lambda:
-        with_ratio_GT = mask_GT & ~terms.off_policy_G[:, None]
-        gate = jnp.where(
-            terms.measure_gate, losses.group_gate(settings, log_ratio_GT, advantages_G, with_ratio_GT), gate
-        )
-    loss = gate * (terms.weight_G * jnp.where(mask_GT, loss_GT, 0).sum(-1)).sum()
-    return Measures(loss, log_probs_GT, (clipped_GT & mask_GT).sum(), kl_GT.sum())
+        gate = measured.affinity
+        if settings.gate:
+            gate = _hook("gate", settings.gate, ((), (1,)), log_ratio_GT, advantages_G, with_ratio_GT).sum()
+        gate = jnp.where(terms.hinted, gate**settings.affinity_lambda, 1)
+        metrics["aapo/gate"] = _over(has_advantage & terms.hinted, gate)
 
-
-def _log_probs(policy: Policy, params: Params, tokens: Tokens, with_entropy: bool) -> tuple[jax.Array, jax.Array]:
-    apply = functools.partial(policy.model.apply, {"params": params})
-    tokens = Tokens(*(policy.model.layout.constrain(x, "batch") for x in tokens))
-    hidden_PGTD = apply(tokens.prompt_PU, tokens.prompt_mask_PU, tokens.inputs_PGT, method="respond")
-    head = functools.partial(apply, method="logits")
-    return chunked_log_probs(
-        head, hidden_PGTD, tokens.targets_PGT, policy.temperature, policy.logit_chunk, with_entropy
+    from_sampler_GT, sampled_GT = new_GT - terms.sampler_log_probs_GT, with_ratio_GT & ~terms.supplied_G[:, None]
+    moved = affinity.measure(from_sampler_GT, advantages_GT, sampled_GT, settings.affinity_epsilon)
+    metrics["hints/affinity"] = _over(
+        has_advantage & terms.hinted & (mask_GT.any(-1) & ~terms.supplied_G).any(), moved.affinity
     )
+    metrics["policy/sampler_gap"] = _over(terms.fresh_GT, jnp.abs(from_sampler_GT))
+    metrics |= {f"aapo/{name}": _over(has_advantage, x) for name, x in measured._asdict().items()}
+    return gate * (terms.weight_G * jnp.where(mask_GT, loss_GT, 0).sum(-1)).sum(), metrics
 
 
-@everywhere
-@functools.partial(jax.jit, static_argnums=0)
-def score(policy: Policy, params: Params, tokens: Tokens) -> jax.Array:
-    """Log-probs [P, G, T] of the targets, without gradients."""
-    return policy.model.layout.constrain(_log_probs(policy, params, tokens, with_entropy=False)[0])
+def reward_advantages(settings: LossSettings, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
+    function = settings.advantage or (advantages.standardised if settings.divide_by_std else advantages.centred)
+    return jnp.where(judged_G, _hook("advantage", function, (rewards_G.shape,), rewards_G, judged_G), 0)
 
 
-@everywhere
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
-def accumulate(
-    policy: Policy, settings: LossSettings, params: Params, grads: Params, tokens: Tokens, terms: Terms
-) -> tuple[Params, Measures]:
-    """Adds one micro-batch's gradient to `grads`. The params that `grads` lacks are frozen."""
+def _advantages(settings: LossSettings, terms: Terms) -> tuple[jax.Array, jax.Array]:
+    """Each row's, for the hooks, and each token's. Where the method gave them, a row's is the mean of its tokens'."""
+    given_G, given_GT, mask_GT = terms.advantages_given_G, terms.given_advantages_GT, terms.mask_GT
+    earned_G = jnp.where(mask_GT.any(-1), reward_advantages(settings, terms.rewards_G, terms.judged_G), 0)
+    advantages_G = jnp.where(given_G, given_GT.sum(-1) / jnp.maximum(mask_GT.sum(-1), 1), earned_G)
+    return advantages_G, jnp.where(mask_GT, jnp.where(given_G[:, None], given_GT, earned_G[:, None]), 0)
 
-    def loss(trained: Params) -> tuple[jax.Array, Measures]:
-        log_probs_PGT, entropy_PGT = _log_probs(policy, {**params, **trained}, tokens, settings.entropy_weight != 0)
-        measures = jax.vmap(functools.partial(group_loss, settings))(log_probs_PGT, entropy_PGT, terms)
-        return measures.loss.sum(), measures
 
-    new_grads, measures = jax.grad(loss, has_aux=True)({name: params[name] for name in grads})
-    layout = policy.model.layout
-    grads = jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, grads, new_grads), policy.model.shardings(grads))
-    return grads, jax.tree.map(layout.constrain, measures)
+def _hook(name: str, function: Callable[..., Any], shapes: tuple[tuple[int, ...], ...], *arrays: Any) -> jax.Array:
+    """Any other shape would be broadcast, and train wrongly in silence."""
+    result = jnp.asarray(function(*arrays))
+    if result.shape not in shapes:
+        wanted = {"token_loss": "a loss for each token", "advantage": "one for each rollout", "gate": "one number"}
+        found = "one scalar" if not result.shape else f"the shape {list(result.shape)}"
+        raise HintRLError(
+            f"loss.{name} ({getattr(function, '__name__', function)}) returned {found}. "
+            f"It must return {wanted[name]}, of shape {list(shapes[0])}."
+        )
+    return result
+
+
+def _over(counted: jax.Array, values: jax.Array) -> Mean:
+    return Mean(jnp.where(counted, values, 0).sum(), counted.sum())

@@ -20,7 +20,7 @@ from hintrl.errors import HintRLError
 from hintrl.methods.interface import Method, Request, Steps
 from hintrl.records import Group
 from hintrl.rollouts.episode import Episode
-from hintrl.rollouts.waits import Call, Decode, Service
+from hintrl.rollouts.waits import Call, Decode, Service, Together
 from hintrl.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -66,6 +66,7 @@ class Scheduler:
         self._samplers: deque[Sampler] = deque()  # the busy ones. The first runs until it is dry, in one cache
         self._decoding: dict[Job, _Task] = {}
         self._grading: deque[tuple[int, Future, _Task]] = deque()
+        self._together: dict[Callable[..., Any], list[tuple[_Task, Any]]] = {}
         self._adrift: dict[_Task, Future] = {}
         self._arrived: queue.SimpleQueue[_Task] = queue.SimpleQueue()
         self._held: list[tuple[_Task, Decode]] = []
@@ -78,7 +79,7 @@ class Scheduler:
                 if not isinstance(steps, Generator):
                     raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
                 self._resume_method(_Caller(number, episode, steps), None)
-            while self._ready or self._grading or self._samplers or self._adrift or self._held:
+            while self._ready or self._grading or self._together or self._samplers or self._adrift or self._held:
                 self._advance()
         finally:
             for sampler in self._samplers:
@@ -92,6 +93,10 @@ class Scheduler:
         elif self._grading and self._grading[0][0] <= self._clock:
             _, verdicts, task = self._grading.popleft()
             self._ready.append((task, verdicts.result()))
+        elif self._together:
+            function, waiting = self._together.popitem()
+            tasks, items = zip(*waiting, strict=True)
+            self._ready += zip(tasks, function(items), strict=True)
         elif self._samplers or self._grading:
             self._tick()
         elif self._adrift:
@@ -130,6 +135,8 @@ class Scheduler:
             return
         if isinstance(wait, Decode):
             self._held.append((task, wait)) if task.drifting else self._decode(task, wait)
+        elif isinstance(wait, Together):
+            self._together.setdefault(wait.function, []).append((task, wait.item))
         elif isinstance(wait, Call) or task.drifting:
             task.drifting = True
             self._adrift[task] = wait.future if isinstance(wait, Call) else wait

@@ -15,9 +15,11 @@ from hintrl.rl.collapse import is_collapsed
 from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.tutoring import Tutoring
-from hintrl.rollouts.waits import Decode, Service
+from hintrl.rollouts.waits import Decode, Service, Together
 from hintrl.sampling.sampler import Completion, Job, Sampler
 from hintrl.text.prompts import Prompter
+
+GROUPS_AT_ONCE = 256  # the detector's input is padded to this, so that it has one shape
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ class Services:
             Rollout(prompt, prompt, text, tuple(c.tokens), tuple(c.log_probs), v, v.reward, float(np.mean(c.entropies)))
             for text, c, v in zip(texts, completions, verdicts, strict=True)
         )
-        return Group(rollouts, self._collapsed(rollouts))
+        return Group(rollouts, (yield Together(find_collapsed, (rollouts, self.settings.spare_cut_off_groups))))
 
     def _admitted(self, prompt: Prompt, episode: Episode) -> Service[Prompt]:
         """The prompt, or the bare one if its help is too long or is a leak that must be dropped."""
@@ -113,9 +115,14 @@ class Services:
         prefix = len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
         return self.settings.max_new_tokens - prefix
 
-    def _collapsed(self, rollouts: Sequence[Rollout]) -> bool:
-        flags = np.zeros((3, 1, ladder.next_power_of_two(len(rollouts))), bool)
-        flags[:, 0, : len(rollouts)] = np.transpose(
+
+def find_collapsed(groups: Sequence[tuple[Sequence[Rollout], bool]]) -> list[bool]:
+    """One masked call for all the groups, each given with whether it is spared if all of it was cut off."""
+    P, G = ladder.doubled(GROUPS_AT_ONCE, len(groups)), ladder.next_power_of_two(max(len(x) for x, _ in groups))
+    flags_PG, spared_P = np.zeros((3, P, G), bool), np.zeros(P, bool)
+    for p, (rollouts, spared) in enumerate(groups):
+        spared_P[p] = spared
+        flags_PG[:, p, : len(rollouts)] = np.transpose(
             [(r.correct, r.judged, r.outcome is Outcome.CUT_OFF) for r in rollouts]
         )
-        return bool(np.asarray(is_collapsed(*flags, self.settings.spare_cut_off_groups))[0])
+    return np.asarray(is_collapsed(*flags_PG, spared_P))[: len(groups)].tolist()

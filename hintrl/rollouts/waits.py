@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -23,4 +23,11 @@ class Call(NamedTuple):
     future: Future
 
 
-Service = Generator[Decode | Call | Future, Any, T]
+class Together(NamedTuple):
+    """One call of `function` answers every `item` that is waiting for it."""
+
+    function: Callable[[Sequence[Any]], Sequence[Any]]
+    item: Any
+
+
+Service = Generator[Decode | Call | Together | Future, Any, T]

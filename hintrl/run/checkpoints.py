@@ -1,4 +1,4 @@
-"""Orbax checkpoints: the trained params, Adam's state, and the run's progress. A checkpoint is whole or absent."""
+"""Orbax checkpoints: the trained params, the optimiser's state and the run's progress. Each is whole or absent."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -11,9 +11,10 @@ import orbax.checkpoint as ocp
 
 from hintrl import storage
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.decoder import Decoder, Params
+from hintrl.learning.optimizer import Optimizer
+from hintrl.learning.update import TrainState
+from hintrl.model.decoder import Params
 from hintrl.parallel.hosts import everywhere
-from hintrl.rl.optimizer import TrainState, abstract_state
 
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
@@ -53,11 +54,21 @@ def read_progress(folder: storage.Path, step: int) -> Progress:
 
 
 @everywhere
-def read_state(folder: storage.Path, step: int, model: Decoder) -> TrainState:
-    """Onto `model`'s mesh, whatever mesh saved it."""
-    like, saved = abstract_state(model), folder / str(step)
-    adam = read_arrays(saved / "adam", like.adam._asdict())
-    return TrainState(read_arrays(saved / "params", like.params), like.adam._replace(**adam))
+def read_state(folder: storage.Path, step: int, optimizer: Optimizer) -> tuple[Params, Any]:
+    """The trained params and the optimiser's state, on the optimiser's mesh, whatever mesh saved them."""
+    like, saved = optimizer.abstract_state(), folder / str(step)
+    found = [read_arrays(saved / name, item) for name, item in _optimizer_items(optimizer, like).items()]
+    state = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(found))
+    return read_arrays(saved / "params", optimizer.abstract_params()), state
+
+
+def _optimizer_items(optimizer: Optimizer, state: Any) -> dict[str, Any]:
+    """The state's leaves, in their order. An optimiser that keeps nothing has no item."""
+    if not optimizer.function:
+        return {"adam": state[0]._asdict()}
+    paths = enumerate(jax.tree.leaves_with_path(state))
+    named = {f"{n:06}_{jax.tree_util.keystr(path, simple=True, separator='_')}": leaf for n, (path, leaf) in paths}
+    return {"optimizer": named} if named else {}
 
 
 def read_arrays(path: storage.Path, like: Any) -> Any:
@@ -120,12 +131,11 @@ def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: Tra
         _open[folder] = ocp.CheckpointManager(storage.absolute(folder), options=options), retention
     manager, retention = _open[folder]
     retention.best_step = progress.best_step
-    items = ocp.args.Composite(
-        params=ocp.args.StandardSave(state.params),
-        adam=ocp.args.StandardSave(state.adam._asdict()),
-        progress=ocp.args.JsonSave(asdict(progress)),
+    arrays = {"params": state.params, **_optimizer_items(state.rule.optimizer, state.optimizer_state)}
+    items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
+    manager.save(
+        progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(asdict(progress))), force=True
     )
-    manager.save(progress.step, args=items, force=True)
 
 
 @everywhere

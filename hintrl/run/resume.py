@@ -38,6 +38,7 @@ FREE_TO_CHANGE = (
     "rollout.slots",
     "rollout.prefill_batch",
     "rollout.chunk_tokens",
+    "optim.buffer_tokens",
     "optim.micro_batch_",
     "optim.logit_chunk",
     "optim.max_skipped_updates",

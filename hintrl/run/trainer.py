@@ -1,5 +1,6 @@
 """The training loop. `Trainer.step` is one step, end to end."""
 
+import math
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -8,10 +9,11 @@ from dataclasses import dataclass, field
 import jax
 
 from hintrl.errors import HintRLError
-from hintrl.learning.learner import Learner
+from hintrl.learning.batches import Batcher
+from hintrl.learning.optimizer import LearningRate
+from hintrl.learning.update import TrainState, update
 from hintrl.logs import log, progress_bar
-from hintrl.records import Problem
-from hintrl.rl.optimizer import learning_rate_at
+from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import record_episodes, record_evaluation
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
@@ -32,8 +34,7 @@ class Schedule:
     max_sampled_tokens: int
     profile_step: int
     updates_per_batch: int
-    learning_rate: float
-    warmup_fraction: float
+    learning_rate: LearningRate
     max_skipped_updates: int
     max_failed_teacher_steps: int
     eval_every_steps: int
@@ -47,7 +48,8 @@ class Trainer:
     collector: Collector
     held_out: Mapping[str, Sequence[Problem]]
     examiner: Actor  # the collector's sampler, with evaluation's settings
-    learner: Learner
+    batcher: Batcher
+    state: TrainState
     workdir: Workdir
     recorder: Recorder
     progress: Progress
@@ -86,7 +88,7 @@ class Trainer:
 
         if teacher := actor.services.tutoring.called:
             teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
-        actor.use(self.learner.weights)
+        actor.use(self.state.weights)
         actor.sampler.tally, self.sampling = tally, True
         episodes = self.collector.collect(progress, on_chunk=stop.check)
         actor.release()
@@ -95,12 +97,11 @@ class Trainer:
         sampled, self.sampling = time.perf_counter(), False
 
         groups = [group for episode in episodes for group in episode.groups if group.rollouts]
-        learning_rate = learning_rate_at(step, schedule.steps, schedule.learning_rate, schedule.warmup_fraction)
-        self.learner.learn(groups, learning_rate, schedule.updates_per_batch, tally)
+        learning_rate = schedule.learning_rate.at(step, schedule.steps)
+        self.learn(groups, learning_rate, tally)
         learnt = time.perf_counter()
 
         record_step(progress, episodes, int(tally.values().get("tokens/sampled", 0)))
-        progress.skipped_in_a_row = self.learner.skipped_in_a_row
         self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
         if _due(step, schedule.transcripts.every_steps):
             prompter = actor.services.prompter
@@ -111,11 +112,26 @@ class Trainer:
             "time/step": time.perf_counter() - started,
         }
         metrics = {**tally.values(), "optim/learning_rate": learning_rate, **times}
-        return {**metrics, **throughput(self.learner.policy.model, metrics)}
+        return {**metrics, **throughput(self.state.rule.policy.model, metrics)}
+
+    def learn(self, groups: Sequence[Group], learning_rate: float, tally: Tally) -> None:
+        for name in ("tokens/trained", "groups/trained", "optim/skipped_updates"):
+            tally.add(name, 0)
+        # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
+        for batch in self.batcher.batches(self.state, groups, self.schedule.updates_per_batch, learning_rate, tally):
+            self.state, metrics = update(self.state, batch)
+            metrics = jax.device_get(metrics)
+            if not math.isfinite(metrics["optim/grad_norm"].total):
+                self.progress.skipped_in_a_row += 1
+                tally.add("optim/skipped_updates")
+            elif batch.passes:
+                self.progress.skipped_in_a_row = 0
+            for name, (total, count) in metrics.items():
+                tally.average(name, total / max(count, 1), int(count))
 
     def evaluate(self) -> dict[str, float]:
         started, tally = time.perf_counter(), Tally()
-        self.examiner.use(self.learner.weights)
+        self.examiner.use(self.state.weights)
         self.examiner.sampler.tally = Tally()
         for name, problems in self.held_out.items():
             groups = self.examiner.attempt(problems, self.schedule.seed)
@@ -165,7 +181,7 @@ class Trainer:
     def _save(self, writer: CheckpointWriter) -> None:
         self.workdir.check_lock()
         self.recorder.journal.flush()  # a checkpoint must never be ahead of its metrics
-        writer.save(self.learner.state, self.progress)
+        writer.save(self.state, self.progress)
         self.saved_at = time.monotonic()
 
     def _wants_checkpoint(self, row: Mapping[str, float]) -> bool:

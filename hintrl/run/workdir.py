@@ -19,6 +19,8 @@ from hintrl.run import locks
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
+# Keys that a stored config may lack, with the values that give its behaviour.
+LATER_KEYS = {"optim.decay": "none", "optim.final_fraction": 0.0, "optim.function": "", "optim.buffer_tokens": 0}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
 
@@ -73,7 +75,7 @@ class Workdir:
             raise HintRLError(
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return record
+        return {**record, "config": {**LATER_KEYS, **record["config"]}}
 
     def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str]) -> str:
         """Returns the run's id."""

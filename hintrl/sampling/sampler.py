@@ -40,10 +40,14 @@ class Job:
 
     prompt: Sequence[int]
     count: int
-    max_new_tokens: int
+    max_new_tokens: int | Sequence[int]  # for all its rows, or for each
     temperature: float
     seed: int
     bare_prompt: Sequence[int] = ()  # what the hint is spliced into
+
+    @property
+    def limits(self) -> list[int]:
+        return np.broadcast_to(self.max_new_tokens, self.count).tolist()
 
 
 @dataclass
@@ -144,7 +148,7 @@ class Sampler:
             prompts=0,
             seats=min(ladder.next_power_of_two(max(job.count for job in jobs)), self._widths[-1]),
             prompt_length=ladder.length_rung(max(map(_prompt_length, jobs)), settings.max_prompt_tokens),
-            new_length=ladder.length_rung(max(job.max_new_tokens for job in jobs), settings.max_new_tokens),
+            new_length=ladder.length_rung(max(max(job.limits) for job in jobs), settings.max_new_tokens),
         )
         self._shape = self._shape_for_demand()
         self._rows = empty_rows(self._shape.slots)
@@ -165,7 +169,7 @@ class Sampler:
         return replace(shape, slots=slots, prompts=places)
 
     def _fits(self, job: Job) -> bool:
-        return _prompt_length(job) <= self._shape.prompt_length and job.max_new_tokens <= self._shape.new_length
+        return _prompt_length(job) <= self._shape.prompt_length and max(job.limits) <= self._shape.new_length
 
     def _fit_width(self, cache: Cache) -> Cache:
         """Moves the live rows into a narrower or wider cache when demand has changed."""
@@ -211,7 +215,7 @@ class Sampler:
             if run.waiting and free_slots and seat not in taken:
                 slot = free_slots.popleft()
                 rows.live_S[slot], rows.seat_S[slot], rows.length_S[slot] = True, seat, 0
-                rows.limit_S[slot], rows.temperature_S[slot] = job.max_new_tokens, job.temperature
+                rows.limit_S[slot], rows.temperature_S[slot] = job.limits[len(run.completions)], job.temperature
                 rows.key_S2[slot] = divmod(derive_seed(job.seed, len(run.completions)), 2**32)
                 run.slots[slot] = Completion()
                 run.completions.append(run.slots[slot])

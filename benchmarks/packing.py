@@ -1,0 +1,45 @@
+"""The share of the update's tokens that are real, from the real packer on the length model. No device is used.
+
+python -m benchmarks.packing
+"""
+
+import random
+
+from ml_collections import ConfigDict
+from tabulate import tabulate
+
+import hintrl
+from hintrl.config.loading import recipes
+from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
+from hintrl.learning.packing import Entry, Packer, real_tokens
+from hintrl.planning.lengths import Lengths
+from hintrl.slices import find_slice
+
+UPDATES = 40
+
+
+def pack_update(config: ConfigDict, seed: int) -> tuple[int, int]:
+    """The real and the computed tokens of one update, in which every group is mixed."""
+    rollout, lengths, rng = config.rollout, Lengths(MEDIAN_LENGTHS[config.model.path]), random.Random(seed)
+    entries = [
+        Entry((problem,) * lengths.prompt, (0,) * length, 0)
+        for problem in range(rollout.problems_per_step // config.optim.updates_per_batch)
+        for length in lengths.draw(rng, lengths.typical(rng), rollout.group_size, rollout.max_new_tokens)
+    ]
+    shards = find_slice(config.tpu).chips // config.mesh.tensor
+    packer = Packer(shards, config.optim.buffer_tokens, config.prompt.max_tokens + rollout.max_new_tokens)
+    return real_tokens(entries), sum(load.size for loads in packer.pack(entries) for load in loads)
+
+
+def main() -> None:
+    table = []
+    for name in recipes():
+        if (config := hintrl.load_config(name)).tpu:
+            real, computed = zip(*(pack_update(config, seed) for seed in range(UPDATES)), strict=True)
+            worst = min(a / b for a, b in zip(real, computed, strict=True))
+            table.append([f"`{name}`", config.optim.buffer_tokens, f"{sum(real) / sum(computed):.1%}", f"{worst:.1%}"])
+    print(tabulate(table, ["recipe", "buffer", "real tokens", f"in the worst of {UPDATES} updates"], "github"))
+
+
+if __name__ == "__main__":
+    main()

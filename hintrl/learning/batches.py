@@ -1,0 +1,157 @@
+"""The host's side of the update: it turns graded groups into batches, and does nothing else."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from hintrl import ladder
+from hintrl.errors import HintRLError
+from hintrl.learning.packing import Entry, Packer, Pass, entries_of, lay_out, real_tokens
+from hintrl.learning.scoring import Policy, score
+from hintrl.learning.update import Batch, TrainState
+from hintrl.model.decoder import Params
+from hintrl.records import Group, Outcome, Prompt, Rollout
+from hintrl.rl.losses import LossSettings, row_weights
+from hintrl.rl.objective import Terms, reward_advantages
+from hintrl.tally import Tally
+
+_FLAGS = ("mask", "fresh", "judged", "advantages_given", "old_is_new", "moved", "supplied", "off_policy", "hinted")
+Pair = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt and a response
+# Where a pass's log-probs go: each row's array in `Terms`, with what is to be scored.
+Wanted = list[tuple[np.ndarray, Pair]]
+
+
+def empty_terms(groups: int, rollouts: int, tokens: int) -> Terms:
+    def empty(field: str) -> np.ndarray:
+        name, _, axes = field.rpartition("_") if "_" in field else (field, "", "")
+        return np.zeros((groups, rollouts, tokens)[: 1 + len(axes)], bool if name in _FLAGS else np.float32)
+
+    return Terms(*map(empty, Terms._fields))
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """Its sizes are those of an ordinary batch, so that all have one shape. A larger batch gets a larger one."""
+
+    packer: Packer
+    tokens_of: Callable[[Prompt], tuple[int, ...]]
+    groups: int
+    group_size: int
+    max_new_tokens: int
+
+    def batches(
+        self, state: TrainState, groups: Sequence[Group], updates: int, learning_rate: float, tally: Tally
+    ) -> list[Batch]:
+        """Splits `groups`, in their order, among `updates` batches. Old log-probs are those of `state`, for all."""
+        shares = np.array_split(range(len(groups)), min(updates, len(groups))) if groups else []
+        from_policy: Wanted = []
+        from_reference: Wanted = []
+        batches = []
+        for number, share in enumerate(shares):
+            terms, kept = self._terms(state.rule.loss, [groups[index] for index in share])
+            entries = {}
+            for (p, g), rollout in kept.items():
+                pair = self.tokens_of(rollout.trained_under), rollout.tokens
+                from_policy += self._old_log_probs(state.rule.loss, terms, (p, g), rollout, first=number == 0)
+                from_reference.append((terms.reference_log_probs_GT[p, g], pair))
+                entries[p, g] = Entry(*pair, int(np.ravel_multi_index((p, g, 0), terms.mask_GT.shape)))
+            passes = self.packer.pack(list(entries.values()))
+            previews = self.packer.pack(_needed_early(state.rule.loss, terms, passes))
+            batches.append(Batch(terms, tuple(map(lay_out, passes)), tuple(map(lay_out, previews)), learning_rate))
+            _count(entries, passes, tally)
+
+        self._score(state.rule.policy, state.weights, from_policy)
+        if state.rule.loss.kl_weight:
+            self._score(state.rule.policy, state.initial, from_reference)
+        return batches
+
+    def _score(self, policy: Policy, params: Params, wanted: Wanted) -> None:
+        pairs = list(dict.fromkeys(pair for _, pair in wanted))
+        scored = dict(zip(pairs, score(policy, self.packer, params, pairs), strict=True))
+        for row, pair in wanted:
+            row[: len(pair[1])] = scored[pair]
+
+    def _terms(self, loss: LossSettings, groups: list[Group]) -> tuple[Terms, dict[tuple[int, int], Rollout]]:
+        """All but the old log-probs, and the rollouts that need a pass. A group without advantage needs none."""
+        rollouts = {(p, g): rollout for p, group in enumerate(groups) for g, rollout in enumerate(group.rollouts)}
+        terms = empty_terms(
+            ladder.doubled(self.groups, len(groups)),
+            ladder.doubled(self.group_size, max(len(group.rollouts) for group in groups)),
+            ladder.doubled(self.max_new_tokens, max((len(r.tokens) for r in rollouts.values()), default=0)),
+        )
+        for at, rollout in rollouts.items():
+            terms.rewards_G[at], terms.judged_G[at] = rollout.reward, rollout.judged
+        earned_PG = np.asarray(_earned(loss, terms.rewards_G, terms.judged_G))
+
+        # A masked cut-off rollout still counts in the others' advantages, and a skipped one in their weights.
+        trained = {
+            at: r
+            for at, r in rollouts.items()
+            if r.tokens and r.judged and not (loss.mask_cut_off and r.outcome is Outcome.CUT_OFF)
+        }
+        weights = row_weights([len(r.tokens) for r in trained.values()], loss.aggregation, self.max_new_tokens)
+        with_gradient = {
+            p for (p, g), r in trained.items() if not loss.needs_advantage or any(r.advantages or [earned_PG[p, g]])
+        }
+        for (at, rollout), weight in zip(trained.items(), weights, strict=True):
+            if at[0] in with_gradient:
+                _enter(terms, at, rollout, weight)
+                terms.hinted[at[0]] = groups[at[0]].hinted
+            if loss.token_loss and len(set(rollout.advantages or ())) > 1:
+                raise HintRLError("loss.token_loss takes one advantage a rollout, but the method gave one a token.")
+        return terms, {at: rollout for at, rollout in trained.items() if at[0] in with_gradient}
+
+    def _old_log_probs(
+        self, loss: LossSettings, terms: Terms, at: tuple[int, int], rollout: Rollout, first: bool
+    ) -> Wanted:
+        """The sampler's serve wherever they are the right ones. The rest cost a pass, but in the `first` update."""
+        trained, sampled = ((self.tokens_of(x), rollout.tokens) for x in (rollout.trained_under, rollout.sampled_under))
+        terms.moved_G[at] = moved = trained != sampled
+        terms.fresh_GT[at] = terms.mask_GT[at] & (first and not moved and not rollout.supplied)
+        if rollout.off_policy:
+            return []
+        terms.gap_cap_G[at] = cap = 0 if rollout.supplied else loss.gap_weight_cap
+        wanted: Wanted = [(terms.rescored_log_probs_GT[at], sampled)] if cap and moved else []
+        if rollout.supplied or (loss.hinted_old_log_probs == "rescored" if moved else cap or loss.rescore):
+            terms.old_is_new_G[at] = first
+            return wanted if first else [*wanted, (terms.old_log_probs_GT[at], trained)]
+        terms.old_log_probs_GT[at] = terms.sampler_log_probs_GT[at]
+        return [*wanted, (terms.old_log_probs_GT[at], sampled)] if cap or loss.rescore else wanted
+
+
+def _enter(terms: Terms, at: tuple[int, int], rollout: Rollout, weight: float) -> None:
+    live = *at, slice(len(rollout.tokens))  # from the length: the pad id may be the stop id
+    terms.mask_GT[live], terms.weight_G[at] = True, weight
+    terms.supplied_G[at], terms.off_policy_G[at] = rollout.supplied, rollout.off_policy
+    if rollout.log_probs is not None:
+        terms.sampler_log_probs_GT[live] = rollout.log_probs
+    if rollout.advantages is not None:
+        terms.given_advantages_GT[live], terms.advantages_given_G[at] = rollout.advantages, True
+
+
+def _needed_early(loss: LossSettings, terms: Terms, passes: Sequence[Pass]) -> list[Entry]:
+    """The gate, and a user's loss, depend on a whole group. So its first pass must know the rows of its later ones."""
+    first_pass: dict[int, int] = {}
+    needed = []
+    for number, loads in enumerate(passes):
+        for entry in entries_of(loads):
+            p, g, _ = map(int, np.unravel_index(entry.cell, terms.mask_GT.shape))
+            moves_gate = loss.affinity_lambda and terms.hinted[p] and not terms.old_is_new_G[p, g]
+            if first_pass.setdefault(p, number) < number and (loss.token_loss or moves_gate):
+                needed.append(entry)
+    return needed
+
+
+def _count(entries: dict[tuple[int, int], Entry], passes: Sequence[Pass], tally: Tally) -> None:
+    tally.add("groups/trained", len({p for p, _ in entries}))
+    tally.add("tokens/trained", sum(len(entry.response) for entry in entries.values()))
+    if computed := sum(load.size for loads in passes for load in loads):
+        tally.average("update/real_share", real_tokens(list(entries.values())) / computed, computed)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _earned(loss: LossSettings, rewards_PG: jax.Array, judged_PG: jax.Array) -> jax.Array:
+    return jax.vmap(functools.partial(reward_advantages, loss))(rewards_PG, judged_PG)

@@ -1,0 +1,123 @@
+"""The update: a pure function from a state and a batch to the next state."""
+
+import functools
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from hintrl.learning.optimizer import Optimizer
+from hintrl.learning.packing import Buffers
+from hintrl.learning.scoring import Policy, read_buffers, score_buffers
+from hintrl.model.decoder import Params
+from hintrl.parallel.hosts import everywhere
+from hintrl.rl.losses import LossSettings
+from hintrl.rl.objective import Mean, Scores, Terms, group_loss
+
+
+@dataclass(frozen=True)
+class Rule:
+    """All of an update that is not an array."""
+
+    policy: Policy
+    loss: LossSettings
+    optimizer: Optimizer
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    rule: Rule = field(metadata={"static": True})
+    params: Params  # those that are trained, in float32
+    optimizer_state: Any
+    initial: Params  # the first weights, if anything needs them: LoRA leaves them frozen, and KL refers to them
+
+    @property
+    def weights(self) -> Params:
+        return {**self.initial, **self.params}
+
+
+class Batch(NamedTuple):
+    groups: Terms
+    passes: tuple[Buffers, ...]
+    previews: tuple[Buffers, ...]  # rows of later passes that the loss of an earlier one depends on
+    learning_rate: Any
+
+
+@everywhere
+def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
+    """One step of the optimiser. The arrays of `state` are donated: use the state that is returned.
+
+    The model runs on packed buffers, and the loss on whole groups. A table of every token's score lies between.
+    Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.
+    By the chain rule their sum is the loss's gradient, however a group is spread over the passes.
+    """
+    rule, layout = state.rule, state.rule.policy.model.layout
+    groups = jax.tree.map(layout.replicate, batch.groups)
+    grads, table = _start(rule, groups.old_log_probs_GT)
+    for buffers in batch.previews:
+        scores = score_buffers(rule.policy, state.weights, buffers, rule.loss.needs_entropy)
+        table = _preview(rule, table, buffers.cells_BT, scores)
+    for buffers in batch.passes:
+        grads, table = add_gradient(rule, state.weights, grads, table, groups, buffers)
+    params, optimizer_state, norm = apply_gradient(
+        rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
+    )
+    metrics = {**_measure(rule, table, groups), "optim/grad_norm": Mean(norm, 1)}
+    return replace(state, params=params, optimizer_state=optimizer_state), metrics
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
+def add_gradient(
+    rule: Rule, weights: Params, grads: Params, table: Scores, groups: Terms, buffers: Buffers
+) -> tuple[Params, Scores]:
+    """One pass. The weights that `grads` lacks are frozen."""
+    model = rule.policy.model
+
+    def loss(trained: Params) -> tuple[jax.Array, Scores]:
+        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy)
+        filled = _fill(rule, table, buffers.cells_BT, scores)
+        return _batch_loss(rule, filled, groups)[0], filled
+
+    new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
+    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, grads, new_grads), model.shardings(grads)), table
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+def apply_gradient(
+    optimizer: Optimizer, params: Params, state: Any, grads: Params, learning_rate: float
+) -> tuple[Params, Any, jax.Array]:
+    return optimizer.step(params, state, grads, learning_rate)
+
+
+def _batch_loss(rule: Rule, table: Scores, groups: Terms) -> tuple[jax.Array, dict[str, Mean]]:
+    return jax.tree.map(jnp.sum, jax.vmap(functools.partial(group_loss, rule.loss))(table, groups))
+
+
+def _fill(rule: Rule, table: Scores, cells_BT: jax.Array, scores: Scores) -> Scores:
+    replicated = rule.policy.model.layout.constrain
+
+    def fill(column_PGT: jax.Array, new_BT: jax.Array) -> jax.Array:
+        flat = column_PGT.ravel().at[cells_BT].set(replicated(new_BT), mode="drop", unique_indices=True)
+        return replicated(flat.reshape(column_PGT.shape))
+
+    return jax.tree.map(fill, table, scores)
+
+
+_preview = jax.jit(_fill, static_argnums=0, donate_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
+    """Until a token is scored, its ratio is 1."""
+    model = rule.policy.model
+    zeros = {name: jnp.zeros(weight.shape) for name, weight in model.trained_weights().items()}
+    table = Scores(old_log_probs_PGT + 0, jnp.zeros_like(old_log_probs_PGT))
+    return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros)), jax.tree.map(model.layout.constrain, table)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _measure(rule: Rule, table: Scores, groups: Terms) -> dict[str, Mean]:
+    loss, metrics = _batch_loss(rule, table, groups)
+    return jax.tree.map(rule.policy.model.layout.constrain, {**metrics, "loss": Mean(loss, jnp.ones(()))})
