@@ -12,7 +12,7 @@ import hintrl
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.learning.packing import Entry, Packer, real_tokens
-from hintrl.planning.lengths import Lengths
+from hintrl.planning.workload import Workload
 from hintrl.slices import find_slice
 
 UPDATES = 40
@@ -20,9 +20,9 @@ UPDATES = 40
 
 def pack_update(config: ConfigDict, seed: int) -> tuple[int, int]:
     """The real and the computed tokens of one update, in which every group is mixed."""
-    rollout, lengths, rng = config.rollout, Lengths(MEDIAN_LENGTHS[config.model.path]), random.Random(seed)
+    rollout, lengths, rng = config.rollout, Workload(MEDIAN_LENGTHS[config.model.path]), random.Random(seed)
     entries = [
-        Entry((problem,) * lengths.prompt, (0,) * length, 0)
+        Entry((problem,) * lengths.prompt_length, (0,) * length, 0)
         for problem in range(rollout.problems_per_step // config.optim.updates_per_batch)
         for length in lengths.draw(rng, lengths.typical(rng), rollout.group_size, rollout.max_new_tokens)
     ]

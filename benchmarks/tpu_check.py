@@ -18,7 +18,8 @@ from hintrl.learning.scoring import score
 from hintrl.model.decoder import Decoder
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
-from hintrl.sampling.sampler import Job
+from hintrl.sampling.jobs import Job
+from hintrl.sampling.sampler import Sampler
 
 MOST_MEAN_GAP = 0.1  # nats a token; bfloat16 gives a few hundredths, and a wrong mask gives whole nats
 KEYS = {
@@ -41,7 +42,7 @@ def coin(completions: list[str]) -> list[int]:
 def gaps(model: str) -> dict[str, float]:
     parts = assemble(hintrl.load_config("base", {**KEYS, "model.path": model}))
     prompt = parts.prompter.message_tokens("Tell a story about three sheep.")
-    params, sampler = parts.source.load_params(parts.layout), parts.sampler()
+    params, sampler = parts.source.load_params(parts.layout), Sampler(parts.engine, parts.paging())
     sampler.use(params)
     ((sampled,),) = sampler.generate([Job(prompt, 1, 128, 1.0, 0)])
     (scored,) = score(parts.policy, parts.packer, params, [(prompt, sampled.tokens)])

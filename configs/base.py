@@ -13,6 +13,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.seed = 0  # fixes the order of problems, the held-out split and all sampling
     config.steps = 100  # batches of rollouts; raise it to extend a finished run
     config.max_sampled_tokens = 0  # the run ends with the step in which it has sampled this many; 0 is no budget
+    config.max_hours = 0.0  # or in which its steps and evaluations have taken this long; 0 is no budget
     config.tpu = ""  # the slice that the recipe is sized for, which `hintrl plan` takes by default
     config.profile_step = 0  # trace this step into the workdir's profile/ folder; 0 is none
 
@@ -21,7 +22,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     model.dtype = "bfloat16"  # of products: bfloat16, float32, or auto for the faster here; master weights are float32
     model.remat = True  # recompute each layer in the backward pass, to save memory
     model.remat_policy = "nothing"  # what it keeps: nothing, attention (its output), or that and the products
-    model.attention = "auto"  # in training and prefill: splash, plain, or auto for splash on a TPU
+    model.attention = "auto"  # plain JAX; splash, in training; or auto, for splash and the paged kernel on a TPU
     model.context = 0  # overrides the model's context length; 0 keeps it
     model.rope_theta = 0.0  # overrides the model's RoPE base; 0 keeps it
 
@@ -65,8 +66,10 @@ def get_config(method: str = "grpo") -> ConfigDict:
     rollout.stop_ids = ()  # token ids that end a response, beside the model's own
     rollout.stop_strings = ()  # text that ends a response
     rollout.spare_cut_off_groups = False  # a group that is all cut off does not count as collapsed
-    rollout.slots = 32  # rows decoded at once, on each fsdp shard
-    rollout.prefill_batch = 1  # prompts prefilled at once, on each fsdp shard
+    rollout.look_ahead = 0  # at 1, the next step's problems start in the slots that this step's tail leaves empty
+    rollout.slots = 0  # the most rows decoded at once, on each shard; 0 is a whole step's, up to 512 (64 on a CPU)
+    rollout.pool_tokens = 0  # of keys and values, on each shard; 0 fits the pool to the device
+    rollout.prefill_batch = 1  # retired: prefill is sized with rollout.pool_tokens
     rollout.chunk_tokens = 16  # tokens decoded between refills of the slots
 
     config.reward = reward = ConfigDict()
@@ -92,7 +95,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     teacher.deadline_seconds = 180.0  # for one call, with its retries
     teacher.retries = 3  # after a 429, a 5xx or a dropped connection
     teacher.max_failed_steps = 3  # save and stop after this many steps in a row in which every call failed
-    teacher.slots = 4  # a local model's rows decoded at once, on each fsdp shard
+    teacher.wait_tokens = 1024  # the batch decodes this far, then waits for a problem's teacher and takes in its retry
+    teacher.slots = 4  # a local model's rows decoded at once, on each shard
     teacher.thinking = False  # a local model's enable_thinking
 
     config.leaks = leaks = ConfigDict()

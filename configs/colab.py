@@ -19,9 +19,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.prompt.max_tokens = 384
     config.rollout.max_new_tokens = 640
     config.rollout.problems_per_step = 16
-    config.rollout.slots = 128
-    config.rollout.prefill_batch = 4
     config.optim.buffer_tokens = 4096
+    config.optim.logit_chunk = 256
     config.teacher.max_tokens = 512
     config.teacher.max_prompt_tokens = 1536
     if "max_hint_tokens" in config.method:

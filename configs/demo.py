@@ -34,7 +34,6 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.rollout.problems_per_step = 32  # with fewer, sage_light locks onto wrong digits by chance
     config.rollout.max_new_tokens = 12
     config.rollout.slots = 256
-    config.rollout.prefill_batch = 16
 
     config.optim.learning_rate = 3e-4
 

@@ -13,5 +13,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.path = "meta-llama/Llama-3.1-8B"
     config.tpu = "v5e-32"
     config.mesh.tensor = 8
-    config.rollout.slots = 48
     return config

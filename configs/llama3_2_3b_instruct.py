@@ -13,5 +13,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.path = "meta-llama/Llama-3.2-3B-Instruct"
     config.tpu = "v5e-16"
     config.mesh.tensor = 8
-    config.rollout.slots = 32
     return config

@@ -13,5 +13,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.path = "Qwen/Qwen2.5-3B"
     config.tpu = "v5e-16"
     config.mesh.tensor = 2
-    config.rollout.slots = 64
     return config

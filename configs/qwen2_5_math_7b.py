@@ -13,5 +13,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.path = "Qwen/Qwen2.5-Math-7B"
     config.tpu = "v5e-32"
     config.mesh.tensor = 4
-    config.rollout.slots = 32
     return config

@@ -13,5 +13,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.path = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     config.tpu = "v5e-16"
     config.mesh.tensor = 2
-    config.rollout.slots = 32
     return config

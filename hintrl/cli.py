@@ -83,7 +83,8 @@ def _probe(arguments: argparse.Namespace) -> None:
 
 
 def _plan(arguments: argparse.Namespace) -> int:
-    plan = hintrl.plan(**_pick(arguments, "config tpu overrides hlo"))
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a run on this machine may have its accelerator
+    plan = hintrl.plan(**_pick(arguments, "config tpu overrides hlo price like median_length prompt_length collapsed"))
     print(plan)
     return 0 if plan.fits else 1
 
@@ -189,10 +190,15 @@ def _parser() -> argparse.ArgumentParser:
     for bound, default in (("min_pass_rate", 0.0), ("max_pass_rate", 1.0), ("min_hinted_pass_rate", 0.0)):
         probe.add_argument(f"--{bound}", type=float, default=default, metavar="RATE", help="selects the rows to write")
 
-    plan = command("plan", _plan, "Compile for a TPU slice without one, and show the memory on each chip.")
+    plan = command("plan", _plan, "Show a job's memory, hours and cost on a TPU slice, without one.")
     add_config(plan)
-    plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16; by default the recipe's")
+    plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16, or cpu; by default the recipe's")
     plan.add_argument("--hlo", default="", metavar="DIR", help="write the compiled programs there, as text")
+    plan.add_argument("--price", type=float, help="of one chip-hour")
+    plan.add_argument("--like", default="", metavar="WORKDIR", help="take lengths and collapse from this run")
+    plan.add_argument("--median_length", type=float, metavar="TOKENS", help="of a response")
+    plan.add_argument("--prompt_length", type=int, metavar="TOKENS")
+    plan.add_argument("--collapsed", type=float, metavar="SHARE", help="of groups; by default 0.3")
 
     report = command("report", _report, "Compare runs in one HTML page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="workdirs, or folders of them")

@@ -1,8 +1,5 @@
 """Sizes are rounded up to a few fixed ones, because each new shape costs a compilation."""
 
-MAX_RUNGS = 4
-SHORTEST_LENGTH = 64
-
 
 def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
@@ -17,12 +14,7 @@ def doubled(size: int, needed: int) -> int:
     return size * next_power_of_two(-(-needed // size))
 
 
-def rungs(largest: int, smallest: int, multiple: int = 1) -> list[int]:
-    """`largest` and its halves down to `smallest`, in rising order."""
-    halves = (-(-largest // 2**i) for i in range(MAX_RUNGS))
-    return sorted({round_up(size, multiple) for size in halves if size >= min(smallest, largest)})
-
-
-def length_rung(length: int, limit: int) -> int:
-    """The padded length for `length` tokens, where `limit` is the most that are expected."""
-    return next(rung for rung in rungs(doubled(limit, length), SHORTEST_LENGTH) if rung >= length)
+def rungs(largest: int, smallest: int, most: int) -> list[int]:
+    """`largest` and its halves down to `smallest`, in rising order: `most` sizes or fewer."""
+    halves = (-(-largest // 2**i) for i in range(most))
+    return sorted({size for size in halves if size >= min(smallest, largest)})

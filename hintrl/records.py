@@ -118,6 +118,7 @@ class Rollout:
     entropy: float = 0.0  # the mean over its tokens, in nats
     off_policy: bool = False
     advantages: tuple[float, ...] | None = None  # of each token, where the method sets them
+    weight_steps: tuple[int, ...] = ()  # for each token, how many steps the weights that sampled it had had
 
     @property
     def outcome(self) -> Outcome:

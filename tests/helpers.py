@@ -19,10 +19,12 @@ from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
 from hintrl.learning.update import Rule, TrainState, update
 from hintrl.methods.interface import Context, declaration_of
+from hintrl.model.paged import shards_of
 from hintrl.parallel.layout import make_layout
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.run.sources import open_model
-from hintrl.sampling.sampler import Sampler, SamplerSettings
+from hintrl.sampling.engine import DecodeRule, Engine
+from hintrl.sampling.sampler import Paging, Sampler
 from hintrl.seeding import derive_rng
 from hintrl.tally import Tally
 
@@ -33,6 +35,7 @@ SHORT_RUN = {
     "steps": 3,
     "rollout.problems_per_step": 12,
     "rollout.slots": 8,
+    "optim.buffer_tokens": 32,  # no row fits a smaller size, so the update compiles once
     "transcripts.every_steps": 1,
 }
 
@@ -41,10 +44,10 @@ def loss_with(**keys):
     return loss_settings(hintrl.load_config("base", {f"loss.{key}": value for key, value in keys.items()}))
 
 
-def make_sampler(model, params, stop_strings=None, **keys):
-    defaults = {"top_k": 0, "top_p": 1.0, "stop_ids": (2,), "slots": 8, "prefill_batch": 2, "chunk_tokens": 4}
-    sampler = Sampler(model, SamplerSettings(16, 16, **{**defaults, **keys}), stop_strings)
-    sampler.params = params
+def make_sampler(model, params, stop_strings=None, stop_ids=(2,), top_p=1.0, chunk=4, slots=8, pages=160, page=4):
+    paging = Paging(shards_of(model.spec, model.layout), slots, pages, page, 3, 32)
+    sampler = Sampler(Engine(model, DecodeRule(chunk, 0, top_p, stop_ids)), paging, stop_strings)
+    sampler.use(params)
     return sampler
 
 
@@ -62,10 +65,10 @@ def make_state(model, params, temperature=1.0, chunk=1024, initial=None, functio
     return TrainState(rule, params, initial_state(optimizer, params), initial or {})
 
 
-def make_batches(state, groups, updates=1, learning_rate=1.0, buffer=256, tally=None):
+def make_batches(state, groups, updates=1, learning_rate=1.0, buffer=256, tally=None, step=0):
     packer = Packer(state.rule.policy.model.layout.batch_shards, buffer, 24)
     batcher = Batcher(packer, NumberPrompter().tokens, 4, 8, 16)
-    return batcher.batches(state, groups, updates, learning_rate, tally or Tally())
+    return batcher.batches(state, groups, updates, learning_rate, tally or Tally(), step)
 
 
 def learn(state, groups, updates=1, learning_rate=1.0, buffer=256):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hintrl
 from hintrl.config.settings import settings_from
 from hintrl.records import Problem, Prompt
-from hintrl.sampling.splice import cut, splice
+from hintrl.sampling.splice import cut, find_seams, splice
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
 from tests.models import CORPUS, byte_tokenizer
@@ -109,10 +109,18 @@ def test_the_splice_equals_the_hinted_chat_tokenised_whole(smollm_tokenizer, que
     bare = Prompt(Problem("1", question, "1"))
     text = question if not hint else f"Hint: {hint}\n\n{question}" if first else f"{question}\n\nHint: {hint}"
     expected = chat_ids(smollm_tokenizer.inner, text)
-    spliced = np.asarray(splice(cut([(ours.tokens(bare), ours.tokens(bare.with_hint(hint)))], 2, 64)))
-    assert spliced[0].tolist() == [*expected, *[0] * (64 - len(expected))] and not spliced[1].any()
+    assert spliced(ours.tokens(bare), ours.tokens(bare.with_hint(hint)), 16) == list(expected)
 
 
 @given(st.lists(st.integers(1, 3), max_size=8), st.lists(st.integers(1, 3), max_size=8))
 def test_the_splice_builds_any_target_from_any_base(bare, hinted):
-    assert np.asarray(splice(cut([(bare, hinted)], 1, 8)))[0].tolist() == hinted + [0] * (8 - len(hinted))
+    assert spliced(bare, hinted, 3) == hinted
+
+
+def spliced(bare, hinted, page):
+    seams, tokens = find_seams(bare, hinted), []
+    for start in range(0, len(hinted), page):
+        pieces = cut(bare, hinted, seams, start, min(start + page, len(hinted)), page)
+        tokens += splice(pieces._make(map(np.asarray, pieces))).tolist()
+    assert not any(tokens[len(hinted) :])
+    return tokens[: len(hinted)]

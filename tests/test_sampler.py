@@ -1,14 +1,15 @@
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.experimental.pallas import tpu as pallas_tpu
 
-from hintrl.sampling import programs
+from hintrl.model import paged
+from hintrl.planning import memory, phases
+from hintrl.sampling import engine
 from hintrl.sampling.choice import choose
-from hintrl.sampling.sampler import Job
+from hintrl.sampling.jobs import Job
 from hintrl.sampling.stops import StopStrings
 from tests.helpers import make_sampler
 from tests.models import bigram_model, chain_model, plain_log_probs, plain_logits, random_model
@@ -25,15 +26,84 @@ def tiny():
     return random_model()
 
 
-def test_cached_decoding_equals_a_full_pass(tiny):
-    results = make_sampler(*tiny, slots=16).generate(JOBS)
-    assert [len(completions) for completions in results] == [job.count for job in JOBS]
-    assert {completion.finished for completions in results for completion in completions} == {True, False}
-    for job, completions in zip(JOBS, results, strict=True):
-        for completion in completions:
+def assert_equal_a_full_pass(tiny, jobs, results, atol=1e-4):
+    assert [len(completions) for completions in results] == [job.count for job in jobs]
+    for job, completions in zip(jobs, results, strict=True):
+        for completion, limit in zip(completions, job.limits, strict=True):
             expected = plain_log_probs(*tiny, job.prompt, completion.tokens, job.temperature)
-            np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)
-            assert completion.finished or len(completion.tokens) == job.max_new_tokens
+            np.testing.assert_allclose(completion.log_probs, expected, atol=atol)
+            assert completion.finished or len(completion.tokens) == limit
+
+
+def test_paged_decoding_equals_a_full_pass(tiny):
+    results = make_sampler(*tiny).generate(JOBS)
+    assert {completion.finished for completions in results for completion in completions} == {True, False}
+    assert_equal_a_full_pass(tiny, JOBS, results)
+
+
+@pytest.mark.parametrize("fsdp, tensor", [(1, 1), (2, 4), (1, 8)], ids=["one device", "heads split", "rows split"])
+def test_a_full_pool_sets_rows_aside_and_loses_nothing_on_any_mesh(tiny, fsdp, tensor):
+    model, params = random_model(fsdp, tensor)
+    sampler = make_sampler(model.clone(layout=model.layout.for_decoding()), params, pages=12)
+    results = sampler.generate(JOBS[::-1])[::-1]
+    assert sampler.tally.values()["sampler/set_aside"] > 3
+    assert tokens_of(results) == tokens_of(make_sampler(*tiny).generate(JOBS))
+    assert_equal_a_full_pass(tiny, JOBS, results)
+
+
+def test_a_row_that_is_longer_than_the_pool_gets_a_larger_one(tiny):
+    sampler, jobs = make_sampler(*tiny, stop_ids=(), pages=12), [JOBS[1], Job([5] * 30, 2, [3, 30], 1.0, 0)]
+    sampler.submit(jobs[0])
+    sampler.advance()
+    sampler.submit(jobs[1])
+    results = {}
+    while sampler.busy:
+        results.update(sampler.advance())
+    assert_equal_a_full_pass(tiny, jobs, [results[job] for job in jobs])
+
+
+def test_a_group_shares_its_prompts_pages_and_a_retry_reuses_those_before_its_hint(tiny):
+    bare = list(range(3, 17))
+    sampler, hinted = make_sampler(*tiny), [*bare[:9], 20, 21, 22, *bare[9:]]
+    jobs, counts = [Job(bare, 8, 16, 1.0, 0), Job(hinted, 8, 16, 1.0, 1, bare)], []
+    for job in jobs:
+        assert_equal_a_full_pass(tiny, [job], sampler.generate([job]))
+        counts.append(sampler.tally.values()["sampler/prefilled_tokens"])
+    assert counts == [13, 13 + 16 - 8]  # a prompt's last token is fed, and two pages of 4 lie before the hint
+
+
+def test_rows_go_on_with_new_weights_and_each_token_keeps_its_own(tiny):
+    later = tiny[0], jax.tree.map(lambda x: 0.9 * x, tiny[1])
+    sampler, job = make_sampler(*tiny, stop_ids=()), Job([3, 4, 5, 6, 7, 8], 8, 10, 1.0, 0)
+    sampler.submit(job)
+    sampler.advance()
+    sampler.release()
+    sampler.use(later[1], step=1)
+    ((_, completions),) = sampler.advance() + sampler.advance()
+    for row in completions:
+        early, late = (plain_log_probs(*weights, job.prompt, row.tokens) for weights in (tiny, later))
+        np.testing.assert_allclose(row.log_probs, [*early[:4], *late[4:]], atol=1e-4)
+        assert row.weight_steps == [0] * 4 + [1] * 6
+
+
+def test_the_tpus_paged_kernel_equals_a_full_pass_in_the_interpreter():
+    model, params = random_model(head_dim=128, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=2)
+    jobs = [Job(list(range(3, 22)), 3, [1, 3, 2], 1.0, 0)]
+    with pallas_tpu.force_tpu_interpret_mode():
+        results = make_sampler(model.clone(paged_kernel=True), params, stop_ids=(), slots=4, pages=8, page=8).generate(
+            jobs
+        )
+    assert_equal_a_full_pass((model, params), jobs, results, atol=0.05)  # the kernel rounds keys to bfloat16
+
+
+def test_narrow_heads_are_paired_as_on_a_tpu_and_equal_a_full_pass(monkeypatch):
+    def paired(*arguments, separate=paged.abstract_pool):
+        keys, _ = separate(*arguments)
+        return (keys.update(shape=(*keys.shape[:-1], 2 * keys.shape[-1])),)
+
+    monkeypatch.setattr(paged, "abstract_pool", paired)
+    tiny = random_model(intermediate_size=16)
+    assert_equal_a_full_pass(tiny, JOBS[4:5], make_sampler(*tiny).generate(JOBS[4:5]))
 
 
 def test_greedy_decoding_follows_the_top_logit(tiny):
@@ -42,17 +112,15 @@ def test_greedy_decoding_follows_the_top_logit(tiny):
     assert completion.tokens == logits.argmax(-1).tolist()
 
 
-def test_samples_do_not_depend_on_slots_chunks_order_or_mesh(tiny):
-    expected = tokens_of(make_sampler(*tiny, slots=16).generate(JOBS))
-    assert tokens_of(make_sampler(*tiny, slots=3, chunk_tokens=7).generate(JOBS[::-1]))[::-1] == expected
-    model, params = random_model(fsdp=2, tensor=4)
-    assert tokens_of(make_sampler(model.clone(layout=model.layout.for_decoding()), params).generate(JOBS)) == expected
+def test_samples_do_not_depend_on_slots_chunks_pages_or_order(tiny):
+    expected = tokens_of(make_sampler(*tiny).generate(JOBS))
+    assert tokens_of(make_sampler(*tiny, slots=3, chunk=7, page=5).generate(JOBS[::-1]))[::-1] == expected
 
 
 @settings(max_examples=15)
 @given(st.lists(st.tuples(st.sampled_from(range(len(JOBS))), st.integers(0, 3)), unique_by=lambda x: x[0], min_size=1))
 def test_a_job_that_joins_late_gets_the_same_samples(tiny, arrivals):
-    sampler, results = make_sampler(*tiny, slots=16), {}
+    sampler, results = make_sampler(*tiny), {}
     expected = tokens_of(sampler.generate(JOBS))
     for index, wait in arrivals:
         sampler.submit(JOBS[index])
@@ -69,13 +137,6 @@ def test_rows_and_seeds_differ(tiny):
     assert len({tuple(row) for row in first}) > 6
 
 
-def test_a_group_is_prefilled_once(tiny, monkeypatch):
-    prefilled, real = [], programs.prefill
-    monkeypatch.setattr(programs, "prefill", lambda *a: (prefilled.extend(filter(None, a[2].length_P)), real(*a))[1])
-    make_sampler(*tiny, slots=16).generate(JOBS)
-    assert prefilled == [len(job.prompt) for job in JOBS]
-
-
 def test_any_stop_id_ends_the_response_and_is_kept():
     model = chain_model({3: 9, 9: 106, 106: 4, 4: 4}, vocab=108)
     ((completion,),) = make_sampler(*model, stop_ids=(1, 106)).generate([Job([3], 1, 16, 1.0, seed=0)])
@@ -83,10 +144,10 @@ def test_any_stop_id_ends_the_response_and_is_kept():
 
 
 def test_decoding_ends_as_soon_as_every_row_has_stopped(monkeypatch):
-    chunks, real = [], programs.decode_chunk
-    monkeypatch.setattr(programs, "decode_chunk", lambda *a: (chunks.append(real(*a)), chunks[-1])[1])
-    make_sampler(*chain_model({3: 7, 7: 2, 2: 5, 5: 5}, vocab=8), chunk_tokens=6).generate([Job([3], 8, 16, 1.0, 0)])
-    assert [np.asarray(chosen.token)[:, 0].tolist() for *_, chosen in chunks] == [[7, 2, 0, 0, 0, 0]]
+    chunks, real = [], engine.decode_chunk
+    monkeypatch.setattr(engine, "decode_chunk", lambda *a: (chunks.append(real(*a)), chunks[-1])[1])
+    make_sampler(*chain_model({3: 7, 7: 2, 2: 5, 5: 5}, vocab=8), chunk=6).generate([Job([3], 8, 16, 1.0, 0)])
+    assert [np.asarray(chosen.token)[:, 0, 0].tolist() for *_, chosen in chunks] == [[7, 2, 0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 6])
@@ -94,7 +155,7 @@ def test_a_stop_string_is_found_across_tokens_and_chunks(chunk):
     words = {3: "so", 4: " 5\n", 5: "Q", 6: ": next", 7: " more"}
     stops = StopStrings(["\nQ:", "never"], lambda tokens: "".join(words[token] for token in tokens))
     model = chain_model({1: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 7}, vocab=8)
-    ((completion,),) = make_sampler(*model, stops, chunk_tokens=chunk).generate([Job([1], 1, 16, 1.0, seed=0)])
+    ((completion,),) = make_sampler(*model, stops, chunk=chunk).generate([Job([1], 1, 16, 1.0, seed=0)])
     assert completion.tokens == [3, 4, 5, 6] and completion.finished and len(completion.log_probs) == 4
     assert stops.trim("so 5\nQ: next") == "so 5"
 
@@ -132,44 +193,18 @@ def test_tokens_are_drawn_with_the_right_frequencies(top_k, top_p, expected):
 
 
 def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
-    sampler = make_sampler(*random_model(intermediate_size=8), slots=32)
-    before = programs.decode_chunk.__wrapped__._cache_size(), programs.prefill.__wrapped__._cache_size()
+    sampler = make_sampler(*random_model(intermediate_size=8), slots=16)
+    before = engine.decode_chunk.__wrapped__._cache_size(), engine.prefill.__wrapped__._cache_size()
     for groups in (0, 3, 7, 1, 2, 5, 6, 4):
         sampler.generate([Job([3] * (1 + seed), 8, 16, 1.0, seed) for seed in range(groups)])
-    assert programs.decode_chunk.__wrapped__._cache_size() - before[0] <= 4  # 4, 8, 16 and 32 slots
-    assert programs.prefill.__wrapped__._cache_size() - before[1] == 1
+    assert engine.decode_chunk.__wrapped__._cache_size() - before[0] <= 3  # 4, 8 and 16 slots
+    assert engine.prefill.__wrapped__._cache_size() - before[1] <= 2
 
 
-@pytest.mark.parametrize("head_width", [4, 128])
-def test_reading_the_cache_in_blocks_equals_a_full_pass(head_width):
-    """75 tokens are two blocks and a last one that overlaps."""
-    model, params = random_model(head_dim=head_width, num_attention_heads=2, num_key_value_heads=1)
-    sampler = make_sampler(model.clone(layout=model.layout.for_decoding()), params, stop_ids=(99,), slots=4)
-    sampler.settings = dataclasses.replace(sampler.settings, max_new_tokens=75)
-    for row in sampler.generate([Job([3, 4, 5], 2, 75, 1.0, 0)])[0]:
-        np.testing.assert_allclose(row.log_probs, plain_log_probs(model, params, [3, 4, 5], row.tokens), atol=1e-4)
-
-
-def test_slots_stay_live_with_ragged_lengths_and_every_block_of_prompts_is_read():
-    """Each group has one long row, which holds its prompt's place, so all 16 places come into use."""
-    model, params = random_model(intermediate_size=8)
-    sampler, lengths = make_sampler(model, params, stop_ids=(), slots=32, chunk_tokens=2), [16, *[2] * 7]
-    seat, most_places = sampler._seat_rows, 0
-
-    def seat_with_lengths(run, free_slots):
-        nonlocal most_places
-        seat(run, free_slots)
-        most_places = max(most_places, run.place + 1)
-        for slot, completion in run.slots.items():
-            sampler._rows.limit_S[slot] = next(
-                n for n, c in zip(lengths, run.completions, strict=False) if c is completion
-            )
-
-    sampler._seat_rows = seat_with_lengths
-    jobs = [Job([3 + seed % 30] * (1 + seed % 5), 8, 16, 1.0, seed) for seed in range(48)]
-    results = sampler.generate(jobs)
-    assert most_places == 16 and sampler.tally.values()["sampler/live_share"] > 0.75
-    for job, rows in zip(jobs[:20], results, strict=False):
-        assert [len(row.tokens) for row in rows] == lengths
-        expected = plain_log_probs(model, params, job.prompt, rows[0].tokens)
-        np.testing.assert_allclose(rows[0].log_probs, expected, atol=1e-4)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_program_copies_the_pool(dtype):
+    """Else a large pool, and so a high cap, would slow every token."""
+    sampler = make_sampler(*random_model(dtype=dtype), pages=20_000)
+    pool = memory.bytes_of(memory.abstract_pool(sampler.engine.model, sampler.paging))
+    for phase in phases._sampling("", sampler, sampler.engine.params, 0):
+        assert phases.compile_phase(phase)[0] < pool / 10, phase.name

@@ -2,7 +2,9 @@
 
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +18,8 @@ from hintrl.methods.controls import reroll
 from hintrl.methods.hint import hint
 from hintrl.records import Verdict
 from hintrl.rollouts import services
+from hintrl.rollouts.tutoring import calling
+from hintrl.teaching.teacher import Reply
 from tests.helpers import SHORT_RUN
 from tests.models import save_reference_model
 
@@ -69,6 +73,34 @@ def test_results_do_not_depend_on_how_long_grading_takes(actor, monkeypatch):
     delays = random.Random(0)
     monkeypatch.setattr(Grader, "grade", lambda *a: (time.sleep(delays.random() ** 8 / 20), grade(*a))[1])
     assert [episode.exchanges for episode in run(actor, hint)] == expected
+
+
+def test_a_retry_joins_the_running_batch_at_the_same_chunk_however_slow_its_teacher_is(demo_model):
+    def ask_then_retry(problem, context):
+        if problem is PROBLEMS[0]:
+            return [(yield Sample(Prompt(problem), 200))]
+        hint = yield Ask("?")
+        return [(yield Sample(Prompt(problem, hint + (yield Ask("?")))))]
+
+    def arrivals(seconds):
+        """For each job, the chunks that had been decoded when it came."""
+        plain, delays, found = make_actor(grader, **{"teacher.wait_tokens": 32}), random.Random(0), []
+        teacher = SimpleNamespace(
+            submit=lambda _: pool.submit(lambda: time.sleep(seconds * delays.random()) or Reply("a1"))
+        )
+        actor = replace(
+            plain, services=replace(plain.services, tutoring=replace(plain.services.tutoring, teacher=calling(teacher)))
+        )
+        submit, advance, chunks = actor.sampler.submit, actor.sampler.advance, []
+        actor.sampler.submit = lambda job: (found.append((job.seed, len(chunks))), submit(job))
+        actor.sampler.advance = lambda: (chunks.append(1), advance())[1]
+        run(actor, ask_then_retry)
+        assert len(chunks) > 25
+        return found
+
+    with Grader(GraderSettings("exact")) as grader, ThreadPoolExecutor(8) as pool:
+        quick = arrivals(0)
+        assert [chunk for _, chunk in quick] == [0, 2, 2, 2, 2, 2] and arrivals(0.3) == quick
 
 
 def test_a_list_of_requests_is_answered_in_its_order(actor):

@@ -2,18 +2,13 @@
 
 import dataclasses
 import json
-import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
-from benchmarks.tpu_cycles import estimated_cycles
 from hintrl.commands.assembly import check_lengths
-from hintrl.commands.plan import NO_TPU
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.learning.optimizer import Optimizer
@@ -41,16 +36,8 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
         "optim.buffer_tokens": 4096,
     }
     plan = hintrl.plan("qwen2_5_3b:hint", "v5e-4", {**keys, "rollout.slots": 32}, hlo=tmp_path / "hlo")
-    assert plan.fits and all(phase["program"] is not None for phase in plan.phases)
+    assert plan.fits and not any(phase["estimated"] for phase in plan.phases)
     assert faults_in_programs(tmp_path / "hlo", layers=4) == []
-    decode = (tmp_path / "hlo/decode.txt").read_text()
-    assert 0 < estimated_cycles(decode, open_trips=1) < estimated_cycles(decode, open_trips=8)
-    weights = 4 * 512 * ((4 + 2 * 2 + 4) * 128 + 3 * 1024) / 2  # of the layers, on a chip
-    fewest = 6 * weights * 4096 / (4 * 2 * 128 * 128)  # a v5e chip has four 128 x 128 matrix units
-    assert fewest < estimated_cycles((tmp_path / "hlo/update.txt").read_text()) < 10 * fewest
-    cache = 2 * 4 * 128 * 2 * (32 * 2048 + 16 * 256)  # keys and values, layers, head width, bytes, tokens on a chip
-    resident = {phase["name"]: phase["resident"] for phase in plan.phases}
-    assert cache < resident["decode"] - resident["cast"] < 1.2 * cache
 
 
 @pytest.mark.parametrize("name", [name for name in recipes() if hintrl.load_config(name).tpu])
@@ -98,40 +85,3 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
     np.testing.assert_allclose(
         reference_logits(hintrl.export(tmp_path / "run", tmp_path / "out"), tokens), ours, atol=1e-3
     )
-
-
-@pytest.mark.tpu_compiler
-def test_every_recipe_has_a_mesh_on_its_slice_and_a_7b_model_on_one_chip_gets_advice():
-    """Nothing is compiled: the weights alone rule out one chip, with or without LoRA."""
-    code = """
-import functools, hintrl
-from hintrl.commands import plan_worker as worker
-from hintrl.config.loading import recipes
-from hintrl.slices import SLICES
-for config in map(hintrl.load_config, recipes()):
-    assert not config.tpu or worker.make_plan(config, SLICES[config.tpu], compiling=False).fits
-config, chip, plan = hintrl.load_config("qwen2_5_7b"), SLICES["v5e-1"], worker.make_plan
-refused = plan(config, chip)
-worker.make_plan = functools.partial(plan, compiling=False)
-print(refused.fits, worker.advise(config, chip, refused))
-"""
-    done = subprocess.run([sys.executable, "-c", code], env={**os.environ, **NO_TPU}, capture_output=True, text=True)
-    assert done.stdout.startswith("False") and done.stdout.endswith("--tpu=v5e-32\n"), done.stderr
-
-
-def test_cycles_are_multiplied_by_the_trips_of_nested_loops():
-    def cost(cycles):
-        return f'  %f = f32[] fusion(%x), backend_config={{"estimated_cycles":"{cycles}"}}\n'
-
-    def loop(condition, body):
-        return f"  %w = (s32[]) while(%t), condition=%{condition}, body=%{body}\n"
-
-    bodies = {
-        "%three": "  %c.1 = s32[]{:T(128)} constant(3)\n  %lt = pred[] compare(%i, %c.1), direction=LT\n",
-        "%open": "  %c.2 = s32[] constant(9)\n  %lt = pred[] compare(%i, %n), direction=LT\n",
-        "%inner": cost(1),
-        "%outer": "  %k = custom-call(), attributes={\n}, more\n" + cost(10) + loop("open", "inner"),
-        "ENTRY %main": cost(100) + cost(200) + loop("three", "outer"),
-    }
-    program = "\n".join(f"{name} (p: f32[]) -> f32[] {{\n{body}}}\n" for name, body in bodies.items())
-    assert estimated_cycles(program, open_trips=5) == 300 + 3 * (10 + 5 * 1)

@@ -16,6 +16,7 @@ from hintrl.commands import assembly
 from hintrl.data import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
+from hintrl.planning import memory
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.recorder import ALWAYS_LOGGED
 from hintrl.run.sources import open_model
@@ -125,6 +126,22 @@ def test_another_optimiser_with_a_decay_resumes_exactly(tmp_path, function):
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
     with pytest.raises(HintRLError, match=r"optim\.beta2 is AdamW's"):
         train("hint", tmp_path / "refused", **keys, **{"optim.beta2": 0.9})
+
+
+def test_a_budget_of_hours_ends_the_run_and_counts_earlier_starts(tmp_path):
+    for _ in range(2):
+        run = train("grpo", tmp_path, max_hours=1e-9)
+        assert run.step == 1 and "eval/accuracy" in run.metrics[1] and "Budget spent" in str(run)
+
+
+def test_a_run_keeps_the_size_of_its_pool(tmp_path, monkeypatch):
+    def pages(steps, **keys):
+        train("grpo", tmp_path, steps=steps, **keys)
+        return json.loads((tmp_path / "config.json").read_text())["pool"]["pages"]
+
+    first = pages(1)
+    monkeypatch.setattr(memory, "pages_that_fit", lambda *_: 7)
+    assert (pages(2), pages(2, **{"rollout.pool_tokens": 160}), pages(2)) == (first, 5, 7) and first > 16
 
 
 def test_a_run_keeps_the_type_that_it_chose_when_it_moves_to_another_cpu(tmp_path, monkeypatch):

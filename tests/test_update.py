@@ -15,7 +15,9 @@ from hintrl.learning.optimizer import initial_state
 from hintrl.learning.scoring import score_buffers
 from hintrl.model import products
 from hintrl.records import Group, Problem, Prompt
-from hintrl.sampling.sampler import Job
+from hintrl.sampling import engine
+from hintrl.sampling.jobs import Job
+from hintrl.tally import Tally
 from tests.helpers import (
     BARE,
     NumberPrompter,
@@ -127,6 +129,17 @@ def test_advantages_by_token_are_refused_where_they_cannot_be_honoured(tiny):
         make_batches(state, [Group((rollout(1).with_advantages([1, 2]), rollout(0)))])
 
 
+@pytest.mark.parametrize("sampler, loss", [(0.4, -1.375), (0.08, -2.2)])
+def test_a_stale_token_takes_the_decoupled_loss(sampler, loss):
+    """The old probability is 0.5 and the new one 0.55. The weight, old over the sampler's, is capped at 2."""
+    old, new = (make_state(*bigram_model([np.log([p, 1 - p])] * 2)) for p in (0.5, 0.55))
+    row = rollout(1, Prompt(Problem("p", "0", "0")), tokens=[0], log_probs=[np.log(sampler)]).with_advantages(1)
+    tally, groups = Tally(), [Group((replace(row, weight_steps=(6,)),))] * 2
+    _, second = make_batches(old, groups, 2, tally=tally, step=7)
+    assert float(programs.update(new, second)[1]["loss"].total) == approx(loss, abs=1e-4)
+    assert tally.values()["policy/staleness"] == 1
+
+
 def test_adam_equals_optax_with_clipping_and_decay(tiny):
     state, expected = make_state(*tiny, optim={"optim.weight_decay": 0.1}), tiny[1]
     reference = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2, weight_decay=0.1))
@@ -181,11 +194,9 @@ def test_tiny_updates_add_up_under_bfloat16_compute(tiny, groups):
 
 def test_on_a_cpu_every_bfloat16_product_has_a_float32_result(groups, monkeypatch):
     """That is XLA's fast form, so it must hold in the backward pass and in decoding too."""
-    from hintrl.sampling import programs as sampling
-
     model, params = random_model(dtype="bfloat16", remat=True)
     texts = []
-    for module, name in ((programs, "add_gradient"), (sampling, "decode_chunk")):
+    for module, name in ((programs, "add_gradient"), (engine, "decode_chunk")):
         program = getattr(module, name)
         jitted = program if hasattr(program, "lower") else program.__wrapped__
         monkeypatch.setattr(module, name, lambda *a, f=jitted: (texts.append(f.lower(*a).as_text()), f(*a))[1])

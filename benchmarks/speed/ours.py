@@ -1,4 +1,4 @@
-"""hintrl on the workload: ours.py MODEL real|dense|sparse|hints|raggedness|peak STEPS DTYPE"""
+"""hintrl on the workload: ours.py MODEL real|dense|sparse|hints|raggedness|caps|peak STEPS DTYPE"""
 
 import statistics
 import sys
@@ -17,7 +17,8 @@ from hintrl.commands.assembly import assemble
 from hintrl.learning.optimizer import initial_state
 from hintrl.learning.update import TrainState, update
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.sampling.sampler import Completion, Job, Sampler
+from hintrl.sampling.jobs import Completion, Job
+from hintrl.sampling.sampler import Sampler
 from hintrl.tally import Tally
 
 KEYS = {
@@ -123,6 +124,23 @@ def raggedness(model: str, count: int) -> None:
             w.report(kind if warm else "warm-up", seconds=time.perf_counter() - started)
 
 
+def caps(model: str, count: int) -> None:
+    """Sampling alone: the real step's responses, cut at 48 tokens, under a cap of 64 and of 4,096."""
+    lengths, samplers = [min(length, 48) for length in w.real_lengths()], {}
+    for cap in (64, 4096):
+        parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": cap}))
+        samplers[f"cap {cap}"] = Sampler(parts.engine, parts.paging())
+    params = parts.source.load_params(parts.layout)
+    prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.PROMPTS)]
+    for warm in [False] + [True] * count:
+        for kind, sampler in samplers.items():
+            started = time.perf_counter()
+            sampler.use(params)
+            sampler.generate(Job(x, w.GROUP, lengths[n * w.GROUP :][: w.GROUP], 1.0, n) for n, x in enumerate(prompts))
+            sampler.release()
+            w.report(kind if warm else "warm-up", seconds=time.perf_counter() - started)
+
+
 def peak(model: str, repeats: int) -> None:
     """XLA's best float32 matrix product on this device."""
     rates = []
@@ -138,5 +156,5 @@ def peak(model: str, repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Callable[[str, int], None]] = {task.__name__: task for task in (hints, raggedness, peak)}
+    tasks: dict[str, Callable[[str, int], None]] = {task.__name__: task for task in (hints, raggedness, caps, peak)}
     tasks.get(sys.argv[2], steps)(sys.argv[1], int(sys.argv[3]))

@@ -50,6 +50,7 @@ TASKS = [
     Task("tunix", "real", 1),
     Task("hintrl", "sparse", 2, "auto"),
     Task("hintrl", "raggedness", 3, "auto"),
+    Task("hintrl", "caps", 3, "auto"),
     Task("hintrl", "hints", 1, "auto"),
 ]
 Results = dict[Task, list[dict[str, Any]]]
@@ -165,6 +166,8 @@ def print_tables(results: Results, weights: int) -> None:
     print(
         f"An update takes {spread('hintrl', 'ragged')} s on ragged lengths, and {spread('hintrl', 'even')} s on even."
     )
+    print(f"Short responses take {spread('hintrl', 'cap 64')} s under a cap of 64, and", end=" ")
+    print(f"{spread('hintrl', 'cap 4096')} s under 4,096.")
     for method in ("hint", "sage"):
         tokens, seconds = (median("hintrl", method, x) / median("hintrl", "grpo", x) for x in ("tokens", "seconds"))
         print(f"{method}, a quarter collapsed: {tokens:.2f} times grpo's tokens, {seconds:.2f} times its time.")

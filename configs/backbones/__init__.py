@@ -1,4 +1,8 @@
-"""What the recipes of the papers' backbones share."""
+"""What the recipes of the papers' backbones share.
+
+They sample each step with its own weights, as the papers do. Add --config.rollout.look_ahead=1 for a faster step, above
+all with hints, if tokens that are one step stale are acceptable.
+"""
 
 from ml_collections import ConfigDict
 
@@ -14,6 +18,7 @@ def as_in_hint(method: str) -> ConfigDict:
     config.steps = 782
     config.data.train = DAPO_MATH
     config.rollout.temperature = 0.9
+    config.rollout.chunk_tokens = 32
     config.optim.buffer_tokens = 8192
     config.eval.temperature = 0.6
     return config
@@ -26,5 +31,6 @@ def as_in_sage(method: str) -> ConfigDict:
     config.data.train = OPEN_R1_MATH
     config.prompt.max_tokens = 2048
     config.rollout.max_new_tokens = 8192
+    config.rollout.chunk_tokens = 32
     config.optim.buffer_tokens = 10240
     return config

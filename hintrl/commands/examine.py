@@ -20,6 +20,7 @@ from hintrl.records import Outcome, Problem, Prompt, Response
 from hintrl.rollouts.episode import Episode
 from hintrl.run.sources import open_model
 
+PROMPT_STEP = 64  # tasks with about the same longest prompt share their compiled programs
 _SAMPLING_KEYS = ("seed", "model.dtype", "model.context", "model.rope_theta", "rollout.stop_", "prompt.")
 
 
@@ -86,9 +87,18 @@ class Examiner:
             set_aside=[*task.set_aside, *too_long],
             distribution=task.settings.get("distribution"),
         )
-        longest = min(ladder.round_up(max(lengths[problem.id] for problem in problems), ladder.SHORTEST_LENGTH), room)
+        longest = min(ladder.round_up(max(lengths[problem.id] for problem in problems), PROMPT_STEP), room)
         keys = {f"{'eval' if key in ('repeats', 'temperature') else 'rollout'}.{key}": x for key, x in sampling.items()}
-        fitted = with_overrides(config, {**keys, "prompt.max_tokens": longest, "eval.max_new_tokens": 0})
+        fitted = with_overrides(
+            config,
+            {
+                **keys,
+                "prompt.max_tokens": longest,
+                "rollout.problems_per_step": len(problems),
+                "rollout.group_size": sampling["repeats"],
+                "eval.max_new_tokens": 0,
+            },
+        )
         return Plan(task.name, problems, replace(self.parts, config=fitted))
 
     def sample(self, plans: Sequence[Plan], store: Store, journal: storage.Journal, grader: Grader) -> None:

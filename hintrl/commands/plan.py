@@ -1,51 +1,48 @@
 """`hintrl plan`"""
 
 import importlib.util
-import json
+import math
 import os
-import subprocess
-import sys
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
+from hintrl.commands.assembly import absent_run
+from hintrl.commands.plan_compiler import compiled_bytes
+from hintrl.commands.plan_time import Duration, duration, workload_of
+from hintrl.commands.probe import Probe
+from hintrl.commands.teachers import has_local_teacher
 from hintrl.config.checks import check_config, warn_of_retired_keys
-from hintrl.config.loading import resolve_config
+from hintrl.config.loading import resolve_config, with_overrides
 from hintrl.errors import HintRLError
-from hintrl.slices import GIB, find_slice
+from hintrl.logs import log, show_logs
+from hintrl.parallel.layout import absent_layout, make_layout
+from hintrl.planning import memory, timing
+from hintrl.planning.phases import Run, phases
+from hintrl.slices import GIB, SLICES, Slice, find_slice
 
-# The compiler must not look for a cloud, or take a real TPU from the process that has it.
-NO_TPU = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-16",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "TPU_LOG_DIR": "disabled",
-    "JAX_ENABLE_COMPILATION_CACHE": "false",
-    "HINTRL_COORDINATOR": "",
-}
+THIS_CPU = "cpu"
+MOST_TRIES = 4
+WANTED_FREE = 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
-    """What `plan` returns. Printed, it is the table. Sizes are bytes on one chip."""
+    """What `plan` returns. Printed, it is the table and the times. Sizes are bytes on one chip."""
 
     tpu: str
     mesh: dict[str, int]
     capacity: float
-    phases: list[dict[str, Any]]  # name, resident, program (None if not compiled)
+    phases: list[dict[str, Any]]  # name, resident, program, and whether that is `estimated` or the compiler's
     advice: str = ""
+    duration: Duration | None = None  # None if it does not fit
 
     @property
     def peak(self) -> float:
-        return max(phase["resident"] + (phase["program"] or 0) for phase in self.phases)
+        return max(phase["resident"] + phase["program"] for phase in self.phases)
 
     @property
     def free_share(self) -> float:
@@ -56,19 +53,24 @@ class Plan:
         return self.free_share >= 0
 
     def __str__(self) -> str:
-        def cell(size: float | None) -> str:
-            return "not compiled" if size is None else "too much" if size == float("inf") else f"{size / GIB:.2f}"
+        def cell(size: float) -> str:
+            return "too much" if size == math.inf else f"{size / GIB:.2f}"
 
         rows = [
-            [p["name"], *map(cell, (p["resident"], p["program"], p["resident"] + (p["program"] or 0)))]
+            [
+                p["name"],
+                *map(cell, (p["resident"], p["program"], p["resident"] + p["program"])),
+                "an estimate" if p["estimated"] else "compiled",
+            ]
             for p in self.phases
         ]
-        table = tabulate(rows, ["GiB a chip", "resident", "program", "total"], disable_numparse=True)
+        table = tabulate(rows, ["GiB a chip", "resident", "program", "total", ""], disable_numparse=True)
         where = f"{self.tpu} (fsdp {self.mesh['fsdp']}, tensor {self.mesh['tensor']}; {cell(self.capacity)} GiB a chip)"
-        if self.fits:
-            tight = " That is tight: a real run loses some to fragmentation." if self.free_share < 0.1 else ""
-            return f"{table}\nIt fits on {where}, with {self.free_share:.0%} free.{tight}"
-        return f"{table}\nIt does not fit on {where}.\n{self.advice}"
+        it = "By estimate, it" if all(phase["estimated"] for phase in self.phases) else "It"
+        if not self.fits:
+            return f"{table}\n{it} does not fit on {where}.\n{self.advice}"
+        tight = " That is tight: a real run loses some to fragmentation." if self.free_share < WANTED_FREE else ""
+        return f"{table}\n{it} fits on {where}, with {self.free_share:.0%} free.{tight}\n\n{self.duration}"
 
 
 def plan(
@@ -76,26 +78,91 @@ def plan(
     tpu: str = "",
     overrides: Mapping[str, Any] | None = None,
     hlo: str | os.PathLike[str] = "",
+    price: float | None = None,
+    like: str | os.PathLike[str] | Probe = "",
+    median_length: float | None = None,
+    prompt_length: int | None = None,
+    collapsed: float | None = None,
 ) -> Plan:
-    """Compiles the job for the slice `tpu` (by default the recipe's), with no weights and no TPU.
+    """Memory and time of the job on the slice `tpu` (by default the recipe's), or on "cpu". It needs no weights.
 
-    `hlo` is a folder for the compiled programs' text.
+    Where the TPU compiler is installed, it confirms the memory, and `hlo` is a folder for its programs' text. `price`
+    is that of one chip-hour. Lengths and collapse are those of `like`, a workdir or a probe, unless they are given.
     """
+    show_logs()
     config = resolve_config(config, overrides)
     check_config(config, required="model.path")
     warn_of_retired_keys(config)
-    name = find_slice(tpu or config.tpu).name
-    if not importlib.util.find_spec("libtpu"):
-        raise HintRLError("Planning needs the TPU compiler, which runs on Linux: pip install 'hintrl[tpu]'")
-    with tempfile.TemporaryDirectory() as scratch:
-        answer = Path(scratch) / "plan.json"
-        request = json.dumps({"config": config.to_dict(), "tpu": name, "hlo": os.fspath(hlo), "answer": str(answer)})
-        environment = {**os.environ, **NO_TPU, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        command = [sys.executable, "-P", "-m", "hintrl.commands.plan_worker"]
-        status = subprocess.run(command, input=request, text=True, env=environment).returncode
-        if not answer.exists():
-            raise HintRLError(f"The TPU compiler's process ended with status {status}.")
-        result = json.loads(answer.read_text())
-    if "error" in result:
-        raise HintRLError(result["error"])
-    return Plan(**result)
+    if price is not None and not 0 <= price < math.inf:
+        raise HintRLError(f"--price must be finite and not negative. It is {price}.")
+    workload = workload_of(config, like, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
+    one = None if tpu == THIS_CPU else find_slice(tpu or config.tpu)
+    if hlo and not (one and _has_compiler()):
+        raise HintRLError("--hlo needs a TPU slice, and the TPU compiler: in a clone, pip install '.[tpu]'")
+
+    if one:
+        run, found = run_on(config, one), _confirmed(config, one, os.fspath(hlo))
+        rates, reached = timing.Rates(one.chip.flops, one.chip.bandwidth), timing.ON_TPU
+    else:
+        run = absent_run(config, make_layout(config.mesh.fsdp, config.mesh.tensor), memory.capacity_here())
+        found = _estimate(run, THIS_CPU, memory.capacity_here())
+        rates, reached = timing.rates_here(run.rule.policy.model), timing.ON_CPU
+    if not found.fits:
+        return replace(found, advice=_advise(config, one) if one else "Try --config.lora.rank=16, or a smaller model.")
+    return replace(found, duration=duration(config, run, workload, rates, reached, price))
+
+
+def run_on(config: ConfigDict, tpu: Slice) -> Run:
+    return absent_run(config, absent_layout(config.mesh.fsdp, config.mesh.tensor, tpu), tpu.chip.memory)
+
+
+def _has_compiler() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
+
+
+def _estimate(run: Run, name: str, capacity: float) -> Plan:
+    rows = [{"name": p.name, "resident": p.resident, "program": p.estimate, "estimated": True} for p in phases(run)]
+    return Plan(name, dict(run.rule.policy.model.layout.mesh.shape), capacity, rows)
+
+
+def _confirmed(config: ConfigDict, tpu: Slice, hlo: str = "") -> Plan:
+    found = _estimate(run_on(config, tpu), tpu.name, tpu.chip.memory)
+    if not _has_compiler() or max(phase["resident"] for phase in found.phases) > tpu.chip.memory:
+        return found
+    compiled = compiled_bytes(config, tpu, hlo)
+    rows = [
+        {**p, "program": compiled[p["name"]], "estimated": False} if p["name"] in compiled else p for p in found.phases
+    ]
+    return replace(found, phases=rows)
+
+
+def _advise(config: ConfigDict, tpu: Slice) -> str:
+    tries = 0
+    for changes, other in _candidates(config, tpu):
+        changed = with_overrides(config, changes)
+        if _estimate(run_on(changed, other), other.name, other.chip.memory).free_share < WANTED_FREE:
+            continue
+        flags = " ".join([f"--tpu={other.name}", *(f"--config.{key}={value}" for key, value in changes.items())])
+        log.info("It does not fit on %s. Trying %s", tpu.name, flags)
+        if (tried := _confirmed(changed, other)).fits:
+            return f"This does, with {tried.free_share:.0%} free: {flags}"
+        if (tries := tries + 1) == MOST_TRIES:
+            break
+    return "Nor does any setting that was tried. Lower rollout.max_new_tokens, or raise mesh.tensor on a larger chip."
+
+
+def _candidates(config: ConfigDict, tpu: Slice) -> Iterator[tuple[dict[str, Any], Slice]]:
+    """First what leaves the experiment as it is, then LoRA, then larger slices."""
+    lean = {"model.remat": True, "model.remat_policy": "nothing", "model.dtype": "bfloat16", "rollout.pool_tokens": 0}
+    lean |= {"optim.buffer_tokens": config.prompt.max_tokens + config.rollout.max_new_tokens, "optim.logit_chunk": 256}
+    lean = {key: value for key, value in lean.items() if config[key] != value}
+    if lean:
+        yield lean, tpu
+    if not config.lora.rank:
+        yield {**lean, "lora.rank": 16}, tpu
+    whole_mesh = {"mesh.fsdp": 0} if config.mesh.fsdp else {}
+    larger = [s for s in SLICES.values() if s.chips * s.chip.memory > tpu.chips * tpu.chip.memory]
+    for other in sorted(larger, key=lambda s: (s.name != config.tpu, s.chip != tpu.chip, s.chip.memory, s.chips)):
+        yield whole_mesh, other
+        if has_local_teacher(config) and config.mesh.tensor < 8 <= other.chips:
+            yield {**whole_mesh, "mesh.tensor": 8}, other

@@ -21,9 +21,11 @@ from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.logs import progress_bar, show_logs
 from hintrl.methods.interface import Context, Method, Sample, Steps
 from hintrl.parallel import hosts
+from hintrl.planning.workload import Workload, measured
 from hintrl.plugins import load_function
 from hintrl.records import Group, Problem, Prompt
 from hintrl.rollouts.episode import Episode
+from hintrl.rollouts.statistics import record_episodes
 from hintrl.tally import Tally
 
 DEFAULT_PROBLEMS = 128
@@ -40,6 +42,7 @@ class Probe:
     margin: float  # of the difference between those two, as a share of the collapsed groups, at 95%
     selected: int | None  # rows written
     counts: dict[str, float] = field(repr=False)
+    workload: Workload = field(repr=False)  # what `plan` takes from it
 
     def __str__(self) -> str:
         lines = [f"{self.collapsed:,} of {self.problems:,} groups collapsed ({self.collapsed / self.problems:.0%})."]
@@ -58,6 +61,9 @@ class Probe:
             "tokens/sampled",
         )
         lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in names))
+        like = self.workload
+        lengths = f"--median_length={like.median_length} --prompt_length={like.prompt_length}"
+        lines.append(f"To plan a run on these problems: hintrl plan {lengths} --collapsed={like.collapsed:.2f}")
         return "\n".join(lines + ([] if self.selected is None else [f"{self.selected:,} rows were written."]))
 
 
@@ -107,10 +113,11 @@ def probe(
         (bool(r["hinted_pass_rate"]), bool(r["reroll_pass_rate"])) for r in rates if r["reroll_pass_rate"] is not None
     ]
     tally = Tally()
-    for episode in episodes:
-        tally.absorb(episode.context.tally)
+    record_episodes(episodes, tally)
     hinted, rerolled = (sum(pair[side] for pair in pairs) for side in (0, 1))
-    return Probe(len(episodes), len(pairs), hinted, rerolled, paired_margin(pairs), selected, tally.values())
+    counts = {**tally.values(), "groups/collapsed": len(pairs), "groups/rescued": hinted}
+    workload = measured([counts], config.rollout.max_new_tokens)
+    return Probe(len(episodes), len(pairs), hinted, rerolled, paired_margin(pairs), selected, counts, workload)
 
 
 def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:

@@ -1,6 +1,7 @@
 """`hintrl train`"""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -31,6 +32,7 @@ from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
 from hintrl.run.workdir import Workdir
+from hintrl.sampling.sampler import Paging
 
 
 @hosts.command
@@ -75,10 +77,11 @@ def train(
         problems = within_limit(problems, parts.prompter, config.data.train)
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
-        actor = parts.actor(grader, tutoring)
+        paging, pool = _paging(parts, folder)
+        actor = parts.actor(grader, tutoring, paging)
         state, progress = _starting_point(parts, rule, folder)
         run = TrackedRun(
-            folder.write_record(flat, inputs),
+            folder.write_record(flat, inputs, pool),
             folder.path,
             config.trackers.project,
             flat,
@@ -98,6 +101,17 @@ def train(
             return Trainer(
                 _schedule(config), collector, held_out, examiner, batcher, state, folder, recorder, progress
             ).run()
+
+
+def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
+    """With its record. A pool's size decides the rounding, so a run keeps it on the same devices and shapes."""
+    paging, mesh = parts.paging(training=True, teacher=parts.teacher), parts.layout.mesh
+    devices = {"device": mesh.devices.flat[0].device_kind, "mesh": list(mesh.shape.values())}
+    pool = {**devices, **asdict(paging), "fitted": not parts.config.rollout.pool_tokens}
+    stored = workdir.read_record().get("pool", {}) if workdir.holds_run else {}
+    if pool["fitted"] and {**stored, "pages": paging.pages} == pool:
+        return replace(paging, pages=stored["pages"]), stored
+    return paging, pool
 
 
 def _starting_point(parts: Assembly, rule: Rule, workdir: Workdir) -> tuple[TrainState, Progress]:
@@ -135,6 +149,7 @@ def _schedule(config: ConfigDict) -> Schedule:
         seed=config.seed,
         steps=config.steps,
         max_sampled_tokens=config.max_sampled_tokens,
+        max_hours=config.max_hours,
         profile_step=config.profile_step,
         max_failed_teacher_steps=config.teacher.max_failed_steps,
         eval_every_steps=config.eval.every_steps,

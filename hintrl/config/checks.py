@@ -25,7 +25,11 @@ CHOICES = {
     "loss.hinted_old_log_probs": ("rescored", "sampler"),
     "optim.decay": ("none", "linear", "cosine"),
 }
-RETIRED = {"optim.micro_batch_groups": "optim.buffer_tokens", "optim.micro_batch_rows": "optim.buffer_tokens"}
+RETIRED = {
+    "rollout.prefill_batch": "rollout.pool_tokens",
+    "optim.micro_batch_groups": "optim.buffer_tokens",
+    "optim.micro_batch_rows": "optim.buffer_tokens",
+}
 ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
 # Every other number must be finite and not negative.
 RULES: list[tuple[str, Callable[[Any], bool], str]] = [
@@ -34,7 +38,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "above 0",
         lambda x: x > 0,
         """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
-        rollout.temperature rollout.slots rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
+        rollout.temperature rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
         loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency teacher.deadline_seconds
@@ -42,6 +46,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
+    ("0 or 1", lambda x: x in (0, 1), "rollout.look_ahead"),
     ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
     ("at most 1", lambda x: x <= 1, "optim.warmup_fraction optim.final_fraction loss.clip_low"),
     ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap"),

@@ -3,6 +3,8 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -18,6 +20,7 @@ from hintrl.rl.losses import LossSettings, row_weights
 from hintrl.rl.objective import Terms, reward_advantages
 from hintrl.tally import Tally
 
+STALE_WEIGHT_CAP = 2.0
 _FLAGS = ("mask", "fresh", "judged", "advantages_given", "old_is_new", "moved", "supplied", "off_policy", "hinted")
 Pair = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt and a response
 # Where a pass's log-probs go: each row's array in `Terms`, with what is to be scored.
@@ -43,9 +46,18 @@ class Batcher:
     max_new_tokens: int
 
     def batches(
-        self, state: TrainState, groups: Sequence[Group], updates: int, learning_rate: float, tally: Tally
+        self,
+        state: TrainState,
+        groups: Sequence[Group],
+        updates: int,
+        learning_rate: float,
+        tally: Tally,
+        step: int = 0,
     ) -> list[Batch]:
-        """Splits `groups`, in their order, among `updates` batches. Old log-probs are those of `state`, for all."""
+        """Splits `groups`, in their order, among `updates` batches. Old log-probs are those of `state`, for all.
+
+        `step`: how many steps `state` has had. A token that earlier weights sampled is stale.
+        """
         shares = np.array_split(range(len(groups)), min(updates, len(groups))) if groups else []
         from_policy: Wanted = []
         from_reference: Wanted = []
@@ -55,7 +67,9 @@ class Batcher:
             entries = {}
             for (p, g), rollout in kept.items():
                 pair = self.tokens_of(rollout.trained_under), rollout.tokens
-                from_policy += self._old_log_probs(state.rule.loss, terms, (p, g), rollout, first=number == 0)
+                from_policy += self._old_log_probs(state.rule.loss, terms, (p, g), rollout, number == 0, step)
+                if steps := rollout.weight_steps:
+                    tally.average("policy/staleness", step - fmean(steps), len(steps))
                 from_reference.append((terms.reference_log_probs_GT[p, g], pair))
                 entries[p, g] = Entry(*pair, int(np.ravel_multi_index((p, g, 0), terms.mask_GT.shape)))
             passes = self.packer.pack(list(entries.values()))
@@ -105,21 +119,39 @@ class Batcher:
         return terms, {at: rollout for at, rollout in trained.items() if at[0] in with_gradient}
 
     def _old_log_probs(
-        self, loss: LossSettings, terms: Terms, at: tuple[int, int], rollout: Rollout, first: bool
+        self, loss: LossSettings, terms: Terms, at: tuple[int, int], rollout: Rollout, first: bool, step: int
     ) -> Wanted:
-        """The sampler's serve wherever they are the right ones. The rest cost a pass, but in the `first` update."""
+        """In the `first` update, those under the trained prompt cost no pass: they are the new ones."""
         trained, sampled = ((self.tokens_of(x), rollout.tokens) for x in (rollout.trained_under, rollout.sampled_under))
         terms.moved_G[at] = moved = trained != sampled
-        terms.fresh_GT[at] = terms.mask_GT[at] & (first and not moved and not rollout.supplied)
-        if rollout.off_policy:
-            return []
-        terms.gap_cap_G[at] = cap = 0 if rollout.supplied else loss.gap_weight_cap
-        wanted: Wanted = [(terms.rescored_log_probs_GT[at], sampled)] if cap and moved else []
-        if rollout.supplied or (loss.hinted_old_log_probs == "rescored" if moved else cap or loss.rescore):
-            terms.old_is_new_G[at] = first
-            return wanted if first else [*wanted, (terms.old_log_probs_GT[at], trained)]
-        terms.old_log_probs_GT[at] = terms.sampler_log_probs_GT[at]
-        return [*wanted, (terms.old_log_probs_GT[at], sampled)] if cap or loss.rescore else wanted
+        if first and not moved and not rollout.supplied:
+            terms.fresh_GT[*at, : len(rollout.tokens)] = np.greater_equal(rollout.weight_steps or step, step)
+        source = old_source(loss, rollout, moved, step)
+        terms.gap_cap_G[at], terms.old_is_new_G[at] = source.gap_cap, first and source.old == "trained"
+        terms.old_log_probs_GT[at] = terms.sampler_log_probs_GT[at] * (not rollout.off_policy)
+        wanted: Wanted = [(terms.rescored_log_probs_GT[at], sampled)] if source.gap_cap and moved else []
+        if source.old != "sampler" and not terms.old_is_new_G[at]:
+            wanted.append((terms.old_log_probs_GT[at], trained if source.old == "trained" else sampled))
+        return wanted
+
+
+class OldSource(NamedTuple):
+    old: str  # the sampler's own log-probs, or a pass under the "trained" or the "sampled" prompt
+    gap_cap: float
+
+
+def old_source(loss: LossSettings, rollout: Rollout, moved: bool, step: int) -> OldSource:
+    """The sampler's log-probs serve wherever they are the right ones.
+
+    A rollout with stale tokens is rescored, and weighted for the gap: that is decoupled PPO (arXiv 2505.24298).
+    """
+    if rollout.off_policy or rollout.supplied:
+        return OldSource("sampler" if rollout.off_policy else "trained", 0)
+    stale = bool(rollout.weight_steps) and rollout.weight_steps[0] < step
+    cap = loss.gap_weight_cap or STALE_WEIGHT_CAP * stale
+    if moved and loss.hinted_old_log_probs == "rescored":
+        return OldSource("trained", cap)
+    return OldSource(("sampled" if moved else "trained") if cap or loss.rescore else "sampler", cap)
 
 
 def _enter(terms: Terms, at: tuple[int, int], rollout: Rollout, weight: float) -> None:

@@ -3,7 +3,8 @@
 Array names end in their axes, here and in `sampling` and `rl`:
 
     L  layers             D  model width          F  MLP width            V  vocabulary
-    K  key/value heads    Q  query heads per K    H  head width           B  any batch
-    P  prompts            U  prompt (key) tokens  G  rollouts of a prompt T  response (query) tokens
-    S  decode slots       C  tokens of a chunk    N  blocks of tokens     W  pairs of blocks computed at once
+    K  key/value heads    Q  query heads per K    H  head width           B  shards, or any batch
+    P  groups             G  rollouts of a group  T  (query) tokens       U  key tokens, of a block or a page
+    S  decode slots       C  a chunk              M  pages of a row       N  blocks of tokens
+    R  rows of a block    W  pairs of blocks computed at once
 """

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
-from hintrl.model import attention, packed, rope
-from hintrl.model.attention import KeysValues, Seating
+from hintrl.model import attention, packed, paged, rope
+from hintrl.model.attention import KeysValues
 from hintrl.model.lora import Lora
 from hintrl.model.products import product
 from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
-# (queries, their keys and values, the layer's number) -> attention's output
-Attend = Callable[[jax.Array, KeysValues, Any], jax.Array]
+# (queries, their keys and values, the layer's number, a pool) -> attention's output, and the pool
+Attend = Callable[[jax.Array, KeysValues, Any, paged.Pool], tuple[jax.Array, paged.Pool]]
 # What a rematerialised layer keeps from its forward pass, beside its input.
 REMAT_POLICIES = {
     "nothing": None,
@@ -41,6 +41,7 @@ class Decoder(nn.Module):
     remat: bool = False
     remat_policy: str = "nothing"
     splash: bool = False
+    paged_kernel: bool = False
     lora: Lora | None = None  # adapters apply where the params have them; without them it is the initial model
 
     @nn.nowrap
@@ -61,34 +62,24 @@ class Decoder(nn.Module):
 
     def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
         """Logits of whole sequences: the plain pass, which the faster ones are tested against."""
-        hidden_BTD, _ = self._plain_pass(tokens_BT, mask_BT)
-        return self.logits(self.head(), hidden_BTD)
 
-    def prefill(self, tokens_PU: jax.Array, mask_PU: jax.Array) -> KeysValues:
-        """Every layer's keys and values for the prompts."""
-        return self._plain_pass(tokens_PU, mask_PU)[1]
+        def attend(q: jax.Array, kv: KeysValues, *_: Any) -> tuple[jax.Array, paged.Pool]:
+            return attention.attend_causally(q, kv, mask_BT), ()
+
+        return self.logits(self.head(), self._run(tokens_BT, positions_of(mask_BT), attend)[0])
 
     def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, spans: packed.Spans) -> jax.Array:
         """Hidden states [B, T, D] of packed buffers."""
         attend = packed.attention(self.layout, self.splash, spans)
-        return self._run(tokens_BT, positions_BT, lambda q, kv, _: attend(q, kv))[0]
+        return self._run(tokens_BT, positions_BT, lambda q, kv, *_: (attend(q, kv), ()))[0]
 
-    def decode(
-        self,
-        token_S: jax.Array,
-        position_S: jax.Array,
-        length_S: jax.Array,
-        own: jax.Array,
-        prompts: KeysValues,
-        seating: Seating,
-    ) -> tuple[jax.Array, KeysValues]:
-        """One token for each slot: its logits [S, V], and its keys and values for the cache."""
-
-        def attend(q: jax.Array, new: KeysValues, layer: jax.Array) -> jax.Array:
-            return attention.attend_slots(self.layout, q, new, own, prompts, layer, length_S, seating)
-
-        hidden, new = self._run(token_S[:, None], position_S[:, None], attend)
-        return self.logits(self.head(), hidden[:, 0]), new
+    def read_paged(
+        self, tokens_BNT: jax.Array, positions_BNT: jax.Array, table_BNM: jax.Array, pool: paged.Pool
+    ) -> tuple[jax.Array, paged.Pool]:
+        """Hidden states [B, N * T, D] of tokens that continue the text in their pages, and the pool with them in it."""
+        attend = paged.attention(self.spec, self.layout, self.paged_kernel, pool, positions_BNT, table_BNM)
+        B = len(tokens_BNT)
+        return self._run(tokens_BNT.reshape(B, -1), positions_BNT.reshape(B, -1), attend, pool)
 
     def head(self) -> jax.Array:
         return self.weights["embed" if self.spec.tied_head else "head"].astype(self.dtype)
@@ -102,37 +93,31 @@ class Decoder(nn.Module):
             logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
         return logits
 
-    def _plain_pass(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> tuple[jax.Array, KeysValues]:
-        def attend(q: jax.Array, kv: KeysValues, _: jax.Array) -> jax.Array:
-            if self.splash:  # prompts are padded on the right, so each is simply a row that starts at 0
-                return packed.attention(self.layout, True, packed.Spans(*[jnp.zeros_like(tokens_BT)] * 3))(q, kv)
-            return attention.attend_causally(q, kv, mask_BT).out_BTKQH
-
-        return self._run(tokens_BT, positions_of(mask_BT), attend)
-
-    def _run(self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend) -> tuple[jax.Array, KeysValues]:
+    def _run(
+        self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend, pool: paged.Pool = ()
+    ) -> tuple[jax.Array, paged.Pool]:
         spec, layout, dtype, lora = self.spec, self.layout, self.dtype, self.lora
         rotation = rope.rotation(spec, positions_BT)
 
-        def layer(x_BTD: jax.Array, slices: tuple[Params, Any]) -> tuple[jax.Array, KeysValues]:
-            w = {name: weight.astype(dtype) for name, weight in slices[0].items()}
+        def layer(carried: tuple[jax.Array, paged.Pool], slices: tuple[Params, Any]) -> tuple[Any, None]:
+            w = {name: x.view(dtype) if x.dtype == jnp.uint16 else x.astype(dtype) for name, x in slices[0].items()}
             times = functools.partial(_times, layout, w, lora)
-            x_BTD = layout.constrain(x_BTD, "batch")
+            x_BTD, pool = layout.constrain(carried[0], "batch"), carried[1]
             with jax.named_scope("attention"):
                 q, kv = _split_qkv(spec, w, times("qkv", _norm(spec, x_BTD, w["attention_norm"])), rotation)
-                x_BTD += times("out", attend(q, kv, slices[1]).astype(dtype))
+                attended, pool = attend(q, kv, slices[1], pool)
+                x_BTD += times("out", attended.astype(dtype))
             with jax.named_scope("mlp"):
                 gate, up = jnp.unstack(times("gate_up", _norm(spec, x_BTD, w["mlp_norm"])), axis=2)
                 x_BTD += times("down", jax.nn.silu(gate) * up)
-            return x_BTD, kv
+            return (x_BTD, pool), None
 
         if self.remat:
             layer = jax.checkpoint(layer, prevent_cse=False, policy=REMAT_POLICIES[self.remat_policy])
         stacked = {name.removeprefix("layer_"): w for name, w in self.weights.items() if name.startswith("layer_")}
-        x_BTD, kv = jax.lax.scan(
-            layer, self.weights["embed"][tokens_BT].astype(dtype), (stacked, jnp.arange(spec.layers))
-        )
-        return _norm(spec, x_BTD, self.weights["final_norm"].astype(dtype)), kv
+        x_BTD = self.weights["embed"][tokens_BT].astype(dtype)
+        (x_BTD, pool), _ = jax.lax.scan(layer, (x_BTD, pool), (stacked, jnp.arange(spec.layers)))
+        return _norm(spec, x_BTD, self.weights["final_norm"].astype(dtype)), pool
 
 
 def _times(layout: Layout, w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:

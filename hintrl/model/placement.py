@@ -1,32 +1,38 @@
 """The copy of the weights that the sampler decodes with."""
 
 import functools
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from hintrl.model.decoder import Decoder, Params
+from hintrl.model.products import stored_dtype
 from hintrl.parallel.hosts import everywhere
 
 
-def to_move(model: Decoder, params: Params) -> Params:
-    """The params that are not yet in `model`'s dtype and layout. The others need no copy."""
-    shardings = model.shardings(params)
-    return {
-        name: w
-        for name, w in params.items()
-        if w.dtype != model.dtype or not w.sharding.is_equivalent_to(shardings[name], w.ndim)
-    }
+def copies_needed(model: Decoder, params: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """What the params become that are not yet in `model`'s dtype and layout. The others need no copy."""
+    copies = {}
+    for name, sharding in model.shardings(params).items():
+        w, dtype = params[name], _dtype_of(model, name)
+        if w.dtype != dtype or w.sharding != sharding:
+            copies[name] = jax.ShapeDtypeStruct(w.shape, dtype, sharding=sharding)
+    return copies
 
 
 def place_for(model: Decoder, params: Params) -> Params:
-    moving = to_move(model, params)
+    moving = {name: params[name] for name in copies_needed(model, params)}
     return {**params, **cast(model, moving)} if moving else params
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def cast(model: Decoder, params: Params) -> Params:
-    return jax.lax.with_sharding_constraint(
-        {name: jnp.asarray(weight, model.dtype) for name, weight in params.items()}, model.shardings(params)
-    )
+    def stored(name: str) -> jax.Array:
+        return params[name].astype(model.dtype).view(_dtype_of(model, name))
+
+    return jax.lax.with_sharding_constraint({name: stored(name) for name in params}, model.shardings(params))
+
+
+def _dtype_of(model: Decoder, name: str) -> Any:
+    return stored_dtype(model.layout, model.dtype) if name.startswith("layer_") else model.dtype

@@ -21,6 +21,11 @@ def fastest_dtype(platform: str) -> str:
     return "float32"
 
 
+def stored_dtype(layout: Layout, dtype: Any) -> Any:
+    """To slice or write a bfloat16 array, XLA on a CPU would first widen all of it. So there it is kept as its bits."""
+    return jnp.uint16 if layout.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16 else dtype
+
+
 def product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: Any = None) -> jax.Array:
     """Contracts the last `inputs` axes of both. The result is in `dtype`, by default theirs.
 

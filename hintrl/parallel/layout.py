@@ -8,9 +8,10 @@ from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hintrl.errors import HintRLError
+from hintrl.slices import Slice
 
 Axes = Sequence[str | None]
 
@@ -69,16 +70,26 @@ class Layout:
 
 
 def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> Layout:
-    """`fsdp=0` takes every device that `tensor` leaves, and lowers `tensor` to the number of devices."""
     devices = devices or jax.devices()
-    tensor = tensor if fsdp else min(tensor, len(devices))
-    shape = (fsdp or len(devices) // tensor, tensor)
-    leaves_some = math.prod(shape) < len(devices) and (not fsdp or len({d.process_index for d in devices}) > 1)
-    if math.prod(shape) > len(devices) or leaves_some:
-        raise HintRLError(f"mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {len(devices)} device(s) found.")
+    shape = _mesh_shape(fsdp, tensor, len(devices), several_hosts=len({d.process_index for d in devices}) > 1)
     # 2 x 8 on a 4 x 4 torus has to split a physical axis.
     grid = mesh_utils.create_device_mesh(shape, devices[: math.prod(shape)], allow_split_physical_axes=True)
     return Layout(Mesh(grid, ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2))
+
+
+def absent_layout(fsdp: int, tensor: int, tpu: Slice) -> Layout:
+    """For shapes and for lowering. It starts no backend."""
+    shape, device = _mesh_shape(fsdp, tensor, tpu.chips, tpu.chips > 8), AbstractDevice(tpu.chip.kinds[0], 1, "tpu")
+    return Layout(AbstractMesh(shape, ("fsdp", "tensor"), (AxisType.Auto,) * 2, abstract_device=device))
+
+
+def _mesh_shape(fsdp: int, tensor: int, devices: int, several_hosts: bool) -> tuple[int, int]:
+    """`fsdp=0` takes every device that `tensor` leaves, and lowers `tensor` to the number of devices."""
+    tensor = tensor if fsdp else min(tensor, devices)
+    shape = (fsdp or devices // tensor, tensor)
+    if math.prod(shape) > devices or (math.prod(shape) < devices and (not fsdp or several_hosts)):
+        raise HintRLError(f"mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {devices} device(s) found.")
+    return shape
 
 
 @functools.cache

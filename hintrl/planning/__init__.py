@@ -1,1 +1,1 @@
-"""Compiles a job for a TPU slice that is not there, and adds up its memory."""
+"""What a job needs before it is run: its memory from shapes, and its time from a simulation."""

@@ -1,137 +1,107 @@
-"""Memory on one chip in each phase of a step: what a program needs, with all that stays resident around it."""
+"""Bytes on one device, from shapes. What stays resident is exact; a program's working memory is an estimate."""
 
 import math
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+import os
+from dataclasses import replace
+from typing import Any
 
 import jax
 import numpy as np
 
-from hintrl.learning.batches import Batcher, empty_terms
-from hintrl.learning.packing import Load, lay_out
-from hintrl.learning.update import Rule, add_gradient, apply_gradient
-from hintrl.logs import log
-from hintrl.model import placement
-from hintrl.model.decoder import Decoder, Params
-from hintrl.rl.objective import Scores
-from hintrl.sampling import programs, splice
-from hintrl.sampling.sampler import Sampler, empty_rows
+from hintrl.learning.batches import Batcher
+from hintrl.learning.update import Rule
+from hintrl.model import paged
+from hintrl.model.decoder import Decoder
+from hintrl.model.placement import copies_needed
+from hintrl.sampling.sampler import Paging
+from hintrl.sampling.shard import HEADROOM
+
+USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
+SMALLEST_CPU_POOL = 2**28
 
 
-class Phase(NamedTuple):
-    name: str
-    resident: float  # bytes that other programs left there
-    program: float | None  # bytes of its own; None until it is compiled
-    hlo: str = ""
+def capacity_here() -> float:
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / jax.local_device_count()
 
 
-@dataclass(frozen=True)
-class Job:
-    """The real parts of a run, on a mesh of absent devices."""
-
-    rule: Rule
-    batcher: Batcher
-    sampler: Sampler
-    teacher: Sampler | None
+def bytes_of(tree: Any) -> float:
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
-class Program(NamedTuple):
-    name: str
-    resident: float
-    function: Any  # jitted
-    arguments: tuple[Any, ...]
-
-
-def phases(job: Job, compiling: bool = True) -> Iterator[Phase]:
-    return (_compile(x) if compiling else Phase(x.name, x.resident, None) for x in programs_of(job))
-
-
-def programs_of(job: Job) -> Iterator[Program]:
-    model, decoder = job.rule.policy.model, job.sampler.model
-    params, moments = job.rule.optimizer.abstract_params(), job.rule.optimizer.abstract_state()
-    base = _abstract_weights(model)
-    frozen = base if model.lora else {}
-    reference = base if job.rule.loss.kl_weight and not model.lora else {}
-    taught = _abstract_weights(job.teacher.model) if job.teacher else {}
-    always = _bytes((params, moments, frozen, reference, taught))
-
-    weights = {**frozen, **params}
-    moving = placement.to_move(decoder, weights)
-    copies: dict[str, Any] = {
-        n: jax.ShapeDtypeStruct(w.shape, decoder.dtype, sharding=decoder.shardings([n])[n]) for n, w in moving.items()
-    }
-    sampling = always + _bytes(copies)
-    yield _program("cast", always, placement.cast, decoder, moving)
-    yield from _sampling("", job.sampler, job.batcher.group_size, {**weights, **copies}, sampling)
-    if job.teacher:  # one sampler runs dry, and frees its cache, before the other starts
-        yield from _sampling("teacher ", job.teacher, 1, taught, sampling)
-
-    batcher, updating = job.batcher, always + _bytes(params)
-    terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens)
-    batch = (
-        Scores(*[terms.old_log_probs_GT] * 2),
-        terms,
-        lay_out([Load(batcher.packer.sizes[-1])] * batcher.packer.shards),
-    )
-    yield _program("update", updating, add_gradient, job.rule, weights, params, *batch)
-    yield _program("optimizer", updating, apply_gradient, job.rule.optimizer, params, moments, params, 0.0)
-
-
-def _sampling(label: str, sampler: Sampler, count: int, weights: Params, resident: float) -> Iterator[Program]:
-    model, shapes = sampler.model, sampler.shapes(count)
-    shape, batch = shapes[-1], sampler.settings.prefill_batch * model.layout.batch_shards
-    cache = _abstract_cache(model, shape)
-    resident += _bytes(cache)
-    yield _program(
-        f"{label}prefill", resident, programs.prefill, model, weights, splice.cut([], batch, shape.prompt_length)
-    )
-    new = _abstract_cache(model, replace(shape, prompts=batch)).prompts
-    yield _program(
-        f"{label}insert", resident + _bytes(new), programs.insert, model, cache.prompts, new, np.zeros(batch, np.int32)
-    )
-    arguments = (model, sampler.rule, shape.seats, weights, *cache, empty_rows(shape.slots))
-    yield _program(f"{label}decode", resident, programs.decode_chunk, *arguments)
-    if len(shapes) > 1:
-        orders = (np.zeros(size, np.int32) for size in (shapes[-2].slots, shapes[-2].prompts))
-        yield _program(f"{label}resize", resident, programs.resize, model, cache, *orders)
-
-
-def _program(name: str, resident: float, function: Any, *arguments: Any) -> Program:
-    return Program(name, resident, function if hasattr(function, "lower") else function.__wrapped__, arguments)
-
-
-def _compile(program: Program) -> Phase:
-    name, resident = program.name, program.resident
-    log.info("Compiling %s.", name)
-    try:
-        compiled = program.function.lower(*program.arguments).compile()
-    except jax.errors.JaxRuntimeError as error:
-        if "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        log.info("The compiler refused it: %s", re.sub(r"\s+", " ", str(error))[:240])
-        return Phase(name, resident, math.inf)
-    memory = compiled.memory_analysis()
-    own = memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-    own += memory.generated_code_size_in_bytes
-    return Phase(name, resident, own, compiled.as_text())
-
-
-def _abstract_weights(model: Decoder) -> dict[str, Any]:
+def abstract_weights(model: Decoder) -> dict[str, Any]:
+    """In the model's own dtype and layout."""
     weights = model.spec.weights()
     return {
-        name: jax.ShapeDtypeStruct(weights[name].shape, model.dtype, sharding=at)
-        for name, at in model.shardings(weights).items()
+        n: jax.ShapeDtypeStruct(weights[n].shape, model.dtype, sharding=at)
+        for n, at in model.shardings(weights).items()
     }
 
 
-def _abstract_cache(model: Decoder, shape: programs.Shape) -> programs.Cache:
-    return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=programs.cache_sharding(model, x)),
-        jax.eval_shape(lambda: programs.empty_cache(model, shape)),
-    )
+def abstract_pool(model: Decoder, paging: Paging) -> tuple[Any, ...]:
+    return paged.abstract_pool(model.spec, model.layout, model.dtype, paging.pages, paging.page_tokens)
 
 
-def _bytes(tree: Any) -> float:
-    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in jax.tree.leaves(tree))
+def trained_with(rule: Rule) -> dict[str, Any]:
+    """The weights that the update reads."""
+    model = rule.policy.model
+    return {**abstract_weights(model), **rule.optimizer.abstract_params()}
+
+
+def decode_copies(rule: Rule) -> dict[str, Any]:
+    model = rule.policy.model
+    return copies_needed(model.clone(layout=model.layout.for_decoding()), trained_with(rule))
+
+
+def trainer_bytes(rule: Rule) -> float:
+    """Master weights, the optimiser's state, and the initial weights where LoRA or KL needs them."""
+    model, optimizer = rule.policy.model, rule.optimizer
+    initial = abstract_weights(model) if model.lora or rule.loss.kl_weight else {}
+    return bytes_of((optimizer.abstract_params(), optimizer.abstract_state(), initial))
+
+
+def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
+    """No more than every slot can use, and no fewer than the longest row needs."""
+    page, row = bytes_of(abstract_pool(model, replace(paging, pages=1))), paging.table_width() + 1
+    room = USABLE * capacity - taken - max(prefill_bytes(model, paging), decode_bytes(model, paging))
+    if model.layout.platform == "cpu":  # once the cache outweighs the weights, more rows gain little
+        room = min(room, max(bytes_of(abstract_weights(model)), SMALLEST_CPU_POOL))
+    return max(min(int(room // page), math.ceil(paging.slots * row / (1 - HEADROOM))), row)
+
+
+def prefill_bytes(model: Decoder, paging: Paging) -> float:
+    tokens = paging.prefill_pages * paging.page_tokens
+    return 4 * tokens * _layer_width(model) + _one_layer_bytes(model)
+
+
+def decode_bytes(model: Decoder, paging: Paging) -> float:
+    """Mostly the logits, and the probabilities that a token is drawn from."""
+    return 4 * paging.slots * (3 * model.spec.vocab + _layer_width(model)) + _one_layer_bytes(model)
+
+
+def update_bytes(rule: Rule, batcher: Batcher) -> float:
+    """One pass: its own gradient, what the layers keep, and then the larger of a layer's and the head's work."""
+    model, spec, tokens = rule.policy.model, rule.policy.model.spec, batcher.packer.sizes[-1]
+    size, tensor = np.dtype(model.dtype).itemsize, model.layout.mesh.shape["tensor"]
+    attended = spec.heads * spec.head_width / tensor
+    kept = {"nothing": 0, "attention": attended, "products": attended + _layer_width(model)}[model.remat_policy]
+    layers = spec.layers * tokens * size * (spec.width + (kept if model.remat else 4 * _layer_width(model)))
+    one_layer = 12 * tokens * _layer_width(model) + 2 * _one_layer_bytes(model)
+    head = spec.vocab / tensor * (16 * min(rule.policy.logit_chunk, tokens) + (size + 8) * spec.width)
+    masks = 6 * tokens**2 * model.splash
+    groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
+    return bytes_of(rule.optimizer.abstract_params()) + layers + max(one_layer, head) + masks + groups
+
+
+def _layer_width(model: Decoder) -> float:
+    """The numbers that a layer's products give for one token, on one device."""
+    spec = model.spec
+    split = (spec.heads + 2 * spec.kv_heads) * spec.head_width + 2 * spec.mlp_width
+    return spec.width + split / model.layout.mesh.shape["tensor"]
+
+
+def _one_layer_bytes(model: Decoder) -> float:
+    """In float32, and whole along `embed`."""
+    weights = sum(math.prod(w.shape[1:]) for name, w in model.spec.weights().items() if name.startswith("layer_"))
+    return 4 * weights / model.layout.mesh.shape["tensor"]

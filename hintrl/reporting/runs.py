@@ -79,5 +79,5 @@ def config_differences(arms: Sequence[Arm]) -> list[list[str]]:
 def _experiment(run: Run) -> dict[str, Any]:
     """The held-out split follows the seed, so its fingerprint is left out."""
     defining = {key: x for key, x in run.config.items() if key != "seed" and not key.startswith(FREE_TO_CHANGE)}
-    budgets = {key: run.config[key] for key in ("steps", "max_sampled_tokens", "data.eval")}
+    budgets = {key: run.config[key] for key in ("steps", "max_sampled_tokens", "max_hours", "data.eval")}
     return {**defining, **budgets, "model.path": run.inputs["model.path"], "data.train": run.config["data.train"]}

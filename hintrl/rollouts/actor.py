@@ -23,27 +23,24 @@ class Actor:
     def sampler(self) -> Sampler:
         return self.services.sampler
 
-    def use(self, params: Params) -> None:
-        self.sampler.use(params)
-
-    def release(self) -> None:
-        """Frees the decode copy of the weights, to leave the memory to the update."""
-        self.sampler.params = {}
+    def use(self, params: Params, step: int = 0) -> None:
+        self.sampler.use(params, step)
 
     def with_sampling(self, count: int, temperature: float, max_new_tokens: int) -> "Actor":
+        """It has a queue of its own, so that rows which are sampled ahead wait while it runs."""
         settings = replace(
             self.services.settings, group_size=count, temperature=temperature, max_new_tokens=max_new_tokens
         )
-        return replace(self, services=replace(self.services, settings=settings))
+        sampler = Sampler(self.sampler.engine, self.sampler.paging, self.sampler.stop_strings)
+        return Actor(replace(self.services, sampler=sampler, settings=settings))
+
+    def scheduler(self, on_done: Callable[[Episode], object] = lambda episode: None) -> Scheduler:
+        return Scheduler(self.services.serve, self.services.settings.drift_chunks, on_done)
 
     def run(
-        self,
-        method: Method,
-        episodes: Sequence[Episode],
-        on_chunk: Callable[[], None] = lambda: None,
-        on_done: Callable[[Episode], object] = lambda episode: None,
+        self, method: Method, episodes: Sequence[Episode], on_done: Callable[[Episode], object] = lambda episode: None
     ) -> None:
-        Scheduler(self.services.serve, on_chunk, on_done).run(method, episodes)
+        self.scheduler(on_done).run(method, episodes)
 
     def episode(self, problem: Problem, *names: int | str) -> Episode:
         """An episode outside any training step. `names` and the problem fix its randomness."""

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from hintrl.rollouts.waits import Decode, Service
-from hintrl.sampling.sampler import Job, Sampler
+from hintrl.sampling.jobs import Job
+from hintrl.sampling.sampler import Sampler
 from hintrl.teaching.teacher import Query, Reply
 from hintrl.text.prompts import Prompter
 
@@ -16,12 +17,12 @@ class ModelTeacher:
     prompter: Prompter
     max_prompt_tokens: int
 
-    def reply(self, query: Query) -> Service[Reply]:
+    def reply(self, query: Query, step: int) -> Service[Reply]:
         tokens = self.prompter.message_tokens(query.message)
-        room = min(query.max_tokens, self.sampler.model.spec.context - len(tokens))
+        room = min(query.max_tokens, self.sampler.engine.model.spec.context - len(tokens))
         if room < 1 or len(tokens) > self.max_prompt_tokens:
             return Reply(failure=f"the message's {len(tokens)} tokens pass teacher.max_prompt_tokens or the context")
-        (completion,) = yield Decode(self.sampler, Job(tokens, 1, room, query.temperature, query.seed))
+        (completion,) = yield Decode(self.sampler, Job(tokens, 1, room, query.temperature, query.seed, step=step))
         text = self.sampler.text_of(completion, self.prompter.tokenizer.decode)
         failure = "" if completion.finished else f"it was cut off at {room} tokens"
         return Reply(text, failure, prompt_tokens=len(tokens), reply_tokens=len(completion.tokens))

@@ -3,8 +3,9 @@
 A sampler always gets the same jobs in the same order, however long anything else takes:
 
 - Time is counted in decode chunks. A verdict is taken up a fixed number of chunks after it was asked for.
-- A task that calls a teacher *drifts*: it goes on whenever its replies arrive, through any further calls, while
-  the others are sampled. Its next job is held until nothing else can move, and held jobs start in problem order.
+- A problem that calls a teacher *drifts*: it goes on whenever its replies arrive, through any further calls, while the
+  others are sampled. Its next job joins them a fixed number of chunks after its first call, or when nothing else can
+  move. If its teacher is not done by then, everything waits.
 """
 
 from __future__ import annotations
@@ -24,7 +25,8 @@ from hintrl.rollouts.waits import Call, Decode, Service, Together
 from hintrl.seeding import derive_seed
 
 if TYPE_CHECKING:
-    from hintrl.sampling.sampler import Job, Sampler
+    from hintrl.sampling.jobs import Job
+    from hintrl.sampling.sampler import Sampler
 
 GRADING_CHUNKS = 1
 PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to stop is heard
@@ -34,13 +36,12 @@ PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to s
 class _Caller:
     """A running method, and the requests that it is waiting on."""
 
-    number: int
     episode: Episode
     steps: Steps
     requests: list[Request] = field(default_factory=list)
     replies: dict[int, Any] = field(default_factory=dict)
     wants_list: bool = False
-    drifting: bool = False
+    done: bool = False
 
 
 @dataclass(eq=False)
@@ -48,48 +49,63 @@ class _Task:
     caller: _Caller
     index: int
     service: Service[Any]
-    drifting: bool
+
+
+@dataclass
+class _Drift:
+    ends_at: int  # on the clock
+    awaited: int = 0  # replies that have not arrived
+    held: list[tuple[_Task, Decode]] = field(default_factory=list)
 
 
 class Scheduler:
-    """Runs one batch of episodes. `on_chunk` is called between decode chunks, and may raise to stop."""
+    """`start` episodes at any time, and `finish` some of them. The others stay where they are until the next call."""
 
     def __init__(
         self,
         serve: Callable[[Request, Episode, int], Service[Any]],
-        on_chunk: Callable[[], None] = lambda: None,
+        drift_chunks: int = 0,
         on_done: Callable[[Episode], object] = lambda episode: None,
     ) -> None:
-        self._serve, self._on_chunk, self._on_done = serve, on_chunk, on_done
+        self._serve, self._drift_chunks, self._on_done = serve, drift_chunks, on_done
         self._clock = 0
+        self._open: set[Episode] = set()
         self._ready: deque[tuple[_Task, Any]] = deque()
-        self._samplers: deque[Sampler] = deque()  # the busy ones. The first runs until it is dry, in one cache
+        self._samplers: list[Sampler] = []  # the busy ones
         self._decoding: dict[Job, _Task] = {}
         self._grading: deque[tuple[int, Future, _Task]] = deque()
         self._together: dict[Callable[..., Any], list[tuple[_Task, Any]]] = {}
-        self._adrift: dict[_Task, Future] = {}
-        self._arrived: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        self._held: list[tuple[_Task, Decode]] = []
+        self._drifts: dict[_Caller, _Drift] = {}
+        self._arrived: queue.SimpleQueue[tuple[_Task, Future]] = queue.SimpleQueue()
 
     def run(self, method: Method, episodes: Sequence[Episode]) -> None:
-        """Fills in each episode's exchanges and groups."""
+        self.start(method, episodes)
+        self.finish(episodes)
+
+    def start(self, method: Method, episodes: Sequence[Episode]) -> None:
+        for episode in episodes:
+            steps = method(episode.problem, episode.context)
+            if not isinstance(steps, Generator):
+                raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
+            self._open.add(episode)
+            self._resume_method(_Caller(episode, steps), None)
+
+    def finish(self, episodes: Sequence[Episode], on_chunk: Callable[[], None] = lambda: None) -> None:
+        """Fills in their exchanges and groups. `on_chunk` is called between decode chunks, and may raise to stop."""
         try:
-            for number, episode in enumerate(episodes):
-                steps = method(episode.problem, episode.context)
-                if not isinstance(steps, Generator):
-                    raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
-                self._resume_method(_Caller(number, episode, steps), None)
-            while self._ready or self._grading or self._together or self._samplers or self._adrift or self._held:
-                self._advance()
-        finally:
+            for episode in episodes:
+                while episode in self._open:
+                    self._advance(on_chunk)
+        except BaseException:
             for sampler in self._samplers:
                 sampler.clear()
+            raise
 
-    def _advance(self) -> None:
+    def _advance(self, on_chunk: Callable[[], None]) -> None:
         if self._ready:
             self._resume_service(*self._ready.popleft())
         elif not self._arrived.empty():
-            self._take_up(self._arrived.get())
+            self._take_up(*self._arrived.get())
         elif self._grading and self._grading[0][0] <= self._clock:
             _, verdicts, task = self._grading.popleft()
             self._ready.append((task, verdicts.result()))
@@ -97,29 +113,37 @@ class Scheduler:
             function, waiting = self._together.popitem()
             tasks, items = zip(*waiting, strict=True)
             self._ready += zip(tasks, function(items), strict=True)
-        elif self._samplers or self._grading:
+        elif not (due := self._due_to_rejoin()):
+            on_chunk()
             self._tick()
-        elif self._adrift:
-            try:
-                self._take_up(self._arrived.get(timeout=PATIENCE_SECONDS))
-            except queue.Empty:
-                self._on_chunk()
+        elif not any(self._drifts[caller].awaited for caller in due):
+            self._rejoin(due)
         else:
-            for task, wait in sorted(self._held, key=lambda held: (held[0].caller.number, held[0].index)):
-                task.drifting = False
-                self._decode(task, wait)
-            self._held = []
+            try:
+                self._take_up(*self._arrived.get(timeout=PATIENCE_SECONDS))
+            except queue.Empty:
+                on_chunk()
 
     def _tick(self) -> None:
-        self._on_chunk()
         self._clock += 1
-        if self._samplers:
-            self._ready += [(self._decoding.pop(job), completions) for job, completions in self._samplers[0].advance()]
-            if not self._samplers[0].busy:
-                self._samplers.popleft()
+        for sampler in self._samplers:
+            self._ready += [(self._decoding.pop(job), completions) for job, completions in sampler.advance()]
+        self._samplers = [sampler for sampler in self._samplers if sampler.busy]
 
-    def _take_up(self, task: _Task) -> None:
-        self._ready.append((task, self._adrift.pop(task).result()))
+    def _due_to_rejoin(self) -> list[_Caller]:
+        idle = not self._samplers and not self._grading
+        return [caller for caller, drift in self._drifts.items() if idle or drift.ends_at <= self._clock]
+
+    def _rejoin(self, callers: Sequence[_Caller]) -> None:
+        for caller in callers:
+            for task, wait in sorted(self._drifts.pop(caller).held, key=lambda held: held[0].index):
+                self._decode(task, wait)
+            if caller.done:
+                self._open.remove(caller.episode)
+
+    def _take_up(self, task: _Task, future: Future) -> None:
+        self._drifts[task.caller].awaited -= 1
+        self._ready.append((task, future.result()))
 
     def _decode(self, task: _Task, wait: Decode) -> None:
         self._decoding[wait.job] = task
@@ -133,21 +157,23 @@ class Scheduler:
         except StopIteration as done:
             self._deliver(task, done.value)
             return
-        if isinstance(wait, Decode):
-            self._held.append((task, wait)) if task.drifting else self._decode(task, wait)
-        elif isinstance(wait, Together):
+        if isinstance(wait, Call):
+            self._drifts.setdefault(task.caller, _Drift(self._clock + self._drift_chunks))
+            wait = wait.future
+        drift = self._drifts.get(task.caller)
+        if isinstance(wait, Together):
             self._together.setdefault(wait.function, []).append((task, wait.item))
-        elif isinstance(wait, Call) or task.drifting:
-            task.drifting = True
-            self._adrift[task] = wait.future if isinstance(wait, Call) else wait
-            self._adrift[task].add_done_callback(lambda _: self._arrived.put(task))
+        elif isinstance(wait, Decode):
+            drift.held.append((task, wait)) if drift else self._decode(task, wait)
+        elif drift:
+            drift.awaited += 1
+            wait.add_done_callback(lambda future: self._arrived.put((task, future)))
         else:
             self._grading.append((self._clock + GRADING_CHUNKS, wait, task))
 
     def _deliver(self, task: _Task, reply: Any) -> None:
         caller = task.caller
         caller.replies[task.index] = reply
-        caller.drifting |= task.drifting
         if len(caller.replies) == len(caller.requests):
             replies = [caller.replies[index] for index in range(len(caller.requests))]
             caller.episode.exchanges += zip(caller.requests, replies, strict=True)
@@ -160,15 +186,16 @@ class Scheduler:
             while isinstance(asked, list | tuple) and not asked:
                 asked = caller.steps.send([])
         except StopIteration as done:
-            episode.groups = _checked_groups(done.value)
+            episode.groups, caller.done = _checked_groups(done.value), True
+            if caller not in self._drifts:  # else the moment at which its step ends would depend on the teacher's speed
+                self._open.remove(episode)
             self._on_done(episode)
             return
         caller.wants_list = isinstance(asked, list | tuple)
         caller.requests, caller.replies = list(asked) if caller.wants_list else [asked], {}
-        drifting, caller.drifting = caller.drifting, False
         for index, request in enumerate(caller.requests):
             seed = derive_seed(episode.seed, len(episode.exchanges) + index)
-            self._ready.append((_Task(caller, index, self._serve(request, episode, seed), drifting), None))
+            self._ready.append((_Task(caller, index, self._serve(request, episode, seed)), None))
 
 
 def _checked_groups(returned: Any) -> list[Group]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,14 @@ from hintrl import ladder
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.methods.interface import Ask, Grade, Request, Sample
-from hintrl.records import Group, Outcome, Prompt, Response, Rollout
+from hintrl.records import Group, Outcome, Prompt, Response, Rollout, Verdict
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.tutoring import Tutoring
 from hintrl.rollouts.waits import Decode, Service, Together
-from hintrl.sampling.sampler import Completion, Job, Sampler
+from hintrl.sampling.jobs import Completion, Job
+from hintrl.sampling.sampler import Sampler
 from hintrl.text.prompts import Prompter
 
 GROUPS_AT_ONCE = 256  # the detector's input is padded to this, so that it has one shape
@@ -30,6 +32,7 @@ class RolloutSettings:
     max_new_tokens: int
     temperature: float
     spare_cut_off_groups: bool
+    drift_chunks: int  # teacher.wait_tokens, in chunks
 
 
 @dataclass(frozen=True)
@@ -66,19 +69,17 @@ class Services:
                     return earlier
 
         tokens, bare_tokens = self.prompter.tokens(prompt), self.prompter.tokens(prompt.bare)
-        job = Job(tokens, count, self._room(prompt), self.settings.temperature, seed, bare_tokens)
+        job = Job(tokens, count, self._room(prompt), self.settings.temperature, seed, bare_tokens, episode.context.step)
         completions: list[Completion] = yield Decode(self.sampler, job)
         episode.context.tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
+        episode.context.tally.average("prompt/length", len(bare_tokens))
 
         texts = [self.sampler.text_of(completion, self.prompter.tokenizer.decode) for completion in completions]
         responses = [
             Response(prompt.prefix + x, not c.finished, c.tokens) for x, c in zip(texts, completions, strict=True)
         ]
         verdicts = yield self.grader.submit(prompt.problem, responses)
-        rollouts = tuple(
-            Rollout(prompt, prompt, text, tuple(c.tokens), tuple(c.log_probs), v, v.reward, float(np.mean(c.entropies)))
-            for text, c, v in zip(texts, completions, verdicts, strict=True)
-        )
+        rollouts = tuple(rollout_of(prompt, *sampled) for sampled in zip(completions, texts, verdicts, strict=True))
         return Group(rollouts, (yield Together(find_collapsed, (rollouts, self.settings.spare_cut_off_groups))))
 
     def _admitted(self, prompt: Prompt, episode: Episode) -> Service[Prompt]:
@@ -114,6 +115,12 @@ class Services:
         """A forced prefix counts toward the cap on new tokens."""
         prefix = len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
         return self.settings.max_new_tokens - prefix
+
+
+def rollout_of(prompt: Prompt, completion: Completion, text: str, verdict: Verdict) -> Rollout:
+    tokens, log_probs, entropy = tuple(completion.tokens), tuple(completion.log_probs), fmean(completion.entropies)
+    steps = tuple(completion.weight_steps)
+    return Rollout(prompt, prompt, text, tokens, log_probs, verdict, verdict.reward, entropy, weight_steps=steps)
 
 
 def find_collapsed(groups: Sequence[tuple[Sequence[Rollout], bool]]) -> list[bool]:

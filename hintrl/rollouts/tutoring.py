@@ -13,12 +13,12 @@ from hintrl.teaching.leaks import LeakCheck
 from hintrl.teaching.replies import RememberingTeacher
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
 
-Replier = Callable[[Query], Service[Reply]]
+Replier = Callable[[Query, int], Service[Reply]]  # with the step that waits for it
 CHARS_PER_TOKEN = 2  # on the safe side: digits and LaTeX take many tokens
 
 
 def calling(teacher: RememberingTeacher) -> Replier:
-    def reply(query: Query) -> Service[Reply]:
+    def reply(query: Query, step: int) -> Service[Reply]:
         return (yield Call(teacher.submit(query)))
 
     return reply
@@ -50,7 +50,7 @@ class Tutoring:
     def ask(self, replier: Replier, request: Ask, episode: Episode, seed: int) -> Service[Reply]:
         temperature = self.settings.temperature if request.temperature is None else request.temperature
         query = Query(request.message, temperature, request.max_tokens or self.settings.max_tokens, seed)
-        reply = (yield from replier(query)).cleaned()
+        reply = (yield from replier(query, episode.context.step)).cleaned()
         if reply.failure:
             episode.failures[id(request)] = reply
         return reply

@@ -7,7 +7,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
-    from hintrl.sampling.sampler import Job, Sampler
+    from hintrl.sampling.jobs import Job
+    from hintrl.sampling.sampler import Sampler
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from hintrl.data import order
 from hintrl.errors import HintRLError
@@ -16,7 +16,13 @@ from hintrl.rollouts.episode import Episode
 from hintrl.run.checkpoints import Progress
 
 
-@dataclass(frozen=True)
+class Collected(NamedTuple):
+    episodes: list[Episode]
+    problems_drawn: int
+    drawn_ahead_at: int | None
+
+
+@dataclass
 class Collector:
     method: Method
     options: Mapping[str, Any]
@@ -26,36 +32,59 @@ class Collector:
     total_steps: int
     problems_per_step: int
     max_rounds: int
+    look_ahead: int
 
-    def collect(self, progress: Progress, on_chunk: Callable[[], None]) -> list[Episode]:
+    def __post_init__(self) -> None:
+        self._scheduler = self.actor.scheduler()
+        self._ahead: list[Episode] = []  # the next step's, in flight. A restart samples them afresh
+
+    def collect(self, progress: Progress, on_chunk: Callable[[], None]) -> Collected:
         """The episodes of the next step. `progress` is only read, so a step that is abandoned has changed nothing."""
-        episodes: list[Episode] = []
-        seen = Counter[str]()  # a step that spans two epochs may hold a problem twice
-        for _ in range(self.max_rounds):
-            if not (missing := self.problems_per_step - sum(bool(episode.groups) for episode in episodes)):
-                break
-            fresh = []
-            for problem in order.take(self.problems, self.seed, progress.problems_drawn + len(episodes), missing):
-                seen[problem.id] += 1
-                fresh.append(self._episode(problem, progress, seen[problem.id]))
-            self.actor.run(self.method, fresh, on_chunk)
-            episodes += fresh
+        step, count, drawn, at = (
+            progress.step + 1,
+            self.problems_per_step,
+            progress.problems_drawn,
+            progress.drawn_ahead_at,
+        )
+        if at is None:
+            at, drawn = drawn, drawn + count
+        episodes = self._ahead or self._start(progress, step, at, count)
+        self._ahead, ahead_at = [], None
+        if self.look_ahead and step < self.total_steps:
+            self._ahead, ahead_at, drawn = self._start(progress, step + 1, drawn, count), drawn, drawn + count
+
+        self._scheduler.finish(episodes, on_chunk)
+        for _ in range(self.max_rounds - 1):
+            missing = count - sum(bool(episode.groups) for episode in episodes)
+            episodes, drawn = episodes + self._start(progress, step, drawn, missing, episodes), drawn + missing
+            self._scheduler.finish(episodes, on_chunk)
+        return Collected(episodes, drawn, ahead_at)
+
+    def _start(
+        self, progress: Progress, step: int, at: int, count: int, earlier: Sequence[Episode] = ()
+    ) -> list[Episode]:
+        seen = Counter(episode.problem.id for episode in earlier)  # a step that spans two epochs may hold one twice
+        episodes = []
+        for problem in order.take(self.problems, self.seed, at, count):
+            seen[problem.id] += 1
+            episodes.append(self._episode(problem, progress, step, seen[problem.id]))
+        self._scheduler.start(self.method, episodes)
         return episodes
 
-    def _episode(self, problem: Problem, progress: Progress, visit: int) -> Episode:
-        episode = self.actor.episode(problem, self.seed, progress.step + 1, visit)
+    def _episode(self, problem: Problem, progress: Progress, step: int, visit: int) -> Episode:
+        episode = self.actor.episode(problem, self.seed, step, visit)
         context = episode.context
-        context.step, context.total_steps, context.problems = progress.step + 1, self.total_steps, self.problems
+        context.step, context.total_steps, context.problems = step, self.total_steps, self.problems
         context.options = SimpleNamespace(**self.options)
         context.memory = _through_json(progress.memory.get(problem.id, {}))
         return episode
 
 
-def record_step(progress: Progress, episodes: Sequence[Episode], tokens_sampled: int) -> None:
+def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:
+    episodes, progress.problems_drawn, progress.drawn_ahead_at = collected
     memories = {episode.problem.id: _through_json(episode.context.memory) for episode in episodes}
     progress.memory = {name: memory for name, memory in {**progress.memory, **memories}.items() if memory}
     progress.step += 1
-    progress.problems_drawn += len(episodes)
     progress.tokens_sampled += tokens_sampled
 
 

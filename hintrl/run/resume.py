@@ -11,6 +11,8 @@ from hintrl.run.workdir import Workdir
 FREE_TO_CHANGE = (
     "steps",
     "max_sampled_tokens",
+    "max_hours",
+    "teacher.wait_tokens",
     "teacher.url",
     "teacher.api_key_env",
     "teacher.concurrency",
@@ -36,6 +38,7 @@ FREE_TO_CHANGE = (
     "reward.unsafe_code",
     "reward.timeout_seconds",
     "rollout.slots",
+    "rollout.pool_tokens",
     "rollout.prefill_batch",
     "rollout.chunk_tokens",
     "optim.buffer_tokens",

@@ -32,6 +32,7 @@ class Schedule:
     seed: int
     steps: int
     max_sampled_tokens: int
+    max_hours: float
     profile_step: int
     updates_per_batch: int
     learning_rate: LearningRate
@@ -47,7 +48,7 @@ class Trainer:
     schedule: Schedule
     collector: Collector
     held_out: Mapping[str, Sequence[Problem]]
-    examiner: Actor  # the collector's sampler, with evaluation's settings
+    examiner: Actor  # the collector's engine, with evaluation's settings
     batcher: Batcher
     state: TrainState
     workdir: Workdir
@@ -58,10 +59,11 @@ class Trainer:
     failed_teacher_steps: int = 0
     sampling: bool = False
 
-    @property
-    def finished(self) -> bool:
-        budget = self.schedule.max_sampled_tokens
-        return self.progress.step >= self.schedule.steps or 0 < budget <= self.progress.tokens_sampled
+    def finished(self, *unrecorded: Mapping[str, float]) -> bool:
+        schedule, rows = self.schedule, [*self.recorder.history, *unrecorded]
+        hours = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows) / 3600
+        spent = 0 < schedule.max_sampled_tokens <= self.progress.tokens_sampled or 0 < schedule.max_hours <= hours
+        return self.progress.step >= schedule.steps or (spent and self.progress.step > 0)
 
     def run(self) -> Summary:
         schedule, progress = self.schedule, self.progress
@@ -78,7 +80,7 @@ class Trainer:
                     self._save(writer)  # a method or a checker failed, and the last step is still whole
                 raise
             self._save(writer)
-        stopped_by = None if self.finished else stop.signal_number
+        stopped_by = None if self.finished() else stop.signal_number
         return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, history, stopped_by)
 
     def step(self, stop: StopRequest) -> dict[str, float]:
@@ -88,10 +90,11 @@ class Trainer:
 
         if teacher := actor.services.tutoring.called:
             teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
-        actor.use(self.state.weights)
+        actor.use(self.state.weights, progress.step)
         actor.sampler.tally, self.sampling = tally, True
-        episodes = self.collector.collect(progress, on_chunk=stop.check)
-        actor.release()
+        collected = self.collector.collect(progress, on_chunk=stop.check)
+        actor.sampler.release()
+        episodes = collected.episodes
         record_episodes(episodes, tally)
         refuse_if_never_judged(episodes)
         sampled, self.sampling = time.perf_counter(), False
@@ -101,7 +104,7 @@ class Trainer:
         self.learn(groups, learning_rate, tally)
         learnt = time.perf_counter()
 
-        record_step(progress, episodes, int(tally.values().get("tokens/sampled", 0)))
+        record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
         self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
         if _due(step, schedule.transcripts.every_steps):
             prompter = actor.services.prompter
@@ -118,7 +121,9 @@ class Trainer:
         for name in ("tokens/trained", "groups/trained", "optim/skipped_updates"):
             tally.add(name, 0)
         # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
-        for batch in self.batcher.batches(self.state, groups, self.schedule.updates_per_batch, learning_rate, tally):
+        for batch in self.batcher.batches(
+            self.state, groups, self.schedule.updates_per_batch, learning_rate, tally, self.progress.step
+        ):
             self.state, metrics = update(self.state, batch)
             metrics = jax.device_get(metrics)
             if not math.isfinite(metrics["optim/grad_norm"].total):
@@ -136,19 +141,19 @@ class Trainer:
         for name, problems in self.held_out.items():
             groups = self.examiner.attempt(problems, self.schedule.seed)
             record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")
-        self.examiner.release()
+        self.examiner.sampler.release()
         return {**tally.values(), "time/eval": time.perf_counter() - started}
 
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
         schedule, progress, alerts = self.schedule, self.progress, Alerts()
         with progress_bar("train", schedule.steps, "step", progress.step) as bar:
-            while not self.finished:
+            while not self.finished():
                 stop.check()
                 self.workdir.check_lock()
                 profiled = progress.step + 1 == schedule.profile_step
                 with jax.profiler.trace(str(self.workdir.path / "profile")) if profiled else nullcontext():
                     metrics = self.step(stop)
-                if _due(progress.step, schedule.eval_every_steps) or self.finished:
+                if _due(progress.step, schedule.eval_every_steps) or self.finished(metrics):
                     metrics.update(self.evaluate())
                 row = self.recorder.add(progress.step, metrics)
                 alerts.review(self.recorder.history, schedule.steps, self.last_failure)
@@ -171,7 +176,7 @@ class Trainer:
     def _stop_if_teacher_fails(self, row: Mapping[str, float], writer: CheckpointWriter) -> None:
         if calls := row.get("teacher/calls"):
             self.failed_teacher_steps = self.failed_teacher_steps + 1 if row["teacher/failures"] == calls else 0
-        if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished:
+        if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished():
             self._save(writer)
             raise HintRLError(
                 f"Every call to the teacher failed for {self.failed_teacher_steps} steps ({self.last_failure}). "

@@ -20,7 +20,15 @@ from hintrl.version import __version__
 
 FORMAT_VERSION = 1
 # Keys that a stored config may lack, with the values that give its behaviour.
-LATER_KEYS = {"optim.decay": "none", "optim.final_fraction": 0.0, "optim.function": "", "optim.buffer_tokens": 0}
+LATER_KEYS = {
+    "optim.decay": "none",
+    "optim.final_fraction": 0.0,
+    "optim.function": "",
+    "optim.buffer_tokens": 0,
+    "rollout.look_ahead": 0,
+    "rollout.pool_tokens": 0,
+    "max_hours": 0.0,
+}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
 
@@ -77,10 +85,10 @@ class Workdir:
             )
         return {**record, "config": {**LATER_KEYS, **record["config"]}}
 
-    def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str]) -> str:
+    def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], pool: Mapping[str, Any]) -> str:
         """Returns the run's id."""
         run_id = self.read_record()["run_id"] if self.holds_run else uuid.uuid4().hex[:12]
-        record = {"run_id": run_id, "versions": versions(), "inputs": inputs, "config": config}
+        record = {"run_id": run_id, "versions": versions(), "inputs": inputs, "pool": pool, "config": config}
         storage.write_whole(
             self.record_file, json.dumps({"hintrl_workdir_format": FORMAT_VERSION, **record}, indent=2) + "\n"
         )

@@ -1,1 +1,1 @@
-"""Batched decoding over slots. `hintrl.model` has the legend of array axes."""
+"""Batched decoding over a pool of pages. `hintrl.model` has the legend of array axes."""

@@ -1,125 +1,101 @@
 """Keeps the decode slots full from a queue of jobs. What it does depends only on the jobs and their order."""
 
-from collections import deque
+import heapq
+import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from hintrl import ladder
-from hintrl.model.decoder import Decoder, Params
-from hintrl.model.placement import place_for
-from hintrl.sampling import programs, splice
-from hintrl.sampling.programs import Cache, DecodeRule, Rows, Shape
+from hintrl.model.decoder import Params
+from hintrl.model.paged import KERNEL_PAGES
+from hintrl.sampling import splice
+from hintrl.sampling.engine import Engine, Slots, Windows
+from hintrl.sampling.jobs import Completion, Job
+from hintrl.sampling.pages import page_names
+from hintrl.sampling.shard import Row, Shard, Window
 from hintrl.sampling.stops import StopStrings
 from hintrl.seeding import derive_seed
 from hintrl.tally import Tally
 
 FEWEST_SLOTS = 4
-SPARE_PLACES = 4  # times the prompts that would fill the slots, since a group's last row holds its prompt's place
+COPIES_AT_ONCE = 32
+SPARE_SHARE = 8  # one slot in this many is kept from later steps, so that a retry can start at once
 
 
 @dataclass(frozen=True)
-class SamplerSettings:
-    """The config's `rollout` section describes each field."""
+class Paging:
+    """The sampler's sizes, on each shard."""
 
-    max_prompt_tokens: int
-    max_new_tokens: int
-    top_k: int
-    top_p: float
-    stop_ids: tuple[int, ...]
+    shards: int
     slots: int
-    prefill_batch: int
-    chunk_tokens: int
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """`count` continuations of one prompt."""
-
-    prompt: Sequence[int]
-    count: int
-    max_new_tokens: int | Sequence[int]  # for all its rows, or for each
-    temperature: float
-    seed: int
-    bare_prompt: Sequence[int] = ()  # what the hint is spliced into
+    pages: int
+    page_tokens: int
+    prefill_pages: int  # the most that one call prefills
+    longest: int  # tokens that a row is expected to reach. A longer one costs another shape
 
     @property
-    def limits(self) -> list[int]:
-        return np.broadcast_to(self.max_new_tokens, self.count).tolist()
-
-
-@dataclass
-class Completion:
-    tokens: list[int] = field(default_factory=list)  # the stop token included
-    log_probs: list[float] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)
-    ends_in_stop_id: bool = False
-    ends_in_stop_string: bool = False
+    def widths(self) -> list[int]:
+        return ladder.rungs(self.slots, FEWEST_SLOTS, 6)
 
     @property
-    def finished(self) -> bool:
-        """It was not cut off."""
-        return self.ends_in_stop_id or self.ends_in_stop_string
+    def prefill_widths(self) -> list[int]:
+        return sorted({-(-self.prefill_pages // 4), self.prefill_pages})
 
-
-@dataclass(eq=False)
-class _Running:
-    """A job whose prompt has a place in the pool."""
-
-    job: Job
-    place: int
-    completions: list[Completion] = field(default_factory=list)  # of the rows that have started
-    slots: dict[int, Completion] = field(default_factory=dict)  # those still being decoded
-
-    @property
-    def waiting(self) -> int:
-        return self.job.count - len(self.completions)
+    def table_width(self, pages: int = 0) -> int:
+        return ladder.doubled(ladder.round_up(-(-self.longest // self.page_tokens), KERNEL_PAGES), pages)
 
 
 class Sampler:
     """`submit` jobs at any time, and call `advance` while it is `busy`. Give it params to `use` first."""
 
-    def __init__(self, model: Decoder, settings: SamplerSettings, stop_strings: StopStrings | None = None) -> None:
-        self.model = model
-        self.settings = settings
-        self.params: Params = {}
+    def __init__(self, engine: Engine, paging: Paging, stop_strings: StopStrings | None = None) -> None:
+        self.engine, self.paging, self.stop_strings = engine, paging, stop_strings
         self.tally = Tally()
-        self.stop_strings = stop_strings
-        self.rule = DecodeRule(settings.chunk_tokens, settings.top_k, settings.top_p, settings.stop_ids)
-        self._shards = model.layout.batch_shards
-        self._widths = ladder.rungs(settings.slots * self._shards, FEWEST_SLOTS * self._shards, self._shards)
-        self._queue: deque[Job] = deque()
-        self._running: list[_Running] = []
-        self._shape = Shape(0, 0, 0, 0, 0)
-        self._rows = empty_rows(0)
-        self._cache: Cache | None = None
+        self.shards: list[Shard] = []  # none while there is no pool
+        self.waiting: list[Row] = []  # a heap, with the oldest on top
+        self.out_of_pages: list[Shard] = []  # those that have a slot for the oldest, but no pages
+        self._unfinished: dict[Job, tuple[list[Completion], set[int]]] = {}
+        self._homes: dict[tuple[int, ...], Shard] = {}  # where each bare prompt last started
+        self._numbers, self._weight_step = itertools.count(), 0
 
     @property
     def busy(self) -> bool:
-        return bool(self._queue or self._running)
+        return bool(self._unfinished)
 
-    def use(self, params: Params) -> None:
-        self.params = place_for(self.model, params)
+    def use(self, params: Params, step: int = 0) -> None:
+        """`step`: how many steps these weights have had. Unfinished rows go on with them."""
+        self._free_pool()
+        self.engine.use(params)
+        self._weight_step = step
 
-    def shapes(self, count: int) -> list[Shape]:
-        """The cache's shapes, narrowest first, for jobs of `count` rows at the longest lengths."""
-        seats = min(ladder.next_power_of_two(count), self._widths[-1])
-        longest = Shape(0, 0, seats, self.settings.max_prompt_tokens, self.settings.max_new_tokens)
-        return [self._with_width(longest, slots) for slots in self._widths]
+    def release(self) -> None:
+        """Frees the pool and the decode copy of the weights, to leave the memory to the update."""
+        self.use({})
 
     def submit(self, job: Job) -> None:
-        self._queue.append(job)
+        names = page_names(job.prompt[:-1], self.paging.page_tokens)
+        seams, number = splice.find_seams(job.bare_prompt or job.prompt, job.prompt), next(self._numbers)
+        rows = [
+            Row((job.step, number, index), job, names, seams, limit, divmod(derive_seed(job.seed, index), 2**32))
+            for index, limit in enumerate(job.limits)
+        ]
+        self._unfinished[job] = [row.completion for row in rows], set(range(job.count))
+        self._wait(rows)
+        if self.shards and self._pages_needed(job) > self.shards[0].pages.count:
+            self._free_pool()
 
     def clear(self) -> None:
-        """Drops all jobs and frees the cache."""
-        self._queue, self._running, self._cache = deque(), [], None
+        """Drops all jobs, and the pool."""
+        self._free_pool()
+        self.waiting, self._unfinished = [], {}
 
     def generate(self, jobs: Iterable[Job]) -> list[list[Completion]]:
         """Runs jobs to their end. The results are in the jobs' order."""
         results: dict[Job, list[Completion]] = {job: [] for job in jobs}
-        self._queue.extend(results)
+        for job in results:
+            self.submit(job)
         while self.busy:
             results.update(self.advance())
         return list(results.values())
@@ -131,126 +107,124 @@ class Sampler:
 
     def advance(self) -> list[tuple[Job, list[Completion]]]:
         """Fills free slots, decodes one chunk, and returns the jobs that it completed."""
-        cache = self._start() if self._cache is None else self._fit_width(self._cache)
-        self._cache = None  # its buffers are about to be donated
-        cache = self._decode(self._admit(cache))
-        done = [run for run in self._running if not run.waiting and not run.slots]
-        self._running = [run for run in self._running if run not in done]
-        if self._running:
-            self._cache = cache
-        return [(run.job, run.completions) for run in done]
+        if not self.shards:
+            pages, size = max(self.paging.pages, *map(self._pages_needed, self._unfinished)), self.paging.page_tokens
+            self.engine.allocate(pages, size)
+            self.shards = [Shard(pages, size, self.engine.rule.chunk) for _ in range(self.paging.shards)]
+        for shard in self.shards:
+            self._wait(set_aside := shard.grow())
+            self.tally.add("sampler/set_aside", len(set_aside))
+        self._admit()
+        self.tally.average("sampler/short_of_pages", bool(self.out_of_pages))
+        self._prefill()
+        self._decode()
+        done = [job for job, (_, open_rows) in self._unfinished.items() if not open_rows]
+        return [(job, self._unfinished.pop(job)[0]) for job in done]
 
-    def _start(self) -> Cache:
-        """Picks a shape for the queue. A later job that is too long for it waits until the slots are empty."""
-        jobs, settings = self._queue, self.settings
-        self._shape = Shape(
-            slots=0,
-            prompts=0,
-            seats=min(ladder.next_power_of_two(max(job.count for job in jobs)), self._widths[-1]),
-            prompt_length=ladder.length_rung(max(map(_prompt_length, jobs)), settings.max_prompt_tokens),
-            new_length=ladder.length_rung(max(max(job.limits) for job in jobs), settings.max_new_tokens),
-        )
-        self._shape = self._shape_for_demand()
-        self._rows = empty_rows(self._shape.slots)
-        return programs.empty_cache(self.model, self._shape)
+    def _pages_needed(self, job: Job) -> int:
+        return -(-(len(job.prompt) + max(job.limits)) // self.paging.page_tokens) + 1
 
-    def _shape_for_demand(self) -> Shape:
-        rows = sum(len(run.slots) + run.waiting for run in self._running)
-        prompts = len(self._running)
-        for job in self._queue:
-            if rows >= self._widths[-1] or not self._fits(job):
+    def _wait(self, rows: Iterable[Row]) -> None:
+        for row in rows:
+            heapq.heappush(self.waiting, row)
+
+    def _free_pool(self) -> None:
+        self._wait(row for shard in self.shards for row in shard.rows)
+        self.shards, self._homes = [], {}
+        self.engine.allocate(0, 0)
+
+    def _admit(self) -> None:
+        """Oldest first. A row goes where its prompt's pages are if it can, and else to the emptiest shard."""
+        spare, self.out_of_pages = self.paging.slots // SPARE_SHARE, []
+        while self.waiting:
+            row, job = self.waiting[0], self.waiting[0].job
+            slots = self.paging.slots - spare * (job.step > self._weight_step + 1)
+            home = self._homes.get(bare := tuple(job.bare_prompt or job.prompt))
+            # Among several shards, a group waits for one that has slots for all of it.
+            whole = len(self.shards) > 1 and not row.age[-1] and not row.completion.tokens
+            wanted = max(min(job.count, spare), 1) if whole else 1
+            free = [shard for shard in self.shards if len(shard.rows) + wanted <= slots]
+            free.sort(key=lambda shard: (shard is not home, -shard.pages.available))
+            if not (shard := next((shard for shard in free if shard.has_room(row)), None)):
+                self.out_of_pages = free
                 break
-            rows, prompts = rows + job.count, prompts + 1
-        shapes = [self._with_width(self._shape, slots) for slots in self._widths]
-        return next((shape for shape in shapes if shape.slots >= rows and shape.prompts >= prompts), shapes[-1])
+            reused = shard.admit(heapq.heappop(self.waiting))
+            self._homes[bare] = shard
+            self.tally.add("sampler/reused_tokens", reused)
+            self.tally.add("sampler/prefilled_tokens", row.cached - reused)
 
-    def _with_width(self, shape: Shape, slots: int) -> Shape:
-        places = min(slots, ladder.round_up(SPARE_PLACES * -(-slots // shape.seats), self._shards))
-        return replace(shape, slots=slots, prompts=places)
+    def _prefill(self) -> None:
+        paging, shards = self.paging, self.shards
+        most = max(len(shard.windows) for shard in shards)
+        for at in range(0, most, paging.prefill_pages):
+            width = next(width for width in paging.prefill_widths if width >= min(most - at, paging.prefill_pages))
+            self.engine.prefill(windows_of(paging, width, [shard.windows[at : at + width] for shard in shards]))
+        for at in range(0, max(len(shard.copies) for shard in shards), COPIES_AT_ONCE):
+            pages = np.full((2, len(shards), COPIES_AT_ONCE), -1, np.int32)
+            for number, shard in enumerate(shards):
+                if copies := shard.copies[at : at + COPIES_AT_ONCE]:
+                    pages[:, number, : len(copies)] = np.transpose(copies)
+            self.engine.copy(*pages)
+        for shard in shards:
+            shard.prefilled()
 
-    def _fits(self, job: Job) -> bool:
-        return _prompt_length(job) <= self._shape.prompt_length and max(job.limits) <= self._shape.new_length
+    def _decode(self) -> None:
+        width = next(width for width in self.paging.widths if width >= max(len(shard.rows) for shard in self.shards))
+        gained_BS, chosen = self.engine.decode(slots_of(self.paging, width, [shard.rows for shard in self.shards]))
+        steps = int(gained_BS.max())
+        self.tally.average("sampler/live_share", gained_BS.mean() / steps, steps * gained_BS.size)
+        for number, shard in enumerate(self.shards):
+            self.tally.average("sampler/pool_share", 1 - shard.pages.available / shard.pages.count, steps)
+            columns = (x[:, number, : len(shard.rows)].T.tolist() for x in chosen)
+            for row, count, *new in zip(shard.rows, gained_BS[number].tolist(), *columns, strict=False):
+                self._extend(row.completion, *(x[:count] for x in new))
+                if row.completion.finished or len(row.completion.tokens) == row.limit:
+                    shard.release(row)
+                    self._unfinished[row.job][1].remove(row.age[-1])
+            shard.rows = [row for row in shard.rows if row.pages]
 
-    def _fit_width(self, cache: Cache) -> Cache:
-        """Moves the live rows into a narrower or wider cache when demand has changed."""
-        shape = self._shape_for_demand()
-        if shape == self._shape:
-            return cache
-        slot_order, prompt_order = np.zeros(shape.slots, np.int32), np.zeros(shape.prompts, np.int32)
-        rows, filled = empty_rows(shape.slots), 0
-        for place, run in enumerate(self._running):
-            old, new = list(run.slots), range(filled, filled + len(run.slots))
-            slot_order[new], prompt_order[place] = old, run.place
-            for column, old_column in zip(rows, self._rows, strict=True):
-                column[new] = old_column[old]
-            rows.seat_S[new] += (place - run.place) * shape.seats
-            run.place, run.slots, filled = place, dict(zip(new, run.slots.values(), strict=True)), new.stop
-        self._shape, self._rows = shape, rows
-        return programs.resize(self.model, cache, slot_order, prompt_order)
-
-    def _admit(self, cache: Cache) -> Cache:
-        free_slots = deque(np.flatnonzero(~self._rows.live_S).tolist())
-        free_places = deque(sorted(set(range(self._shape.prompts)) - {run.place for run in self._running}))
-        for run in self._running:
-            self._seat_rows(run, free_slots)
-        admitted: list[_Running] = []
-        while self._queue and free_slots and free_places and self._fits(self._queue[0]):
-            admitted.append(_Running(self._queue.popleft(), free_places.popleft()))
-            self._seat_rows(admitted[-1], free_slots)
-        self._running += admitted
-
-        pool, size = cache.prompts, self.settings.prefill_batch * self._shards
-        for start in range(0, len(admitted), size):
-            batch = admitted[start : start + size]
-            pairs = [(run.job.bare_prompt or run.job.prompt, run.job.prompt) for run in batch]
-            new = programs.prefill(self.model, self.params, splice.cut(pairs, size, self._shape.prompt_length))
-            places = [run.place for run in batch] + [self._shape.prompts] * (size - len(batch))
-            pool = programs.insert(self.model, pool, new, np.array(places, np.int32))
-        return cache._replace(prompts=pool)
-
-    def _seat_rows(self, run: _Running, free_slots: deque[int]) -> None:
-        rows, job, seats = self._rows, run.job, self._shape.seats
-        taken = {rows.seat_S[slot] for slot in run.slots}
-        for seat in range(run.place * seats, (run.place + 1) * seats):
-            if run.waiting and free_slots and seat not in taken:
-                slot = free_slots.popleft()
-                rows.live_S[slot], rows.seat_S[slot], rows.length_S[slot] = True, seat, 0
-                rows.limit_S[slot], rows.temperature_S[slot] = job.limits[len(run.completions)], job.temperature
-                rows.key_S2[slot] = divmod(derive_seed(job.seed, len(run.completions)), 2**32)
-                run.slots[slot] = Completion()
-                run.completions.append(run.slots[slot])
-
-    def _decode(self, cache: Cache) -> Cache:
-        own, rows, chosen = programs.decode_chunk(
-            self.model, self.rule, self._shape.seats, self.params, cache.prompts, cache.own, self._rows
-        )
-        rows, chosen = jax.device_get((rows, chosen))
-        gained_S = rows.length_S - self._rows.length_S
-        self.tally.average("sampler/live_share", gained_S.mean() / gained_S.max(), int(gained_S.max()) * len(gained_S))
-        self._rows = Rows(*(np.array(column) for column in rows))
-        tokens, log_probs, entropies = (column.T.tolist() for column in chosen)
-        for run in self._running:
-            for slot, completion in list(run.slots.items()):
-                before = len(completion.tokens)
-                count = rows.length_S[slot] - before
-                completion.tokens += tokens[slot][:count]
-                completion.log_probs += log_probs[slot][:count]
-                completion.entropies += entropies[slot][:count]
-                if self.stop_strings and (end := self.stop_strings.find_end(completion.tokens, before)):
-                    del completion.tokens[end:], completion.log_probs[end:], completion.entropies[end:]
-                    completion.ends_in_stop_string, self._rows.live_S[slot] = True, False
-                completion.ends_in_stop_id = completion.tokens[-1] in self.rule.stop_ids
-                if not self._rows.live_S[slot]:
-                    del run.slots[slot]
-        return cache._replace(own=own)
+    def _extend(
+        self, completion: Completion, tokens: list[int], log_probs: list[float], entropies: list[float]
+    ) -> None:
+        before = len(completion.tokens)
+        completion.tokens += tokens
+        if self.stop_strings and (end := self.stop_strings.find_end(completion.tokens, before)):
+            del completion.tokens[end:]
+            completion.ends_in_stop_string = True
+        count = len(completion.tokens) - before
+        completion.log_probs += log_probs[:count]
+        completion.entropies += entropies[:count]
+        completion.weight_steps += [self._weight_step] * count
+        completion.ends_in_stop_id = completion.tokens[-1] in self.engine.rule.stop_ids
 
 
-def _prompt_length(job: Job) -> int:
-    return max(len(job.prompt), len(job.bare_prompt))
+def windows_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Window]]) -> Windows:
+    shape, size = (paging.shards, width), paging.page_tokens
+    most_pages = max((len(window.table) for windows in by_shard for window in windows), default=0)
+    start, end, *lengths = np.zeros((4, *shape), np.int32)
+    pieces = splice.Pieces(*np.zeros((2, *shape, size), np.int32), *lengths)
+    table = np.zeros((*shape, paging.table_width(most_pages)), np.int32)
+    for shard, windows in enumerate(by_shard):
+        for place, (row, first, last, pages) in enumerate(windows):
+            at, job = (shard, place), row.job
+            start[at], end[at], table[*at, : len(pages)] = first, last, pages
+            in_prompt = max(min(last, len(job.prompt)), first)
+            cut = splice.cut(job.bare_prompt or job.prompt, job.prompt, row.seams, first, in_prompt, size)
+            written = row.completion.tokens[max(first - len(job.prompt), 0) : max(last - len(job.prompt), 0)]
+            cut.bare_U[in_prompt - first - cut.hint_length :][: len(written)] = written
+            for column, value in zip(pieces, cut, strict=True):
+                column[at] = value
+    return Windows(pieces, start, end, table)
 
 
-def empty_rows(slots: int) -> Rows:
-    seat, length, limit, token = np.zeros((4, slots), np.int32)
-    return Rows(
-        np.zeros(slots, bool), seat, length, limit, token, np.ones(slots, np.float32), np.zeros((slots, 2), np.uint32)
-    )
+def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Row]]) -> Slots:
+    shape = paging.shards, width
+    numbers, temperature, key = np.zeros((*shape, 4), np.int32), np.ones(shape, np.float32), np.zeros((*shape, 2), "u4")
+    most_pages = max((len(row.pages) for rows in by_shard for row in rows), default=0)
+    table = np.zeros((*shape, paging.table_width(most_pages)), np.int32)
+    for shard, rows in enumerate(by_shard):
+        for slot, row in enumerate(rows):
+            at, tokens = (shard, slot), row.completion.tokens
+            numbers[at] = (tokens or row.job.prompt)[-1], row.cached, len(tokens), row.limit
+            temperature[at], key[at], table[shard, slot, : len(row.pages)] = row.job.temperature, row.key, row.pages
+    return Slots(*(numbers[..., column].copy() for column in range(4)), temperature, key, table)  # type: ignore[call-arg]

@@ -1,0 +1,43 @@
+"""The plan's estimate of memory against XLA's own analysis, with the slice's programs compiled for simulated CPUs.
+
+python -m benchmarks.plan_memory [RECIPE ...]
+
+Where the TPU compiler is installed, `benchmarks.plan_recipes` gives its figures instead.
+"""
+
+import sys
+from dataclasses import replace
+
+import jax
+from tabulate import tabulate
+
+import hintrl
+from hintrl.commands.assembly import absent_run
+from hintrl.commands.plan import run_on
+from hintrl.config.loading import with_overrides
+from hintrl.parallel.layout import make_layout
+from hintrl.planning.phases import compile_phase, phases
+from hintrl.slices import GIB, find_slice
+
+
+def compare(name: str) -> list[list[str]]:
+    config = hintrl.load_config(f"{name}:hint")
+    tpu = find_slice(config.tpu)
+    planned, layout = run_on(config, tpu), make_layout(0, config.mesh.tensor, jax.devices()[: tpu.chips])
+    run = absent_run(
+        with_overrides(config, {"optim.buffer_tokens": planned.batcher.packer.buffer_tokens}), layout, tpu.chip.memory
+    )
+    run.sampler.paging = replace(planned.sampler.paging)
+    sizes = {
+        ours.name: (ours.resident + ours.estimate, theirs.resident + compile_phase(theirs)[0])
+        for ours, theirs in zip(phases(planned), phases(run), strict=True)
+    }
+    sizes["peak"] = max(a for a, _ in sizes.values()), max(b for _, b in sizes.values())
+    return [[name, phase, f"{a / GIB:.2f}", f"{b / GIB:.2f}", f"{a / b - 1:+.0%}"] for phase, (a, b) in sizes.items()]
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 32)
+    rows = [row for name in sys.argv[1:] or ["qwen2_5_3b"] for row in compare(name)]
+    print(tabulate(rows, ["recipe", "phase", "estimate, GiB", "XLA on a CPU", "difference"], "github"))

@@ -1,0 +1,38 @@
+"""What a sampler is asked for, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Job:
+    """`count` continuations of one prompt."""
+
+    prompt: Sequence[int]
+    count: int
+    max_new_tokens: int | Sequence[int]  # for all its rows, or for each
+    temperature: float
+    seed: int
+    bare_prompt: Sequence[int] = ()  # what the hint is spliced into
+    step: int = 0  # of training, which waits for it. Earlier steps go first
+
+    @property
+    def limits(self) -> list[int]:
+        return np.broadcast_to(self.max_new_tokens, self.count).tolist()
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # the stop token included
+    log_probs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    weight_steps: list[int] = field(default_factory=list)  # how many steps the weights that sampled each token had had
+    ends_in_stop_id: bool = False
+    ends_in_stop_string: bool = False
+
+    @property
+    def finished(self) -> bool:
+        """It was not cut off."""
+        return self.ends_in_stop_id or self.ends_in_stop_string

@@ -1,0 +1,107 @@
+"""`hintrl plan` without the compiler, and the simulation that it stands on."""
+
+import random
+import re
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+
+import hintrl
+from benchmarks.pod_steps import PADDED, SMALL_POOL, simulate
+from hintrl.commands.assembly import absent_run
+from hintrl.commands.plan import run_on
+from hintrl.commands.plan_time import simulation_of
+from hintrl.config.loading import recipes
+from hintrl.methods.hint import hint
+from hintrl.parallel.layout import make_layout
+from hintrl.planning.workload import Workload, measured
+from hintrl.slices import find_slice
+from tests.helpers import SHORT_RUN
+
+SMALL = {"rollout.problems_per_step": 128, "rollout.max_new_tokens": 64, "data.eval_limit": 8}
+
+
+@pytest.fixture(autouse=True)
+def no_compiler(monkeypatch):
+    monkeypatch.setattr(sys.modules["hintrl.commands.plan"], "_has_compiler", lambda: False)
+
+
+def test_the_command_gives_memory_hours_and_cost_and_starts_no_backend():
+    code = """
+import sys, jax._src.xla_bridge as bridge, hintrl.cli, hintrl.commands.plan as plan
+plan._has_compiler = lambda: False
+status = hintrl.cli.main("plan --config=qwen2_5_3b:hint --tpu=v5e-16 --price=1.2".split())
+sys.exit(status or bridge.backends_are_initialized())
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0 and "By estimate, it fits on v5e-16" in done.stdout, done.stderr
+    found = re.search(r"782 steps take (\S+) to (\S+) hours: (\S+) to \S+ chip-hours, which cost (\S+) to", done.stdout)
+    least, most, chip_hours, cost = (float(text.replace(",", "")) for text in found.groups())
+    assert least < most and (chip_hours, cost) == pytest.approx((16 * least, 1.2 * 16 * least), rel=0.02)
+
+
+@pytest.mark.parametrize("name", [name for name in recipes() if hintrl.load_config(name).tpu])
+def test_every_recipe_fits_its_slice_with_a_tenth_to_spare(name):
+    config = hintrl.load_config(f"{name}:hint")
+    tpu = find_slice(config.tpu)
+    assert sys.modules["hintrl.commands.plan"]._estimate(run_on(config, tpu), "", tpu.chip.memory).free_share > 0.1
+
+
+def test_a_7b_model_on_one_chip_gets_advice():
+    plan = hintrl.plan("qwen2_5_7b", "v5e-1")
+    assert not plan.fits and plan.duration is None and plan.advice.endswith("--tpu=v5e-32")
+
+
+def test_retries_budgets_and_the_chip_change_the_time():
+    def duration(method="grpo", tpu="v4-32", collapsed=0.5, **keys):
+        return hintrl.plan(
+            f"qwen2_5_3b:{method}", tpu, {**SMALL, **keys}, median_length=30, collapsed=collapsed
+        ).duration
+
+    plain = duration()
+    assert plain.step_seconds < duration("hint").step_seconds < duration("sage").step_seconds
+    assert duration(tpu="v5p-32").hours < plain.hours
+    assert duration(max_hours=0.01).hours == (0.01, 0.01) and 25 < duration(max_sampled_tokens=10**6).steps < 35
+    with pytest.raises(hintrl.HintRLError, match="between 0 and 1"):
+        duration(collapsed=30)
+
+
+def needs_real_text(problem, context):
+    group = yield hintrl.Sample(hintrl.Prompt(problem))
+    return [group][int(group.rollouts[0].text)]
+
+
+def test_a_method_that_cannot_run_on_stand_ins_is_named_in_the_assumptions():
+    assert "the method failed on stand-in problems (ValueError" in str(hintrl.plan(f"colab:{__name__}:needs_real_text"))
+
+
+def test_the_median_is_recovered_from_a_mean_under_a_cap():
+    rng, true = random.Random(5), Workload(700)
+    mean = fmean(n for _ in range(3000) for n in true.draw(rng, true.typical(rng), 8, 1000))
+    row = {
+        "response/length": mean,
+        "groups/problems": 10,
+        "groups/collapsed": 4,
+        "groups/rescued": 1,
+        "groups/trained": 4,
+    }
+    found = measured([row], 1000)
+    assert found.median_length == pytest.approx(700, rel=0.08)
+    assert (found.collapsed, found.rescued, found.solved) == (0.4, 0.25, 0.5)
+
+
+def test_a_simulation_like_a_real_run_does_as_much_work(demo_model, tmp_path):
+    run, config = hintrl.train("demo:hint", tmp_path, SHORT_RUN), hintrl.load_config("demo:hint", SHORT_RUN)
+    simulation = simulation_of(config, absent_run(config, make_layout(1), 2**33), measured(run.metrics, 12))
+    simulation.train(hint, {}, config.rollout, 2, 3)
+    assert simulation.policy.work.sampled == pytest.approx(sum(row["tokens/sampled"] for row in run.metrics), rel=0.1)
+    assert "100% of groups collapse" in str(hintrl.plan(config, "cpu", like=tmp_path))
+
+
+def test_a_pod_step_reads_what_it_needs_fills_its_pool_and_gains_from_looking_ahead():
+    plain, ahead = simulate("qwen2_5_3b", steps=1), simulate("qwen2_5_3b", steps=2, look_ahead=1)
+    assert plain.work.all_cache_needed / plain.work.all_cache_read > 0.8
+    assert ahead.total < plain.total < PADDED["qwen2_5_3b"] / 1.8
+    assert min(simulate("qwen2_5_3b", steps=1, pool_tokens=int(SMALL_POOL * plain.pool_tokens)).work.fullness) > 0.8
