@@ -12,7 +12,7 @@ import jax
 from tabulate import tabulate
 
 import hintrl
-from hintrl.commands.assembly import absent_run
+from hintrl.commands.blueprint import absent_run
 from hintrl.commands.plan import run_on
 from hintrl.config.loading import with_overrides
 from hintrl.parallel.layout import make_layout

@@ -10,7 +10,7 @@ import pytest
 
 import hintrl
 from benchmarks.pod_steps import PADDED, SMALL_POOL, simulate
-from hintrl.commands.assembly import absent_run
+from hintrl.commands.blueprint import absent_run
 from hintrl.commands.plan import run_on
 from hintrl.commands.plan_time import simulation_of
 from hintrl.config.loading import recipes

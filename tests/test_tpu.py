@@ -8,7 +8,7 @@ import pytest
 
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
-from hintrl.commands.assembly import check_lengths
+from hintrl.commands.blueprint import check_lengths
 from hintrl.config.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.learning.optimizer import Optimizer

@@ -12,7 +12,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample
-from hintrl.commands import assembly
+from hintrl.commands import blueprint
 from hintrl.data import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
@@ -146,7 +146,7 @@ def test_a_run_keeps_the_size_of_its_pool(tmp_path, monkeypatch):
 
 def test_a_run_keeps_the_type_that_it_chose_when_it_moves_to_another_cpu(tmp_path, monkeypatch):
     for steps, dtype in ((1, "float32"), (2, "bfloat16")):
-        monkeypatch.setattr(assembly, "fastest_dtype", lambda _, dtype=dtype: dtype)
+        monkeypatch.setattr(blueprint, "fastest_dtype", lambda _, dtype=dtype: dtype)
         train("hint", tmp_path, steps=steps, **{"model.dtype": "auto"})
         assert json.loads((tmp_path / "config.json").read_text())["config"]["model.dtype"] == "float32"
 

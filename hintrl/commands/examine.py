@@ -89,16 +89,8 @@ class Examiner:
         )
         longest = min(ladder.round_up(max(lengths[problem.id] for problem in problems), PROMPT_STEP), room)
         keys = {f"{'eval' if key in ('repeats', 'temperature') else 'rollout'}.{key}": x for key, x in sampling.items()}
-        fitted = with_overrides(
-            config,
-            {
-                **keys,
-                "prompt.max_tokens": longest,
-                "rollout.problems_per_step": len(problems),
-                "rollout.group_size": sampling["repeats"],
-                "eval.max_new_tokens": 0,
-            },
-        )
+        keys |= {"rollout.problems_per_step": len(problems), "rollout.group_size": sampling["repeats"]}  # for the slots
+        fitted = with_overrides(config, {**keys, "prompt.max_tokens": longest, "eval.max_new_tokens": 0})
         return Plan(task.name, problems, replace(self.parts, config=fitted))
 
     def sample(self, plans: Sequence[Plan], store: Store, journal: storage.Journal, grader: Grader) -> None:

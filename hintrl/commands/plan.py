@@ -10,7 +10,7 @@ from typing import Any
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.commands.assembly import absent_run
+from hintrl.commands.blueprint import absent_run
 from hintrl.commands.plan_compiler import compiled_bytes
 from hintrl.commands.plan_time import Duration, duration, workload_of
 from hintrl.commands.probe import Probe

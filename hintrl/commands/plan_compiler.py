@@ -10,7 +10,7 @@ from pathlib import Path
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from hintrl.commands.assembly import absent_run
+from hintrl.commands.blueprint import absent_run
 from hintrl.config.loading import with_overrides
 from hintrl.errors import HintRLError
 from hintrl.logs import show_logs

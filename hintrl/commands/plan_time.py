@@ -7,7 +7,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl.commands.assembly import rollout_settings
+from hintrl.commands.blueprint import rollout_settings
 from hintrl.commands.probe import Probe
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.errors import HintRLError, first_line

@@ -79,7 +79,6 @@ def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
         "prompt.thinking": teacher.thinking,
         "rollout.max_new_tokens": teacher.max_tokens,
         "rollout.slots": teacher.slots,
-        "rollout.group_size": 1,
         "rollout.chunk_tokens": config.rollout.chunk_tokens,
         "mesh.fsdp": config.mesh.fsdp,
         "mesh.tensor": config.mesh.tensor,

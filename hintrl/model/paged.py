@@ -54,7 +54,10 @@ def attention(
     (_, N, T), (_, _, stacked, U, _) = positions_BNT.shape, pool[0].shape
     use_kernel = use_kernel and T == 1
     round_size = CPU_ROUND if layout.platform == "cpu" else ACCELERATOR_ROUND
-    list_reads = functools.partial(_list_reads, U, max(min(round_size // (U * spec.kv_heads * spec.head_width), N), 1))
+    most_pairs = N * min(T, 8)  # so that a round is seldom mostly padding
+    list_reads = functools.partial(
+        _list_reads, U, max(min(round_size // (U * spec.kv_heads * spec.head_width), most_pairs), 1)
+    )
     reads = None if use_kernel else jax.vmap(list_reads)(positions_BNT, table_BNM)
 
     def on_shard(layer: jax.Array, by_head: Any, by_shard: Any) -> tuple[jax.Array, Pool]:

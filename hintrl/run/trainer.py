@@ -120,10 +120,10 @@ class Trainer:
     def learn(self, groups: Sequence[Group], learning_rate: float, tally: Tally) -> None:
         for name in ("tokens/trained", "groups/trained", "optim/skipped_updates"):
             tally.add(name, 0)
+        updates = self.schedule.updates_per_batch
+        batches = self.batcher.batches(self.state, groups, updates, learning_rate, tally, self.progress.step)
         # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
-        for batch in self.batcher.batches(
-            self.state, groups, self.schedule.updates_per_batch, learning_rate, tally, self.progress.step
-        ):
+        for batch in batches:
             self.state, metrics = update(self.state, batch)
             metrics = jax.device_get(metrics)
             if not math.isfinite(metrics["optim/grad_norm"].total):

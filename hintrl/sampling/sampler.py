@@ -136,9 +136,10 @@ class Sampler:
     def _admit(self) -> None:
         """Oldest first. A row goes where its prompt's pages are if it can, and else to the emptiest shard."""
         spare, self.out_of_pages = self.paging.slots // SPARE_SHARE, []
+        earliest = min(job.step for job in self._unfinished)
         while self.waiting:
             row, job = self.waiting[0], self.waiting[0].job
-            slots = self.paging.slots - spare * (job.step > self._weight_step + 1)
+            slots = self.paging.slots - spare * (job.step > earliest)
             home = self._homes.get(bare := tuple(job.bare_prompt or job.prompt))
             # Among several shards, a group waits for one that has slots for all of it.
             whole = len(self.shards) > 1 and not row.age[-1] and not row.completion.tokens
