@@ -171,7 +171,7 @@ def test_gpqas_options_are_shuffled_by_the_question(read):
         ("question,answer\nСколько?,1\n".encode("cp1251"), "line 2: .*--encoding"),
         ('{"question": ' + "[" * 100_000, "nested deeper"),
         ('{"question": "a", "answer": 1, "x": ' + "[" * 70 + "]" * 70 + "}", "nested deeper"),
-        (gzip.compress(as_jsonl(ROWS).encode())[:-20], "damaged"),
+        (gzip.compress(as_jsonl(ROWS).encode(), mtime=0)[:-20], "damaged"),
         ("\n", "holds no rows"),
     ],
     ids=lambda value: str(value)[:20],
