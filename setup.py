@@ -40,6 +40,7 @@ setup(
         "etils[epath]",
         "pyarrow",
         "openai>=2",
+        "charset-normalizer>=3.4",
         "filelock",
         "tabulate",
         "tqdm",

@@ -7,10 +7,10 @@ import sys
 from dataclasses import replace
 
 import hintrl
-from hintrl.answers import boxes
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.records import Problem, Response
 from hintrl.teaching.leaks import LeakCheck, LeakSettings
+from hintrl.text.answers import boxes
 
 
 def main(file: str) -> None:

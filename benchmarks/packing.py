@@ -9,11 +9,11 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 import hintrl
-from hintrl.config.loading import recipes
+from hintrl.assembly.loading import recipes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.learning.packing import Entry, Packer, real_tokens
+from hintrl.parallel.slices import find_slice
 from hintrl.planning.workload import Workload
-from hintrl.slices import find_slice
 
 UPDATES = 40
 

@@ -12,12 +12,12 @@ import jax
 from tabulate import tabulate
 
 import hintrl
-from hintrl.commands.blueprint import absent_run
+from hintrl.assembly.loading import with_overrides
 from hintrl.commands.plan import run_on
-from hintrl.config.loading import with_overrides
 from hintrl.parallel.layout import make_layout
+from hintrl.parallel.slices import GIB, find_slice
+from hintrl.planning.absent import absent_run
 from hintrl.planning.phases import compile_phase, phases
-from hintrl.slices import GIB, find_slice
 
 
 def compare(name: str) -> list[list[str]]:

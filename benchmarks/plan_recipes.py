@@ -15,9 +15,9 @@ from typing import Any
 from tabulate import tabulate
 
 import hintrl
-from hintrl.config.loading import recipes
+from hintrl.assembly.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
-from hintrl.slices import GIB
+from hintrl.parallel.slices import GIB
 
 SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
 CASES: dict[str, tuple[str, dict[str, Any]]] = {

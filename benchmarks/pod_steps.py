@@ -12,13 +12,13 @@ from tabulate import tabulate
 
 import hintrl
 from hintrl.commands.plan import run_on
-from hintrl.commands.plan_time import simulation_of
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
+from hintrl.parallel.slices import find_slice
+from hintrl.planning.duration import simulation_of
 from hintrl.planning.simulation import Work
 from hintrl.planning.timing import Rates, Seconds, seconds
 from hintrl.planning.workload import Workload
-from hintrl.plugins import load_function
-from hintrl.slices import find_slice
+from hintrl.support.plugins import load_function
 
 # Seconds of update, weights and cache by the same rooflines, with padded micro-batches and slots that reserve the cap.
 PADDED = {

@@ -5,7 +5,7 @@ import tempfile
 import time
 
 import hintrl
-from hintrl.data import cipher, cipher_teacher
+from hintrl.demo import cipher, cipher_teacher
 
 ROWS = cipher.train_rows()[:16]
 
@@ -36,7 +36,7 @@ def seconds(reward: str, teacher: str) -> float:
 
 def main() -> None:
     one, all_ = (
-        seconds(reward, "__main__:slow_teacher") - seconds(reward, "hintrl.data.cipher_teacher:teacher")
+        seconds(reward, "__main__:slow_teacher") - seconds(reward, "hintrl.demo.cipher_teacher:teacher")
         for reward in ("one_fails", "all_fail")
     )
     print(f"1 collapsed group adds {one:.2f} s, and 16 add {all_:.2f} s: {all_ / one:.2f} times.")

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 import hintrl
-from hintrl.commands.assembly import assemble
+from hintrl.assembly.parts import assemble
 from hintrl.learning.scoring import score
 from hintrl.model.decoder import Decoder
 from hintrl.parallel import hosts

@@ -3,9 +3,14 @@
 Any key can be overridden on the command line, as `--config.rollout.group_size=16`.
 """
 
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FieldReference
 
 from hintrl.configs.methods import apply_method
+
+
+def function_key(reference: object = "") -> FieldReference:
+    """A key that takes `module:function`, `file.py:function` or, in Python, the function itself."""
+    return FieldReference(reference, field_type=object)
 
 
 def get_config(method: str = "grpo") -> ConfigDict:
@@ -59,6 +64,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     rollout.group_size = 8  # rollouts of one problem that are compared
     rollout.problems_per_step = 128  # problems in one batch of rollouts
     rollout.max_rounds = 1  # of drawing problems: later rounds replace those for which the method returns no group
+    rollout.max_requests = 512  # a method that makes more for one problem in one step is stopped
     rollout.max_new_tokens = 3000  # a response that has not stopped by then is cut off, and is not correct
     rollout.temperature = 1.0  # the trainer scores at this temperature too
     rollout.top_k = 0  # 0 is off
@@ -77,7 +83,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     reward.extract = "boxed"  # boxed: a box or ####; last_number: failing those, the last number
     reward.timeout_seconds = 5.0  # for one maths answer
     reward.workers = 0  # answers checked at once; 0 is one a core, up to 16
-    reward.function = ""  # module:function(completions, prompts, **columns) -> rewards, in place of the grader
+    reward.function = function_key()  # module:function(completions, **columns) -> rewards, in place of the grader
     reward.correct_at = 1.0  # a reward of reward.function counts as correct from here up
     reward.code_seconds = 10.0  # for a program's assertions, or for one input; a unittest class gets 6 times this
     reward.code_memory_mib = 2048  # for each of its processes
@@ -85,7 +91,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.teacher = teacher = ConfigDict()
     teacher.url = ""  # an OpenAI-compatible server, usually ending in /v1
-    teacher.model = ""  # the server's model; without a URL, a local model, a module:function, or policy
+    teacher.model = function_key()  # the server's model; without a URL, a local model, a function, or policy
     teacher.api_key_env = "OPENAI_API_KEY"  # the environment variable that holds the server's key
     teacher.extra_body = ""  # a JSON object that is added to each request
     teacher.temperature = 0.7  # unless the method sets one
@@ -120,16 +126,18 @@ def get_config(method: str = "grpo") -> ConfigDict:
     loss.gap_weight_cap = 0.0  # weight tokens by min(trainer / sampler probability, cap); 0 is off, 2 is usual
     loss.affinity_lambda = 0.0  # AAPO: a hinted group's loss is multiplied by Affinity ** lambda
     loss.affinity_epsilon = 0.2  # Affinity's trust region is [1 - epsilon, 1 + epsilon]
-    loss.advantage = ""  # module:function(rewards_G, valid_G) -> advantages_G
-    loss.token_loss = ""  # module:function(log_probs_GT, old_log_probs_GT, advantages_G, mask_GT) -> loss_GT
-    loss.gate = ""  # module:function(log_ratio_GT, advantages_G, mask_GT) -> a scalar in place of Affinity
+    loss.function = function_key()  # module:function(group) -> loss_GT, metrics; it may call the built-in loss
+    loss.options = ConfigDict()  # those that loss.function declares
+    loss.advantage = function_key()  # module:function(rewards_G, valid_G) -> advantages_G
+    loss.token_loss = function_key()  # module:function(log_probs_GT, old_GT, advantages_G, mask_GT) -> loss_GT
+    loss.gate = function_key()  # module:function(log_ratio_GT, advantages_G, mask_GT) -> Affinity's stand-in
 
     config.optim = optim = ConfigDict()
     optim.learning_rate = 1e-6  # at its peak
     optim.warmup_fraction = 0.0  # the share of `steps` over which the learning rate rises
     optim.decay = "none"  # after the warm-up: none, linear or cosine
     optim.final_fraction = 0.0  # the share of the learning rate that the decay leads to
-    optim.function = ""  # module:function(learning_rate) -> an optax.GradientTransformation, in place of AdamW
+    optim.function = function_key()  # module:function(learning_rate) -> an optax optimiser, in place of AdamW
     optim.beta1 = 0.9  # Adam's decay of the mean gradient
     optim.beta2 = 0.999  # Adam's decay of the mean squared gradient
     optim.epsilon = 1e-8  # added to Adam's denominator

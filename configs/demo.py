@@ -9,7 +9,7 @@ Expect `eval/accuracy` to climb from 0 to about 1 with hints, and to stay at 0 w
 from ml_collections import ConfigDict
 
 from hintrl.configs import base
-from hintrl.data import cipher_teacher
+from hintrl.demo import cipher_teacher
 
 
 def get_config(method: str = "hint") -> ConfigDict:
@@ -19,11 +19,11 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.model.path = "hintrl.demo.warmup:model_folder"
     config.model.dtype = "float32"
     config.model.remat = False
-    config.data.train = "hintrl.data.cipher:train_rows"
-    config.data.eval = "hintrl.data.cipher:eval_rows"
+    config.data.train = "hintrl.demo.cipher:train_rows"
+    config.data.eval = "hintrl.demo.cipher:eval_rows"
     config.reward.grader = "exact"
 
-    config.teacher.model = "hintrl.data.cipher_teacher:teacher"
+    config.teacher.model = "hintrl.demo.cipher_teacher:teacher"
     config.method.update(cipher_teacher.OPTIONS.get(method, {}))
 
     config.prompt.instruction = ""

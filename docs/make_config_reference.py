@@ -4,14 +4,14 @@ import inspect
 import re
 
 import hintrl
-from hintrl.config.loading import flatten
+from hintrl.assembly.loading import flatten
 from hintrl.configs import base
 from hintrl.configs.methods import presets
 
 
 def shown(value: object) -> str:
     text = repr(value).replace("|", "\\|")
-    return f"`{text}`" if len(text) < 70 else "a text in `hintrl/methods/wording.py`"
+    return f"`{text}`" if len(text) < 70 else "a text in `hintrl/teaching/wording.py`"
 
 
 def reference() -> str:

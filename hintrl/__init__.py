@@ -1,7 +1,7 @@
 """Hint-guided reinforcement learning for language models.
 
-The names below are the public interface, with the command line and the config keys. Each is imported
-when it is first used, so that importing `hintrl` does not start JAX.
+The names below are the public interface, with `hintrl.rl`, the command line and the config keys. Each is
+imported when it is first used, so that importing `hintrl` does not start JAX.
 """
 
 import importlib
@@ -20,16 +20,21 @@ _PUBLIC = {
     "hintrl.commands.report": ["report"],
     "hintrl.commands.sweep": ["sweep"],
     "hintrl.commands.export": ["export"],
-    "hintrl.config.loading": ["load_config"],
+    "hintrl.assembly.loading": ["load_config"],
+    "hintrl.assembly.library": ["Model", "load_model"],
+    "hintrl.learning.update": ["TrainState", "update"],
+    "hintrl.interface.loss": ["loss"],
     "hintrl.errors": ["HintRLError"],
-    "hintrl.methods.interface": ["Ask", "Context", "FindLeak", "Grade", "Sample", "method"],
+    "hintrl.interface.method": ["Ask", "Context", "FindLeak", "Grade", "Sample", "method"],
     "hintrl.records": ["Group", "Outcome", "Problem", "Prompt", "Rollout"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
-__all__ = sorted(_MODULE_OF)
+__all__ = sorted([*_MODULE_OF, "rl"])
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rl":
+        return importlib.import_module("hintrl.rl")
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'hintrl' has no attribute {name!r}")
     return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -1,7 +1,11 @@
 """The error that the command line prints as one message, without a traceback."""
 
 import difflib
+import shlex
 from collections.abc import Iterable
+from pathlib import Path
+
+MOST_LISTED = 40
 
 
 class HintRLError(Exception):
@@ -9,11 +13,21 @@ class HintRLError(Exception):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or lists them when none is near."""
+    """A sentence that offers the nearest known words, or lists them all when they are few and none is near."""
     options = sorted(known)
     if near := difflib.get_close_matches(word, options, n=1):
         return f"Did you mean {near[0]}?"
+    if len(options) > MOST_LISTED:
+        return f"The nearest are {', '.join(difflib.get_close_matches(word, options, n=3, cutoff=0))}."
     return f"Choose from: {', '.join(options)}."
+
+
+def how_to_install(extra: str) -> str:
+    """hintrl is on no package index, so an extra comes from its source."""
+    clone = Path(__file__).parents[1]
+    if (clone / "setup.py").exists():
+        return f"Install it with: pip install -e {shlex.quote(f'{clone}[{extra}]')}"
+    return f"Install it from a clone of hintrl, with: pip install '.[{extra}]'"
 
 
 def first_line(error: BaseException) -> str:

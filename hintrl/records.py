@@ -50,6 +50,12 @@ class Prompt:
     hint: str | None = None
     prefix: str = ""
 
+    def __post_init__(self) -> None:
+        given = self.problem, self.hint, self.prefix
+        if not all(map(isinstance, given, (Problem, str | None, str))):
+            found = ", ".join(type(value).__name__ for value in given)
+            raise HintRLError(f"A Prompt takes a Problem, with a hint and a prefix as text. It got {found}.")
+
     def with_hint(self, hint: str) -> Prompt:
         """An empty hint adds no text, but is treated as a hint in every other way. Controls use that."""
         return replace(self, hint=hint)
@@ -119,6 +125,8 @@ class Rollout:
     off_policy: bool = False
     advantages: tuple[float, ...] | None = None  # of each token, where the method sets them
     weight_steps: tuple[int, ...] = ()  # for each token, how many steps the weights that sampled it had had
+    data: Mapping[str, tuple[float, ...]] = field(default_factory=dict, hash=False, repr=False)  # for a loss to read
+    other_temperature: bool = False  # than the update's, which therefore rescores it
 
     @property
     def outcome(self) -> Outcome:
@@ -143,32 +151,53 @@ class Rollout:
 
     def with_advantages(self, advantages: float | Sequence[float]) -> Rollout:
         """One number, or one for each token, in place of what it would earn. Its reward still counts for the others."""
-        values = np.asarray(advantages, float)
-        if values.shape not in ((), (len(self.tokens),)) or not np.isfinite(values).all():
-            raise HintRLError(
-                f"with_advantages takes one finite number, or one for each of the rollout's {len(self.tokens)} tokens. "
-                f"It got {values.size}, of which {np.isfinite(values).sum()} are finite."
-            )
-        return replace(self, advantages=tuple(np.broadcast_to(values, len(self.tokens)).tolist()))
+        return replace(self, advantages=self._per_token("with_advantages", advantages))
+
+    def with_data(self, **data: float | Sequence[float]) -> Rollout:
+        """Attaches one number, or one for each token, under each name. A loss reads it as `group.data[NAME]`."""
+        return replace(self, data={**self.data, **{name: self._per_token("with_data", x) for name, x in data.items()}})
 
     def as_off_policy(self) -> Rollout:
         """It takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""
         return replace(self, off_policy=True)
 
+    def _per_token(self, taker: str, given: float | Sequence[float]) -> tuple[float, ...]:
+        values = np.asarray(given, float)
+        if values.shape not in ((), (len(self.tokens),)) or not np.isfinite(values).all():
+            raise HintRLError(
+                f"{taker} takes one finite number, or one for each of the rollout's {len(self.tokens)} tokens. "
+                f"It got {values.size}, of which {np.isfinite(values).sum()} are finite."
+            )
+        return tuple(np.broadcast_to(values, len(self.tokens)).tolist())
+
 
 @dataclass(frozen=True)
 class Group:
-    """Rollouts of one problem that are compared with each other. `collapsed`: none is correct."""
+    """Rollouts of one problem that are compared with each other.
+
+    `collapsed`: some have a verdict, and none is correct. Unless it is given, it follows from the rollouts.
+    """
 
     rollouts: tuple[Rollout, ...]
-    collapsed: bool = False
+    collapsed: bool = None  # type: ignore[assignment]
+    spare_cut_off: bool = False  # it does not count as collapsed if every rollout was cut off
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "rollouts", tuple(self.rollouts))
+        if strays := [type(rollout).__name__ for rollout in self.rollouts if not isinstance(rollout, Rollout)]:
+            raise HintRLError(f"A Group holds rollouts, not {strays[0]}.")
+        if self.collapsed is None:
+            outcomes = {rollout.outcome for rollout in self.rollouts if rollout.judged}
+            spared = self.spare_cut_off and outcomes == {Outcome.CUT_OFF}
+            object.__setattr__(self, "collapsed", bool(outcomes) and Outcome.CORRECT not in outcomes and not spared)
 
     def trained_under(self, prompt: Prompt) -> Group:
+        if not isinstance(prompt, Prompt):
+            raise HintRLError(f"trained_under takes a Prompt, not {type(prompt).__name__}.")
         return self.with_rollouts(replace(rollout, trained_under=prompt) for rollout in self.rollouts)
 
     def with_rollouts(self, rollouts: Iterable[Rollout]) -> Group:
-        rollouts = tuple(rollouts)
-        return Group(rollouts, self.collapsed and not any(rollout.correct for rollout in rollouts))
+        return Group(tuple(rollouts), spare_cut_off=self.spare_cut_off)
 
     @property
     def accuracy(self) -> float:

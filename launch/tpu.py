@@ -46,7 +46,7 @@ echo "$size" > sent; echo "hintrl-status $status" """
 
 
 @dataclass
-class Job:
+class Launch:
     name: str
     tpu: str
     zone: str
@@ -67,10 +67,10 @@ def say(message: str) -> None:
     print(f"[launch] {message}", file=sys.stderr, flush=True)
 
 
-class Slice:
+class Rental:
     """The gcloud calls."""
 
-    def __init__(self, job: Job, dry_run: bool) -> None:
+    def __init__(self, job: Launch, dry_run: bool) -> None:
         self.job, self.dry_run = job, dry_run
         self.group = "queued-resources" if job.queued else "tpu-vm"
 
@@ -128,7 +128,7 @@ class Slice:
         return done
 
 
-def supervise(tpu: Slice, bundle: Path) -> int:
+def supervise(tpu: Rental, bundle: Path) -> int:
     """Takes the slice from whatever state it is in to the end of the job. Returns the job's status."""
     job, starts, last, doubts = tpu.job, 0, "", 0
     while starts <= MOST_STARTS:
@@ -156,7 +156,7 @@ def supervise(tpu: Slice, bundle: Path) -> int:
     raise LaunchError(f"{job.name} was created {MOST_STARTS} times, and the job has not ended.")
 
 
-def new_job(arguments: argparse.Namespace, command: list[str]) -> Job:
+def new_job(arguments: argparse.Namespace, command: list[str]) -> Launch:
     runtime = arguments.runtime or RUNTIMES.get(arguments.tpu.replace("v5litepod", "v5e").partition("-")[0])
     if not runtime:
         raise LaunchError(f"--tpu is such as v5e-16, out of {', '.join(RUNTIMES)}. For another, give --runtime.")
@@ -168,7 +168,7 @@ def new_job(arguments: argparse.Namespace, command: list[str]) -> Job:
     flags = {
         name: getattr(arguments, name) for name in ("name", "tpu", "zone", "project", "spot", "keep", "poll_seconds")
     }
-    return Job(**flags, runtime=runtime, queued=not arguments.no_queue, secrets=arguments.secret)
+    return Launch(**flags, runtime=runtime, queued=not arguments.no_queue, secrets=arguments.secret)
 
 
 def launch(arguments: argparse.Namespace, command: list[str]) -> int:
@@ -178,8 +178,8 @@ def launch(arguments: argparse.Namespace, command: list[str]) -> int:
     record, bundle = folder / "job.json", folder / "hintrl-bundle.tar.gz"
     if arguments.action != "run" and not record.exists():
         raise LaunchError(f"No job named {arguments.name} was launched from here.")
-    job = new_job(arguments, command) if arguments.action == "run" else Job(**json.loads(record.read_text())["job"])
-    tpu = Slice(job, arguments.dry_run)
+    job = new_job(arguments, command) if arguments.action == "run" else Launch(**json.loads(record.read_text())["job"])
+    tpu = Rental(job, arguments.dry_run)
     if arguments.action != "delete" and (unset := [name for name in job.secrets if not os.environ.get(name)]):
         raise LaunchError(f"The secret {unset[0]} is not set in the environment.")
 

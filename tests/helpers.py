@@ -12,21 +12,21 @@ import numpy as np
 import optax
 
 import hintrl
-from hintrl.config.settings import loss_settings, settings_from
+from hintrl.assembly.settings import loss_settings, settings_from
+from hintrl.interface.method import Context, declaration_of
 from hintrl.learning.batches import Batcher
 from hintrl.learning.optimizer import Optimizer, initial_state
 from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
 from hintrl.learning.update import Rule, TrainState, update
-from hintrl.methods.interface import Context, declaration_of
 from hintrl.model.paged import shards_of
 from hintrl.parallel.layout import make_layout
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.run.sources import open_model
 from hintrl.sampling.engine import DecodeRule, Engine
 from hintrl.sampling.sampler import Paging, Sampler
-from hintrl.seeding import derive_rng
-from hintrl.tally import Tally
+from hintrl.support.seeding import derive_rng
+from hintrl.support.tally import Tally
 
 PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
 BARE = Prompt(PROBLEM)

@@ -7,7 +7,7 @@ import pytest
 
 import hintrl
 from hintrl import cli
-from hintrl.config.loading import flatten
+from hintrl.assembly.loading import flatten
 from hintrl.configs.methods import presets
 from tests.helpers import start, write_rows
 

@@ -1,12 +1,17 @@
+import ast
+import dataclasses
+import functools
+import inspect
 import re
 import shlex
+from collections import Counter
 from pathlib import Path
 
 import hintrl
 from benchmarks.manual_check import commands
 from docs.make_config_reference import reference
 from hintrl import cli
-from hintrl.config.loading import flatten
+from hintrl.assembly.loading import flatten
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,3 +40,45 @@ def test_every_hintrl_command_of_the_manual_parses():
         recipe = getattr(cli._parser().parse_args(words), "config", None)
         if recipe and "my_method" not in "".join(argv):
             assert hintrl.load_config(recipe, overrides).steps
+
+
+def has(owner, name):
+    return hasattr(owner, name) or name in [field.name for field in dataclasses.fields(owner)]
+
+
+def test_the_reference_has_every_public_name_with_its_arguments():
+    rows = re.findall(r"^\| `([\w.]+)(\(.*?\))?` \| (.*) \|$", (ROOT / "docs/library.md").read_text(), re.MULTILINE)
+    methods = [f"Model.{name}" for name in vars(hintrl.Model) if not name.startswith("_")]
+    public = {*hintrl.__all__, *(f"rl.{name}" for name in hintrl.rl.__all__), *methods} - {"rl"}
+    assert {name for name, _, _ in rows} == public
+    for name, arguments, text in rows:
+        thing = functools.reduce(getattr, name.split("."), hintrl)
+        if arguments:
+            kept = [
+                p.replace(annotation=p.empty) for p in inspect.signature(thing).parameters.values() if p.name != "self"
+            ]
+            assert str(inspect.Signature(kept)).startswith(arguments.removesuffix("...)")), name
+        if name in ("Context", "Problem", "Prompt", "Group", "Rollout", "Outcome", "TrainState"):
+            assert all(has(thing, member) for member in re.findall(r"`(\w+)`", text)), name
+
+
+def test_the_manual_lists_what_a_loss_is_given():
+    table = (ROOT / "docs/own_method.md").read_text().partition("| field of `group`")[2]
+    listed = {name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)}
+    record = hintrl.rl.LossInputs
+    assert listed == {name for name in [*vars(record), *record.__annotations__] if name[0] != "_"} - {"settings"}
+
+
+def test_a_step_is_read_in_twelve_files_and_no_class_name_means_two_things():
+    files = re.findall(r"^\d+\. `(.*?)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    assert 0 < len(files) <= 12 and all((ROOT / "hintrl" / file).exists() for file in files)
+    sources = [*ROOT.glob("hintrl/**/*.py"), *ROOT.glob("launch/*.py")]
+    classes = Counter(
+        x.name for file in sources for x in ast.parse(file.read_text()).body if isinstance(x, ast.ClassDef)
+    )
+    assert [name for name, count in classes.items() if count > 1] == []
+
+
+def test_nothing_sends_people_to_a_package_index():
+    texts = [ROOT / "README.md", *ROOT.glob("docs/**/*.md"), *ROOT.glob("hintrl/**/*.py")]
+    assert [file for file in texts if re.search(r"install ['\"]?hintrl", file.read_text())] == []

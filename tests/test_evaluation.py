@@ -11,8 +11,8 @@ from scipy import stats
 
 import hintrl
 from hintrl import HintRLError, Problem, cli
-from hintrl.commands.assembly import assemble
-from hintrl.data import cipher
+from hintrl.assembly.parts import assemble
+from hintrl.demo import cipher
 from hintrl.evaluation.scores import score_task
 from hintrl.evaluation.statistics import estimate, majority, paired_margin, pass_at_k
 from hintrl.grading.maths import canonical

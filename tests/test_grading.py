@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import cli
-from hintrl.answers import final_answers
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.records import Problem, Response
+from hintrl.text.answers import final_answers
 from tests.helpers import write_rows
 
 

@@ -24,6 +24,19 @@ SHARDED = {
     "rollout.pool_tokens": 96,
 }
 
+OWN_LOOP = """
+def scaled(factor):
+    return lambda group: factor * hintrl.rl.builtin_loss(group)[0]
+model, state = hintrl.load_model("demo:hint", {**KEYS, "loss.function": scaled(2)})
+problems = hintrl.read_data(model.config.data.train)[:4]
+for step in (1, 2):
+    groups = model.sample(state, [hintrl.Prompt(problem, problem.hints[0]) for problem in problems])
+    for batch in model.batches(state, groups, step):
+        state, metrics = hintrl.update(state, batch)
+model.save(state, "../own", step)
+print("scored", model.score(state, [(problems[0], problems[0].answer)])[0].sum(), float(metrics["loss"]))
+"""
+
 pytestmark = pytest.mark.usefixtures("demo_model")
 
 
@@ -62,7 +75,7 @@ def assert_close(first, second):
         assert [ours[name] for name in compared] == pytest.approx([theirs[name] for name in compared], abs=2e-3)
 
 
-def test_two_hosts_equal_one_and_after_sigterm_one_resumes(hosts, tmp_path):
+def test_two_hosts_equal_one_and_after_sigterm_one_resumes(hosts, tmp_path, monkeypatch):
     processes = hosts(
         """
 try:
@@ -73,7 +86,10 @@ for method in ("hint", "mentor"):
     hintrl.train(f"demo:{method}", f"../{method}", KEYS)
 hintrl.export("../hint", "../export")
 mesh = {key: KEYS[key] for key in ("mesh.fsdp", "mesh.tensor", "rollout.slots")}
-print(hintrl.evaluate("../hint", ["hintrl.data.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
+print(hintrl.evaluate("../hint", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
+"""
+        + OWN_LOOP
+        + """
 print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10_000}).stopped_by)
 """
     )
@@ -82,12 +98,17 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
     for process in processes:
         out, err = process.communicate(timeout=120)
         assert process.returncode == 0, err
-        assert "do not share the workdir" in out and "eval_rows" in out and "stopped by 15" in out
+        assert "do not share the workdir" in out and "eval_rows" in out and "stopped by 15" in out and "scored -" in out
     assert "hint-free accuracy" not in err  # only process 0 logs
 
     for method in ("hint", "mentor"):
         assert_close(tmp_path / method, hintrl.train(f"demo:{method}", tmp_path / f"one-{method}", KEYS).workdir)
     jax.tree.map(np.testing.assert_array_equal, weights_of(tmp_path / "export"), weights_of(tmp_path / "hint"))
+    (tmp_path / "one/0").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "one/0")
+    exec(OWN_LOOP, {"hintrl": hintrl, "KEYS": KEYS, "__name__": __name__})
+    ours, theirs = weights_of(tmp_path / "own"), weights_of(tmp_path / "one/own")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
     assert len(read_rows(tmp_path / "eval/generations.jsonl")) == 8
 
     keys = {**KEYS, "steps": steps_logged(tmp_path / "stopped") + 1}

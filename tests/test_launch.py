@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from hintrl.data import cipher
+from hintrl.demo import cipher
 from tests.helpers import SHORT_RUN, read_rows, wait_until, write_rows
 
 LAUNCH = Path(__file__).parents[1] / "launch"

@@ -5,7 +5,7 @@ import pytest
 
 import hintrl
 from hintrl import Prompt, Sample
-from hintrl.data import cipher
+from hintrl.demo import cipher
 from tests.helpers import SHORT_RUN, assert_same_run, read_rows, write_rows
 
 pytestmark = pytest.mark.usefixtures("demo_model")

@@ -11,12 +11,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hintrl import HintRLError
-from hintrl.learning.batches import empty_terms
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.scoring import in_chunks
 from hintrl.rl import advantages, affinity, losses
 from hintrl.rl.collapse import is_collapsed
-from hintrl.rl.objective import Scores, group_loss
+from hintrl.rl.objective import group_loss
+from hintrl.rl.terms import Scores, empty_terms
 from tests.helpers import loss_with
 
 approx = pytest.approx
@@ -33,7 +33,7 @@ def loss_of(log_probs, old, advantages, mask, entropy=0.0, reference=0.0, hinted
         advantages_given_G=np.ones(len(mask), bool),
         weight_G=losses.row_weights(mask.sum(-1), settings.aggregation, 10),
         off_policy_G=np.full(len(mask), off_policy),
-        hinted=np.array(hinted),
+        hinted_G=np.full(len(mask), hinted),
     )
     loss = jax.value_and_grad(lambda x: group_loss(settings, Scores(x, entropy), terms)[0])
     return loss(jnp.array(log_probs, jnp.float32))
@@ -97,7 +97,7 @@ def test_the_kl_and_entropy_terms():
 
 def test_affinity_of_a_worked_group():
     log_ratio, mask = np.array([[0.1, 0.5], [-0.2, 9.0]]), np.array([[1, 1], [1, 0]], bool)
-    eur, uc, value = affinity.measure(log_ratio, np.array([[2.0], [-1.0]]), mask, 0.2)
+    eur, uc, value = affinity.measure_affinity(log_ratio, np.array([[2.0], [-1.0]]), mask)
     # Inside: 0.1 of weight 2 and -0.2 of weight 1, out of a weight of 5. Their weighted mean is 0.
     assert (eur, uc) == approx((0.6, math.sqrt(0.02)))
     assert value == approx(0.6 * math.exp(-math.sqrt(0.02) / (math.log(1.2) / 2)))
@@ -105,7 +105,7 @@ def test_affinity_of_a_worked_group():
 
 @pytest.mark.parametrize("log_ratio, advantage", [(0.0, 0.0), (1.0, 1.0)])
 def test_affinity_is_zero_without_weight_or_with_no_token_inside(log_ratio, advantage):
-    assert affinity.measure(np.full((2, 2), log_ratio), np.full((2, 2), advantage), np.ones((2, 2), bool), 0.2) == (
+    assert affinity.measure_affinity(np.full((2, 2), log_ratio), np.full((2, 2), advantage), np.ones((2, 2), bool)) == (
         0,
         0,
         0,

@@ -4,10 +4,10 @@ import jax
 import pytest
 
 import hintrl
+from hintrl.assembly.loading import recipes
 from hintrl.commands.plan import run_on
-from hintrl.config.loading import recipes
+from hintrl.parallel.slices import find_slice
 from hintrl.planning.phases import phases
-from hintrl.slices import find_slice
 
 RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu and name != "qwen2_5_math_7b"]  # a twin
 

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hintrl import Ask, FindLeak, Group, Problem, Prompt, Sample
-from hintrl.methods import wording
 from hintrl.methods.bread import bread, prefixes
 from hintrl.methods.controls import answer_hint, reroll, wrong_hint
 from hintrl.methods.critique_grpo import critique_grpo
@@ -18,11 +17,12 @@ from hintrl.methods.grpo import grpo
 from hintrl.methods.hint import hint
 from hintrl.methods.luffy import luffy
 from hintrl.methods.mentor import mentor
-from hintrl.methods.parsing import parse_levels
 from hintrl.methods.questa import questa
 from hintrl.methods.sage import sage, sage_light
 from hintrl.methods.scaf_grpo import scaf_grpo
 from hintrl.methods.srpo import srpo
+from hintrl.teaching import wording
+from hintrl.teaching.parsing import parse_levels
 from tests.helpers import BARE, PROBLEM, play, rollout
 
 NONE, SOME, ALL = [0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 1]

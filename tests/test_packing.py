@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import hintrl
 from benchmarks.packing import pack_update
-from hintrl.config.loading import recipes
+from hintrl.assembly.loading import recipes
 from hintrl.learning.packing import NO_CELL, Entry, Packer, entries_of, lay_out
 from hintrl.learning.scoring import Policy, score
 from hintrl.model import packed

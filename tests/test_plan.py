@@ -10,14 +10,14 @@ import pytest
 
 import hintrl
 from benchmarks.pod_steps import PADDED, SMALL_POOL, simulate
-from hintrl.commands.blueprint import absent_run
+from hintrl.assembly.loading import recipes
 from hintrl.commands.plan import run_on
-from hintrl.commands.plan_time import simulation_of
-from hintrl.config.loading import recipes
 from hintrl.methods.hint import hint
 from hintrl.parallel.layout import make_layout
+from hintrl.parallel.slices import find_slice
+from hintrl.planning.absent import absent_run
+from hintrl.planning.duration import simulation_of
 from hintrl.planning.workload import Workload, measured
-from hintrl.slices import find_slice
 from tests.helpers import SHORT_RUN
 
 SMALL = {"rollout.problems_per_step": 128, "rollout.max_new_tokens": 64, "data.eval_limit": 8}

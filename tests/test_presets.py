@@ -12,7 +12,7 @@ import pytest
 import hintrl
 from hintrl import HintRLError, cli
 from hintrl.configs.methods import presets
-from hintrl.data import cipher, cipher_teacher
+from hintrl.demo import cipher, cipher_teacher
 from hintrl.run.alerts import Alerts
 from hintrl.run.checkpoints import saved_steps
 from tests.helpers import (

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hintrl
-from hintrl.config.settings import settings_from
+from hintrl.assembly.settings import settings_from
 from hintrl.records import Problem, Prompt
 from hintrl.sampling.splice import cut, find_seams, splice
 from hintrl.text.prompts import Prompter, PromptSettings

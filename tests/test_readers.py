@@ -168,7 +168,7 @@ def test_gpqas_options_are_shuffled_by_the_question(read):
         ([{"question": "a", "Answer": 1, "answer": 2}], "line 1: two columns"),
         ([{"question": "a", "choices": ["1", "0"], "answer": 1}], "text or its index"),
         ([{"question": "a", "choices": ["x", "y"], "answer": 2}], "from 1"),
-        ("question,answer\nСколько?,1\n".encode("cp1251"), "line 2: .*--encoding"),
+        ("question,answer\nСколько будет два плюс два?,4\n".encode("cp1251"), "--encoding"),
         ('{"question": ' + "[" * 100_000, "nested deeper"),
         ('{"question": "a", "answer": 1, "x": ' + "[" * 70 + "]" * 70 + "}", "nested deeper"),
         (gzip.compress(as_jsonl(ROWS).encode(), mtime=0)[:-20], "damaged"),
@@ -190,6 +190,11 @@ def test_size_limits(read, monkeypatch):
     for content in (gzip.compress(as_jsonl(huge).encode()), as_parquet(huge * 100)):
         with pytest.raises(HintRLError, match="unpacked"):
             read(content)
+
+
+def test_a_guessed_encoding_is_shown_with_a_word_to_judge_it_by(read):
+    (note,) = read("question,answer\nHow old is Zoë?,1\n".encode("cp1252")).notes
+    assert "Windows-1252" in note and "Zoë" in note
 
 
 def test_columns_and_encoding_can_be_named(read):

@@ -13,7 +13,7 @@ from hintrl.reporting.tables import paired_interval
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8}
-TASK = "words=hintrl.data.cipher:eval_rows"
+TASK = "words=hintrl.demo.cipher:eval_rows"
 HOSTILE = "</script><script>window.ran = true</script><img src=x onerror='window.ran = true'>"
 
 

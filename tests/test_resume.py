@@ -9,7 +9,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError
-from hintrl.data import cipher
+from hintrl.demo import cipher
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.trainer import Trainer
 from hintrl.run.workdir import Workdir

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.experimental.pallas import tpu as pallas_tpu
 
+from hintrl.assembly import memory
 from hintrl.model import paged
-from hintrl.planning import memory, phases
+from hintrl.planning import phases
 from hintrl.sampling import engine
 from hintrl.sampling.choice import choose
 from hintrl.sampling.jobs import Job

@@ -10,26 +10,26 @@ import pytest
 
 import hintrl
 from hintrl import Ask, Grade, HintRLError, Outcome, Problem, Prompt, Sample
-from hintrl.commands.assembly import assemble
-from hintrl.data import cipher
+from hintrl.assembly.parts import assemble
 from hintrl.data.reader import read_dataset
+from hintrl.demo import cipher
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.methods.controls import reroll
 from hintrl.methods.hint import hint
 from hintrl.records import Verdict
-from hintrl.rollouts import services
-from hintrl.rollouts.tutoring import calling
+from hintrl.rollouts import actor as serving
 from hintrl.teaching.teacher import Reply
+from hintrl.teaching.tutoring import calling
 from tests.helpers import SHORT_RUN
 from tests.models import save_reference_model
 
-PROBLEMS = read_dataset("hintrl.data.cipher:train_rows").problems[:6]
+PROBLEMS = read_dataset("hintrl.demo.cipher:train_rows").problems[:6]
 
 
 def make_actor(grader, recipe="demo", **overrides):
     parts = assemble(hintrl.load_config(recipe, {**SHORT_RUN, **overrides}))
     actor = parts.actor(grader)
-    actor.use(parts.source.load_params(parts.layout))
+    actor.sampler.use(parts.source.load_params(parts.layout))
     return actor
 
 
@@ -40,8 +40,8 @@ def actor(demo_model):
 
 
 def run(actor, method, problems=PROBLEMS):
-    episodes = [actor.episode(problem, 0) for problem in problems]
-    actor.run(method, episodes)
+    episodes = [actor.episode(problem, [0]) for problem in problems]
+    actor.scheduler().run(method, episodes)
     return episodes
 
 
@@ -56,8 +56,8 @@ def test_only_collapsed_groups_are_sampled_again(actor, monkeypatch):
 
 
 def test_the_detector_takes_all_the_groups_that_are_ready_in_one_call(demo_model, monkeypatch):
-    calls, detect = [], services.is_collapsed
-    monkeypatch.setattr(services, "is_collapsed", lambda *a: (calls.append(a[1].any(-1).sum()), detect(*a))[1])
+    calls, detect = [], serving._detect
+    monkeypatch.setattr(serving, "_detect", lambda *a: (calls.append(a[1].any(-1).sum()), detect(*a))[1])
     with Grader(GraderSettings("exact")) as grader:
         run(make_actor(grader, **{"rollout.slots": 64}), hint)
     assert calls == [6, 6]
@@ -88,9 +88,7 @@ def test_a_retry_joins_the_running_batch_at_the_same_chunk_however_slow_its_teac
         teacher = SimpleNamespace(
             submit=lambda _: pool.submit(lambda: time.sleep(seconds * delays.random()) or Reply("a1"))
         )
-        actor = replace(
-            plain, services=replace(plain.services, tutoring=replace(plain.services.tutoring, teacher=calling(teacher)))
-        )
+        actor = replace(plain, tutoring=replace(plain.tutoring, teacher=calling(teacher)))
         submit, advance, chunks = actor.sampler.submit, actor.sampler.advance, []
         actor.sampler.submit = lambda job: (found.append((job.seed, len(chunks))), submit(job))
         actor.sampler.advance = lambda: (chunks.append(1), advance())[1]
@@ -116,7 +114,7 @@ def test_a_list_of_requests_is_answered_in_its_order(actor):
         group, right, long, levels = yield requests
         assert len(group.rollouts) == 40 and 0 < group.accuracy < 0.5
         assert all(r.correct == (r.text == answer[9]) and len(r.tokens) <= 3 for r in group.rollouts)
-        assert right.correct and right.supplied and right.tokens[-1] == actor.services.end_token
+        assert right.correct and right.supplied and right.tokens[-1] == actor.end_token
         assert long.outcome is Outcome.CUT_OFF and len(long.tokens) == 12
         assert levels == "|".join(answer[: 2 * n] for n in cipher.LEVEL_ENTRIES)
         return [group]
@@ -129,7 +127,7 @@ def test_a_hint_that_does_not_fit_is_skipped_and_counted(tmp_path):
     keys = {"model.path": model, "prompt.max_tokens": 512, "prompt.instruction": "", "rollout.max_new_tokens": 4}
     with Grader(GraderSettings("exact")) as grader:
         actor = make_actor(grader, "cpu", **keys)
-        prompter = actor.services.prompter
+        prompter = actor.prompter
         problem = Problem("1", "z" * (500 - len(prompter.tokens(Prompt(Problem("", "", ""))))), "5", hints=("z" * 60,))
         assert len(prompter.tokens(Prompt(problem))) == 500
         skipped, used = run(actor, hint, [problem, replace(problem, hints=("z",))])

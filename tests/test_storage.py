@@ -7,10 +7,11 @@ import time
 import pytest
 
 import hintrl
-from hintrl import HintRLError, storage
+from hintrl import HintRLError
 from hintrl.run import locks, trackers
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.workdir import Workdir
+from hintrl.support import storage
 from tests.helpers import SHORT_RUN, assert_same_run, metrics_of, read_rows
 
 pytestmark = pytest.mark.usefixtures("demo_model")
@@ -53,7 +54,7 @@ def test_train_resume_evaluate_and_export_on_an_object_store(bucket, tmp_path):
     assert_same_run(bucket / "run", tmp_path / "disk")
     hintrl.export(bucket / "run", bucket / "model")
     hintrl.evaluate(
-        bucket / "model", ["hintrl.data.cipher:eval_rows"], bucket / "eval", limit=8, overrides={"mesh.fsdp": 1}
+        bucket / "model", ["hintrl.demo.cipher:eval_rows"], bucket / "eval", limit=8, overrides={"mesh.fsdp": 1}
     )
     assert len(read_rows(bucket / "eval/generations.jsonl")) == 8
 

@@ -8,7 +8,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, cli
-from hintrl.commands.teachers import local_teacher_config
+from hintrl.assembly.teachers import local_teacher_config
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.server import ServerTeacher
 from hintrl.teaching.teacher import Query, TeacherSettings

@@ -8,17 +8,17 @@ import pytest
 
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
-from hintrl.commands.blueprint import check_lengths
-from hintrl.config.loading import recipes
+from hintrl.assembly.blueprint import check_lengths
+from hintrl.assembly.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.learning.optimizer import Optimizer
 from hintrl.model.decoder import Decoder
 from hintrl.model.spec import read_spec
 from hintrl.parallel.layout import make_layout
+from hintrl.parallel.slices import find_slice
 from hintrl.run import checkpoints
 from hintrl.run.sources import open_model
-from hintrl.slices import find_slice
-from hintrl.storage import locate
+from hintrl.support.storage import locate
 from tests.helpers import SHORT_RUN, assert_same_run, weights_of
 from tests.models import plain_logits, reference_logits
 

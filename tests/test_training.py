@@ -12,11 +12,10 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample
-from hintrl.commands import blueprint
-from hintrl.data import cipher
+from hintrl.assembly import blueprint, memory
+from hintrl.demo import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
-from hintrl.planning import memory
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.recorder import ALWAYS_LOGGED
 from hintrl.run.sources import open_model

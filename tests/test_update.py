@@ -17,7 +17,7 @@ from hintrl.model import products
 from hintrl.records import Group, Problem, Prompt
 from hintrl.sampling import engine
 from hintrl.sampling.jobs import Job
-from hintrl.tally import Tally
+from hintrl.support.tally import Tally
 from tests.helpers import (
     BARE,
     NumberPrompter,

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import workload as w
 
 import hintrl
-from hintrl.commands.assembly import assemble
+from hintrl.assembly.parts import assemble
 from hintrl.learning.optimizer import initial_state
 from hintrl.learning.update import TrainState, update
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
-from hintrl.tally import Tally
+from hintrl.support.tally import Tally
 
 KEYS = {
     "prompt.chat_template": False,

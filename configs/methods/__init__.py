@@ -6,8 +6,8 @@ import pkgutil
 from ml_collections import ConfigDict
 
 from hintrl.errors import HintRLError, suggest
-from hintrl.methods.interface import declaration_of
-from hintrl.plugins import is_reference, load_function
+from hintrl.interface.method import declaration_of
+from hintrl.support.plugins import is_reference, load_function
 
 
 def presets() -> list[str]:
@@ -15,7 +15,7 @@ def presets() -> list[str]:
 
 
 def apply_method(config: ConfigDict, name: str) -> None:
-    """`name` is a preset, or a `module:function`, which gets GRPO's loss."""
+    """`name` is a preset, or a `module:function`, which gets GRPO's loss unless it declares its own."""
     config.method_name = name
     if is_reference(name):
         use_function(config, name)
@@ -28,6 +28,10 @@ def apply_method(config: ConfigDict, name: str) -> None:
 
 
 def use_function(config: ConfigDict, reference: str) -> None:
-    """Sets the control flow, and adds the options that it declares under `config.method`."""
+    """Sets the control flow, and adds the options and the loss settings that it declares."""
     config.method_function = reference
-    config.method = ConfigDict(dict(declaration_of(load_function(reference, "The method")).options))
+    declared = declaration_of(load_function(reference, "The method"))
+    config.method = ConfigDict(dict(declared.options))
+    with config.ignore_type():  # keys and types are checked with the overrides
+        for key, value in declared.loss.items():
+            config.loss[key] = ConfigDict(value) if key == "options" else value

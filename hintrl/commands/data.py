@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
-from hintrl.logs import log, show_logs
 from hintrl.records import Problem
+from hintrl.support.logs import log, show_logs
 
 
 def read_data(

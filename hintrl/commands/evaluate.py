@@ -9,11 +9,10 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl import storage
-from hintrl.commands.examine import Examiner
-from hintrl.config.checks import check_config
-from hintrl.config.loading import flatten, resolve_config
-from hintrl.config.settings import settings_from
+from hintrl.assembly.checks import check_config
+from hintrl.assembly.examiner import Examiner
+from hintrl.assembly.loading import flatten, resolve_config
+from hintrl.assembly.settings import settings_from
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.evaluation.scores import Results, averages, score_task
@@ -21,10 +20,11 @@ from hintrl.evaluation.store import FORMAT, Store, generations
 from hintrl.evaluation.tasks import Task, load_tasks
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.grading.pool import CheckerError
-from hintrl.logs import log, show_logs
 from hintrl.parallel import hosts
 from hintrl.records import Problem, Response
 from hintrl.run.sources import workdir_settings
+from hintrl.support import storage
+from hintrl.support.logs import log, show_logs
 
 _READ_KEYS = (
     "seed",

@@ -7,12 +7,12 @@ import tempfile
 
 import jax
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.weights import save_params
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, open_checkpoint
+from hintrl.support import storage
 from hintrl.text.tokenizer import Tokenizer
 
 

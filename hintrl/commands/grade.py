@@ -11,8 +11,8 @@ from hintrl.data.layouts import to_problem
 from hintrl.data.reader import located, read_rows
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.logs import log, show_logs
 from hintrl.records import Problem, Response
+from hintrl.support.logs import log, show_logs
 
 
 def grade(

@@ -9,28 +9,28 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl import storage
-from hintrl.commands.assembly import plain_dtype
-from hintrl.commands.teachers import assemble_teacher, has_local_teacher, open_tutoring
-from hintrl.config.checks import check_config
-from hintrl.config.loading import load_config, with_overrides
-from hintrl.config.settings import settings_from
+from hintrl.assembly.checks import check_config
+from hintrl.assembly.loading import load_config, with_overrides
+from hintrl.assembly.parts import assemble_teacher, plain_dtype
+from hintrl.assembly.settings import settings_from
+from hintrl.assembly.teachers import has_local_teacher, open_tutoring
 from hintrl.data import audit, writer
 from hintrl.data.benchmarks import read_named
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.logs import log, progress_bar, show_logs
-from hintrl.methods.interface import Context
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Context
 from hintrl.parallel import hosts
-from hintrl.plugins import load_function
 from hintrl.records import Problem
-from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.scheduler import Scheduler
-from hintrl.rollouts.tutoring import Tutoring
-from hintrl.seeding import derive_rng, derive_seed
-from hintrl.tally import Tally
+from hintrl.support import storage
+from hintrl.support.logs import log, progress_bar, show_logs
+from hintrl.support.plugins import as_reference, load_function
+from hintrl.support.seeding import derive_rng, derive_seed
+from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
+from hintrl.teaching.tutoring import Tutoring
 
 FORMAT = 1
 BATCH = 128  # problems in flight
@@ -68,7 +68,7 @@ class Written:
 def write_hints(
     source: storage.Name,
     out: storage.Name,
-    teacher: str,
+    teacher: str | Callable[..., str],
     teacher_model: str = "",
     kind: str = "meta",
     limit: int = 0,
@@ -78,10 +78,10 @@ def write_hints(
 ) -> Written:
     """Writes the rows of `source` to `out`, with hints or solutions added. The same call resumes.
 
-    `teacher` is a server's URL (with `teacher_model`), a local model, or a `module:function`.
+    `teacher` is a server's URL (with `teacher_model`), a local model, or a function.
     """
     show_logs()
-    config = _config(teacher, teacher_model, kind, overrides or {})
+    config = _config(as_reference(teacher), teacher_model, kind, overrides or {})
     dataset = read_named(os.fspath(source), config.data.root, columns=columns, encoding=encoding)
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
@@ -117,7 +117,7 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     if not teacher or teacher == POLICY or (teacher_model and not is_server):
         raise HintRLError("The teacher is a URL (with --teacher_model), a local model or a module:function.")
     keys = {"teacher.url": teacher, "teacher.model": teacher_model} if is_server else {"teacher.model": teacher}
-    config = load_config(f"base:hintrl.methods.writers:{kind}", {**keys, **overrides})
+    config = load_config(f"base:hintrl.teaching.writers:{kind}", {**keys, **overrides})
     if kind == "solution":
         told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
         config = with_overrides(config, {**told, **overrides})
@@ -153,7 +153,9 @@ def _write(
 
     def start(problem: Problem) -> Episode:
         seed = derive_seed(config.seed, "hints", problem.id)
-        context = Context(1, 1, 1, 1, options, derive_rng(seed), {}, problems, message_chars=tutoring.message_chars)
+        context = Context(
+            options=options, rng=derive_rng(seed), problems=problems, message_chars=tutoring.message_chars
+        )
         return Episode(problem, context, seed)
 
     def keep(episode: Episode) -> None:
@@ -170,7 +172,9 @@ def _write(
     with progress_bar("hints", len(done) + len(problems), "problem", len(done)) as bar:
         for at in range(0, len(problems), BATCH):
             batch, before = problems[at : at + BATCH], len(unreached)
-            Scheduler(tutoring.serve, on_done=keep).run(method, [start(problem) for problem in batch])
+            Scheduler(tutoring.serve, config.rollout.max_requests, on_done=keep).run(
+                method, [start(problem) for problem in batch]
+            )
             if len(unreached) - before == len(batch):
                 raise HintRLError(f"The teacher is down ({unreached[-1]}). The same command resumes.")
     if unreached:

@@ -10,19 +10,21 @@ from typing import Any
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.commands.blueprint import absent_run
-from hintrl.commands.plan_compiler import compiled_bytes
-from hintrl.commands.plan_time import Duration, duration, workload_of
+from hintrl.assembly import memory
+from hintrl.assembly.checks import check_config, warn_of_retired_keys
+from hintrl.assembly.loading import resolve_config, with_overrides
+from hintrl.assembly.teachers import has_local_teacher
 from hintrl.commands.probe import Probe
-from hintrl.commands.teachers import has_local_teacher
-from hintrl.config.checks import check_config, warn_of_retired_keys
-from hintrl.config.loading import resolve_config, with_overrides
-from hintrl.errors import HintRLError
-from hintrl.logs import log, show_logs
+from hintrl.errors import HintRLError, how_to_install
+from hintrl.interface.method import Method
 from hintrl.parallel.layout import absent_layout, make_layout
-from hintrl.planning import memory, timing
-from hintrl.planning.phases import Run, phases
-from hintrl.slices import GIB, SLICES, Slice, find_slice
+from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
+from hintrl.planning import timing
+from hintrl.planning.absent import AbsentRun, absent_run
+from hintrl.planning.compiler import compiled_bytes
+from hintrl.planning.duration import Duration, duration, workload_of
+from hintrl.planning.phases import phases
+from hintrl.support.logs import log, show_logs
 
 THIS_CPU = "cpu"
 MOST_TRIES = 4
@@ -83,6 +85,7 @@ def plan(
     median_length: float | None = None,
     prompt_length: int | None = None,
     collapsed: float | None = None,
+    method: str | Method = "",
 ) -> Plan:
     """Memory and time of the job on the slice `tpu` (by default the recipe's), or on "cpu". It needs no weights.
 
@@ -90,15 +93,16 @@ def plan(
     is that of one chip-hour. Lengths and collapse are those of `like`, a workdir or a probe, unless they are given.
     """
     show_logs()
-    config = resolve_config(config, overrides)
+    config = resolve_config(config, overrides, method)
     check_config(config, required="model.path")
     warn_of_retired_keys(config)
     if price is not None and not 0 <= price < math.inf:
         raise HintRLError(f"--price must be finite and not negative. It is {price}.")
-    workload = workload_of(config, like, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
+    seen = like.workload if isinstance(like, Probe) else like
+    workload = workload_of(config, seen, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
     one = None if tpu == THIS_CPU else find_slice(tpu or config.tpu)
     if hlo and not (one and _has_compiler()):
-        raise HintRLError("--hlo needs a TPU slice, and the TPU compiler: in a clone, pip install '.[tpu]'")
+        raise HintRLError(f"--hlo needs a TPU slice, and the TPU compiler. {how_to_install('tpu')}")
 
     if one:
         run, found = run_on(config, one), _confirmed(config, one, os.fspath(hlo))
@@ -112,7 +116,7 @@ def plan(
     return replace(found, duration=duration(config, run, workload, rates, reached, price))
 
 
-def run_on(config: ConfigDict, tpu: Slice) -> Run:
+def run_on(config: ConfigDict, tpu: Slice) -> AbsentRun:
     return absent_run(config, absent_layout(config.mesh.fsdp, config.mesh.tensor, tpu), tpu.chip.memory)
 
 
@@ -120,7 +124,7 @@ def _has_compiler() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
 
-def _estimate(run: Run, name: str, capacity: float) -> Plan:
+def _estimate(run: AbsentRun, name: str, capacity: float) -> Plan:
     rows = [{"name": p.name, "resident": p.resident, "program": p.estimate, "estimated": True} for p in phases(run)]
     return Plan(name, dict(run.rule.policy.model.layout.mesh.shape), capacity, rows)
 

@@ -7,26 +7,26 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl import storage
-from hintrl.commands.assembly import assemble
-from hintrl.commands.problems import check_needs, read_problems, within_limit
-from hintrl.commands.teachers import open_tutoring
-from hintrl.config.checks import check_config
-from hintrl.config.loading import resolve_config
-from hintrl.config.settings import settings_from
+from hintrl.assembly.checks import check_config
+from hintrl.assembly.loading import resolve_config
+from hintrl.assembly.parts import assemble
+from hintrl.assembly.problems import check_needs, read_problems, within_limit
+from hintrl.assembly.settings import settings_from
+from hintrl.assembly.teachers import open_tutoring
 from hintrl.data import order, writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import paired_margin
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.logs import progress_bar, show_logs
-from hintrl.methods.interface import Context, Method, Sample, Steps
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Context, Method, Sample, Steps
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
-from hintrl.plugins import load_function
 from hintrl.records import Group, Problem, Prompt
-from hintrl.rollouts.episode import Episode
 from hintrl.rollouts.statistics import record_episodes
-from hintrl.tally import Tally
+from hintrl.support import storage
+from hintrl.support.logs import progress_bar, show_logs
+from hintrl.support.plugins import load_function
+from hintrl.support.tally import Tally
 
 DEFAULT_PROBLEMS = 128
 
@@ -76,13 +76,14 @@ def probe(
     min_pass_rate: float = 0.0,
     max_pass_rate: float = 1.0,
     min_hinted_pass_rate: float = 0.0,
+    method: str | Method = "",
 ) -> Probe:
     """Samples `limit` problems of `data.train`, without training: 128 by default, all with `out` or at 0.
 
     `out` gets the rows whose pass rates lie within the bounds, with those rates as columns.
     """
     show_logs()
-    config = resolve_config(config, overrides)
+    config = resolve_config(config, overrides, method)
     check_config(config)
     if (min_pass_rate, max_pass_rate, min_hinted_pass_rate) != (0, 1, 0) and not out:
         raise HintRLError("Pass rates select the rows that are written, so they need --out.")
@@ -90,12 +91,12 @@ def probe(
         raise HintRLError("Pass rates lie between 0 and 1, the lower bound first, and the limit is not negative.")
     if out:
         writer.check_target(storage.locate(out))
-    method, problems = load_function(config.method_function, "The method"), read_problems(config, config.data.train)
-    check_needs(config, method, problems)
+    steps_of, problems = load_function(config.method_function, "The method"), read_problems(config, config.data.train)
+    check_needs(config, steps_of, problems)
     if out:
         writer.check_rows(storage.locate(out), [problem.columns for problem in problems])
     episodes = _sample(
-        config, method, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
+        config, steps_of, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
     )
 
     rates = [episode.context.memory["probe"] for episode in episodes]
@@ -127,18 +128,20 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         problems = within_limit(problems, parts.prompter, config.data.train)
         chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
         actor = parts.actor(grader, tutoring)
-        actor.use(parts.source.load_params(parts.layout.for_decoding(), parts.model.dtype))
-        episodes = {problem.id: actor.episode(problem, config.seed, "probe") for problem in chosen}
-        for episode in episodes.values():  # as in the last step, when no method is still waiting to start
-            episode.context.step = episode.context.total_steps = config.steps
-            episode.context.options, episode.context.problems = SimpleNamespace(**config.method.to_dict()), problems
+        actor.sampler.use(parts.load_weights())
+        # As in the last step, when no method is still waiting to start.
+        known = {"step": config.steps, "total_steps": config.steps, "problems": problems}
+        episodes = {
+            p.id: actor.episode(p, [config.seed, "probe"], options=SimpleNamespace(**config.method.to_dict()), **known)
+            for p in chosen
+        }
 
         def probing(problem: Problem, context: Context) -> Steps:
             yield from method(problem, context)
             return (yield from _controls(episodes[problem.id], hint_all))
 
         with progress_bar("probe", len(episodes), "problem") as bar:
-            actor.run(probing, list(episodes.values()), on_done=lambda _: bar.update())
+            actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(episodes.values()))
     return list(episodes.values())
 
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 
 from tabulate import tabulate
 
-from hintrl import storage
 from hintrl.errors import HintRLError, suggest
 from hintrl.reporting import curves, page, runs, tables
+from hintrl.support import storage
 
 
 @dataclass(frozen=True)

@@ -9,20 +9,25 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl import storage
+from hintrl.assembly.checks import check_config
+from hintrl.assembly.loading import flatten, load_config
 from hintrl.commands.evaluate import evaluate
 from hintrl.commands.report import Report, report
 from hintrl.commands.train import train
-from hintrl.config.checks import check_config
-from hintrl.config.loading import load_config
 from hintrl.errors import HintRLError, first_line
+from hintrl.evaluation.store import Store
 from hintrl.evaluation.tasks import load_tasks
-from hintrl.logs import log, show_logs
+from hintrl.interface.method import Method
 from hintrl.parallel import hosts
 from hintrl.reporting.page import plotting_library
 from hintrl.reporting.runs import EVALUATION, UNTRAINED
 from hintrl.run.workdir import Workdir
-from hintrl.seeding import derive_seed
+from hintrl.support import storage
+from hintrl.support.logs import log, show_logs
+from hintrl.support.plugins import Passed, as_reference
+from hintrl.support.seeding import derive_seed
+
+DECLARED = ("method.", "loss.options.")  # keys that only some runs have
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Sweep:
 def sweep(
     config: str,
     out: storage.Name,
-    methods: Sequence[str] = (),
+    methods: Sequence[str | Method] = (),
     seeds: Sequence[int] = (0,),
     grid: Mapping[str, Sequence[Any]] | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -102,17 +107,15 @@ def sweep(
 def _for_step(workdir: storage.Path, step: int) -> storage.Path:
     """The folder for this step's evaluation. If the run was extended, the earlier one is kept beside it."""
     folder = workdir / EVALUATION
-    if (plan := folder / "evaluation.json").exists():
-        sampled = {task["sampling"]["model"].split()[1] for task in storage.read_json(plan)["tasks"].values()}
-        if earlier := sampled - {str(step)}:
-            storage.upload(storage.download(folder), workdir / f"{EVALUATION}-{earlier.pop()}")
-            folder.rmtree()
+    if (earlier := Store(folder).plan.get("step")) not in (None, step):
+        storage.upload(storage.download(folder), workdir / f"{EVALUATION}-{earlier}")
+        folder.rmtree()
     return folder
 
 
 def _configs(
     recipe: str,
-    methods: Sequence[str],
+    methods: Sequence[str | Method],
     seeds: Sequence[int],
     grid: Mapping[str, Sequence[Any]],
     overrides: Mapping[str, Any],
@@ -120,22 +123,28 @@ def _configs(
     """By the name of its workdir. All are checked before any runs. A method gets only the options that it declares."""
     if "seed" in {*grid, *overrides} or (methods and ":" in recipe):
         raise HintRLError("Give a sweep its seeds with --seeds, and its methods either with --methods or in --config.")
-    configs, unused = {}, {key for key in (*grid, *overrides) if key.startswith("method.")}
+    configs: dict[str, ConfigDict] = {}
+    unused = {key for key in (*grid, *overrides) if key.startswith(DECLARED)}
     for seed, method, values in itertools.product(seeds, methods or [""], itertools.product(*grid.values())):
-        named = f"{recipe}:{method}" if method else recipe
-        plain = load_config(named)
-        varied, fixed = (
-            {key: x for key, x in keys if not key.startswith("method.") or key.removeprefix("method.") in plain.method}
-            for keys in (zip(grid, values, strict=True), overrides.items())
-        )
-        unused -= {*varied, *fixed}
-        check_config(config := load_config(named, {**fixed, **varied, "seed": seed}))
-        configs["-".join(map(_safe, [plain.method_name, *(f"{k}={x}" for k, x in varied.items()), f"seed{seed}"]))] = (
-            config
-        )
+        varied = dict(zip(grid, map(as_reference, values), strict=True))
+        keys = {**overrides, **varied, "seed": seed}
+        known = flatten(load_config(recipe, {k: x for k, x in keys.items() if not k.startswith(DECLARED)}, method))
+        keys = {key: x for key, x in keys.items() if key in known}
+        unused -= set(keys)
+        check_config(config := load_config(recipe, keys, method))
+        words = [config.method_name, *(f"{key}={x}" for key, x in varied.items() if key in keys), f"seed{seed}"]
+        name = "-".join(map(_safe, words))
+        if _functions(configs.setdefault(name, config)) != _functions(config):
+            raise HintRLError(f"Two of the sweep's functions have one name, so both runs would be {name}.")
     if unused or not configs:
-        raise HintRLError(f"No method declares {unused.pop()}." if unused and configs else "The sweep has no runs.")
+        raise HintRLError(
+            f"No method or loss declares {unused.pop()}." if unused and configs else "The sweep has no runs."
+        )
     return configs
+
+
+def _functions(config: ConfigDict) -> list[Any]:
+    return [value.function for value in flatten(config).values() if isinstance(value, Passed)]
 
 
 def _safe(text: str) -> str:

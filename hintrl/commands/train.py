@@ -6,21 +6,19 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl import storage
-from hintrl.commands.assembly import Assembly, assemble
-from hintrl.commands.problems import load_problems, within_limit
-from hintrl.commands.teachers import open_tutoring
-from hintrl.config.checks import check_config, warn_if_gate_is_constant, warn_of_retired_keys
-from hintrl.config.loading import flatten, resolve_config, with_overrides
-from hintrl.config.settings import settings_from
+from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
+from hintrl.assembly.loading import resolve_config, with_overrides
+from hintrl.assembly.parts import Assembly, assemble
+from hintrl.assembly.problems import load_problems, within_limit
+from hintrl.assembly.settings import settings_from
+from hintrl.assembly.teachers import open_tutoring
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.learning.optimizer import LearningRate, initial_adapters, initial_state
-from hintrl.learning.update import Rule, TrainState
-from hintrl.logs import log, show_logs
+from hintrl.interface.method import Method
+from hintrl.learning.optimizer import LearningRate
+from hintrl.learning.update import TrainState
 from hintrl.parallel import hosts
-from hintrl.plugins import load_function
 from hintrl.records import Problem
 from hintrl.run import checkpoints
 from hintrl.run.checkpoints import CheckpointSettings, Progress
@@ -33,6 +31,9 @@ from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
 from hintrl.run.workdir import Workdir
 from hintrl.sampling.sampler import Paging
+from hintrl.support import storage
+from hintrl.support.logs import log, show_logs
+from hintrl.support.plugins import load_function
 
 
 @hosts.command
@@ -41,33 +42,34 @@ def train(
     workdir: storage.Name,
     overrides: Mapping[str, Any] | None = None,
     on_step: Callable[[dict[str, float]], object] | None = None,
+    method: str | Method = "",
 ) -> Summary:
     """Trains, or resumes the run that `workdir` holds. Everything is checked before any weight is loaded.
 
     `config` is `RECIPE[:METHOD]` or a loaded config; `overrides` maps dotted keys to values. `on_step` is
-    called with each row of `metrics.jsonl`.
+    called with each row of `metrics.jsonl`. `method` is a preset or a function, for a recipe that is given by name.
     """
     show_logs()
-    config = resolve_config(config, overrides)
+    config = resolve_config(config, overrides, method)
     check_config(config)
     check_trackers(config.trackers.names)
-    warn_if_gate_is_constant(config)
+    warn_of_idle_settings(config)
     warn_of_retired_keys(config)
-    method = load_function(config.method_function, "The method")
-    problems, held_out = load_problems(config, method)
+    steps_of = load_function(config.method_function, "The method")
+    problems, held_out = load_problems(config, steps_of)
     evaluated = [problem for some in held_out.values() for problem in some]
 
     folder = Workdir(workdir)
     if config.model.dtype == "auto" and folder.holds_run:  # a run keeps its type on another machine
         config = with_overrides(config, {"model.dtype": folder.read_record()["config"]["model.dtype"]})
     with (
-        folder.locked(),
+        folder.locked() as check_lock,
         Grader(settings_from(GraderSettings, config.reward)) as grader,
         open_tutoring(config, grader) as tutoring,
     ):
         grader.check([*problems, *evaluated])
         parts = assemble(config)
-        rule, flat = parts.rule, {**flatten(config), "model.dtype": parts.model.dtype}
+        flat = parts.stored_keys
         inputs = {
             "model.path": parts.source.fingerprint,
             "data.train": fingerprint(problems),
@@ -79,7 +81,7 @@ def train(
 
         paging, pool = _paging(parts, folder)
         actor = parts.actor(grader, tutoring, paging)
-        state, progress = _starting_point(parts, rule, folder)
+        state, progress = _starting_point(parts, folder)
         run = TrackedRun(
             folder.write_record(flat, inputs, pool),
             folder.path,
@@ -88,18 +90,26 @@ def train(
             progress.step and progress.step + 1,
         )
         if not progress.step:
-            parts.source.write_description(folder.model, parts.prompter.tokenizer)
-            if parts.model.lora:
-                checkpoints.write_frozen(folder.frozen, state.initial)
+            parts.write_model(folder, state)
         _announce(parts, problems, held_out)
 
-        given = {"method": method, "options": config.method.to_dict(), "problems": problems, "actor": actor}
+        given = {"method": steps_of, "options": config.method.to_dict(), "problems": problems, "actor": actor}
         collector = settings_from(Collector, config.rollout, seed=config.seed, total_steps=config.steps, **given)
         history = folder.rewind(progress.step or -1)
         with Recorder(folder.metrics_file, history, Trackers(config.trackers.names, run), on_step) as recorder:
             examiner, batcher = parts.examiner(actor), parts.batcher(parts.prompter.tokens)
             return Trainer(
-                _schedule(config), collector, held_out, examiner, batcher, state, folder, recorder, progress
+                _schedule(config),
+                actor,
+                collector,
+                held_out,
+                examiner,
+                batcher,
+                state,
+                folder,
+                check_lock,
+                recorder,
+                progress,
             ).run()
 
 
@@ -114,19 +124,13 @@ def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
     return paging, pool
 
 
-def _starting_point(parts: Assembly, rule: Rule, workdir: Workdir) -> tuple[TrainState, Progress]:
-    config, model, steps = parts.config, parts.model, checkpoints.saved_steps(workdir.checkpoints)
-    if steps and steps[-1] > config.steps:
-        raise HintRLError(f"{workdir.path} is already at step {steps[-1]}, beyond steps={config.steps}.")
-    if steps:
-        log.info("Resuming from step %d.", steps[-1])
-        params, optimizer_state = checkpoints.read_state(workdir.checkpoints, steps[-1], rule.optimizer)
-    else:
-        params = initial_adapters(model, config.seed % 2**31) if model.lora else parts.source.load_params(parts.layout)
-        optimizer_state = initial_state(rule.optimizer, params)
-    initial = parts.source.load_params(parts.layout, model.dtype) if model.lora or rule.loss.kl_weight else {}
-    progress = checkpoints.read_progress(workdir.checkpoints, steps[-1]) if steps else Progress()
-    return TrainState(rule, params, optimizer_state, initial), progress
+def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress]:
+    if not (step := max(checkpoints.saved_steps(workdir.checkpoints), default=0)):
+        return parts.load_state(), Progress()
+    if step > parts.config.steps:
+        raise HintRLError(f"{workdir.path} is already at step {step}, beyond steps={parts.config.steps}.")
+    log.info("Resuming from step %d.", step)
+    return parts.load_state(workdir, step), checkpoints.read_progress(workdir.checkpoints, step)
 
 
 def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 
 from hintrl.data.reader import Dataset
-from hintrl.logs import log
 from hintrl.records import Problem
+from hintrl.support.logs import log
 
 LISTED = 10
 _INSTRUCTION = re.compile(r"(?<=[.?!$\n])[^.?!$\n]{0,200}\\boxed\{\}\$?\.?\s*$")

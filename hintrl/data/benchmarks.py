@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hintrl import storage
 from hintrl.data.reader import Dataset, read_dataset
 from hintrl.errors import HintRLError, suggest
-from hintrl.logs import log
-from hintrl.plugins import is_reference
+from hintrl.support import storage
+from hintrl.support.logs import log
+from hintrl.support.plugins import is_reference
 
 ROOT_VARIABLE = "HINT_DATA_ROOT"
 _SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".parquet", ".csv")

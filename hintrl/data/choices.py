@@ -5,7 +5,7 @@ import string
 from collections.abc import Mapping, Sequence
 
 from hintrl.data.columns import Ambiguous, Fields, Unusable, as_text, structured
-from hintrl.seeding import derive_seed
+from hintrl.support.seeding import derive_seed
 
 Choices = tuple[tuple[str, str], ...]  # (label, text)
 

@@ -6,13 +6,16 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import charset_normalizer
+
 from hintrl.data import limits
-from hintrl.data.encodings import decode
 from hintrl.data.tables import table_rows
 from hintrl.errors import HintRLError, first_line
 
 Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
 
+ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_FIX = "Save it as UTF-8, or name its encoding with --encoding or data.encoding"
 _SPACE = re.compile(r"\s*")
 _OPENS_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]\"])")
 _WRAPPERS = ("data", "rows", "problems", "questions", "examples", "items", "records")
@@ -31,7 +34,7 @@ def file_rows(
         raise HintRLError(f"{source} is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
     if data.startswith(b"version https://git-lfs"):
         raise HintRLError(f"{source} is a Git LFS pointer, not the data. Run `git lfs pull`.")
-    text = decode(data, source, encoding, notes)
+    text = _text(data, source, encoding, notes)
     if _OPENS_JSON.match(text):
         return _json_rows(text, source)
     if found := re.search(r'^\{\s*"[^"\n]*"\s*:', text[:4096], re.MULTILINE):
@@ -40,6 +43,30 @@ def file_rows(
             notes.append(f"the {line} line(s) above the first JSON object were skipped")
             return _json_rows(text, source, found.start())
     return table_rows(text, source, is_header, notes)
+
+
+def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
+    """Lines end in \\n, and no line starts with a byte-order mark: joined files have one each."""
+    if encoding:
+        try:
+            text = data.decode(encoding)
+        except (LookupError, UnicodeDecodeError) as error:
+            raise HintRLError(f"{source} cannot be read as {encoding} ({error}). {_FIX}.") from error
+    elif (
+        found := charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
+    ) is None:
+        raise HintRLError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. {_FIX}.")
+    else:
+        text = str(found)
+        if found.encoding == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
+            notes.append(f"it was read as Windows-1252, with words such as {word[0]}. Is that wrong? {_FIX}")
+    if "\r" in text:
+        text = re.sub(r"\r+\n|\r", "\n", text)
+    text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").rstrip("\0\x1a")
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise HintRLError(f"{source}, line {line}: this is not text. hintrl reads JSON, CSV, TSV and Parquet.")
+    return text
 
 
 def _json_rows(text: str, source: str, at: int = 0) -> Iterator[Located]:

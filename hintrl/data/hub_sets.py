@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError, first_line, how_to_install
 
 PREFIX = "hf:"
 
@@ -13,7 +13,7 @@ def load_rows(source: str) -> Any:
         import datasets
     except ImportError as error:
         raise HintRLError(
-            f"{source} is a Hugging Face data set, which needs: pip install 'hintrl[datasets]'"
+            f"{source} is a Hugging Face data set, which needs the datasets extra. {how_to_install('datasets')}"
         ) from error
 
     name, _, split = source.removeprefix(PREFIX).partition("@")

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hintrl.answers import final_answers
 from hintrl.data import choices
 from hintrl.data.code_tasks import read_code_task
 from hintrl.data.columns import (
@@ -17,6 +16,7 @@ from hintrl.data.columns import (
     structured,
 )
 from hintrl.records import TIER_COLUMNS, Problem
+from hintrl.text.answers import final_answers
 
 _FIX = "Choose one with --columns or data.columns, as in"
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hintrl.data.audit import question_key
 from hintrl.records import Problem
-from hintrl.seeding import derive_seed
+from hintrl.support.seeding import derive_seed
 
 
 def hold_out(problems: Sequence[Problem], cap: int, seed: int) -> tuple[list[Problem], list[Problem]]:

@@ -9,7 +9,6 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from hintrl import storage
 from hintrl.data import choices, hub_sets, limits
 from hintrl.data.columns import (
     Ambiguous,
@@ -24,8 +23,9 @@ from hintrl.data.columns import (
 from hintrl.data.formats import Located, file_rows, numbered
 from hintrl.data.layouts import read_answer, to_problem
 from hintrl.errors import HintRLError
-from hintrl.plugins import is_reference, load_function
 from hintrl.records import Problem
+from hintrl.support import storage
+from hintrl.support.plugins import is_reference, load_function, users_code
 
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{_MONTH}(-\d+)?|{_MONTH}-\d\d|#(NAME\?|VALUE!|REF!|DIV/0!|N/A)")
@@ -47,11 +47,11 @@ def read_dataset(
 
     Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names.
     """
-    dataset, mapping = Dataset(source), parse_mapping(columns)
-    rows = list(read_rows(source, mapping, encoding, dataset.notes))
+    mapping, notes = parse_mapping(columns), list[str]()
+    rows = list(read_rows(source, mapping, encoding, notes))
     if not rows:
         raise HintRLError(f"{source} holds no rows.")
-    dataset.rows = [row for _, row in rows]
+    dataset = Dataset(source, rows=[row for _, row in rows], notes=notes)
     mapping = _checked_mapping(source, rows, mapping, strict_columns)
     indices, taken = _numbers_are_indices(source, rows, mapping), Counter[str]()
 
@@ -110,7 +110,9 @@ def _raw_rows(source: str, mapping: Mapping[str, str], encoding: str, notes: lis
         path = storage.locate(hub_sets.download_file(source) if source.startswith("hf://") else source)
         if not path.exists():
             if is_reference(source):
-                return numbered(load_function(source, "data")())
+                function = load_function(source, "data")
+                with users_code(f"The data function {source}"):
+                    return numbered(list(function()))
             hub = f" For a hub data set, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w-]+", source) else ""
             raise HintRLError(f"There is no data file {path}.{hub}")
         if path.is_dir():

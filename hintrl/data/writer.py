@@ -5,9 +5,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hintrl import storage
 from hintrl.data.columns import normal_name
 from hintrl.errors import HintRLError, first_line
+from hintrl.support import storage
 
 FORMAT_COLUMN, FORMAT = "hintrl_format", 1
 

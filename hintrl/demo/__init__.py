@@ -1,1 +1,1 @@
-"""The demo's tiny model. `hintrl.data.cipher` has its task."""
+"""The demo's tiny model. `hintrl.demo.cipher` has its task."""

@@ -13,15 +13,15 @@ import numpy as np
 import optax
 import tokenizers
 
-from hintrl.data import cipher
+from hintrl.demo import cipher
 from hintrl.errors import HintRLError, first_line
-from hintrl.logs import log, progress_bar
-from hintrl.model.decoder import Decoder, Params
-from hintrl.model.spec import ModelSpec, read_spec
+from hintrl.model.decoder import Decoder
+from hintrl.model.spec import ModelSpec, Params, read_spec
 from hintrl.model.weights import save_params
 from hintrl.parallel.layout import make_layout
-from hintrl.seeding import derive_rng
-from hintrl.storage import cache_folder
+from hintrl.support.logs import log, progress_bar
+from hintrl.support.seeding import derive_rng
+from hintrl.support.storage import cache_folder
 
 # Stored runs name this model by its version. A warm-up that gives other weights needs a new one.
 VERSION = 1

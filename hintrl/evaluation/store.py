@@ -1,12 +1,13 @@
 """An evaluation's folder. docs/evaluation.md describes the format."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hintrl import storage
 from hintrl.errors import HintRLError
 from hintrl.records import Problem, Response, Verdict
+from hintrl.support import storage
 
 FORMAT = 1
 Generation = dict[str, Any]
@@ -22,7 +23,7 @@ class Store:
         self.plan: dict[str, Any] = {"format": FORMAT, "tasks": {}}
         self.done: dict[tuple[str, str], list[Generation]] = {}
         if self.plan_file.exists():
-            self.plan = storage.read_versioned(self.plan_file, FORMAT)
+            self.plan = _with_step(storage.read_versioned(self.plan_file, FORMAT))
             for row in storage.read_journal(self.generations_file):
                 self.done.setdefault((row["task"], row["id"]), []).append(row)
         elif found := [path for path in (self.results_file, self.generations_file) if path.exists()]:
@@ -53,6 +54,12 @@ class Store:
 
     def _write_plan(self) -> None:
         storage.write_whole(self.plan_file, json.dumps(self.plan, indent=2) + "\n")
+
+
+def _with_step(plan: dict[str, Any]) -> dict[str, Any]:
+    """A plan without `step` has its checkpoint's step only inside the model's fingerprint."""
+    found = (re.match(r"step (\d+) of run", task["sampling"]["model"]) for task in plan["tasks"].values())
+    return {"step": next((int(match[1]) for match in found if match), None), **plan}
 
 
 def generations(

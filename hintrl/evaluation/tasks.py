@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl import storage
 from hintrl.data import audit
 from hintrl.data.benchmarks import BENCHMARKS, named_sets, read_named
 from hintrl.errors import HintRLError, suggest
 from hintrl.records import Problem
+from hintrl.support import storage
 
 _SETTINGS = {
     "repeats": ("a whole number above 0", lambda x: type(x) is int and x > 0),

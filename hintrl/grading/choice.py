@@ -2,8 +2,8 @@
 
 import re
 
-from hintrl.answers import after_thinking, final_answers
 from hintrl.records import Outcome, Problem, Verdict
+from hintrl.text.answers import after_thinking, final_answers
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\ |[{}$*]")
 _STATED = re.compile(r"(?i:answer)\**(?: is\b:?|:)[\s*]{0,8}(?:(?i:option|choice) )?(\(?[A-Z1-9]\b[^\n]{0,200})")

@@ -7,9 +7,9 @@ import textwrap
 from dataclasses import replace
 from typing import Any
 
-from hintrl.answers import after_thinking
 from hintrl.grading.sandbox import Sandbox
 from hintrl.records import CodeTests, Outcome, Verdict
+from hintrl.text.answers import after_thinking
 
 SUITE_TIME_FACTOR = 6  # a unittest class is many tests, and BigCodeBench's are slow
 _FENCE = re.compile(r"^[ \t]*```[ \t]*([\w+]*)[ \t]*$", re.MULTILINE)

@@ -7,15 +7,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
 
-from hintrl.answers import final_answers
 from hintrl.errors import HintRLError
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
 from hintrl.grading.pool import CheckerError, CheckerPool
 from hintrl.grading.reward_function import RewardFunction
 from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
-from hintrl.logs import log
 from hintrl.records import Outcome, Problem, Response, Verdict
+from hintrl.support.logs import log
+from hintrl.text.answers import final_answers
 
 _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
@@ -48,6 +48,9 @@ class Grader:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self.threads.shutdown(cancel_futures=True)
         self._checkers.close()
 

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hintrl.errors import HintRLError, first_line
-from hintrl.plugins import load_function
+from hintrl.errors import HintRLError
 from hintrl.records import Outcome, Problem, Response, Verdict
+from hintrl.support.plugins import describe, load_function
 
 
 class RewardFunction:
@@ -38,7 +38,7 @@ class RewardFunction:
             if len(scores) != len(responses):
                 raise ValueError(f"it returned {len(scores)} rewards for {len(responses)} completions")
         except Exception as error:
-            return [Verdict(Outcome.CHECKER_ERROR, detail=f"reward.function: {first_line(error)}")] * len(responses)
+            return [Verdict(Outcome.CHECKER_ERROR, detail=f"reward.function: {describe(error)}")] * len(responses)
         return [self._verdict(score, response) for score, response in zip(scores, responses, strict=True)]
 
     def _accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -9,30 +9,23 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from hintrl import ladder
 from hintrl.errors import HintRLError
 from hintrl.learning.packing import Entry, Packer, Pass, entries_of, lay_out, real_tokens
 from hintrl.learning.scoring import Policy, score
 from hintrl.learning.update import Batch, TrainState
-from hintrl.model.decoder import Params
+from hintrl.model.spec import Params
 from hintrl.records import Group, Outcome, Prompt, Rollout
-from hintrl.rl.losses import LossSettings, row_weights
-from hintrl.rl.objective import Terms, reward_advantages
-from hintrl.tally import Tally
+from hintrl.rl.losses import row_weights
+from hintrl.rl.objective import reward_advantages
+from hintrl.rl.settings import LossSettings
+from hintrl.rl.terms import Terms, empty_terms
+from hintrl.support import ladder
+from hintrl.support.tally import Tally
 
 STALE_WEIGHT_CAP = 2.0
-_FLAGS = ("mask", "fresh", "judged", "advantages_given", "old_is_new", "moved", "supplied", "off_policy", "hinted")
 Pair = tuple[tuple[int, ...], tuple[int, ...]]  # a prompt and a response
 # Where a pass's log-probs go: each row's array in `Terms`, with what is to be scored.
 Wanted = list[tuple[np.ndarray, Pair]]
-
-
-def empty_terms(groups: int, rollouts: int, tokens: int) -> Terms:
-    def empty(field: str) -> np.ndarray:
-        name, _, axes = field.rpartition("_") if "_" in field else (field, "", "")
-        return np.zeros((groups, rollouts, tokens)[: 1 + len(axes)], bool if name in _FLAGS else np.float32)
-
-    return Terms(*map(empty, Terms._fields))
 
 
 @dataclass(frozen=True)
@@ -64,6 +57,7 @@ class Batcher:
         batches = []
         for number, share in enumerate(shares):
             terms, kept = self._terms(state.rule.loss, [groups[index] for index in share])
+            terms.step[:] = step + 1
             entries = {}
             for (p, g), rollout in kept.items():
                 pair = self.tokens_of(rollout.trained_under), rollout.tokens
@@ -78,7 +72,7 @@ class Batcher:
             _count(entries, passes, tally)
 
         self._score(state.rule.policy, state.weights, from_policy)
-        if state.rule.loss.kl_weight:
+        if state.rule.loss.needs_reference:
             self._score(state.rule.policy, state.initial, from_reference)
         return batches
 
@@ -95,9 +89,11 @@ class Batcher:
             ladder.doubled(self.groups, len(groups)),
             ladder.doubled(self.group_size, max(len(group.rollouts) for group in groups)),
             ladder.doubled(self.max_new_tokens, max((len(r.tokens) for r in rollouts.values()), default=0)),
+            loss.data_names,
         )
         for at, rollout in rollouts.items():
             terms.rewards_G[at], terms.judged_G[at] = rollout.reward, rollout.judged
+            terms.hinted_G[at] = rollout.sampled_under.hinted
         earned_PG = np.asarray(_earned(loss, terms.rewards_G, terms.judged_G))
 
         # A masked cut-off rollout still counts in the others' advantages, and a skipped one in their weights.
@@ -113,7 +109,6 @@ class Batcher:
         for (at, rollout), weight in zip(trained.items(), weights, strict=True):
             if at[0] in with_gradient:
                 _enter(terms, at, rollout, weight)
-                terms.hinted[at[0]] = groups[at[0]].hinted
             if loss.token_loss and len(set(rollout.advantages or ())) > 1:
                 raise HintRLError("loss.token_loss takes one advantage a rollout, but the method gave one a token.")
         return terms, {at: rollout for at, rollout in trained.items() if at[0] in with_gradient}
@@ -124,7 +119,7 @@ class Batcher:
         """In the `first` update, those under the trained prompt cost no pass: they are the new ones."""
         trained, sampled = ((self.tokens_of(x), rollout.tokens) for x in (rollout.trained_under, rollout.sampled_under))
         terms.moved_G[at] = moved = trained != sampled
-        if first and not moved and not rollout.supplied:
+        if first and not (moved or rollout.supplied or rollout.other_temperature):
             terms.fresh_GT[*at, : len(rollout.tokens)] = np.greater_equal(rollout.weight_steps or step, step)
         source = old_source(loss, rollout, moved, step)
         terms.gap_cap_G[at], terms.old_is_new_G[at] = source.gap_cap, first and source.old == "trained"
@@ -145,7 +140,7 @@ def old_source(loss: LossSettings, rollout: Rollout, moved: bool, step: int) -> 
 
     A rollout with stale tokens is rescored, and weighted for the gap: that is decoupled PPO (arXiv 2505.24298).
     """
-    if rollout.off_policy or rollout.supplied:
+    if rollout.off_policy or rollout.supplied or rollout.other_temperature:
         return OldSource("sampler" if rollout.off_policy else "trained", 0)
     stale = bool(rollout.weight_steps) and rollout.weight_steps[0] < step
     cap = loss.gap_weight_cap or STALE_WEIGHT_CAP * stale
@@ -157,11 +152,16 @@ def old_source(loss: LossSettings, rollout: Rollout, moved: bool, step: int) -> 
 def _enter(terms: Terms, at: tuple[int, int], rollout: Rollout, weight: float) -> None:
     live = *at, slice(len(rollout.tokens))  # from the length: the pad id may be the stop id
     terms.mask_GT[live], terms.weight_G[at] = True, weight
+    terms.tokens_GT[live] = rollout.tokens
     terms.supplied_G[at], terms.off_policy_G[at] = rollout.supplied, rollout.off_policy
     if rollout.log_probs is not None:
         terms.sampler_log_probs_GT[live] = rollout.log_probs
     if rollout.advantages is not None:
         terms.given_advantages_GT[live], terms.advantages_given_G[at] = rollout.advantages, True
+    for name, column_PGT in terms.data.items():
+        if name not in rollout.data and rollout.data.keys() - terms.data.keys():
+            raise HintRLError(f"The loss reads data[{name!r}], but a rollout has {', '.join(rollout.data)} instead.")
+        column_PGT[live] = rollout.data.get(name, 0)
 
 
 def _needed_early(loss: LossSettings, terms: Terms, passes: Sequence[Pass]) -> list[Entry]:
@@ -171,8 +171,8 @@ def _needed_early(loss: LossSettings, terms: Terms, passes: Sequence[Pass]) -> l
     for number, loads in enumerate(passes):
         for entry in entries_of(loads):
             p, g, _ = map(int, np.unravel_index(entry.cell, terms.mask_GT.shape))
-            moves_gate = loss.affinity_lambda and terms.hinted[p] and not terms.old_is_new_G[p, g]
-            if first_pass.setdefault(p, number) < number and (loss.token_loss or moves_gate):
+            moves_gate = loss.affinity_lambda and terms.hinted_G[p].any() and not terms.old_is_new_G[p, g]
+            if first_pass.setdefault(p, number) < number and (loss.couples_rows or moves_gate):
                 needed.append(entry)
     return needed
 

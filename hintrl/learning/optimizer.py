@@ -11,9 +11,10 @@ import jax.numpy as jnp
 import optax
 
 from hintrl.errors import HintRLError
-from hintrl.model.decoder import Decoder, Params
-from hintrl.model.spec import INPUT_AXES, Weight
+from hintrl.model.decoder import Decoder
+from hintrl.model.spec import INPUT_AXES, Params, Weight
 from hintrl.parallel.hosts import everywhere
+from hintrl.support.plugins import users_code
 
 # The share of the fall that is still to come, by the share of the decay's steps that have passed.
 DECAYS: dict[str, Callable[[float], float]] = {
@@ -98,7 +99,9 @@ class Optimizer:
     def _transformation(self, learning_rate: Any) -> optax.GradientTransformation:
         if not self.function:
             return optax.adamw(learning_rate, self.beta1, self.beta2, self.epsilon, weight_decay=self.weight_decay)
-        if not isinstance(made := self.function(learning_rate), optax.GradientTransformation):
+        with users_code("optim.function"):
+            made = self.function(learning_rate)
+        if not isinstance(made, optax.GradientTransformation):
             raise HintRLError(f"optim.function must return an optax.GradientTransformation, not {type(made).__name__}.")
         return made
 

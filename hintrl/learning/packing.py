@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hintrl import ladder
 from hintrl.model.packed import Spans
+from hintrl.support import ladder
 
 NO_CELL = np.iinfo(np.int32).max
 

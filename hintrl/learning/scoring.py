@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from hintrl.learning.packing import NO_CELL, Buffers, Entry, Packer, lay_out
-from hintrl.model.decoder import Decoder, Params
+from hintrl.model.decoder import Decoder
+from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
-from hintrl.rl.objective import Scores
+from hintrl.rl.terms import Scores
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hintrl.errors import HintRLError
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.packing import Buffers
 from hintrl.learning.scoring import Policy, read_buffers, score_buffers
-from hintrl.model.decoder import Params
-from hintrl.parallel.hosts import everywhere
-from hintrl.rl.losses import LossSettings
-from hintrl.rl.objective import Mean, Scores, Terms, group_loss
+from hintrl.model.spec import Params
+from hintrl.parallel.hosts import command, everywhere
+from hintrl.rl.objective import Mean, group_loss
+from hintrl.rl.settings import LossSettings
+from hintrl.rl.terms import Scores, Terms
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,10 @@ class TrainState:
 
     @property
     def weights(self) -> Params:
+        if any(not isinstance(w, jax.core.Tracer) and w.is_deleted() for w in self.params.values()):
+            raise HintRLError(
+                "This state was given to `update`, which reuses its memory. Use the state that it returned."
+            )
         return {**self.initial, **self.params}
 
 
@@ -45,6 +51,7 @@ class Batch(NamedTuple):
     learning_rate: Any
 
 
+@command
 @everywhere
 def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
     """One step of the optimiser. The arrays of `state` are donated: use the state that is returned.
@@ -53,14 +60,14 @@ def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]
     Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.
     By the chain rule their sum is the loss's gradient, however a group is spread over the passes.
     """
-    rule, layout = state.rule, state.rule.policy.model.layout
+    rule, layout, weights = state.rule, state.rule.policy.model.layout, state.weights
     groups = jax.tree.map(layout.replicate, batch.groups)
     grads, table = _start(rule, groups.old_log_probs_GT)
     for buffers in batch.previews:
-        scores = score_buffers(rule.policy, state.weights, buffers, rule.loss.needs_entropy)
+        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy)
         table = _preview(rule, table, buffers.cells_BT, scores)
     for buffers in batch.passes:
-        grads, table = add_gradient(rule, state.weights, grads, table, groups, buffers)
+        grads, table = add_gradient(rule, weights, grads, table, groups, buffers)
     params, optimizer_state, norm = apply_gradient(
         rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
     )

@@ -3,7 +3,7 @@
 import re
 from types import SimpleNamespace
 
-from hintrl.methods.interface import Context, Sample, Steps, method, require
+from hintrl.interface.method import Context, Sample, Steps, method, require
 from hintrl.records import Problem, Prompt
 
 

@@ -1,10 +1,10 @@
 """Controls. Each equals `hint` in all but the hint's text."""
 
-from hintrl.answers import final_answers
+from hintrl.interface.method import Context, Steps, method
 from hintrl.methods.hint import retry_on_collapse
-from hintrl.methods.interface import Context, Steps, method
 from hintrl.records import Problem
-from hintrl.templates import fill
+from hintrl.text.answers import final_answers
+from hintrl.text.templates import fill
 
 
 def reroll(problem: Problem, context: Context) -> Steps:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from hintrl.methods import wording
-from hintrl.methods.interface import Ask, Asking, Context, Sample, Steps, method, require
+from hintrl.interface.method import Ask, Asking, Context, Sample, Steps, method, require
 from hintrl.records import Problem, Prompt, Rollout
-from hintrl.templates import cut_middle, fill
+from hintrl.teaching import wording
+from hintrl.text.templates import cut_middle, fill
 
 
 def _needs(options: SimpleNamespace) -> list[str]:

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-from hintrl.methods.interface import Context, Sample, Steps, method, require
+from hintrl.interface.method import Context, Sample, Steps, method, require
 from hintrl.records import Problem, Prompt
 
 

@@ -1,6 +1,6 @@
 """GRPO (Shao et al., arXiv 2402.03300): one group for each problem, and no hints."""
 
-from hintrl.methods.interface import Context, Sample, Steps
+from hintrl.interface.method import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
 
 

@@ -1,6 +1,6 @@
 """HINT (Wang et al., arXiv 2510.09388): a stored hint rescues a collapsed group."""
 
-from hintrl.methods.interface import Context, Sample, Steps, method
+from hintrl.interface.method import Context, Sample, Steps, method
 from hintrl.records import Problem, Prompt
 
 

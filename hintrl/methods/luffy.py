@@ -1,6 +1,6 @@
 """LUFFY (Yan et al., arXiv 2504.14945): the reference solution is one member of every group."""
 
-from hintrl.methods.interface import Context, Grade, Sample, Steps, method
+from hintrl.interface.method import Context, Grade, Sample, Steps, method
 from hintrl.records import Problem, Prompt
 
 

@@ -2,11 +2,11 @@
 
 from types import SimpleNamespace
 
-from hintrl.methods import wording
-from hintrl.methods.interface import Ask, Asking, Context, FindLeak, Sample, Steps, method, require
-from hintrl.methods.parsing import parse_verdict
+from hintrl.interface.method import Ask, Asking, Context, FindLeak, Sample, Steps, method, require
 from hintrl.records import Group, Problem, Prompt
-from hintrl.templates import cut_middle, fill
+from hintrl.teaching import wording
+from hintrl.teaching.parsing import parse_verdict
+from hintrl.text.templates import cut_middle, fill
 
 OWN_WORDS_CHARS = 1500  # room in a message for its template and the diagnosis
 

@@ -2,9 +2,9 @@
 
 from types import SimpleNamespace
 
-from hintrl.answers import after_thinking
-from hintrl.methods.interface import Context, Sample, Steps, method, require
+from hintrl.interface.method import Context, Sample, Steps, method, require
 from hintrl.records import Problem, Prompt
+from hintrl.text.answers import after_thinking
 
 
 def opening(solution: str, share: float) -> str:

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from hintrl.methods import wording
-from hintrl.methods.interface import Ask, Asking, Context, Sample, Steps, method, require
-from hintrl.plugins import load_function
+from hintrl.interface.method import Ask, Asking, Context, Sample, Steps, method, require
 from hintrl.records import Problem, Prompt
-from hintrl.templates import fill
+from hintrl.support.plugins import load_function
+from hintrl.teaching import wording
+from hintrl.text.templates import fill
 
 TOP_LEVEL = 3
 OPTIONS = {
     "stored": False,  # take the levels from the data: the paper's offline ablation
     "write_template": wording.LEVELS,
-    "parser": "hintrl.methods.parsing:parse_levels",  # reply -> the levels, or None
+    "parser": "hintrl.teaching.parsing:parse_levels",  # reply -> the levels, or None
     "attempts": 3,
     "retry_temperature": 1.0,
     "max_hint_tokens": 1024,

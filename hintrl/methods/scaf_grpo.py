@@ -1,6 +1,6 @@
 """Scaf-GRPO (Zhang et al., arXiv 2510.19807): the least-hinted success replaces one failure."""
 
-from hintrl.methods.interface import Context, Sample, Steps, method
+from hintrl.interface.method import Context, Sample, Steps, method
 from hintrl.records import Problem, Prompt
 
 

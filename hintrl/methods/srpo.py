@@ -5,9 +5,9 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
-from hintrl.methods import wording
-from hintrl.methods.interface import Context, Grade, Sample, Steps, method
+from hintrl.interface.method import Context, Grade, Sample, Steps, method
 from hintrl.records import Outcome, Problem, Prompt, Rollout
+from hintrl.teaching import wording
 
 _REFLECTION = re.compile(r"<reflection>\s*\S.*?</reflection>", re.DOTALL)
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hintrl import ladder
+from hintrl.support import ladder
 
 MASKED = -1e30  # finite, so that a query that has seen no key yet has no NaN
 Triple = tuple[jax.Array, jax.Array, jax.Array]

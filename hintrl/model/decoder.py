@@ -14,10 +14,9 @@ from hintrl.model import attention, packed, paged, rope
 from hintrl.model.attention import KeysValues
 from hintrl.model.lora import Lora
 from hintrl.model.products import product
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
 from hintrl.parallel.layout import Layout
 
-Params = dict[str, jax.Array]
 # (queries, their keys and values, the layer's number, a pool) -> attention's output, and the pool
 Attend = Callable[[jax.Array, KeysValues, Any, paged.Pool], tuple[jax.Array, paged.Pool]]
 # What a rematerialised layer keeps from its forward pass, beside its input.

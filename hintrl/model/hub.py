@@ -10,11 +10,11 @@ from typing import Any
 
 import huggingface_hub
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.spec import read_spec
 from hintrl.model.weights import weight_files
-from hintrl.storage import read_json
+from hintrl.support import storage
+from hintrl.support.storage import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILES = ["*.json", "model*.safetensors", "*.model", "merges.txt", "vocab.txt", "*.jinja"]

@@ -7,9 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight
-
-Params = dict[str, jax.Array]
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
 
 
 @dataclass(frozen=True)

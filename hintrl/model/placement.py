@@ -5,8 +5,9 @@ from typing import Any
 
 import jax
 
-from hintrl.model.decoder import Decoder, Params
+from hintrl.model.decoder import Decoder
 from hintrl.model.products import stored_dtype
+from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 
 

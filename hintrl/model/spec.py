@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+
 from hintrl.errors import HintRLError
 
 FAMILIES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 # A layer's matrices, and how many of their last axes are inputs.
 INPUT_AXES = {"qkv": 1, "out": 3, "gate_up": 1, "down": 1}
+Params = dict[str, jax.Array]
 
 
 @dataclass(frozen=True)

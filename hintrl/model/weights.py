@@ -15,8 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.decoder import Params
-from hintrl.model.spec import ModelSpec
+from hintrl.model.spec import ModelSpec, Params
 from hintrl.parallel.layout import Layout
 
 INDEX_FILE = "model.safetensors.index.json"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from hintrl import ladder, plugins
+from hintrl.support import ladder, plugins
 
 SMALLEST_FRAME = 4096
 
@@ -40,6 +40,13 @@ class Channel:
         for number in dropped:
             del self._arrays[number]
         return message
+
+    def register_arguments(self, arguments: Any) -> None:
+        """Every host calls a command with its own shards of the same arrays, and its own copy of each function."""
+        leaves = jax.tree.leaves(arguments)
+        self.register([leaf for leaf in leaves if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable])
+        for leaf in leaves:
+            plugins.as_reference(leaf)
 
     def register(self, result: Any) -> None:
         """Every host numbers the arrays of a command's result alike."""

@@ -16,9 +16,9 @@ from typing import Any, NoReturn, TypeVar, cast
 
 import jax
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.parallel.channel import Channel
+from hintrl.support import storage
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -44,6 +44,7 @@ def everywhere(function: F) -> F:
         _channel = channel
         return result
 
+    call.on_this_host = function  # type: ignore[attr-defined]
     return cast(F, call)
 
 
@@ -56,9 +57,11 @@ def command(function: F) -> F:
         start()
         if jax.process_count() == 1 or _channel:
             return function(*arguments, **keywords)
+        channel = Channel()
+        channel.register_arguments((arguments, keywords))
         if jax.process_index():
-            return _follow(Channel())
-        channel = _channel = Channel()
+            return _follow(channel)
+        _channel = channel
         try:
             result = function(*arguments, **keywords)
         except BaseException as error:
@@ -120,7 +123,8 @@ def _follow(channel: Channel) -> Any:
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
         while (message := channel.receive())[0] == "call":
-            channel.register(getattr(importlib.import_module(message[1]), message[2])(*message[3]))
+            function = getattr(importlib.import_module(message[1]), message[2])
+            channel.register(function.on_this_host(*message[3]))
     except BaseException as error:
         _abort(error)
     for number, handler in previous.items():

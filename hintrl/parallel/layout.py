@@ -11,7 +11,7 @@ from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hintrl.errors import HintRLError
-from hintrl.slices import Slice
+from hintrl.parallel.slices import Slice
 
 Axes = Sequence[str | None]
 

@@ -3,30 +3,19 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 
-from hintrl.learning.batches import Batcher, empty_terms
+from hintrl.assembly import memory
 from hintrl.learning.packing import Load, lay_out
-from hintrl.learning.update import Rule, add_gradient, apply_gradient
-from hintrl.logs import log
+from hintrl.learning.update import add_gradient, apply_gradient
 from hintrl.model import placement
-from hintrl.planning import memory
-from hintrl.rl.objective import Scores
+from hintrl.planning.absent import AbsentRun
+from hintrl.rl.terms import Scores, empty_terms
 from hintrl.sampling import engine
 from hintrl.sampling.sampler import Sampler, slots_of, windows_of
-
-
-@dataclass(frozen=True)
-class Run:
-    """The real parts of a run, on a mesh of absent devices."""
-
-    rule: Rule
-    batcher: Batcher
-    sampler: Sampler
-    teacher: Sampler | None
+from hintrl.support.logs import log
 
 
 class Phase(NamedTuple):
@@ -37,7 +26,7 @@ class Phase(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def phases(run: Run) -> Iterator[Phase]:
+def phases(run: AbsentRun) -> Iterator[Phase]:
     rule, batcher, optimizer = run.rule, run.batcher, run.rule.optimizer
     weights, copies = memory.trained_with(rule), memory.decode_copies(rule)
     taught = memory.abstract_weights(run.teacher.engine.model) if run.teacher else {}
@@ -51,7 +40,8 @@ def phases(run: Run) -> Iterator[Phase]:
     if run.teacher:
         yield from _sampling("teacher ", run.teacher, taught, sampling)
 
-    params, terms = optimizer.abstract_params(), empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens)
+    params = optimizer.abstract_params()
+    terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens, rule.loss.data_names)
     table, buffers = (
         Scores(*[terms.old_log_probs_GT] * 2),
         lay_out([Load(batcher.packer.sizes[-1])] * batcher.packer.shards),
@@ -104,4 +94,4 @@ def _sampling(label: str, sampler: Sampler, weights: dict[str, Any], resident: f
 
 
 def _jitted(broadcast: Any) -> Any:
-    return broadcast.__wrapped__
+    return broadcast.on_this_host

@@ -5,32 +5,30 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Ask, FindLeak, Grade, Method, Request, Sample
+from hintrl.interface.waits import Call, Decode, Service
 from hintrl.learning.batches import old_source
 from hintrl.learning.packing import Entry, Packer, entries_of
-from hintrl.methods.interface import Ask, FindLeak, Grade, Method, Request, Sample
-from hintrl.methods.parsing import LEVEL_KEYS
-from hintrl.model.decoder import Params
 from hintrl.model.paged import KERNEL_PAGES
-from hintrl.planning.phases import Run
+from hintrl.model.spec import Params
+from hintrl.planning.absent import AbsentRun
 from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.rl.losses import LossSettings
-from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.episode import Episode
-from hintrl.rollouts.services import RolloutSettings, rollout_of
-from hintrl.rollouts.waits import Call, Decode, Service
+from hintrl.rl.settings import LossSettings
+from hintrl.rollouts.actor import RolloutSettings, Server, rollout_of
 from hintrl.run.checkpoints import Progress
 from hintrl.run.collector import Collector, record_step
 from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import Engine, Slots, Windows
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
-from hintrl.seeding import derive_rng, derive_seed
+from hintrl.support.seeding import derive_rng, derive_seed
+from hintrl.teaching.parsing import LEVEL_KEYS
 
 HINT_TOKENS = 60
 REPLY_SHARE = 0.25  # of its limit, the median length of a teacher's reply
@@ -90,16 +88,13 @@ class CountingEngine(Engine):
 
 
 @dataclass(frozen=True)
-class StandIns:
-    """Serves requests as `Services` does, with lengths and verdicts that are drawn from the workload."""
+class StandIns(Server):
+    """Serves requests as the `Actor` does, with lengths and verdicts that are drawn from the workload."""
 
     workload: Workload
-    sampler: Sampler
     teacher: Sampler | None
     asks_policy: bool
-    settings: RolloutSettings
     reply_tokens: int
-    tutoring: Any = field(default_factory=lambda: SimpleNamespace(message_chars=16_000))
 
     def fits(self, prompt: Prompt) -> bool:
         return True
@@ -153,13 +148,12 @@ class StandIns:
 
 class Simulation:
     def __init__(
-        self, run: Run, workload: Workload, settings: RolloutSettings, asks_policy: bool, reply_tokens: int
+        self, run: AbsentRun, workload: Workload, settings: RolloutSettings, asks_policy: bool, reply_tokens: int
     ) -> None:
         self._run = run
         self.policy, self.teacher = CountingEngine(run.sampler), run.teacher and CountingEngine(run.teacher)
         teacher = self.teacher.sampler if self.teacher else None
-        self._stand_ins = StandIns(workload, self.policy.sampler, teacher, asks_policy, settings, reply_tokens)
-        self._actor = Actor(self._stand_ins)  # type: ignore[arg-type]
+        self._stand_ins = StandIns(self.policy.sampler, settings, 16_000, workload, teacher, asks_policy, reply_tokens)
 
     def train(
         self, method: Method, options: Mapping[str, Any], rollout: Any, updates: int, steps: int, seed: int = 0
@@ -168,21 +162,21 @@ class Simulation:
         count, settling, progress = rollout.problems_per_step, 2 * rollout.look_ahead, Progress(step=500)
         problems = _problems(count * (steps + 2 * settling))
         collector = Collector(
-            method, options, problems, self._actor, seed, 1000, count, rollout.max_rounds, rollout.look_ahead
+            method, options, problems, self._stand_ins, seed, 1000, count, rollout.max_rounds, rollout.look_ahead
         )
         for number in range(settling + steps):
             if number == settling:
                 self.policy.work = Work()
                 if self.teacher:
                     self.teacher.work = Work()
-            self._actor.use({}, progress.step)
+            self.policy.sampler.use({}, progress.step)
             collected = collector.collect(progress, lambda: None)
             groups = [group for episode in collected.episodes for group in episode.groups if group.rollouts]
             self._update(groups, updates, self._run.rule.loss, progress.step)
             record_step(progress, collected, 0)
 
     def evaluate(self, problems: int) -> None:
-        self._actor.attempt(_problems(problems), 0)
+        self._stand_ins.attempt(_problems(problems), 0)
 
     def _update(self, groups: Sequence[Group], updates: int, loss: LossSettings, step: int) -> None:
         """As `Batcher` does it, less the arrays. A gated group's later rows are taken to be scored ahead."""
@@ -211,8 +205,8 @@ class Simulation:
                 e for n, loads in enumerate(passes) for e in entries_of(loads) if first_pass.setdefault(e.cell, n) < n
             ]
             work.trained += sum(loads[0].size for loads in passes)
-            work.scored += _computed(packer, [entry for entry in later if loss.token_loss or entry.cell in gated])
-            to_refer += entries * bool(loss.kl_weight)
+            work.scored += _computed(packer, [entry for entry in later if loss.couples_rows or entry.cell in gated])
+            to_refer += entries * loss.needs_reference
         work.scored += _computed(packer, to_score) + _computed(packer, to_refer)
 
 

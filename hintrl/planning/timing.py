@@ -8,9 +8,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hintrl.assembly import memory
 from hintrl.model.decoder import Decoder
 from hintrl.model.products import product
-from hintrl.planning import memory
 from hintrl.planning.simulation import Work
 from hintrl.sampling.sampler import Sampler
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib import resources
 from typing import Any
 
-from hintrl import storage
-from hintrl.errors import HintRLError
+from hintrl.errors import HintRLError, how_to_install
 from hintrl.reporting.runs import Run
-from hintrl.templates import cut_middle, fill
+from hintrl.support import storage
+from hintrl.text.templates import cut_middle, fill
 
 TRANSCRIPT_BYTES = 8 * 2**20  # for all runs together
 LONGEST_TEXT = 3000
@@ -31,7 +31,7 @@ def plotting_library() -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise HintRLError("A report needs: pip install 'hintrl[report]'") from error
+        raise HintRLError(f"A report needs the report extra. {how_to_install('report')}") from error
     return get_plotlyjs()
 
 

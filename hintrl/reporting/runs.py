@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl import storage
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import FORMAT
 from hintrl.run.resume import FREE_TO_CHANGE
 from hintrl.run.workdir import Workdir
+from hintrl.support import storage
 
 EVALUATION, UNTRAINED = "eval", "untrained"  # folders: in a workdir, and beside a sweep's workdirs
 

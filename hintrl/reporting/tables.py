@@ -10,7 +10,7 @@ from scipy import stats
 from hintrl.reporting.runs import Arm
 
 Table = list[list[str]]  # its header first
-Scores = dict[str, dict[str, float]]  # by task and problem
+ByProblem = dict[str, dict[str, float]]  # by task and problem
 
 
 class Cell(NamedTuple):
@@ -83,7 +83,7 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
     return [["method", *map(str, tasks)], *rows] if rows else []
 
 
-def _mean_over_seeds(results: Sequence[Mapping[str, Any]]) -> Scores:
+def _mean_over_seeds(results: Sequence[Mapping[str, Any]]) -> ByProblem:
     gathered: dict[str, dict[str, list[float]]] = {}
     for result in results:
         for task, scored in result.items():

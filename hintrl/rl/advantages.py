@@ -2,8 +2,24 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 STD_EPSILON = 1e-4
+
+
+def group_advantages(rewards_G: ArrayLike, valid_G: ArrayLike = True, *, divide_by_std: bool = True) -> jax.Array:
+    """(R - mean) / (sample std + 1e-4) among the valid rows of one group. Equal rewards give exactly 0."""
+    rewards_G = jnp.asarray(rewards_G, jnp.float32)
+    if rewards_G.ndim != 1:
+        raise ValueError(f"group_advantages takes one group, not the shape {rewards_G.shape}. Use jax.vmap for many.")
+    valid_G = jnp.broadcast_to(jnp.asarray(valid_G, bool), rewards_G.shape)
+    return (standardised if divide_by_std else centred)(rewards_G, valid_G)
+
+
+def per_token(advantages: ArrayLike, like_GT: ArrayLike) -> jax.Array:
+    """[G] is one for each rollout. Broadcasting would lay it along the tokens."""
+    advantages = jnp.asarray(advantages)
+    return advantages[..., None] if advantages.ndim < jnp.asarray(like_GT).ndim else advantages
 
 
 def centred(rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:

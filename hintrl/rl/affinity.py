@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from hintrl.rl.advantages import per_token
 
 
 class Affinity(NamedTuple):
@@ -13,7 +16,9 @@ class Affinity(NamedTuple):
     affinity: jax.Array
 
 
-def measure(log_ratio_GT: jax.Array, advantages_GT: jax.Array, mask_GT: jax.Array, epsilon: float) -> Affinity:
+def measure_affinity(
+    log_ratio_GT: ArrayLike, advantages: ArrayLike, mask_GT: ArrayLike = True, *, epsilon: float = 0.2
+) -> Affinity:
     """With weights w = |A|, and I the tokens whose ratio is in [1 - epsilon, 1 + epsilon]:
 
         EUR      = (sum of w over I) / (sum of all w)
@@ -22,7 +27,9 @@ def measure(log_ratio_GT: jax.Array, advantages_GT: jax.Array, mask_GT: jax.Arra
 
     All three are 0 when the weights over I sum to 0.
     """
-    weight_GT = jnp.where(mask_GT, jnp.abs(advantages_GT), 0)
+    log_ratio_GT = jnp.asarray(log_ratio_GT)
+    mask_GT = jnp.broadcast_to(jnp.asarray(mask_GT, bool), log_ratio_GT.shape)
+    weight_GT = jnp.where(mask_GT, jnp.abs(per_token(advantages, log_ratio_GT)), 0)
     inside_GT = mask_GT & (log_ratio_GT >= math.log1p(-epsilon)) & (log_ratio_GT <= math.log1p(epsilon))
     inside_weight_GT, log_ratio_GT = jnp.where(inside_GT, weight_GT, 0), jnp.where(inside_GT, log_ratio_GT, 0)
     inside = inside_weight_GT.sum()
@@ -35,3 +42,16 @@ def measure(log_ratio_GT: jax.Array, advantages_GT: jax.Array, mask_GT: jax.Arra
     mean = per((inside_weight_GT * log_ratio_GT).sum(), inside)
     uc = jnp.sqrt(per((inside_weight_GT * jnp.square(log_ratio_GT - mean)).sum(), inside))
     return Affinity(eur, uc, eur * jnp.exp(-uc / (math.log1p(epsilon) / 2)))
+
+
+def aapo_gate(
+    log_ratio_GT: ArrayLike,
+    advantages: ArrayLike,
+    mask_GT: ArrayLike = True,
+    *,
+    epsilon: float = 0.2,
+    power: float = 1.0,
+) -> jax.Array:
+    """stop_gradient(Affinity) ** power: the factor by which AAPO multiplies a hinted group's loss."""
+    log_ratio_GT, advantages = (jax.lax.stop_gradient(jnp.asarray(x)) for x in (log_ratio_GT, advantages))
+    return measure_affinity(log_ratio_GT, advantages, mask_GT, epsilon=epsilon).affinity ** power

@@ -18,11 +18,12 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hintrl.errors import HintRLError
-from hintrl.methods.interface import Method, Request, Steps
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Method, Request, Steps
+from hintrl.interface.waits import Call, Decode, Service, Together
 from hintrl.records import Group
-from hintrl.rollouts.episode import Episode
-from hintrl.rollouts.waits import Call, Decode, Service, Together
-from hintrl.seeding import derive_seed
+from hintrl.support.plugins import users_code
+from hintrl.support.seeding import derive_seed
 
 if TYPE_CHECKING:
     from hintrl.sampling.jobs import Job
@@ -40,6 +41,7 @@ class _Caller:
     steps: Steps
     requests: list[Request] = field(default_factory=list)
     replies: dict[int, Any] = field(default_factory=dict)
+    asked: int = 0  # requests so far. An empty list counts as one
     wants_list: bool = False
     done: bool = False
 
@@ -64,11 +66,12 @@ class Scheduler:
     def __init__(
         self,
         serve: Callable[[Request, Episode, int], Service[Any]],
+        max_requests: int,
         drift_chunks: int = 0,
         on_done: Callable[[Episode], object] = lambda episode: None,
     ) -> None:
         self._serve, self._drift_chunks, self._on_done = serve, drift_chunks, on_done
-        self._clock = 0
+        self._max_requests, self._clock = max_requests, 0
         self._open: set[Episode] = set()
         self._ready: deque[tuple[_Task, Any]] = deque()
         self._samplers: list[Sampler] = []  # the busy ones
@@ -84,7 +87,8 @@ class Scheduler:
 
     def start(self, method: Method, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            steps = method(episode.problem, episode.context)
+            with users_code("The method"):
+                steps = method(episode.problem, episode.context)
             if not isinstance(steps, Generator):
                 raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
             self._open.add(episode)
@@ -181,12 +185,11 @@ class Scheduler:
 
     def _resume_method(self, caller: _Caller, reply: Any) -> None:
         episode = caller.episode
-        try:
-            asked: Any = caller.steps.send(reply)
-            while isinstance(asked, list | tuple) and not asked:
-                asked = caller.steps.send([])
-        except StopIteration as done:
-            episode.groups, caller.done = _checked_groups(done.value), True
+        with users_code("The method"):
+            asked, returned = self._next_requests(caller, reply)
+        if asked is None:
+            episode.groups += _checked_groups(returned)
+            caller.done = True
             if caller not in self._drifts:  # else the moment at which its step ends would depend on the teacher's speed
                 self._open.remove(episode)
             self._on_done(episode)
@@ -196,6 +199,32 @@ class Scheduler:
         for index, request in enumerate(caller.requests):
             seed = derive_seed(episode.seed, len(episode.exchanges) + index)
             self._ready.append((_Task(caller, index, self._serve(request, episode, seed)), None))
+
+    def _next_requests(self, caller: _Caller, reply: Any) -> tuple[Any, Any]:
+        """What the method asks next, or None and what it returned."""
+        try:
+            while True:
+                asked: Any = caller.steps.send(reply)
+                requests = asked if isinstance(asked, list | tuple) else [asked]
+                caller.asked += len(requests) or 1
+                if fault := self._fault(caller, requests):
+                    frame = caller.steps.gi_frame  # type: ignore[attr-defined]
+                    raise HintRLError(f"The method, at {frame.f_code.co_filename}, line {frame.f_lineno}, {fault}")
+                if requests:
+                    return asked, None
+                reply = []
+        except StopIteration as done:
+            return None, done.value
+
+    def _fault(self, caller: _Caller, requests: Sequence[Any]) -> str:
+        if strays := [type(request).__name__ for request in requests if not isinstance(request, Request)]:
+            return f"must yield Sample, Grade, Ask, FindLeak or a list of them, not {strays[0]}."
+        if caller.asked > self._max_requests:
+            return (
+                f"made more than {self._max_requests:,} requests for problem {caller.episode.problem.id}. "
+                "If its loop does end, raise rollout.max_requests."
+            )
+        return ""
 
 
 def _checked_groups(returned: Any) -> list[Group]:

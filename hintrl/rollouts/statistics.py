@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from hintrl.methods.interface import Sample
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Sample
 from hintrl.records import Group, Outcome
-from hintrl.rollouts.episode import Episode
-from hintrl.tally import Tally
+from hintrl.support.tally import Tally
 
 
 def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:

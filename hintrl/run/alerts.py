@@ -1,13 +1,12 @@
 """Warnings about a run that goes on, but not as its owner would want, and the faults that end one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from hintrl.errors import HintRLError
-from hintrl.logs import log
-from hintrl.rollouts.episode import Episode
-
-Row = Mapping[str, float]
+from hintrl.interface.episode import Episode
+from hintrl.run.recorder import Metrics
+from hintrl.support.logs import log
 
 REPEAT_STEPS = 50
 NEARLY_ALL = 0.9
@@ -21,7 +20,7 @@ class Alerts:
     def __init__(self) -> None:
         self._last_said: dict[str, int] = {}
 
-    def review(self, history: Sequence[Row], total_steps: int, failure: str = "") -> None:
+    def review(self, history: Sequence[Metrics], total_steps: int, failure: str = "") -> None:
         """`failure` is why the step's last failed call failed."""
         row = history[-1]
         step = int(row["step"])
@@ -39,7 +38,7 @@ def refuse_if_never_judged(episodes: Sequence[Episode]) -> None:
         raise HintRLError(f"The checker failed on every rollout of a step: {rollouts[0].verdict.detail}")
 
 
-def _findings(row: Row, failure: str) -> Iterator[tuple[str, str]]:
+def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
     if (share := row.get("outcome/cut_off", 0)) >= NEARLY_ALL:
         yield "cut off", f"{share:.0%} of the rollouts were cut off, and count as wrong. Raise rollout.max_new_tokens."
     if (share := row.get("outcome/no_answer", 0)) >= NEARLY_ALL:
@@ -66,7 +65,7 @@ def _findings(row: Row, failure: str) -> Iterator[tuple[str, str]]:
         yield "collapse", f"every group collapsed ({problems:.0f} problems), so there was nothing to train on."
 
 
-def _illusion(history: Sequence[Row], window: int) -> Iterator[tuple[str, str]]:
+def _illusion(history: Sequence[Metrics], window: int) -> Iterator[tuple[str, str]]:
     """The illusion of high rewards (HINT, arXiv 2510.09388). It compares the first and last tenth of the run so far."""
     scores = [row["eval/accuracy"] for row in history if "eval/accuracy" in row]
     if len(history) <= window or len(scores) < 2 or "eval/accuracy" not in history[-1]:

@@ -9,12 +9,12 @@ from typing import Any, Self
 import jax
 import orbax.checkpoint as ocp
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.update import TrainState
-from hintrl.model.decoder import Params
+from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
+from hintrl.support import storage
 
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from hintrl.data import order
 from hintrl.errors import HintRLError
-from hintrl.methods.interface import Method
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Method
 from hintrl.records import Problem
-from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.episode import Episode
+from hintrl.rollouts.actor import Server
 from hintrl.run.checkpoints import Progress
 
 
@@ -27,7 +27,7 @@ class Collector:
     method: Method
     options: Mapping[str, Any]
     problems: Sequence[Problem]
-    actor: Actor
+    actor: Server
     seed: int
     total_steps: int
     problems_per_step: int
@@ -72,12 +72,15 @@ class Collector:
         return episodes
 
     def _episode(self, problem: Problem, progress: Progress, step: int, visit: int) -> Episode:
-        episode = self.actor.episode(problem, self.seed, step, visit)
-        context = episode.context
-        context.step, context.total_steps, context.problems = step, self.total_steps, self.problems
-        context.options = SimpleNamespace(**self.options)
-        context.memory = _through_json(progress.memory.get(problem.id, {}))
-        return episode
+        return self.actor.episode(
+            problem,
+            [self.seed, step, visit],
+            step=step,
+            total_steps=self.total_steps,
+            problems=self.problems,
+            options=SimpleNamespace(**self.options),
+            memory=_through_json(progress.memory.get(problem.id, {})),
+        )
 
 
 def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:

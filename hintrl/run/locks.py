@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import filelock
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
-from hintrl.logs import log
+from hintrl.support import storage
+from hintrl.support.logs import log
 
 BEAT_SECONDS = 5.0
 MISSED_BEATS = 4

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Mapping
 from typing import Self
 
-from hintrl import slices, storage
-from hintrl.logs import log
 from hintrl.model.decoder import Decoder
+from hintrl.parallel import slices
 from hintrl.run.trackers import Trackers
+from hintrl.support import storage
+from hintrl.support.logs import log
 
-Row = dict[str, float]
+Metrics = dict[str, float]
 
 ALWAYS_LOGGED = (
     "loss",
@@ -26,7 +27,11 @@ ALWAYS_LOGGED = (
 
 class Recorder:
     def __init__(
-        self, file: storage.Path, history: list[Row], trackers: Trackers, on_step: Callable[[Row], object] | None
+        self,
+        file: storage.Path,
+        history: list[Metrics],
+        trackers: Trackers,
+        on_step: Callable[[Metrics], object] | None,
     ) -> None:
         self.history, self.journal = history, storage.Journal(file, history)
         self._trackers, self._on_step = trackers, on_step
@@ -38,7 +43,7 @@ class Recorder:
         self.journal.flush()
         self._trackers.close()
 
-    def add(self, step: int, metrics: Mapping[str, float]) -> Row:
+    def add(self, step: int, metrics: Mapping[str, float]) -> Metrics:
         failures = {"trackers/failures": self._trackers.failures} if self._trackers.failures else {}
         row = {"step": step, **dict(sorted({**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics, **failures}.items()))}
         self.journal.add(row)
@@ -53,7 +58,7 @@ class Recorder:
         return row
 
 
-def throughput(model: Decoder, metrics: Mapping[str, float]) -> Row:
+def throughput(model: Decoder, metrics: Mapping[str, float]) -> Metrics:
     """Useful work only: response tokens through the matrices. Prompts, attention, padding and recomputation are not."""
     sampled, trained = metrics.get("tokens/sampled", 0), metrics["tokens/trained"]
     flops = model.spec.weights_per_token * (2 * sampled + (4 if model.lora else 6) * trained) / metrics["time/step"]

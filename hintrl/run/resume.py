@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hintrl.errors import HintRLError
+from hintrl.run.checkpoints import saved_steps
 from hintrl.run.workdir import Workdir
 
 # These change how long or how fast a run goes, or what it records. Paths may move: their contents are compared.
@@ -37,6 +38,7 @@ FREE_TO_CHANGE = (
     "reward.workers",
     "reward.unsafe_code",
     "reward.timeout_seconds",
+    "rollout.max_requests",
     "rollout.slots",
     "rollout.pool_tokens",
     "rollout.prefill_batch",
@@ -50,8 +52,8 @@ FREE_TO_CHANGE = (
 
 def check_resumable(workdir: Workdir, config: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
     """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints."""
-    if not workdir.holds_run or len(workdir.read_metrics()) <= 1:  # no step was trained, so nothing can be mixed up
-        return
+    if not workdir.holds_run or not (saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1):
+        return  # no step was trained, so nothing can be mixed up
     record = workdir.read_record()
     stored, config = record["config"], json.loads(json.dumps(config))
     differences = [

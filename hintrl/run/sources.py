@@ -9,18 +9,17 @@ from typing import Any
 
 import jax
 
-from hintrl import storage
 from hintrl.errors import HintRLError
 from hintrl.model import hub
-from hintrl.model.decoder import Params
 from hintrl.model.lora import Lora, merged
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Weight, read_spec, with_overrides
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight, read_spec, with_overrides
 from hintrl.model.weights import load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
-from hintrl.plugins import is_reference, load_function
 from hintrl.run import checkpoints
 from hintrl.run.workdir import Workdir
+from hintrl.support import storage
+from hintrl.support.plugins import is_reference, load_function
 from hintrl.text.tokenizer import Tokenizer
 
 SETTINGS_FILE = "hintrl.json"
@@ -67,7 +66,7 @@ class ModelSource:
 
         if self.step is None:
             return load_params(self.folder, self.spec, layout, dtype)
-        workdir, base = _split(self.name)[0], like(self.spec.weights(), dtype)
+        workdir, base = split_step(self.name)[0], like(self.spec.weights(), dtype)
         trained = workdir.checkpoints / str(self.step) / "params"
         if not self.lora:
             return checkpoints.read_arrays(trained, base)
@@ -85,14 +84,14 @@ def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
 
 
 def open_model(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSource:
-    workdir, which = _split(name)
+    workdir, which = split_step(name)
     source = open_checkpoint(name) if which or workdir.holds_run else _open_folder(name)
     return replace(source, config=with_overrides(source.config, context, rope_theta))
 
 
 def open_checkpoint(name: str) -> ModelSource:
     """`name` is DIR (the last checkpoint), DIR@STEP or DIR@best."""
-    workdir, which = _split(name)
+    workdir, which = split_step(name)
     record, step = workdir.read_record(), _pick_step(workdir, which)
     config, folder = record["config"], storage.download(workdir.model)
     return ModelSource(
@@ -108,7 +107,7 @@ def open_checkpoint(name: str) -> ModelSource:
 
 def workdir_settings(name: str) -> dict[str, Any]:
     """What a workdir hands on to an evaluation, and nothing for any other model. It fetches no weights."""
-    workdir = _split(name)[0]
+    workdir = split_step(name)[0]
     return _inherited(workdir.read_record()["config"]) if workdir.holds_run else {}
 
 
@@ -126,7 +125,7 @@ def _open_folder(name: str) -> ModelSource:
     return ModelSource(name, folder, config, fingerprint, settings=_exported_settings(folder))
 
 
-def _split(name: str) -> tuple[Workdir, str]:
+def split_step(name: str) -> tuple[Workdir, str]:
     if "@" not in name or storage.locate(name).exists():
         return Workdir(name), ""
     path, _, which = name.rpartition("@")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from hintrl.storage import Path
+from hintrl.support.storage import Path
 
 
 @dataclass(frozen=True)

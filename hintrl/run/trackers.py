@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hintrl import storage
-from hintrl.errors import HintRLError, first_line, suggest
-from hintrl.logs import log
+from hintrl.errors import HintRLError, first_line, how_to_install, suggest
+from hintrl.support import storage
+from hintrl.support.logs import log
 
-Row = Mapping[str, float]
+Logged = Mapping[str, float]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class TrackedRun:
 
 
 class Tracker(NamedTuple):
-    log: Callable[[Row], object]
+    log: Callable[[Logged], object]
     close: Callable[[], object]
 
 
@@ -46,7 +46,7 @@ def _tensorboard(run: TrackedRun) -> Tracker:
         if storage.is_object_store(run.workdir):
             storage.upload(folder, run.workdir / "tensorboard")
 
-    def add(row: Row) -> None:
+    def add(row: Logged) -> None:
         for name in row.keys() - {"step"}:
             writer.add_scalar(name, row[name], row["step"])
         if "eval/accuracy" in row:
@@ -93,7 +93,7 @@ def check_trackers(names: Sequence[str]) -> None:
         if name not in _KINDS:
             raise HintRLError(f"There is no tracker {name}. {suggest(name, _KINDS)}")
         if not importlib.util.find_spec(_KINDS[name][0]):
-            raise HintRLError(f"The tracker {name} needs: pip install 'hintrl[{name}]'")
+            raise HintRLError(f"The tracker {name} needs its extra. {how_to_install(name)}")
 
 
 class Trackers:
@@ -103,7 +103,7 @@ class Trackers:
         opened = {name: self._attempt(name, _KINDS[name][1], run) for name in names}
         self._open = {name: tracker for name, tracker in opened.items() if tracker}
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Logged) -> None:
         for name, tracker in self._open.items():
             self._attempt(name, tracker.log, row)
 

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -12,7 +12,6 @@ from hintrl.errors import HintRLError
 from hintrl.learning.batches import Batcher
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.update import TrainState, update
-from hintrl.logs import log, progress_bar
 from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import record_episodes, record_evaluation
@@ -24,7 +23,8 @@ from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
 from hintrl.run.transcripts import TranscriptSettings, write_transcripts
 from hintrl.run.workdir import Workdir
-from hintrl.tally import Tally
+from hintrl.support.logs import log, progress_bar
+from hintrl.support.tally import Tally
 
 
 @dataclass(frozen=True)
@@ -46,12 +46,14 @@ class Schedule:
 @dataclass
 class Trainer:
     schedule: Schedule
+    actor: Actor
     collector: Collector
     held_out: Mapping[str, Sequence[Problem]]
-    examiner: Actor  # the collector's engine, with evaluation's settings
+    examiner: Actor  # the actor's engine, with evaluation's settings
     batcher: Batcher
     state: TrainState
     workdir: Workdir
+    check_lock: Callable[[], None]  # raises if another run has taken the workdir over
     recorder: Recorder
     progress: Progress
     saved_at: float = field(default_factory=time.monotonic)
@@ -85,13 +87,13 @@ class Trainer:
 
     def step(self, stop: StopRequest) -> dict[str, float]:
         """Sample, learn, and only then record progress: a step abandoned while sampling has changed nothing."""
-        schedule, progress, actor, tally = self.schedule, self.progress, self.collector.actor, Tally()
+        schedule, progress, actor, tally = self.schedule, self.progress, self.actor, Tally()
         step, started = progress.step + 1, time.perf_counter()
 
-        if teacher := actor.services.tutoring.called:
+        if teacher := actor.tutoring.called:
             teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
-        actor.use(self.state.weights, progress.step)
-        actor.sampler.tally, self.sampling = tally, True
+        actor.sampler.use(self.state.weights, progress.step, tally)
+        self.sampling = True
         collected = self.collector.collect(progress, on_chunk=stop.check)
         actor.sampler.release()
         episodes = collected.episodes
@@ -107,7 +109,7 @@ class Trainer:
         record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
         self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
         if _due(step, schedule.transcripts.every_steps):
-            prompter = actor.services.prompter
+            prompter = actor.prompter
             write_transcripts(self.workdir.transcripts, step, episodes, prompter, schedule.transcripts.problems)
         times = {
             "time/sample": sampled - started,
@@ -136,8 +138,7 @@ class Trainer:
 
     def evaluate(self) -> dict[str, float]:
         started, tally = time.perf_counter(), Tally()
-        self.examiner.use(self.state.weights)
-        self.examiner.sampler.tally = Tally()
+        self.examiner.sampler.use(self.state.weights)
         for name, problems in self.held_out.items():
             groups = self.examiner.attempt(problems, self.schedule.seed)
             record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")
@@ -149,7 +150,7 @@ class Trainer:
         with progress_bar("train", schedule.steps, "step", progress.step) as bar:
             while not self.finished():
                 stop.check()
-                self.workdir.check_lock()
+                self.check_lock()
                 profiled = progress.step + 1 == schedule.profile_step
                 with jax.profiler.trace(str(self.workdir.path / "profile")) if profiled else nullcontext():
                     metrics = self.step(stop)
@@ -184,7 +185,7 @@ class Trainer:
             )
 
     def _save(self, writer: CheckpointWriter) -> None:
-        self.workdir.check_lock()
+        self.check_lock()
         self.recorder.journal.flush()  # a checkpoint must never be ahead of its metrics
         writer.save(self.state, self.progress)
         self.saved_at = time.monotonic()

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl import storage
-from hintrl.methods.interface import Ask, FindLeak, Grade, Request
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Ask, FindLeak, Grade, Request
 from hintrl.records import Rollout
-from hintrl.rollouts.episode import Episode
+from hintrl.support import storage
 from hintrl.text.prompts import Prompter
 
 

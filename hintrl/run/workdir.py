@@ -12,10 +12,11 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from hintrl import storage
 from hintrl.errors import HintRLError, first_line
 from hintrl.parallel.hosts import everywhere
 from hintrl.run import locks
+from hintrl.support import storage
+from hintrl.support.plugins import current_name
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
@@ -28,6 +29,7 @@ LATER_KEYS = {
     "rollout.look_ahead": 0,
     "rollout.pool_tokens": 0,
     "max_hours": 0.0,
+    "loss.function": "",
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
@@ -50,15 +52,17 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.transcripts = self.path / "transcripts"
         self.replies = self.path / "teacher"
-        self.check_lock: Callable[[], None] = lambda: None  # raises if another run has taken over
 
     @property
     def holds_run(self) -> bool:
         return self.record_file.exists() and b'"hintrl_workdir_format"' in self.record_file.read_bytes()
 
     @contextmanager
-    def locked(self) -> Iterator[None]:
-        """Creates the folder, keeps other runs out, and checks that every host can see it."""
+    def locked(self) -> Iterator[Callable[[], None]]:
+        """Creates the folder, keeps other runs out, and checks that every host can see it.
+
+        It gives a function that raises if another run has taken over.
+        """
         taken = (self.record_file, self.metrics_file, self.model, self.frozen, self.checkpoints, self.transcripts)
         with ExitStack() as stack:
             try:
@@ -66,14 +70,14 @@ class Workdir:
                     raise HintRLError(f"{self.path} is not a hintrl workdir, and a run would overwrite its {found[0]}.")
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = locks.lease if storage.is_object_store(self.path) else locks.file_lock
-                self.check_lock = stack.enter_context(lock(self.path))
+                check_lock = stack.enter_context(lock(self.path))
             except HintRLError:
                 raise
             except Exception as error:  # an object store's client has errors of its own
                 raise HintRLError(f"Cannot write to the workdir {self.path} ({first_line(error)}).") from error
             if jax.process_count() > 1:
                 self._check_shared()
-            yield
+            yield check_lock
 
     def read_record(self) -> dict[str, Any]:
         if not self.holds_run:
@@ -83,7 +87,8 @@ class Workdir:
             raise HintRLError(
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        return {**record, "config": {**LATER_KEYS, **record["config"]}}
+        config = {key: current_name(x) if isinstance(x, str) else x for key, x in record["config"].items()}
+        return {**record, "config": {**LATER_KEYS, **config}}
 
     def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], pool: Mapping[str, Any]) -> str:
         """Returns the run's id."""

@@ -11,9 +11,10 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.model import paged
-from hintrl.model.decoder import Decoder, Params
+from hintrl.model.decoder import Decoder
 from hintrl.model.paged import Pool
 from hintrl.model.placement import place_for
+from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.sampling.choice import Choice, choose
 from hintrl.sampling.splice import Pieces, splice

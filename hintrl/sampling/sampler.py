@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hintrl import ladder
-from hintrl.model.decoder import Params
 from hintrl.model.paged import KERNEL_PAGES
+from hintrl.model.spec import Params
 from hintrl.sampling import splice
 from hintrl.sampling.engine import Engine, Slots, Windows
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.pages import page_names
 from hintrl.sampling.shard import Row, Shard, Window
 from hintrl.sampling.stops import StopStrings
-from hintrl.seeding import derive_seed
-from hintrl.tally import Tally
+from hintrl.support import ladder
+from hintrl.support.seeding import derive_seed
+from hintrl.support.tally import Tally
 
 FEWEST_SLOTS = 4
 COPIES_AT_ONCE = 32
@@ -64,15 +64,15 @@ class Sampler:
     def busy(self) -> bool:
         return bool(self._unfinished)
 
-    def use(self, params: Params, step: int = 0) -> None:
+    def use(self, params: Params, step: int = 0, tally: Tally | None = None) -> None:
         """`step`: how many steps these weights have had. Unfinished rows go on with them."""
         self._free_pool()
         self.engine.use(params)
-        self._weight_step = step
+        self._weight_step, self.tally = step, tally or Tally()
 
     def release(self) -> None:
         """Frees the pool and the decode copy of the weights, to leave the memory to the update."""
-        self.use({})
+        self.use({}, tally=self.tally)
 
     def submit(self, job: Job) -> None:
         names = page_names(job.prompt[:-1], self.paging.page_tokens)

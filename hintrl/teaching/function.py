@@ -6,8 +6,8 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
-from hintrl.errors import HintRLError, first_line
-from hintrl.plugins import load_function
+from hintrl.errors import HintRLError
+from hintrl.support.plugins import describe, load_function
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
 
 _OFFERED = ("seed", "temperature", "max_tokens")
@@ -46,5 +46,5 @@ class FunctionTeacher:
         try:
             text = self._function(query.message, **{name: getattr(query, name) for name in self._keywords})
         except Exception as error:
-            return Reply(failure=first_line(error), unreachable=True)
+            return Reply(failure=describe(error), unreachable=True)
         return Reply(text) if isinstance(text, str) else Reply(failure=f"it returned {type(text).__name__}, not text")

@@ -5,12 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hintrl.answers import boxes
 from hintrl.grading.grader import Grader
 from hintrl.grading.notation import normalise, word_of
 from hintrl.grading.pool import CheckerError
 from hintrl.records import Problem, Response
 from hintrl.teaching.numbers import all_values, stated_values, value_of
+from hintrl.text.answers import boxes
 
 MOST_EXPRESSIONS = 24  # of a hint's formulas, the last so many are compared by algebra
 _DECLARED = re.compile(

@@ -4,9 +4,9 @@ import threading
 from concurrent.futures import Future
 from dataclasses import asdict, astuple
 
-from hintrl import storage
 from hintrl.errors import HintRLError
-from hintrl.seeding import derive_seed
+from hintrl.support import storage
+from hintrl.support.seeding import derive_seed
 from hintrl.teaching.teacher import CalledTeacher, Query, Reply
 
 FORMAT = 1

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from hintrl.answers import after_thinking
+from hintrl.text.answers import after_thinking
 
 POLICY = "policy"
 

@@ -8,7 +8,7 @@ import jinja2
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.records import Problem, Prompt
-from hintrl.templates import fill
+from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]

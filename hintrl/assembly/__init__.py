@@ -1,0 +1,1 @@
+"""Config in, parts out. No layer below sees a `ConfigDict`."""

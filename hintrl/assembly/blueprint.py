@@ -1,0 +1,135 @@
+"""The programs and sizes that a config describes, for a mesh that may be absent."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly import memory
+from hintrl.assembly.settings import loss_settings, settings_from
+from hintrl.errors import HintRLError
+from hintrl.learning.batches import Batcher
+from hintrl.learning.optimizer import Optimizer
+from hintrl.learning.packing import Packer
+from hintrl.learning.scoring import Policy
+from hintrl.learning.update import Rule
+from hintrl.model import paged
+from hintrl.model.decoder import Decoder
+from hintrl.model.lora import Lora
+from hintrl.model.products import fastest_dtype
+from hintrl.model.spec import ModelSpec
+from hintrl.parallel.layout import Layout
+from hintrl.records import Prompt
+from hintrl.rollouts.actor import RolloutSettings
+from hintrl.sampling.engine import DecodeRule, Engine
+from hintrl.sampling.sampler import Paging
+from hintrl.support import ladder
+from hintrl.support.plugins import load_function
+
+
+class DeviceSizes(NamedTuple):
+    """What suits a kind of device, on each shard."""
+
+    buffer_tokens: int
+    most_slots: int
+    page_tokens: int
+    prefill_tokens: int
+
+
+ON_CPU, ON_ACCELERATOR = DeviceSizes(1152, 64, 32, 512), DeviceSizes(8192, 512, 64, 2048)
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What fixes the compiled programs. It needs no file of the model, so `hintrl plan` builds the same ones."""
+
+    config: ConfigDict
+    spec: ModelSpec
+    layout: Layout
+    capacity: float  # bytes on one device
+    support: int
+    stop_ids: tuple[int, ...]  # the first ends supplied text
+
+    @property
+    def model(self) -> Decoder:
+        section = self.config.model
+        splash = section.attention == "splash" or (section.attention == "auto" and self.layout.platform == "tpu")
+        kernel = splash and self.layout.platform == "tpu" and self.spec.head_width % paged.TPU_LANES == 0
+        lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
+        dtype = fastest_dtype(self.layout.platform) if section.dtype == "auto" else section.dtype
+        return Decoder(
+            self.spec, self.layout, self.support, dtype, section.remat, section.remat_policy, splash, kernel, lora
+        )
+
+    @property
+    def policy(self) -> Policy:
+        return Policy(self.model, self.config.rollout.temperature, self.config.optim.logit_chunk)
+
+    @functools.cached_property
+    def rule(self) -> Rule:
+        optim = self.config.optim
+        function = load_function(optim.function, "optim.function") if optim.function else None
+        optimizer = settings_from(Optimizer, optim, model=self.model, function=function)
+        return Rule(self.policy, loss_settings(self.config), optimizer)
+
+    @property
+    def packer(self) -> Packer:
+        """Unless it is set, a buffer is no larger than a whole update needs, or than the retired keys allowed."""
+        optim, rollout, shards = self.config.optim, self.config.rollout, self.layout.batch_shards
+        prompt, groups, rows = self.config.prompt.max_tokens, -(-self._groups_per_update // shards), rollout.group_size
+        if optim.micro_batch_rows:
+            groups, rows = optim.micro_batch_groups, optim.micro_batch_rows
+        size = optim.buffer_tokens or min(self._sizes.buffer_tokens, groups * (prompt + rows * rollout.max_new_tokens))
+        return Packer(shards, size, prompt + rollout.max_new_tokens)
+
+    def batcher(self, tokens_of: Callable[[Prompt], tuple[int, ...]]) -> Batcher:
+        rollout = self.config.rollout
+        return Batcher(self.packer, tokens_of, self._groups_per_update, rollout.group_size, rollout.max_new_tokens)
+
+    @property
+    def _groups_per_update(self) -> int:
+        return -(-self.config.rollout.problems_per_step // self.config.optim.updates_per_batch)
+
+    @property
+    def _sizes(self) -> DeviceSizes:
+        return ON_CPU if self.layout.platform == "cpu" else ON_ACCELERATOR
+
+    @property
+    def engine(self) -> Engine:
+        rollout = self.config.rollout
+        rule = DecodeRule(rollout.chunk_tokens, rollout.top_k, rollout.top_p, self.stop_ids)
+        return Engine(self.model.clone(layout=self.layout.for_decoding(), remat=False), rule)
+
+    def paging(self, training: bool = False, teacher: "Blueprint | None" = None) -> Paging:
+        """Unless it is set, the pool takes what the weights, the optimiser and a local teacher leave."""
+        config, rollout, sizes = self.config, self.config.rollout, self._sizes
+        shards = paged.shards_of(self.spec, self.layout)
+        rows = ladder.next_power_of_two(-(-rollout.problems_per_step // shards) * rollout.group_size)
+        slots, page = rollout.slots or min(rows, sizes.most_slots), sizes.page_tokens
+        longest = config.prompt.max_tokens + max(rollout.max_new_tokens, config.eval.max_new_tokens)
+        prefill_pages = min(sizes.prefill_tokens // page, slots * -(-longest // page))
+        paging = Paging(shards, slots, -(-rollout.pool_tokens // page), page, prefill_pages, longest)
+        if rollout.pool_tokens:
+            return paging
+        weights = memory.decode_copies(self.rule) if training else memory.abstract_weights(self.engine.model)
+        taken = memory.bytes_of(weights) + (memory.trainer_bytes(self.rule) if training else 0)
+        if teacher:
+            model = teacher.engine.model
+            taken += memory.bytes_of((memory.abstract_weights(model), memory.abstract_pool(model, teacher.paging())))
+        return replace(paging, pages=memory.pages_that_fit(self.engine.model, paging, self.capacity, taken))
+
+
+def rollout_settings(config: ConfigDict) -> RolloutSettings:
+    chunks = -(-config.teacher.wait_tokens // config.rollout.chunk_tokens)
+    return settings_from(RolloutSettings, config.rollout, drift_chunks=chunks)
+
+
+def check_lengths(config: ConfigDict, spec: ModelSpec) -> None:
+    for key in ("rollout.max_new_tokens", "eval.max_new_tokens"):
+        if config.prompt.max_tokens + config[key] > spec.context:
+            raise HintRLError(
+                f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
+                f"context of {spec.context} tokens. Lower one of them, or set model.context and model.rope_theta."
+            )

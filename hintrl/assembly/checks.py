@@ -1,0 +1,141 @@
+"""Refuses a config that cannot work, before any long work."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly.loading import flatten
+from hintrl.configs import base
+from hintrl.errors import HintRLError
+from hintrl.support.logs import log
+
+CHOICES = {
+    "model.dtype": ("float32", "bfloat16", "auto"),
+    "model.remat_policy": ("nothing", "attention", "products"),
+    "model.attention": ("auto", "plain", "splash"),
+    "prompt.hint_position": ("before", "after"),
+    "reward.grader": ("auto", "exact"),
+    "reward.extract": ("boxed", "last_number"),
+    "loss.ratio": ("token", "sequence"),
+    "loss.aggregation": ("sequence", "token", "constant"),
+    "loss.hinted_old_log_probs": ("rescored", "sampler"),
+    "optim.decay": ("none", "linear", "cosine"),
+}
+RETIRED = {
+    "rollout.prefill_batch": "rollout.pool_tokens",
+    "optim.micro_batch_groups": "optim.buffer_tokens",
+    "optim.micro_batch_rows": "optim.buffer_tokens",
+}
+ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
+# Every other number must be finite and not negative.
+RULES: list[tuple[str, Callable[[Any], bool], str]] = [
+    ("at least 2: a rollout's advantage comes from the others in its group", lambda x: x >= 2, "rollout.group_size"),
+    (
+        "above 0",
+        lambda x: x > 0,
+        """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
+        rollout.temperature rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
+        optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
+        eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
+        rollout.max_requests loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency
+        teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha""",
+    ),
+    ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
+    ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
+    ("0 or 1", lambda x: x in (0, 1), "rollout.look_ahead"),
+    ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
+    ("at most 1", lambda x: x <= 1, "optim.warmup_fraction optim.final_fraction loss.clip_low"),
+    ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap"),
+    ("a list of token ids", lambda xs: all(type(x) is int and x >= 0 for x in xs), "rollout.stop_ids"),
+    (
+        "a list of quoted strings, none empty",
+        lambda xs: all(isinstance(x, str) and x for x in xs),
+        "rollout.stop_strings",
+    ),
+    (
+        "a template with {question} and {hint}",
+        lambda x: "{question}" in x and "{hint}" in x,
+        "prompt.hint_after prompt.hint_before",
+    ),
+]
+
+
+def check_config(config: ConfigDict, required: str = "model.path data.train") -> None:
+    """`required` names the inputs that the command reads from the config."""
+    values = flatten(config)
+    _check_teacher(config.teacher)
+    for key, choices in CHOICES.items():
+        if values[key] not in choices:
+            raise HintRLError(f"{key} must be one of {', '.join(choices)}, not {values[key]!r}.")
+    for wanted, holds, keys in [*RULES, ("set", bool, required)]:
+        for key in keys.split():
+            if not holds(values[key]):
+                found = f"It is {values[key]!r}." if values[key] != "" else f"Pass --config.{key}=..."
+                raise HintRLError(f"{key} must be {wanted}. {found}")
+    for key, value in values.items():
+        if (
+            isinstance(value, int | float)
+            and not key.startswith(("method.", "loss.options.", "reward.correct_at"))
+            and not 0 <= value < math.inf
+        ):
+            raise HintRLError(f"{key} must be finite and not negative. It is {value}.")
+
+    if config.optim.updates_per_batch > config.rollout.problems_per_step:
+        raise HintRLError(
+            f"optim.updates_per_batch ({config.optim.updates_per_batch}) exceeds rollout.problems_per_step "
+            f"({config.rollout.problems_per_step}): each update needs a whole group of its own."
+        )
+    if config.loss.gate and not config.loss.affinity_lambda:
+        raise HintRLError("loss.gate is raised to the power loss.affinity_lambda, which is 0. Set that to 1.")
+    if config.optim.final_fraction and config.optim.decay == "none":
+        raise HintRLError("optim.final_fraction is where the decay leads. Set optim.decay to linear or cosine.")
+    if config.optim.function and (unread := _changed(config, ADAM_KEYS)):
+        raise HintRLError(f"{unread[0]} is AdamW's, which optim.function replaces. Set it in that function.")
+
+
+def warn_of_retired_keys(config: ConfigDict) -> None:
+    for key in _changed(config, RETIRED):
+        log.warning("%s is retired. Its successor is %s.", key, RETIRED[key])
+
+
+def _changed(config: ConfigDict, keys: Iterable[str]) -> list[str]:
+    defaults = base.get_config()
+    return [key for key in keys if config[key] != defaults[key]]
+
+
+def _check_teacher(teacher: ConfigDict) -> None:
+    """No message here repeats a value, which might hold a key."""
+    if teacher.url and not re.fullmatch(r"https?://[^\s@?#]+", teacher.url):
+        raise HintRLError(
+            "teacher.url must start with http:// or https://, and hold no password or query: the config is stored. "
+            "Put the key in the environment variable that teacher.api_key_env names."
+        )
+    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", teacher.api_key_env):
+        raise HintRLError("teacher.api_key_env must be the name of an environment variable, in capitals, not a key.")
+    try:
+        is_object = isinstance(json.loads(teacher.extra_body or "{}"), dict)
+    except ValueError:
+        is_object = False
+    if not is_object:
+        raise HintRLError("teacher.extra_body must be a JSON object.")
+
+
+def warn_of_idle_settings(config: ConfigDict) -> None:
+    loss = config.loss
+    drifts = config.optim.updates_per_batch > 1 and config.optim.learning_rate > 0
+    if (
+        loss.affinity_lambda
+        and not (loss.gate or loss.function)
+        and loss.hinted_old_log_probs == "rescored"
+        and not drifts
+    ):
+        log.warning(
+            "AAPO's gate is constant under this config: old log-probs are rescored with the weights that are being "
+            "trained, so Affinity is 1. Set optim.updates_per_batch to 2 or more, or use the method hint_is."
+        )
+    if loss.token_loss and loss.clip:
+        log.warning("loss.token_loss replaces the clipped loss, so nothing is clipped. loss.function can add to it.")

@@ -1,0 +1,134 @@
+"""Builds on a blueprint with the model's files: its tokenizer, its weights, its teacher and the actor."""
+
+import functools
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from hintrl.assembly import memory
+from hintrl.assembly.blueprint import Blueprint, check_lengths, rollout_settings
+from hintrl.assembly.loading import flatten
+from hintrl.assembly.settings import settings_from
+from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
+from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader
+from hintrl.learning.optimizer import initial_adapters, initial_state
+from hintrl.learning.update import TrainState
+from hintrl.model import hub
+from hintrl.model.spec import Params
+from hintrl.parallel.layout import make_layout
+from hintrl.rollouts.actor import Actor
+from hintrl.run import checkpoints
+from hintrl.run.sources import ModelSource, open_model
+from hintrl.run.workdir import Workdir
+from hintrl.sampling.sampler import Paging, Sampler
+from hintrl.sampling.stops import StopStrings
+from hintrl.teaching.model_teacher import ModelTeacher
+from hintrl.teaching.teacher import POLICY
+from hintrl.teaching.tutoring import Tutoring
+from hintrl.text.prompts import Prompter, PromptSettings
+from hintrl.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Assembly(Blueprint):
+    """A model that has been found and checked against a config. No weight is loaded yet."""
+
+    source: ModelSource
+    prompter: Prompter
+
+    @functools.cached_property
+    def teacher(self) -> "Assembly | None":
+        return assemble_teacher(self.config) if has_local_teacher(self.config) else None
+
+    def load_weights(self) -> Params:
+        """For sampling and scoring alone."""
+        return self.source.load_params(self.layout.for_decoding(), self.model.dtype)
+
+    def load_state(self, workdir: Workdir | None = None, step: int = 0) -> TrainState:
+        """The start of a run, or the checkpoint of that `step`."""
+        rule, model, load = self.rule, self.model, functools.partial(self.source.load_params, self.layout)
+        if workdir and step:
+            params, optimizer_state = checkpoints.read_state(workdir.checkpoints, step, rule.optimizer)
+        else:
+            params = initial_adapters(model, self.config.seed % 2**31) if model.lora else load()
+            optimizer_state = initial_state(rule.optimizer, params)
+        initial = load(model.dtype) if model.lora or rule.loss.needs_reference else {}
+        return TrainState(rule, params, optimizer_state, initial)
+
+    @property
+    def stored_keys(self) -> dict[str, Any]:
+        """The config as a workdir keeps it."""
+        return {**flatten(self.config), "model.dtype": self.model.dtype}
+
+    def write_model(self, workdir: Workdir, state: TrainState) -> None:
+        """What a workdir needs once, beside its checkpoints."""
+        self.source.write_description(workdir.model, self.prompter.tokenizer)
+        if self.model.lora:
+            checkpoints.write_frozen(workdir.frozen, state.initial)
+
+    def actor(self, grader: Grader, tutoring: Tutoring | None = None, paging: Paging | None = None) -> Actor:
+        """Without `tutoring` it has no teacher. With it, it also gets the config's teacher that needs a device."""
+        config, strings = self.config, self.config.rollout.stop_strings
+        paging = paging or self.paging(teacher=self.teacher if tutoring else None)
+        sampler = Sampler(
+            self.engine, paging, StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
+        )
+        if tutoring is None:
+            tutoring = plain_tutoring(config, grader)
+        elif self.teacher:
+            tutoring = self.teacher.as_teacher(tutoring)
+        elif config.teacher.model == POLICY and not config.teacher.url:
+            teacher = ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens)
+            tutoring = replace(tutoring, teacher=teacher.reply)
+        settings, end_token = rollout_settings(config), self.stop_ids[0]
+        return Actor(sampler, settings, tutoring.message_chars, self.prompter, grader, tutoring, end_token)
+
+    def as_teacher(self, tutoring: Tutoring) -> Tutoring:
+        """Loads this model's weights, and makes it the teacher."""
+        sampler, limit = Sampler(self.engine, self.paging()), self.config.prompt.max_tokens
+        sampler.use(self.load_weights())
+        settings = replace(tutoring.settings, max_prompt_tokens=limit)
+        return replace(
+            tutoring, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit, is_policy=False).reply
+        )
+
+    def examiner(self, actor: Actor) -> Actor:
+        """The same engine, with evaluation's settings."""
+        section = self.config.eval
+        cap = section.max_new_tokens or self.config.rollout.max_new_tokens
+        return actor.with_sampling(section.repeats, section.temperature, cap)
+
+
+def plain_dtype() -> str:
+    """For scoring a model or asking it for text, where no recipe says. A CPU then agrees with transformers."""
+    return "float32" if jax.default_backend() == "cpu" else "bfloat16"
+
+
+def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
+    layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
+    source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
+    spec = source.spec
+    check_lengths(config, spec)
+
+    tokenizer = Tokenizer.load(source.folder)
+    named = [tokenizer.eos_id, *hub.stop_ids(source.folder)]
+    own_stops = [token for token in named if token is not None and token < spec.vocab]
+    stop_ids = tuple(dict.fromkeys([*own_stops, *config.rollout.stop_ids]))
+    if not stop_ids:
+        raise HintRLError("The model names no token that ends a response. Set rollout.stop_ids.")
+    if max(stop_ids) >= spec.vocab:
+        raise HintRLError(f"rollout.stop_ids has {max(stop_ids)}, but the model has only {spec.vocab} tokens.")
+    if tokenizer.inner.vocab_size > spec.vocab:
+        raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
+    prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
+    return Assembly(
+        config, spec, layout, memory.capacity_here(), min(tokenizer.size, spec.vocab), stop_ids, source, prompter
+    )
+
+
+def assemble_teacher(config: ConfigDict) -> Assembly:
+    source = open_model(config.teacher.model)
+    return assemble(local_teacher_config(config, source.spec.context), source)

@@ -1,0 +1,74 @@
+"""Loads the problems that a config names, and checks them against its method and its limits."""
+
+from collections.abc import Sequence
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly.teachers import require_teacher
+from hintrl.data import audit
+from hintrl.data.benchmarks import named_sets, read_named
+from hintrl.data.order import hold_out
+from hintrl.errors import HintRLError
+from hintrl.interface.method import Method, needs_of
+from hintrl.records import Problem, Prompt
+from hintrl.support.logs import log
+from hintrl.text.prompts import Prompter
+
+HELD_OUT = "held_out"
+# What a method may need: the column that holds it, and the kind of `hintrl hints` that writes it.
+_COLUMNS = {
+    "hints": ("abstract_hint", "meta"),
+    "solution": ("solution", "solution"),
+    "levels": ("level_1 (with level_2 and level_3)", "levels"),
+    "tiers": ("knowledge_components_parts (with the planning and solution tiers)", "scaffold"),
+}
+
+
+def read_problems(config: ConfigDict, source: str, strict_columns: bool = True) -> list[Problem]:
+    data = config.data
+    options = {"columns": data.columns, "encoding": data.encoding, "strict_columns": strict_columns}
+    dataset = read_named(source, data.root, needs_answer=not config.reward.function, **options)
+    audit.report(dataset)
+    return dataset.problems
+
+
+def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], dict[str, list[Problem]]]:
+    """The training problems, and the evaluation sets by name."""
+    problems = read_problems(config, config.data.train)
+    check_needs(config, method, problems)
+    sets = {name: read_problems(config, x, strict_columns=False) for name, x in named_sets([config.data.eval]).items()}
+    for name, evaluated in sets.items():
+        audit.warn_listing(f"problem(s) of {name} are also trained on", audit.overlap(problems, evaluated))
+    if not sets:
+        problems, sets[HELD_OUT] = hold_out(problems, config.data.hold_out_cap, config.seed)
+        if not problems:
+            raise HintRLError(f"{config.data.train} has one question, which leaves none to hold out. Set data.eval.")
+    return problems, {name: evaluated[: config.data.eval_limit or None] for name, evaluated in sets.items()}
+
+
+def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -> list[Problem]:
+    """Sets aside the questions that are too long. Cutting one would change the problem."""
+    limit = prompter.settings.max_tokens
+    fits = [prompter.fits(Prompt(problem)) for problem in problems]
+    if not any(fits):
+        raise HintRLError(f"Every prompt from {source} is longer than prompt.max_tokens ({limit}).")
+    too_long = [problem.id for problem, ok in zip(problems, fits, strict=True) if not ok]
+    reasons = [f"problem {name}: longer than prompt.max_tokens ({limit})" for name in too_long]
+    audit.warn_listing(f"row(s) of {source} are set aside", reasons)
+    return [problem for problem, ok in zip(problems, fits, strict=True) if ok]
+
+
+def check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
+    for need in needs_of(method, config.method.to_dict()):
+        if need == "teacher":
+            require_teacher(config)
+            continue
+        column, kind = _COLUMNS[need]
+        lacking = sum(not getattr(problem, need) for problem in problems)
+        if lacking == len(problems):
+            raise HintRLError(
+                f"The method {config.method_name} needs the column {column}, and no row of {config.data.train} has "
+                f"it. This writes it: hintrl hints {config.data.train} --kind {kind} --teacher TEACHER --out FILE"
+            )
+        if lacking:
+            log.warning("%d of %d problems have no %s, so they are trained without.", lacking, len(problems), column)

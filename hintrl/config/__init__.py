@@ -1,1 +1,0 @@
-"""Loads, overrides and checks configs, and turns them into the settings that the lower layers take."""

@@ -1,0 +1,1 @@
+"""What passes between a method and the engine that serves it."""

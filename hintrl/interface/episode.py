@@ -1,0 +1,37 @@
+"""One problem's passage through a method, in one step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from hintrl.interface.method import Context, Request, Sample
+from hintrl.records import Group, Problem
+
+if TYPE_CHECKING:
+    from hintrl.teaching.teacher import Reply
+
+
+@dataclass(eq=False)
+class Episode:
+    problem: Problem
+    context: Context
+    seed: int  # each request's randomness derives from it and the request's number
+    exchanges: list[tuple[Request, Any]] = field(default_factory=list)  # with their replies, in the order asked
+    groups: list[Group] = field(default_factory=list)  # those that the method returned
+    leaks: dict[str, str] = field(default_factory=dict)  # each hint that was checked, and why it leaks
+    failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
+
+    @property
+    def sampled(self) -> list[Group]:
+        return [reply for request, reply in self.exchanges if isinstance(request, Sample)]
+
+    @property
+    def collapsed(self) -> bool:
+        """Its first group was."""
+        return bool(self.sampled) and self.sampled[0].collapsed
+
+    @property
+    def rescued(self) -> bool:
+        """It collapsed, and yet has something correct to train on."""
+        return self.collapsed and any(rollout.correct for group in self.groups for rollout in group.rollouts)

@@ -1,0 +1,148 @@
+"""What a method can ask for, and what it is told. It never sees a device, padding or a host."""
+
+import operator
+import random
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+from hintrl.errors import HintRLError
+from hintrl.records import Group, Problem, Prompt
+from hintrl.support.tally import Tally
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Answered with a graded `Group` of `count` rollouts (by default, `rollout.group_size`).
+
+    A hint that is too long, or a leak that is dropped, is not shown. The reply is then the problem's earlier
+    group without it, if there is one. `label` names the hint in the transcript and in `hints/rescue_rate/LABEL`.
+    """
+
+    prompt: Prompt
+    count: int | None = None
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        _check_type("Sample", self.prompt, Prompt)
+        if self.count is not None and operator.index(self.count) < 1:
+            raise HintRLError(f"A method asked for {self.count} rollouts. Sample needs a count of at least 1.")
+
+
+@dataclass(frozen=True)
+class Grade:
+    """Answered with a `Rollout` that holds `text`, graded as if the model had written it and stopped."""
+
+    prompt: Prompt
+    text: str
+
+    def __post_init__(self) -> None:
+        _check_type("Grade", self.prompt, Prompt)
+        _check_type("Grade", self.text, str)
+
+
+@dataclass(frozen=True)
+class Ask:
+    """Answered with the teacher's reply to `message`, or with "" if the call failed. It is never trained on.
+
+    With `policy`, or when the run has no teacher, the current policy replies. Unset, `temperature` and
+    `max_tokens` are those of the config's `teacher` section. `label` names the call in the transcript.
+    """
+
+    message: str
+    temperature: float | None = None
+    max_tokens: int | None = None
+    policy: bool = False
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        _check_type("Ask", self.message, str)
+
+
+@dataclass(frozen=True)
+class FindLeak:
+    """Answered with the reason why `hint` gives this problem away, or with "" if it does not."""
+
+    hint: str
+
+    def __post_init__(self) -> None:
+        _check_type("FindLeak", self.hint, str)
+
+
+def _check_type(request: str, value: object, kind: type) -> None:
+    """Here the fault is still on the user's line."""
+    if not isinstance(value, kind):
+        raise HintRLError(f"{request} takes a {kind.__name__}, not {type(value).__name__}.")
+
+
+Request = Sample | Grade | Ask | FindLeak
+T = TypeVar("T")
+Asking = Generator[Request | Sequence[Request], Any, T]  # a part of a method, used with `yield from`
+Steps = Asking[Sequence[Group]]
+
+
+@dataclass
+class Context:
+    step: int = 1  # from 1
+    total_steps: int = 1
+    group_size: int = 1
+    max_new_tokens: int = 1
+    options: SimpleNamespace = field(default_factory=SimpleNamespace)  # those that the method declares
+    rng: random.Random = field(default_factory=lambda: random.Random(0))  # seeded for this step and problem
+    memory: dict[str, Any] = field(default_factory=dict)  # this problem's own, checkpointed as JSON
+    problems: Sequence[Problem] = field(default=(), repr=False)  # the training set
+    fits: Callable[[Prompt], bool] = field(default=lambda prompt: True, repr=False)  # its hint and prefix have room
+    message_chars: int = 16_000  # about how long an `Ask` may be
+    tally: Tally = field(default_factory=Tally, repr=False)
+
+    def log(self, name: str, value: float) -> None:
+        """The mean over the step's calls appears in `metrics.jsonl` as `method/NAME`."""
+        self.tally.average(f"method/{name}", value)
+
+
+Method = Callable[[Problem, Context], Steps]
+M = TypeVar("M", bound=Callable[..., Any])
+
+NEEDS = ("hints", "solution", "levels", "tiers", "teacher")
+Needs = Sequence[str] | Callable[[SimpleNamespace], Sequence[str]]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    needs: Needs = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    loss: Mapping[str, Any] = field(default_factory=dict)
+
+
+def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
+    """Declares what must be there at the start, out of NEEDS, and options with their defaults.
+
+    Each option becomes `--config.method.NAME`, and reaches the method as `context.options.NAME`. `needs` may be
+    a function of the options. It runs at the start, so it is also the place to refuse a bad one.
+    `loss={"clip_high": 0.28}` is no option: it sets keys of the config's `loss` section, as a preset does.
+    """
+    if not callable(needs) and (isinstance(needs, str) or set(needs) - set(NEEDS)):
+        raise HintRLError(f"Write @method(needs=[...], option=default), with needs out of {', '.join(NEEDS)}.")
+
+    loss = options.pop("loss") if isinstance(options.get("loss"), Mapping) else {}
+
+    def declare(function: M) -> M:
+        function.declaration = Declaration(needs, options, loss)  # type: ignore[attr-defined]
+        return function
+
+    return declare
+
+
+def declaration_of(function: Callable[..., Any]) -> Declaration:
+    return getattr(function, "declaration", Declaration())
+
+
+def needs_of(function: Callable[..., Any], options: Mapping[str, Any]) -> Sequence[str]:
+    needs = declaration_of(function).needs
+    return needs(SimpleNamespace(**options)) if callable(needs) else needs
+
+
+def require(holds: bool, option: str, wanted: str) -> None:
+    if not holds:
+        raise HintRLError(f"method.{option} must be {wanted}.")

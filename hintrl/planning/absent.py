@@ -1,0 +1,55 @@
+"""A run's parts on devices that are not there."""
+
+from dataclasses import dataclass
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly.blueprint import Blueprint, check_lengths
+from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
+from hintrl.configs.backbones.sizes import SIZES
+from hintrl.learning.batches import Batcher
+from hintrl.learning.update import Rule
+from hintrl.model import hub
+from hintrl.model.spec import ModelSpec, read_spec, with_overrides
+from hintrl.parallel.layout import Layout
+from hintrl.run.sources import open_model
+from hintrl.run.workdir import Workdir
+from hintrl.sampling.sampler import Sampler
+from hintrl.support import storage
+
+
+@dataclass(frozen=True)
+class AbsentRun:
+    rule: Rule
+    batcher: Batcher
+    sampler: Sampler
+    teacher: Sampler | None
+
+
+def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun:
+    """The parts of a run, with no file of its model but the config."""
+    sizes, teacher = _spec(config.model.path, config.model.context, config.model.rope_theta), None
+    check_lengths(config, sizes)
+    # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
+    policy = Blueprint(config, sizes, layout, capacity, sizes.vocab - 1, (0,))
+    if has_local_teacher(config):
+        sizes = _spec(config.teacher.model)
+        teacher = Blueprint(local_teacher_config(config, sizes.context), sizes, layout, capacity, sizes.vocab - 1, (0,))
+    sampler = Sampler(policy.engine, policy.paging(True, teacher))
+    return AbsentRun(
+        policy.rule,
+        policy.batcher(lambda prompt: ()),
+        sampler,
+        Sampler(teacher.engine, teacher.paging()) if teacher else None,
+    )
+
+
+def _spec(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSpec:
+    """A folder needs only its config.json."""
+    if name in SIZES or hub.is_hub_id(name):
+        described = SIZES.get(name) or hub.fetch_config(name)
+    elif (file := storage.locate(name) / "config.json").exists() and not Workdir(name).holds_run:
+        described = storage.read_json(file)
+    else:
+        described = open_model(name).config
+    return read_spec(with_overrides(described, context, rope_theta))

@@ -1,0 +1,78 @@
+"""Has the TPU compiler confirm a plan's memory, in a process of its own."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from jax.experimental import topologies
+from ml_collections import ConfigDict
+
+from hintrl.assembly.loading import with_overrides
+from hintrl.errors import HintRLError
+from hintrl.parallel.layout import make_layout
+from hintrl.parallel.slices import SLICES, Slice
+from hintrl.planning.absent import absent_run
+from hintrl.planning.phases import compile_phase, phases
+from hintrl.support.logs import show_logs
+
+# The compiler must not look for a cloud, or take a real TPU from the process that has it.
+NO_TPU = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-16",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
+    "TPU_LOG_DIR": "disabled",
+    "JAX_ENABLE_COMPILATION_CACHE": "false",
+    "HINTRL_COORDINATOR": "",
+}
+
+
+def compiled_bytes(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
+    """Each program's own bytes, up to the first that does not fit."""
+    with tempfile.TemporaryDirectory() as scratch:
+        answer = Path(scratch) / "plan.json"
+        request = json.dumps({"config": config.to_dict(), "tpu": tpu.name, "hlo": hlo, "answer": str(answer)})
+        environment = {**os.environ, **NO_TPU, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        status = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, text=True, env=environment)
+        if not answer.exists():
+            raise HintRLError(f"The TPU compiler's process ended with status {status.returncode}.")
+        result = json.loads(answer.read_text())
+    if "error" in result:
+        raise HintRLError(result["error"])
+    return result
+
+
+def _compile(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
+    bounds = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
+    devices = topologies.get_topology_desc(platform="tpu", topology_name=tpu.topology, **bounds).devices
+    found = {}
+    for phase in phases(
+        absent_run(config, make_layout(config.mesh.fsdp, config.mesh.tensor, devices), tpu.chip.memory)
+    ):
+        found[phase.name], text = compile_phase(phase)
+        if hlo:
+            Path(hlo).mkdir(parents=True, exist_ok=True)
+            Path(hlo, f"{phase.name.replace(' ', '_')}.txt").write_text(text)
+        if phase.resident + found[phase.name] > tpu.chip.memory:
+            break
+    return found
+
+
+def main() -> None:
+    show_logs()
+    request = json.load(sys.stdin)
+    try:
+        config = with_overrides(ConfigDict(request["config"]), {})
+        answer = json.dumps(_compile(config, SLICES[request["tpu"]], request["hlo"]))
+    except HintRLError as error:
+        answer = json.dumps({"error": str(error)})
+    Path(request["answer"]).write_text(answer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""What fixes a loss, and what follows from that for the passes of an update."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class LossSettings:
+    """The config's `loss` section describes each field but the last three, which come from `function` itself."""
+
+    clip: bool = True
+    clip_low: float = 0.2
+    clip_high: float = 0.2
+    ratio: str = "token"
+    aggregation: str = "sequence"
+    divide_by_std: bool = True
+    shaping_gamma: float = 0.1
+    kl_weight: float = 0.0
+    entropy_weight: float = 0.0
+    mask_cut_off: bool = False
+    rescore: bool = False
+    hinted_old_log_probs: str = "rescored"
+    gap_weight_cap: float = 0.0
+    affinity_lambda: float = 0.0
+    affinity_epsilon: float = 0.2
+    advantage: Callable[..., Any] | None = None
+    token_loss: Callable[..., Any] | None = None
+    gate: Callable[..., Any] | None = None
+    function: Callable[..., Any] | None = None
+    options: tuple[tuple[str, Any], ...] = ()
+    reads: frozenset[str] = frozenset()  # those fields of `LossInputs` that cost something
+    data_names: tuple[str, ...] = ()
+    zero_without_advantage: bool = False
+
+    @property
+    def needs_advantage(self) -> bool:
+        """Whether a group without advantage has no loss and no gradient, so that skipping it is exact."""
+        own = self.token_loss or (self.function and not self.zero_without_advantage)
+        return not (self.kl_weight or self.entropy_weight or own)
+
+    @property
+    def needs_entropy(self) -> bool:
+        return self.entropy_weight != 0 or "entropy_GT" in self.reads
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl_weight != 0 or "reference_log_probs_GT" in self.reads
+
+    @property
+    def couples_rows(self) -> bool:
+        """Whether one rollout's loss may depend on the log-probs of the others, beyond the gate."""
+        return bool(self.token_loss or self.function)

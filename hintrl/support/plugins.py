@@ -1,0 +1,144 @@
+"""The user's functions: those that a config names as `module:function` or `file.py:function`, or holds itself."""
+
+import importlib
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+from hintrl.errors import HintRLError, first_line, suggest
+from hintrl.support.seeding import derive_seed
+
+# Modules that stored configs name, and where they are now.
+MOVED = {
+    "hintrl.data.cipher": "hintrl.demo.cipher",
+    "hintrl.data.cipher_teacher": "hintrl.demo.cipher_teacher",
+    "hintrl.methods.parsing": "hintrl.teaching.parsing",
+    "hintrl.methods.writers": "hintrl.teaching.writers",
+}
+_REFERENCE = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<function>[A-Za-z_]\w*)")
+_OURS = str(Path(__file__).parents[1]) + os.sep
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen", "<string>")
+_loaded: dict[int, tuple[str, Callable[..., Any]]] = {}
+_passed: dict[str, Callable[..., Any]] = {}  # those that cannot be imported, for whoever has only their name
+
+
+class Passed(str):
+    """A function that was passed in Python. It is stored and compared as its name."""
+
+    function: Callable[..., Any]
+
+    def __new__(cls, function: Callable[..., Any]) -> Self:
+        named = getattr(function, "func", function)  # of a partial
+        name = getattr(named, "__qualname__", type(named).__qualname__)
+        module = getattr(named, "__module__", None) or "__main__"
+        self = super().__new__(cls, module + ":" + re.sub(r"\W+", "_", name).strip("_"))
+        self.function = _passed[self] = function
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
+
+
+def as_reference(given: Any) -> Any:
+    return Passed(given) if callable(given) else given
+
+
+def reference_of(function: object) -> str | None:
+    """What `load_function` was given for it, so that another host can load it too."""
+    return _loaded.get(id(function), (None,))[0]
+
+
+def is_reference(text: str) -> bool:
+    return _REFERENCE.fullmatch(text) is not None
+
+
+def current_name(text: str) -> str:
+    module, colon, function = text.partition(":")
+    return f"{MOVED[module]}:{function}" if colon and module in MOVED else text
+
+
+def first_name(text: str) -> str:
+    """The name by which the first release knew a function."""
+    module, colon, function = text.partition(":")
+    return next((f"{old}:{function}" for old, new in MOVED.items() if colon and new == module), text)
+
+
+def load_function(reference: str, role: str) -> Callable[..., Any]:
+    """`role` is the setting that holds the reference; errors name it."""
+    function = reference.function if isinstance(reference, Passed) else _find(current_name(reference), role)
+    _loaded[id(function)] = str(reference), function
+    return function
+
+
+def describe(error: BaseException) -> str:
+    """An error in a user's function, with the last of their own lines that it passed through."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)][-1:] or frames[:1]
+    cause = str(error) if isinstance(error, HintRLError) else first_line(error)
+    return f"{cause} (at {own[0].filename}, line {own[0].lineno}: {own[0].line})" if own else cause
+
+
+@contextmanager
+def users_code(role: str) -> Iterator[None]:
+    """Turns a mistake into one message. $HINTRL_DEBUG keeps the traceback."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, HintRLError) and describe(error) == str(error):
+            raise
+        cause = error if os.environ.get("HINTRL_DEBUG") else None
+        raise HintRLError(f"{role} failed: {describe(error)}") from cause
+
+
+def _find(reference: str, role: str) -> Callable[..., Any]:
+    if not (match := _REFERENCE.fullmatch(reference)):
+        raise HintRLError(f"{role} must be a function, module:function or file.py:function, not {reference!r}.")
+    module, name = _load_module(match["module"], role), match["function"]
+    function = getattr(module, name, None)
+    if reference in _passed and (function is None or isinstance(function, type)):
+        return _passed[reference]
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
+        raise HintRLError(f"{role}: {match['module']} has no function {name}. {suggest(name, known)}")
+    return function
+
+
+def _load_module(name: str, role: str) -> ModuleType:
+    if name in sys.modules:
+        return sys.modules[name]
+    # `python -m hintrl` finds modules in the current folder, so `hintrl` does too.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    importlib.invalidate_caches()
+    try:
+        return _load_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
+    except HintRLError:
+        raise
+    except Exception as error:
+        raise HintRLError(f"{role}: cannot import {name}: {describe(error)}") from error
+
+
+def _load_file(path: Path) -> ModuleType:
+    source = path.read_bytes()
+    # The content is part of the name, so a notebook sees edits to the file.
+    name = f"hintrl_user_{derive_seed(str(path.resolve()), source.hex()):x}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        sys.modules[name] = module
+        try:
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]

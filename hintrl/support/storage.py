@@ -1,0 +1,161 @@
+"""Files on a disk or in an object store, which has no append, no atomic rename and no lock."""
+
+import hashlib
+import importlib.util
+import json
+import os
+import pathlib
+import shutil
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, TypeAlias
+
+from etils import epath
+
+from hintrl.errors import HintRLError, first_line, how_to_install
+
+Path: TypeAlias = epath.Path
+Name = str | os.PathLike[str]
+
+MIN_REWRITE_SECONDS = 2.0  # Cloud Storage allows one write a second to an object
+
+
+def is_url(name: Name) -> bool:
+    return "://" in os.fspath(name)
+
+
+def locate(name: Name) -> Path:
+    name = os.fspath(name)
+    if not is_url(name):
+        return Path(os.path.expanduser(name))
+    if not name.startswith("gs://"):
+        raise HintRLError(f"Cannot open {name}: give a local path or a gs:// one.")
+    if not importlib.util.find_spec("gcsfs"):
+        raise HintRLError(f"{name} needs the gcs extra. {how_to_install('gcs')}")
+    import fsspec
+
+    for protocol in ("gs", "gcs"):  # other hosts write there too, so a remembered listing would be stale
+        fsspec.config.conf.setdefault(protocol, {}).setdefault("cache_timeout", 0)
+    return Path(name)
+
+
+def is_object_store(path: Name) -> bool:
+    """A gs:// path, or one under a folder of $HINTRL_OBJECT_STORES, such as a mounted bucket or Drive."""
+    mounts = filter(None, os.environ.get("HINTRL_OBJECT_STORES", "").split(os.pathsep))
+    return is_url(path) or any(pathlib.Path(os.path.abspath(path)).is_relative_to(os.path.abspath(m)) for m in mounts)
+
+
+def cache_folder() -> pathlib.Path:
+    default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hintrl"
+    return pathlib.Path(os.environ.get("HINTRL_CACHE") or default).expanduser()
+
+
+def absolute(path: Path) -> Path:
+    return path if is_url(path) else Path(os.path.abspath(path))
+
+
+def download(folder: Path) -> pathlib.Path:
+    """A folder's files on this host's disk: itself, or a copy of a gs:// one in the cache."""
+    if not is_url(folder):
+        return pathlib.Path(folder)
+    files = {path: path.stat() for path in sorted(folder.iterdir()) if not path.is_dir()}
+    state = json.dumps([(os.fspath(path), stat.length, stat.mtime) for path, stat in files.items()])
+    copy = cache_folder() / "downloads" / hashlib.sha256(state.encode()).hexdigest()[:16]
+    copy.mkdir(parents=True, exist_ok=True)
+    for path in files:
+        if not (copy / path.name).exists():
+            _copy(path, draft := copy / f".{path.name}.{os.getpid()}")
+            draft.replace(copy / path.name)
+    return copy
+
+
+def upload(folder: Name, target: Path) -> None:
+    """Copies a local folder's files. `config.json` goes last, so a model that has one is whole."""
+    target.mkdir(parents=True, exist_ok=True)
+    for path in sorted(pathlib.Path(folder).iterdir(), key=lambda path: path.name == "config.json"):
+        upload(path, target / path.name) if path.is_dir() else _copy(path, target / path.name)
+
+
+def _copy(source: Path | pathlib.Path, target: Path | pathlib.Path) -> None:
+    with source.open("rb") as reader, target.open("wb") as writer:
+        shutil.copyfileobj(reader, writer, 2**24)
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """A reader, or a restart after a crash, finds the old content or the new, never a part."""
+    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    if is_object_store(path):
+        path.write_bytes(data)  # an object appears whole
+        return
+    draft = path.with_name(f".{path.name}.draft")
+    with open(draft, "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
+
+
+def read_json(path: Path | pathlib.Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise HintRLError(f"Cannot read {path} ({first_line(error)}).") from error
+
+
+def read_versioned(path: Path | pathlib.Path, newest: int) -> dict[str, Any]:
+    """A JSON object with a `format` number."""
+    stored = read_json(path)
+    if not isinstance(stored, dict) or not isinstance(stored.get("format"), int):
+        raise HintRLError(f"{path} was not written by hintrl. Choose another folder.")
+    if stored["format"] > newest:
+        raise HintRLError(f"{path} was written by a newer hintrl. Upgrade to read it.")
+    return stored
+
+
+def read_journal(path: Path) -> list[dict[str, Any]]:
+    """Whole lines only: the last may be half written."""
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
+        try:
+            if line.strip():
+                rows.append(json.loads(line))
+        except ValueError as error:
+            raise HintRLError(f"{path}, line {number} is damaged ({first_line(error)}).") from error
+    return rows
+
+
+class Journal:
+    """A file of JSON lines that grows, starting from `rows`. An object is rewritten instead, now and then."""
+
+    def __init__(self, path: Path, rows: Iterable[Mapping[str, Any]] = ()) -> None:
+        self.path = path
+        lines = [_line(row) for row in rows]
+        write_whole(path, "".join(lines))
+        self._lines = lines if is_object_store(path) else None
+        self._written, self._next_write = len(lines), 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.flush()
+
+    def add(self, *rows: Mapping[str, Any]) -> None:
+        if self._lines is None:
+            with open(self.path, "a") as file:
+                file.write("".join(map(_line, rows)))
+            return
+        self._lines += map(_line, rows)
+        if time.monotonic() >= self._next_write:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._lines is not None and len(self._lines) > self._written:
+            started = time.monotonic()
+            write_whole(self.path, "".join(self._lines))
+            ended = time.monotonic()
+            self._written, self._next_write = len(self._lines), ended + max(MIN_REWRITE_SECONDS, 20 * (ended - started))
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    return json.dumps(row, allow_nan=False) + "\n"

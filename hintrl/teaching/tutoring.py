@@ -1,0 +1,83 @@
+"""Serves the requests that need no policy: a teacher's reply, and the leak check."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hintrl.errors import HintRLError
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Ask, FindLeak, Grade, Request
+from hintrl.interface.waits import Call, Service
+from hintrl.records import Response, Rollout
+from hintrl.teaching.leaks import LeakCheck
+from hintrl.teaching.replies import RememberingTeacher
+from hintrl.teaching.teacher import Query, Reply, TeacherSettings
+
+Replier = Callable[[Query, int], Service[Reply]]  # with the step that waits for it
+CHARS_PER_TOKEN = 2  # on the safe side: digits and LaTeX take many tokens
+
+
+def calling(teacher: RememberingTeacher) -> Replier:
+    def reply(query: Query, step: int) -> Service[Reply]:
+        return (yield Call(teacher.submit(query)))
+
+    return reply
+
+
+@dataclass(frozen=True)
+class Tutoring:
+    leaks: LeakCheck
+    settings: TeacherSettings
+    teacher: Replier | None = None
+    called: RememberingTeacher | None = None  # the teacher, if it is one whose replies are stored
+
+    @property
+    def message_chars(self) -> int:
+        return CHARS_PER_TOKEN * self.settings.max_prompt_tokens
+
+    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+        match request:
+            case Ask() if self.teacher:
+                return self._ask_teacher(self.teacher, request, episode, seed)
+            case FindLeak():
+                return self.find_leak(request.hint, episode)
+            case Grade():
+                return self._grade_text(request)
+        raise HintRLError("A hint writer has no policy to sample from. It may yield Ask, Grade and FindLeak.")
+
+    def ask(self, replier: Replier, request: Ask, episode: Episode, seed: int) -> Service[Reply]:
+        temperature = self.settings.temperature if request.temperature is None else request.temperature
+        query = Query(request.message, temperature, request.max_tokens or self.settings.max_tokens, seed)
+        reply = (yield from replier(query, episode.context.step)).cleaned()
+        if reply.failure:
+            episode.failures[id(request)] = reply
+        return reply
+
+    def find_leak(self, hint: str, episode: Episode) -> Service[str]:
+        """A hint is checked and counted once in an episode, whether the method or the sampler asks first."""
+        if hint not in episode.leaks:
+            finding = yield self.leaks.submit(episode.problem, hint)
+            if hint not in episode.leaks:
+                episode.leaks[hint] = finding.reason
+                counts = {"checked": True, "leaked": finding.reason, "leak_check_failed": finding.unsure}
+                for name, counted in counts.items():
+                    episode.context.tally.add(f"hints/{name}", int(bool(counted)))
+        return episode.leaks[hint]
+
+    def _ask_teacher(self, teacher: Replier, request: Ask, episode: Episode, seed: int) -> Service[str]:
+        reply = yield from self.ask(teacher, request, episode, seed)
+        counts = {
+            "teacher/calls": 1,
+            "teacher/failures": int(bool(reply.failure)),
+            "teacher/retries": reply.retries,
+            "teacher/tokens": reply.reply_tokens,
+            "teacher/prompt_tokens": reply.prompt_tokens,
+            "time/teacher": reply.seconds,
+        }
+        for name, amount in counts.items():
+            episode.context.tally.add(name, amount)
+        return "" if reply.failure else reply.text
+
+    def _grade_text(self, request: Grade) -> Service[Rollout]:
+        (verdict,) = yield self.leaks.grader.submit(request.prompt.problem, [Response(request.text)])
+        return Rollout(request.prompt, request.prompt, request.text, (), None, verdict, verdict.reward)
