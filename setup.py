@@ -48,7 +48,7 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]>=0.10.2,<0.11"],
         "gcs": ["gcsfs"],
-        "report": ["plotly>=6"],
+        "report": ["plotly>=6", "matplotlib"],
         "tensorboard": ["tensorboardX"],
         "wandb": ["wandb"],
         "swanlab": ["swanlab>=0.8"],

@@ -73,7 +73,7 @@ def _hints(arguments: argparse.Namespace) -> int:
         **_pick(arguments, "source out teacher teacher_model kind limit columns encoding overrides")
     )
     print(written)
-    return 1 if written.failed and not written.written else 0
+    return int(bool(written.unreached) or len(written.failed) > written.written)
 
 
 def _probe(arguments: argparse.Namespace) -> None:
@@ -90,7 +90,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    print(hintrl.report(**_pick(arguments, "folders out baseline")))
+    print(hintrl.report(**_pick(arguments, "folders out baseline figures")))
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
@@ -183,7 +183,7 @@ def _parser() -> argparse.ArgumentParser:
     hints.set_defaults(config=None)
     hints.epilog = f"Override teacher, leaks, reward and method keys with {OVERRIDE}KEY=VALUE."
 
-    probe = command("probe", _probe, "Measure how many groups collapse, and how many hints rescue beyond a re-roll.")
+    probe = command("probe", _probe, "Measure how many groups collapse, and how many hints rescue beyond blank ones.")
     add_config(probe)
     probe.add_argument("--limit", type=int, metavar="N", help="problems to sample: 128, or all with --out or 0")
     probe.add_argument("--out", metavar="FILE", help="write the rows, with their pass rates")
@@ -203,6 +203,9 @@ def _parser() -> argparse.ArgumentParser:
     report = command("report", _report, "Compare runs in one HTML page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="workdirs, or folders of them")
     report.add_argument("--out", required=True, metavar="FILE.html")
+    report.add_argument(
+        "--figures", default="pdf", choices=["pdf", "svg", "none"], help="the format of the charts' files"
+    )
 
     sweep = command("sweep", _sweep, "Train methods x seeds x overrides, and report. The same command resumes.")
     add_config(sweep)

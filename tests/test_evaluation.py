@@ -7,14 +7,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from pytest import approx
-from scipy import stats
 
 import hintrl
 from hintrl import HintRLError, Problem, cli
 from hintrl.assembly.parts import assemble
 from hintrl.demo import cipher
 from hintrl.evaluation.scores import score_task
-from hintrl.evaluation.statistics import estimate, majority, paired_margin, pass_at_k
+from hintrl.evaluation.statistics import majority, pass_at_k
 from hintrl.grading.maths import canonical
 from hintrl.records import CodeTests, Prompt
 from tests.helpers import SHORT_RUN, read_rows, write_rows
@@ -27,12 +26,6 @@ def test_pass_at_k_is_the_mean_over_all_subsets(hits, data):
     k = data.draw(st.integers(1, len(hits)))
     subsets = [any(subset) for subset in itertools.combinations(hits, k)]
     assert pass_at_k(len(hits), sum(hits), k) == approx(sum(subsets) / len(subsets))
-
-
-@pytest.mark.parametrize("right, total", [(0, 30), (7, 30), (30, 30), (1, 1)])
-def test_the_interval_is_scipys_wilson_interval(right, total):
-    expected = stats.binomtest(right, total).proportion_ci(method="wilson")
-    assert estimate([1.0] * right + [0.0] * (total - right))[1:] == approx(tuple(expected), abs=1e-9)
 
 
 def test_the_vote_counts_equal_answers_together():
@@ -139,9 +132,3 @@ def test_code_rewards_work_in_training(demo_model, tmp_path):
         patch.setattr("hintrl.text.prompts.Prompter._user_text", lambda _, prompt: "abcde")
         run = hintrl.train("demo:grpo", tmp_path / "run", {**SHORT_RUN, **keys, "rollout.problems_per_step": 2})
     assert 0 < run.metrics[1]["reward/unhinted"] < 1 and run.metrics[1]["groups/trained"] > 0
-
-
-def test_a_paired_margin_is_never_zero_and_nears_the_plain_one():
-    assert paired_margin([(True, True)] + [(False, False)] * 4) == approx(1.96 / 7, abs=1e-3)
-    pairs = [(True, False)] * 300 + [(False, True)] * 100 + [(True, True)] * 600
-    assert paired_margin(pairs) == approx(1.96 * ((0.4 - 0.2**2) / 1000) ** 0.5, rel=0.01)

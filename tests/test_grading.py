@@ -62,6 +62,23 @@ x=5 | \boxed{5}
 (-\infty, 0) \cup\{1\}. | \boxed{\{1\} \cup (-\infty, 0)}
 \sqrt{2}+\sqrt{3} | \boxed{\sqrt{5+2\sqrt{6}}}
 5 | \boxed{5 \text{ cm}}
+5 | \boxed{5 m}
+18 | \boxed{18 dollars}
+12 \text{ cm}^2 | \boxed{12\,\mathrm{cm}^{2}}
+3, 4 | \boxed{3 \text{ cm}, 4 \text{ cm}}
+5 \text{ meters} | \boxed{5\text{ m}}
+0.5 | \boxed{½}
+3.5 | \boxed{3½}
+-\frac{7}{2} | \boxed{-3 1/2}
+\frac{1}{8} | \boxed{12.5\%}
+5 | \boxed{f(2)=5}
+5 | \boxed{AB = 5}
+30 | \boxed{\angle A = 30^\circ}
+5 | \boxed{2+3=5}
+1, 2 | \boxed{x_1=1, x_2=2}
+$7$;$12$ | \boxed{7, 12}
+2\sqrt{2} | \boxed{2√2}
+\{x|x<1 \text{ or } x>3\} | \boxed{(-\infty,1)\cup(3,\infty)}
 """
 UNEQUAL = r"""
 1.6\times10^{-19} | \boxed{3.2\times10^{-19}}
@@ -84,6 +101,19 @@ x+2y-3=0 | \boxed{3x-y+5=0}
 \frac{1}{3} | \boxed{0.33}
 (1, 2) | \boxed{(2, 1)}
 [3, 5] | \boxed{3, 5}
+1 | \boxed{x^2+y^2=1}
+1, 2 | \boxed{x+y=1, xy=2}
+2 t | \boxed{2}
+2 | \boxed{2t}
+6 | \boxed{6 ab}
+3 | \boxed{3\mathrm{x}}
+7 | \boxed{12-5\mathrm{m}}
+5 | \boxed{5 \text{ million}}
+5 | \boxed{5 \text{ or more}}
+3 | \boxed{3 \text{ cm}, 4 \text{ cm}}
+5 \text{ cm} | \boxed{5 \text{ km}}
+0.0000001\% | \boxed{0.0000002\%}
+\{x|x>3\} | \boxed{[3,\infty)}
 """
 
 
@@ -207,13 +237,13 @@ def test_a_reward_function_of_trls_shape():
         with Grader(GraderSettings(function=f"tests.test_grading:{name}")) as grader:
             problem = Problem("1", "?", "7", columns=columns)
             grader.check([problem])
-            return [(v.outcome, v.reward) for v in grader.submit(problem, [Response(*r) for r in responses]).result()]
+            return [(v.outcome, v.reward) for v in grader.grade_all([(problem, [Response(*r) for r in responses])])[0]]
 
     assert verdicts("by_length", {"size": 2}, ["a"], ["ab"], [""], ["abc", True]) == [
         ("wrong", 0.5),
         ("correct", 1.0),
         ("checker_error", 0.0),
-        ("cut_off", 0.0),
+        ("cut_off", 1.5),
     ]
     assert verdicts("by_length", {"size": 0}, ["a"]) == [("checker_error", 0.0)]
     assert verdicts("of_messages", {"prompt": [{"role": "user", "content": "?"}]}, ["2"]) == [("correct", 2.0)]

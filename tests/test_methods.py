@@ -52,7 +52,7 @@ def test_a_group_with_a_success_is_left_alone(method):
 def test_hint_and_its_controls_differ_in_the_text_alone(method, text):
     problems = [PROBLEM, Problem("q", "?", "1"), Problem("r", "??", "1", hints=("other",))]
     for second in (SOME, NONE):
-        run = play(method, [NONE, second], problems=problems)
+        run = play(method, [NONE, *[""] * (method is not hint), second], problems=problems)  # "": the hint is no leak
         assert [r.correct for r in run.trained] == second and prompts(run) == {(text, None)} and run.groups[0].hinted
 
 

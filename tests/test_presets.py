@@ -191,12 +191,19 @@ def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
 
 
 def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
-    guide = (Path(__file__).parents[1] / "docs/own_method.md").read_text()
+    docs = Path(__file__).parents[1] / "docs"
+    guide = (docs / "own_method.md").read_text()
     (tmp_path / "my_method.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
     small = [f"--config.{key}={value}" for key, value in SMALL.items()]
     for command in re.findall(r"```bash\n(.*?)```", guide, re.DOTALL):
         assert cli.main([*command.replace("\\\n", "").split()[1:], *small]) == 0
-    first, gated = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "gated"))
+    first, anchored = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "anchored"))
     assert 1 <= first[1]["method/tries"] <= 3 and first[1]["groups/rescued"] > 0
-    assert 0 < gated[1]["aapo/gate"] < 1 and gated[1]["aapo/gate"] != gated[1]["aapo/affinity"]
+    assert 0 < anchored[1]["aapo/gate"] < 1 and anchored[1]["loss/anchor"] > 0
+    exec(
+        re.search(r"```python\n(.*?)```", (docs / "library.md").read_text(), re.DOTALL)[1].replace(
+            't")', 't", SMALL)', 1
+        )
+    )
+    assert (tmp_path / "own-model/model.safetensors").exists()

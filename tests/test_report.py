@@ -5,11 +5,9 @@ import json
 import shutil
 
 import pytest
-from scipy import stats
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample, cli
-from hintrl.reporting.tables import paired_interval
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8}
@@ -54,7 +52,7 @@ def visit(browser, file):
 
 def test_a_failed_run_does_not_end_the_sweep_and_the_rest_are_evaluated(swept):
     folder, sweep = swept
-    assert list(sweep.failed.values()) == ["RuntimeError: a bug"] * 2
+    assert ["RuntimeError: a bug (at " in cause for cause in sweep.failed.values()] == [True] * 2
     assert {row[0]: row[1:3] for row in sweep.report.summary}["mentor"] == ["2", "2"]
     rows = list(csv.DictReader((folder / "report.csv").open()))
     assert [(row["method"], row["seeds"], row["difference"]) for row in rows] == [
@@ -78,13 +76,7 @@ def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
     command = ["sweep", "--config=demo", f"--out={tmp_path}", "--methods", "grpo", "mentor", *keys, "--grid"]
     assert cli.main([*command, "method.repairs=0,1"]) == 0 and "mentor method.repairs=1" in capsys.readouterr().out
     assert len(list(tmp_path.glob("*seed0"))) == 3
-    assert cli.main([*command, "method.repair=0,1"]) == 1 and "No method declares" in capsys.readouterr().err
-
-
-def test_the_paired_interval_is_scipys():
-    ours, theirs = [1, 0.5, 1, 0, 1], [0, 0.5, 0.5, 0.5, 0]
-    expected = stats.ttest_rel(ours, theirs).confidence_interval()
-    assert paired_interval([a - b for a, b in zip(ours, theirs, strict=True)]) == pytest.approx((0.4, *expected))
+    assert cli.main([*command, "method.repair=0,1"]) == 1 and "No method or loss declares" in capsys.readouterr().err
 
 
 def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):

@@ -61,14 +61,14 @@ def test_train_resume_evaluate_and_export_on_an_object_store(bucket, tmp_path):
 
 def test_a_live_lease_keeps_a_second_run_out_and_a_lost_one_stops_the_first(bucket):
     first = Workdir(bucket)
-    with first.locked():
+    with first.locked() as check_lock:
         with pytest.raises(HintRLError, match="Another run"), Workdir(bucket).locked():
             pass
         with pytest.raises(HintRLError, match="Another run"):
             for _ in range(200):
                 (bucket / ".lease").write_text("another host")
                 time.sleep(0.05)
-                first.check_lock()
+                check_lock()
 
 
 def test_a_remote_model_is_copied_once_for_each_version(tmp_path, monkeypatch):

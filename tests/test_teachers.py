@@ -35,7 +35,8 @@ def call(server, *script, **settings):
 def test_retries_are_bounded(server, fault):
     reply = call(server, fault)
     assert (reply.text, reply.retries, reply.reply_tokens) == ("A hint.", 1, 3)
-    assert call(server, fault, fault, retries=1).unreachable and len(server.requests) == 4
+    failed = call(server, fault, fault, retries=1)
+    assert failed.unreachable and failed.retries == 1 and len(server.requests) == 4
 
 
 @pytest.mark.parametrize("fault", ["hang", "trickle"])

@@ -42,7 +42,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
         rollout.max_requests loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency
-        teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha""",
+        reward.function_seconds teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha""",
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),

@@ -55,14 +55,16 @@ class Examiner:
         room = min(context - cap, config.prompt.max_tokens if "prompt.max_tokens" in self.overrides else context)
 
         chosen = task.problems[: limit or None]
-        lengths = {problem.id: len(self.parts.prompter.tokens(Prompt(problem))) for problem in chosen}
+        lengths = {problem.id: self.parts.prompter.length(Prompt(problem), room) for problem in chosen}
         problems = [problem for problem in chosen if lengths[problem.id] <= room]
         if not problems:
             raise HintRLError(
                 f"No prompt of {task.name} fits: the model's context is {context} tokens, {cap} are for the response, "
                 f"and the shortest prompt has {min(lengths.values())}. Lower eval.max_new_tokens."
             )
-        too_long = [f"problem {name}: {n} tokens, with room for {room}" for name, n in lengths.items() if n > room]
+        too_long = [
+            f"problem {name}: {n} tokens or more, with room for {room}" for name, n in lengths.items() if n > room
+        ]
         warn_listing(f"prompt(s) of {task.name} are too long, and are not scored", too_long)
 
         sampling = {

@@ -132,7 +132,7 @@ class Model:
                 raise HintRLError(f"The step must be above {last}, which {folder.path} has reached. It is {step}.")
             if not last:
                 inputs = {"model.path": self._parts.source.fingerprint}
-                self._run_ids.add(folder.write_record(self._parts.stored_keys, inputs, pool={}))
+                self._run_ids.add(folder.write_record(self._parts.stored_keys, inputs))
                 self._parts.write_model(folder, state)
             settings = settings_from(CheckpointSettings, self.config.checkpoint)
             with CheckpointWriter(folder.checkpoints, settings) as writer:
@@ -193,6 +193,6 @@ def load_model(
                 overrides = {"model.path": source.name, "lora.rank": 0, **overrides}
     resolved = resolve_config(config if isinstance(config, ConfigDict) else name, overrides)
     check_config(resolved, required="model.path")
-    parts = assemble(resolved)
+    parts = assemble(resolved, resuming=workdir)
     state = parts.load_state(workdir, step) if trainable else TrainState(parts.rule, {}, None, parts.load_weights())
     return Model(resolved, step, parts, run_id), state

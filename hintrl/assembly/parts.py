@@ -16,7 +16,6 @@ from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.update import TrainState
-from hintrl.model import hub
 from hintrl.model.spec import Params
 from hintrl.parallel.layout import make_layout
 from hintrl.rollouts.actor import Actor
@@ -25,8 +24,9 @@ from hintrl.run.sources import ModelSource, open_model
 from hintrl.run.workdir import Workdir
 from hintrl.sampling.sampler import Paging, Sampler
 from hintrl.sampling.stops import StopStrings
+from hintrl.support import storage
 from hintrl.teaching.model_teacher import ModelTeacher
-from hintrl.teaching.teacher import POLICY
+from hintrl.teaching.teacher import POLICY, without_secrets
 from hintrl.teaching.tutoring import Tutoring
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
@@ -61,7 +61,8 @@ class Assembly(Blueprint):
     @property
     def stored_keys(self) -> dict[str, Any]:
         """The config as a workdir keeps it."""
-        return {**flatten(self.config), "model.dtype": self.model.dtype}
+        body = without_secrets(self.config.teacher.extra_body)
+        return {**flatten(self.config), "model.dtype": self.model.dtype, "teacher.extra_body": body}
 
     def write_model(self, workdir: Workdir, state: TrainState) -> None:
         """What a workdir needs once, beside its checkpoints."""
@@ -107,16 +108,17 @@ def plain_dtype() -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-def assemble(config: ConfigDict, source: ModelSource | None = None) -> Assembly:
+def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Workdir | None = None) -> Assembly:
     layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
     source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
+    if resuming and checkpoints.saved_steps(resuming.checkpoints):  # its checkpoints have a head, or lack one
+        tied = bool(storage.read_json(resuming.model / "config.json").get("tie_word_embeddings"))
+        source = replace(source, config={**source.config, "tie_word_embeddings": tied})
     spec = source.spec
     check_lengths(config, spec)
 
     tokenizer = Tokenizer.load(source.folder)
-    named = [tokenizer.eos_id, *hub.stop_ids(source.folder)]
-    own_stops = [token for token in named if token is not None and token < spec.vocab]
-    stop_ids = tuple(dict.fromkeys([*own_stops, *config.rollout.stop_ids]))
+    stop_ids = source.stop_ids(tokenizer, config.prompt.chat_template, config.rollout.stop_ids)
     if not stop_ids:
         raise HintRLError("The model names no token that ends a response. Set rollout.stop_ids.")
     if max(stop_ids) >= spec.vocab:

@@ -11,7 +11,7 @@ from hintrl.data.order import hold_out
 from hintrl.errors import HintRLError
 from hintrl.interface.method import Method, needs_of
 from hintrl.records import Problem, Prompt
-from hintrl.support.logs import log
+from hintrl.support.logs import log, progress
 from hintrl.text.prompts import Prompter
 
 HELD_OUT = "held_out"
@@ -49,7 +49,9 @@ def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], di
 def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -> list[Problem]:
     """Sets aside the questions that are too long. Cutting one would change the problem."""
     limit = prompter.settings.max_tokens
-    fits = [prompter.fits(Prompt(problem)) for problem in problems]
+    distinct = {(problem.question, bool(problem.choices), bool(problem.tests)): problem for problem in problems}
+    measured = {key: prompter.fits(Prompt(p)) for key, p in progress(distinct.items(), "measuring prompts", "prompt")}
+    fits = [measured[problem.question, bool(problem.choices), bool(problem.tests)] for problem in problems]
     if not any(fits):
         raise HintRLError(f"Every prompt from {source} is longer than prompt.max_tokens ({limit}).")
     too_long = [problem.id for problem, ok in zip(problems, fits, strict=True) if not ok]

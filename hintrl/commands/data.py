@@ -18,7 +18,7 @@ def read_data(
 ) -> list[Problem]:
     """The problems of a file, a data set or a benchmark, as training would read them.
 
-    Rows set aside, duplicates, and overlap with the evaluation sets in `against` are logged in full.
+    Rows set aside, and overlap with the evaluation sets in `against`, are logged in full. Repeats are summarised.
     """
     show_logs()
     dataset = read_named(os.fspath(source), data_root, columns=columns, encoding=encoding)
@@ -37,4 +37,5 @@ def read_data(
     }
     kinds = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
     log.info("%s: %s problems%s. %d row(s) set aside.", source, f"{len(problems):,}", kinds, len(dataset.set_aside))
+    log.info("The question is made of: %s.", ", ".join(dataset.question_columns))
     return problems

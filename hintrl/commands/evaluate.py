@@ -18,13 +18,15 @@ from hintrl.errors import HintRLError
 from hintrl.evaluation.scores import Results, averages, score_task
 from hintrl.evaluation.store import FORMAT, Store, generations
 from hintrl.evaluation.tasks import Task, load_tasks
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader, GraderSettings, warn_of_checker_errors
 from hintrl.grading.pool import CheckerError
 from hintrl.parallel import hosts
-from hintrl.records import Problem, Response
+from hintrl.records import Outcome, Problem, Response
 from hintrl.run.sources import workdir_settings
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
+from hintrl.support.plugins import load_function, source_of
+from hintrl.support.seeding import derive_seed
 
 _READ_KEYS = (
     "seed",
@@ -112,18 +114,21 @@ def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
     if not (planned := store.plan["tasks"].get(task.name)):
         raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
     grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
+    if (function := grader.settings.function) and (source := source_of(load_function(function, "reward.function"))):
+        grading["source"] = derive_seed(source.whole)
     stored = [(p, store.done[task.name, p.id]) for p in task.problems if (task.name, p.id) in store.done]
     for problem, rows in stored:
         if rows[0]["question"] != problem.question:
             raise HintRLError(
                 f"Problem {problem.id} of {task.source} is not the one that was sampled. Use a new --out."
             )
-    if stored and (always or planned.get("grading") != grading):
+    unjudged = any(row["outcome"] == Outcome.CHECKER_ERROR for _, rows in stored for row in rows)
+    if stored and (always or unjudged or planned.get("grading") != grading):
         log.info("%s: grading the stored generations of %d problems again.", task.name, len(stored))
         said = [[Response(r["completion"], r["cut_off"], r["completion_ids"]) for r in rows] for _, rows in stored]
-        futures = [grader.submit(problem, responses) for (problem, _), responses in zip(stored, said, strict=True)]
-        for (problem, _), responses, verdicts in zip(stored, said, futures, strict=True):
-            store.done[task.name, problem.id] = generations(task.name, problem, responses, verdicts.result())
+        graded = grader.grade_all([(problem, responses) for (problem, _), responses in zip(stored, said, strict=True)])
+        for (problem, _), responses, verdicts in zip(stored, said, graded, strict=True):
+            store.done[task.name, problem.id] = generations(task.name, problem, responses, verdicts)
     planned["grading"] = grading
 
 
@@ -147,6 +152,9 @@ def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: i
             raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
         if len(problems) < planned["problems"] and not limit:
             log.warning("Only %d of the %d problems of %s were sampled.", len(problems), planned["problems"], task.name)
+        rows = [row for problem in problems for row in store.done[task.name, problem.id]]
+        if failed := [row["detail"] for row in rows if row["outcome"] == Outcome.CHECKER_ERROR]:
+            warn_of_checker_errors(task.name, failed, len(rows))
         votes = not grader.settings.function and not any(problem.tests for problem in problems)
         scores = score_task(problems, [store.done[task.name, p.id] for p in problems], vote if votes else None)
         scored[task.name] = {**planned, **scores}

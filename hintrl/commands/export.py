@@ -33,7 +33,9 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32") -> 
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=None if remote else target.parent, prefix=".export-") as scratch:
             draft = pathlib.Path(scratch) / "model"
-            source.write_description(draft, Tokenizer.load(source.folder), dtype)
+            tokenizer, trained = Tokenizer.load(source.folder), source.settings
+            stop_ids = source.stop_ids(tokenizer, trained["prompt.chat_template"], trained["rollout.stop_ids"])
+            source.write_description(draft, tokenizer, dtype, stop_ids)
             save_params(draft, source.spec, source.load_params(in_host_memory, dtype), dtype)
             settings = {key: value for key, value in source.settings.items() if key.startswith(INHERITED)}
             stored = {"format": SETTINGS_FORMAT, "step": source.step, "settings": settings}

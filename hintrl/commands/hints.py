@@ -52,6 +52,7 @@ class Written:
     kept: int  # problems that had it already
     failed: dict[str, str]  # by problem id, why it got nothing
     counts: dict[str, float]
+    unreached: int = 0  # those of the failed ones that a rerun will try again
 
     def __str__(self) -> str:
         def n(name: str) -> str:
@@ -59,7 +60,8 @@ class Written:
 
         return (
             f"{self.out}: {self.written:,} written, {len(self.failed):,} without, {self.kept:,} already had it.\n"
-            f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/tokens')} tokens). "
+            f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/retries')} retries, "
+            f"{n('teacher/tokens')} tokens). "
             f"{n('hints/unparsed')} replies did not parse; {n('hints/leaked')} of {n('hints/checked')} drafts leaked."
         )
 
@@ -95,19 +97,21 @@ def write_hints(
         if waiting and has_local_teacher(config):
             tutoring = assemble_teacher(config).as_teacher(tutoring)
         with storage.Journal(work / "done.jsonl", done.values()) as journal:
-            _write(waiting, config, tutoring, work, done, journal)
+            left = _write(waiting, config, tutoring, work, done, journal)
 
     added = {id(p.columns): done[p.id]["columns"] for p in dataset.problems if p.id in done}
     writer.write_rows(target, [writer.with_columns(row, added.get(id(row), {})) for row in dataset.rows])
-    failed = {name: row["excuse"] for name, row in done.items() if not row["columns"]}
-    audit.warn_listing(
-        f"problem(s) got nothing ({work}/done.jsonl has all)", [f"{k}: {why}" for k, why in failed.items()]
-    )
+    tried = {**done, **left}
+    failed = {name: row["excuse"] for name, row in tried.items() if not row["columns"]}
+    audit.warn_listing("problem(s) got nothing", [f"{k}: {why}" for k, why in failed.items()])
     total = Tally()
-    for row in done.values():
+    for row in tried.values():
         for name, amount in row["counts"].items():
             total.add(name, amount)
-    return Written(target, len(done) - len(failed), len(dataset.problems) - len(lacking), failed, total.values())
+    if left:
+        log.warning("The teacher failed on %d problem(s). The same command tries those again.", len(left))
+    kept = len(dataset.problems) - len(lacking)
+    return Written(target, len(tried) - len(failed), kept, failed, total.values(), len(left))
 
 
 def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -134,7 +138,7 @@ def _resume(out: storage.Path, work: storage.Path, job: Mapping[str, str]) -> di
         raise HintRLError(f"{out} was started as {stored['kind']} for {stored['problems']}. Choose another --out.")
     work.mkdir(exist_ok=True)
     storage.write_whole(record, json.dumps({"format": FORMAT, **job}))
-    return {row["id"]: row for row in storage.read_journal(work / "done.jsonl")}
+    return {row["id"]: row for row in storage.read_journal(work / "done.jsonl", "id")}
 
 
 def _write(
@@ -144,12 +148,12 @@ def _write(
     work: storage.Path,
     done: dict[str, dict[str, Any]],
     journal: storage.Journal,
-) -> None:
-    """A problem that got nothing because the teacher could not be reached is left for the next call."""
+) -> dict[str, dict[str, Any]]:
+    """Returns the rows of those that got nothing because the teacher could not be reached. They are not stored."""
     method, options = load_function(config.method_function, "The writer"), SimpleNamespace(**config.method.to_dict())
     if tutoring.called:
         tutoring.called.keep_in(work / "replies.jsonl")
-    unreached: list[str] = []
+    unreached: dict[str, dict[str, Any]] = {}
 
     def start(problem: Problem) -> Episode:
         seed = derive_seed(config.seed, "hints", problem.id)
@@ -161,13 +165,14 @@ def _write(
     def keep(episode: Episode) -> None:
         memory, failures = episode.context.memory, list(episode.failures.values())
         bar.update()
-        if "columns" not in memory and (lost := [reply.failure for reply in failures if reply.unreachable]):
-            unreached.append(lost[-1])
-            return
-        excuse = "" if "columns" in memory else memory["excuse"] + "".join(f" ({x.failure})" for x in failures[-1:])
-        row = {"id": episode.problem.id, "columns": memory.get("columns", {}), "excuse": excuse}
-        done[episode.problem.id] = {**row, "counts": episode.context.tally.values()}
-        journal.add(done[episode.problem.id])
+        name, columns = episode.problem.id, memory.get("columns", {})
+        excuse = "" if columns else memory["excuse"] + "".join(f" ({reply.failure})" for reply in failures[-1:])
+        row = {"id": name, "columns": columns, "excuse": excuse, "counts": episode.context.tally.values()}
+        if not columns and any(reply.unreachable for reply in failures):
+            unreached[name] = row
+        else:
+            done[name] = row
+            journal.add(row)
 
     with progress_bar("hints", len(done) + len(problems), "problem", len(done)) as bar:
         for at in range(0, len(problems), BATCH):
@@ -176,6 +181,6 @@ def _write(
                 method, [start(problem) for problem in batch]
             )
             if len(unreached) - before == len(batch):
-                raise HintRLError(f"The teacher is down ({unreached[-1]}). The same command resumes.")
-    if unreached:
-        log.warning("%d problem(s) are left for a rerun: the teacher failed (%s).", len(unreached), unreached[-1])
+                cause = unreached[batch[-1].id]["excuse"]
+                raise HintRLError(f"The teacher is down: {cause}. {len(done)} are done, and the same command resumes.")
+    return unreached

@@ -1,6 +1,6 @@
 """`hintrl probe`"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -15,14 +15,15 @@ from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import open_tutoring
 from hintrl.data import order, writer
 from hintrl.errors import HintRLError
-from hintrl.evaluation.statistics import paired_margin
+from hintrl.evaluation.statistics import Estimate, estimate
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.interface.episode import Episode
-from hintrl.interface.method import Context, Method, Sample, Steps
+from hintrl.interface.method import Context, Method, Steps
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
-from hintrl.records import Group, Problem, Prompt
+from hintrl.records import Problem
 from hintrl.rollouts.statistics import record_episodes
+from hintrl.rollouts.trial import trial
 from hintrl.support import storage
 from hintrl.support.logs import progress_bar, show_logs
 from hintrl.support.plugins import load_function
@@ -38,7 +39,7 @@ class Probe:
     problems: int
     collapsed: int
     rescued_by_hints: int
-    rescued_by_reroll: int
+    rescued_by_reroll: int  # by the same method, with its hints blanked
     margin: float  # of the difference between those two, as a share of the collapsed groups, at 95%
     selected: int | None  # rows written
     counts: dict[str, float] = field(repr=False)
@@ -49,7 +50,7 @@ class Probe:
         if self.collapsed:
             gain = 100 * (self.rescued_by_hints - self.rescued_by_reroll) / self.collapsed
             lines.append(
-                f"Hints rescued {self.rescued_by_hints:,} of them. A plain re-roll of as many rollouts rescued "
+                f"Hints rescued {self.rescued_by_hints:,} of them. The same method with its hints blanked rescued "
                 f"{self.rescued_by_reroll:,}: a gain of {gain:.0f} ± {100 * self.margin:.0f} points."
             )
         names = (
@@ -110,15 +111,15 @@ def probe(
         ]
         writer.write_rows(storage.locate(out), rows)
         selected = len(rows)
-    pairs = [
-        (bool(r["hinted_pass_rate"]), bool(r["reroll_pass_rate"])) for r in rates if r["reroll_pass_rate"] is not None
-    ]
+    stuck = [rate for episode, rate in zip(episodes, rates, strict=True) if episode.context.memory["collapsed"]]
+    hinted, rerolled = ([bool(rate[name]) for rate in stuck] for name in ("hinted_pass_rate", "reroll_pass_rate"))
+    gain = estimate(hinted, rerolled) if stuck else Estimate(0, -1, 1)
     tally = Tally()
     record_episodes(episodes, tally)
-    hinted, rerolled = (sum(pair[side] for pair in pairs) for side in (0, 1))
-    counts = {**tally.values(), "groups/collapsed": len(pairs), "groups/rescued": hinted}
+    counts = {**tally.values(), "groups/collapsed": len(stuck), "groups/rescued": sum(hinted)}
     workload = measured([counts], config.rollout.max_new_tokens)
-    return Probe(len(episodes), len(pairs), hinted, rerolled, paired_margin(pairs), selected, counts, workload)
+    margin = max(gain.high - gain.mean, gain.mean - gain.low)
+    return Probe(len(episodes), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
 
 
 def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:
@@ -137,34 +138,8 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         }
 
         def probing(problem: Problem, context: Context) -> Steps:
-            yield from method(problem, context)
-            return (yield from _controls(episodes[problem.id], hint_all))
+            return trial(method, problem, context, hint_all, config.leaks.drop)
 
         with progress_bar("probe", len(episodes), "problem") as bar:
             actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(episodes.values()))
     return list(episodes.values())
-
-
-def _controls(episode: Episode, hint_all: bool) -> Steps:
-    """Samples what the method did not: a bare group, a group with the stored hint, and an equal re-roll."""
-    bare, hints = Prompt(episode.problem), episode.problem.hints
-
-    def helped() -> list[Group]:
-        return [g for g in episode.sampled if g.rollouts[0].sampled_under.help]
-
-    first = next((group for group in episode.sampled if not group.hinted), None) or (yield Sample(bare))
-    if hints and (first.collapsed or hint_all) and not helped() and hints[0] not in episode.leaks:
-        yield Sample(bare.with_hint(hints[0]))
-    reroll = None
-    if first.collapsed:
-        reroll = (yield Sample(bare, sum(len(group.rollouts) for group in helped()) or None)).accuracy
-    episode.context.memory["probe"] = {
-        "pass_rate": first.accuracy,
-        "hinted_pass_rate": _pass_rate(helped()),
-        "reroll_pass_rate": reroll,
-    }
-    return []
-
-
-def _pass_rate(groups: Sequence[Group]) -> float | None:
-    return Group(tuple(rollout for group in groups for rollout in group.rollouts)).accuracy if groups else None

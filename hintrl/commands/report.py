@@ -1,17 +1,19 @@
 """`hintrl report`"""
 
-import csv
 import html
-import io
+import importlib.util
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tabulate import tabulate
 
-from hintrl.errors import HintRLError, suggest
-from hintrl.reporting import curves, page, runs, tables
+from hintrl.errors import HintRLError, how_to_install, suggest
+from hintrl.reporting import curves, files, page, runs, tables
 from hintrl.support import storage
+from hintrl.support.logs import log
 
 
 @dataclass(frozen=True)
@@ -35,15 +37,19 @@ class Report:
         )
 
 
-def report(folders: Sequence[storage.Name] | storage.Name, out: storage.Name, baseline: str = "") -> Report:
+def report(
+    folders: Sequence[storage.Name] | storage.Name, out: storage.Name, baseline: str = "", figures: str = "pdf"
+) -> Report:
     """Compares the runs in `folders`, each a workdir or a folder of them, in one HTML page.
 
-    Where they were evaluated, the table of benchmarks also goes to a CSV file beside it. Its differences
-    are from `baseline`: by default `grpo`, else the first method.
+    Beside it go the scores and the curves as CSV, the tables as LaTeX, and a folder of `figures`: pdf, svg or none.
+    Differences are from `baseline`: by default `grpo`, else the first method.
     """
     paths = [storage.locate(folder) for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
     if (target := storage.locate(out)).suffix != ".html":
         raise HintRLError(f"The report's name must end in .html, and {target} does not.")
+    if figures not in ("pdf", "svg", "none"):
+        raise HintRLError(f"figures must be pdf, svg or none, not {figures!r}.")
     found = runs.find_runs(paths)
     arms = runs.group_by_seed(found)
     labels = [arm.label for arm in arms]
@@ -54,7 +60,7 @@ def report(folders: Sequence[storage.Name] | storage.Name, out: storage.Name, ba
     cells = tables.benchmark_cells(arms, untrained, baseline)
 
     made = Report(target, tables.summary(arms), tables.benchmark_table(cells))
-    data = {
+    data: dict[str, Any] = {
         "arms": labels,
         "baseline": baseline,
         "summary": made.summary,
@@ -65,7 +71,14 @@ def report(folders: Sequence[storage.Name] | storage.Name, out: storage.Name, ba
     }
     target.parent.mkdir(parents=True, exist_ok=True)
     storage.write_whole(target, page.render(data))
-    if cells:
-        csv.writer(text := io.StringIO()).writerows([tables.Cell._fields, *cells])
-        storage.write_whole(target.with_suffix(".csv"), text.getvalue())
+    storage.write_whole(target.with_suffix(".csv"), files.scores_csv(cells or tables.held_out_cells(arms)))
+    storage.write_whole(target.with_suffix(".tex"), files.latex([made.summary, made.benchmarks]))
+    storage.write_whole(target.with_name(f"{target.stem}-curves.csv"), files.curves_csv(curves.all_points(arms)))
+    if figures != "none" and not importlib.util.find_spec("matplotlib"):
+        log.warning("No figures were written: they need matplotlib. %s", how_to_install("report"))
+    elif figures != "none":
+        (folder := target.with_name(f"{target.stem}-figures")).mkdir(exist_ok=True)
+        for chart in data["charts"]:
+            name = re.sub(r"\W+", "-", chart["title"].lower())
+            storage.write_whole(folder / f"{name}.{figures}", files.figure(chart, labels, figures))
     return made

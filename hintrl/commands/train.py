@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
-from hintrl.assembly.loading import resolve_config, with_overrides
+from hintrl.assembly.loading import resolve_config, unflatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble
 from hintrl.assembly.problems import load_problems, within_limit
 from hintrl.assembly.settings import settings_from
@@ -21,8 +21,11 @@ from hintrl.learning.update import TrainState
 from hintrl.parallel import hosts
 from hintrl.records import Problem
 from hintrl.run import checkpoints
+from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, Progress
+from hintrl.run.code import keep_sources
 from hintrl.run.collector import Collector
+from hintrl.run.metrics import Metrics
 from hintrl.run.recorder import Recorder
 from hintrl.run.resume import check_resumable
 from hintrl.run.summary import Summary
@@ -68,7 +71,7 @@ def train(
         open_tutoring(config, grader) as tutoring,
     ):
         grader.check([*problems, *evaluated])
-        parts = assemble(config)
+        parts = assemble(config, resuming=folder)
         flat = parts.stored_keys
         inputs = {
             "model.path": parts.source.fingerprint,
@@ -81,9 +84,10 @@ def train(
 
         paging, pool = _paging(parts, folder)
         actor = parts.actor(grader, tutoring, paging)
-        state, progress = _starting_point(parts, folder)
+        state, progress, history = _starting_point(parts, folder)
+        source = keep_sources(folder, flat, progress.step + 1)
         run = TrackedRun(
-            folder.write_record(flat, inputs, pool),
+            folder.write_record(flat, inputs, pool=pool, source=source),
             folder.path,
             config.trackers.project,
             flat,
@@ -94,8 +98,9 @@ def train(
         _announce(parts, problems, held_out)
 
         given = {"method": steps_of, "options": config.method.to_dict(), "problems": problems, "actor": actor}
-        collector = settings_from(Collector, config.rollout, seed=config.seed, total_steps=config.steps, **given)
-        history = folder.rewind(progress.step or -1)
+        collector = settings_from(
+            Collector, config.rollout, seed=config.seed, budget=settings_from(Budget, config), **given
+        )
         with Recorder(folder.metrics_file, history, Trackers(config.trackers.names, run), on_step) as recorder:
             examiner, batcher = parts.examiner(actor), parts.batcher(parts.prompter.tokens)
             return Trainer(
@@ -124,13 +129,23 @@ def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
     return paging, pool
 
 
-def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress]:
+def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress, list[Metrics]]:
     if not (step := max(checkpoints.saved_steps(workdir.checkpoints), default=0)):
-        return parts.load_state(), Progress()
+        return parts.load_state(), Progress(), workdir.rewind(-1)
     if step > parts.config.steps:
         raise HintRLError(f"{workdir.path} is already at step {step}, beyond steps={parts.config.steps}.")
     log.info("Resuming from step %d.", step)
-    return parts.load_state(workdir, step), checkpoints.read_progress(workdir.checkpoints, step)
+    state, history = parts.load_state(workdir, step), workdir.rewind(step)
+    progress = replace(checkpoints.read_progress(workdir.checkpoints, step), totals=workdir.totals(history))
+    configs = unflatten(workdir.read_record()["config"]), parts.config
+    before, now = (min(settings_from(Budget, config).share(step, progress.totals), 1) for config in configs)
+    if before != now:
+        log.warning(
+            "The run's length has changed, so its schedules %s from %.0f%% of the way to %.0f%%. That moves the "
+            "learning rate's warm-up and decay, and a method's own schedule, if the run has any.",
+            *("rewind" if now < before else "jump", 100 * before, 100 * now),
+        )
+    return state, progress, history
 
 
 def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:
@@ -151,9 +166,7 @@ def _schedule(config: ConfigDict) -> Schedule:
         config.optim,
         learning_rate=settings_from(LearningRate, config.optim),
         seed=config.seed,
-        steps=config.steps,
-        max_sampled_tokens=config.max_sampled_tokens,
-        max_hours=config.max_hours,
+        budget=settings_from(Budget, config),
         profile_step=config.profile_step,
         max_failed_teacher_steps=config.teacher.max_failed_steps,
         eval_every_steps=config.eval.every_steps,

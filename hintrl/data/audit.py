@@ -1,5 +1,6 @@
 """What a reader of the scores should know about the data: rows set aside, duplicates, and overlap."""
 
+import functools
 import re
 from collections.abc import Sequence
 
@@ -11,6 +12,7 @@ LISTED = 10
 _INSTRUCTION = re.compile(r"(?<=[.?!$\n])[^.?!$\n]{0,200}\\boxed\{\}\$?\.?\s*$")
 
 
+@functools.lru_cache(maxsize=2**16)
 def question_key(question: str) -> str:
     """Equal for copies that differ in spacing, letter case or a closing instruction."""
     if "\\boxed{}" in question:
@@ -18,16 +20,21 @@ def question_key(question: str) -> str:
     return "".join(question.casefold().split())
 
 
-def duplicates(problems: Sequence[Problem]) -> list[str]:
-    first: dict[str, Problem] = {}
-    found = []
+def duplicates(problems: Sequence[Problem]) -> tuple[int, list[str]]:
+    """How many problems repeat an earlier question, and a line for each repeated one. Clashes come first."""
+    copies: dict[str, list[Problem]] = {}
     for problem in problems:
-        if (earlier := first.setdefault(question_key(problem.question), problem)) is not problem:
-            clash = f", with another answer ({problem.answer[:30]}, {earlier.answer[:30]})"
-            found.append(
-                f"problem {problem.id} repeats {earlier.id}{clash if problem.answer != earlier.answer else ''}"
+        copies.setdefault(question_key(problem.question), []).append(problem)
+    clashes, plain = [], []
+    for first, *others in (same for same in copies.values() if len(same) > 1):
+        if other := next((problem for problem in others if problem.answer != first.answer), None):
+            clashes.append(
+                f"problem {other.id} repeats {first.id}, with another answer ({other.answer[:30]}, {first.answer[:30]})"
             )
-    return found
+        else:
+            more = f", and so do {len(others) - 1:,} more" if len(others) > 1 else ""
+            plain.append(f"problem {others[0].id} repeats {first.id}{more}")
+    return len(problems) - len(copies), clashes + plain
 
 
 def overlap(train: Sequence[Problem], evaluated: Sequence[Problem]) -> list[str]:
@@ -39,7 +46,7 @@ def overlap(train: Sequence[Problem], evaluated: Sequence[Problem]) -> list[str]
 def warn_listing(heading: str, items: Sequence[str], limit: int | None = LISTED) -> None:
     if items:
         more = [f"and {len(items) - limit} more"] if limit and len(items) > limit else []
-        log.warning("%d %s:\n  %s", len(items), heading, "\n  ".join([*items[:limit], *more]))
+        log.warning("%s %s:\n  %s", f"{len(items):,}", heading, "\n  ".join([*items[:limit], *more]))
 
 
 def report(dataset: Dataset, limit: int | None = LISTED) -> None:
@@ -47,4 +54,6 @@ def report(dataset: Dataset, limit: int | None = LISTED) -> None:
         log.warning("%s: %s.", dataset.source, note)
     whole = " (`hintrl data` lists them all)" if limit and len(dataset.set_aside) > limit else ""
     warn_listing(f"row(s) of {dataset.source} are set aside{whole}", dataset.set_aside, limit)
-    warn_listing(f"question(s) of {dataset.source} are duplicates, and are kept", duplicates(dataset.problems), limit)
+    count, lines = duplicates(dataset.problems)
+    shown = limit or LISTED + sum("another answer" in line for line in lines)
+    warn_listing(f"question(s) of {dataset.source} have duplicates, {count:,} in all, which are kept", lines, shown)

@@ -11,15 +11,22 @@ Choices = tuple[tuple[str, str], ...]  # (label, text)
 
 _LETTERED = re.compile(r"\(([A-K])\)[:.]?|^[ \t]*([A-K])[.):][ \t]", re.MULTILINE)
 _NUMBERED = re.compile(r"^\(([1-9])\):", re.MULTILINE)
+# Looser marks, which count only as a run from the first label.
+_RUN_OF_LETTERS = re.compile(r"(?<![^\s,;])\(?([A-K])[.):．]\s*|(?<![^\s,])([a-e]) \) ")
+_RUN_OF_NUMBERS = re.compile(r"^[ \t]*\(?([1-9])[.)][ \t]+", re.MULTILINE)
+_ASKS_FOR_VALUE = re.compile(r"\b(?:how many|the number of|find|compute)\b", re.IGNORECASE)
+_OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]\s*(.+)", re.DOTALL)
 
 
 def listed_options(fields: Fields) -> Choices:
     """The options that a row holds apart from its question."""
     value = structured(fields.find("choices")[1])
-    if value is None and fields["b"] is not None and "a" in fields and "answer" in fields:
+    if value is None and _has_option_columns(fields):
         value = {letter: fields[letter] for letter in "abcdefghij" if fields[letter] is not None}
     if value is None:
         return ()
+    if isinstance(value, str) and (run := _run(_RUN_OF_LETTERS, value, "A", fewest=2)):
+        return run
     if isinstance(value, Mapping) and {"text", "label"} <= set(value):
         pairs = list(zip(value["label"], value["text"], strict=False))
     elif isinstance(value, Mapping):
@@ -30,7 +37,31 @@ def listed_options(fields: Fields) -> Choices:
         raise Unusable("the options are not a list of at most 26")
     while pairs and as_text(pairs[-1][1]) == "N/A":  # MMLU-Pro pads to ten
         pairs.pop()
-    return tuple((str(label).upper(), as_text(text)) for label, text in pairs)
+    options = tuple((str(label).upper(), as_text(text)) for label, text in pairs)
+    own = [match for label, text in options if (match := _OWN_LABEL.fullmatch(text)) and match[1].upper() == label]
+    return tuple((match[1].upper(), match[2]) for match in own) if len(own) == len(options) > 1 else options
+
+
+def _has_option_columns(fields: Fields) -> bool:
+    """Columns a and b may as well be a problem's operands."""
+    if fields["b"] is None or "a" not in fields or "answer" not in fields:
+        return False
+    label = as_text(fields["answer"]).strip("().").lower()
+    return (len(label) == 1 and label.isalpha() and fields[label] is not None) or {"A", "B", "C"} <= set(fields.row)
+
+
+def _run(pattern: re.Pattern[str], text: str, first: str, fewest: int = 3) -> Choices:
+    """The options at the end of a text, if their labels count up from `first`."""
+    marks: list[re.Match[str]] = []
+    for mark in pattern.finditer(text):
+        label = mark[mark.lastindex or 0].upper()
+        if label == first:
+            marks = [mark]
+        elif marks and ord(label) == ord(first) + len(marks):
+            marks.append(mark)
+    ends = [mark.start() for mark in marks[1:]] + [len(text)]
+    texts = [text[mark.end() : end].strip().rstrip(",;").strip() for mark, end in zip(marks, ends, strict=False)]
+    return tuple((chr(ord(first) + n), x) for n, x in enumerate(texts)) if len(texts) >= fewest and all(texts) else ()
 
 
 def shuffled_options(fields: Fields, question: str) -> tuple[Choices, str]:
@@ -49,7 +80,13 @@ def inline_options(question: str, answer: str) -> Choices:
     marks = list((_NUMBERED if answer.isdigit() else _LETTERED).finditer(question))
     ends = [mark.start() for mark in marks[1:]] + [len(question)]
     options = {m[m.lastindex or 0]: question[m.end() : end].strip() for m, end in zip(marks, ends, strict=False)}
-    return tuple(options.items()) if len(options) > 1 and answer in options else ()
+    if len(options) > 1 and answer in options:
+        return tuple(options.items())
+    run = _run(_RUN_OF_NUMBERS, question, "1") if answer.isdigit() else _run(_RUN_OF_LETTERS, question, "A")
+    # Numbered conditions or statements are followed by a question, or their count is asked for.
+    if answer.isdigit() and (any(re.search(r"[\n?]", text) for _, text in run) or _ASKS_FOR_VALUE.search(question)):
+        return ()
+    return run if answer in dict(run) else ()
 
 
 def with_options(question: str, options: Choices) -> str:

@@ -1,6 +1,6 @@
 """Rows from a file's bytes. The format is told from the content, so the extension does not matter."""
 
-import io
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,12 +10,16 @@ import charset_normalizer
 
 from hintrl.data import limits
 from hintrl.data.tables import table_rows
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError
 
 Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
 
 ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 _FIX = "Save it as UTF-8, or name its encoding with --encoding or data.encoding"
+# LaTeX with one backslash, which JSON reads as a control character and the rest of the word.
+_LOST_BACKSLASH = re.compile(
+    r"(?<!\\)\\(?:[fb][a-z]{2,}|t(?:imes|ext\w*|heta|an|frac|riangle|au|ilde)|r(?:ight\w*|ho|angle|floor|ceil)|n(?:eq|abla|otin))\b"
+)
 _SPACE = re.compile(r"\s*")
 _OPENS_JSON = re.compile(r"\s*(\{|\[\s*[\[{\]\"])")
 _WRAPPERS = ("data", "rows", "problems", "questions", "examples", "items", "records")
@@ -29,19 +33,21 @@ def file_rows(
     if data.startswith(b"\x1f\x8b"):
         data = limits.inflate(data, source)
     if data.startswith(b"PAR1"):
-        return _parquet_rows(data, source)
+        from hintrl.data.parquet import parquet_rows  # slow to import
+
+        return parquet_rows(data, source)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise HintRLError(f"{source} is a zip archive or a workbook. Unpack it, or save the sheet as CSV.")
     if data.startswith(b"version https://git-lfs"):
         raise HintRLError(f"{source} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     text = _text(data, source, encoding, notes)
     if _OPENS_JSON.match(text):
-        return _json_rows(text, source)
+        return _json_rows(text, source, notes)
     if found := re.search(r'^\{\s*"[^"\n]*"\s*:', text[:4096], re.MULTILINE):
         line = text.count("\n", 0, found.start())
         if text.count('"', 0, found.start()) % 2 == 0:  # not inside a quoted cell
             notes.append(f"the {line} line(s) above the first JSON object were skipped")
-            return _json_rows(text, source, found.start())
+            return _json_rows(text, source, notes, found.start())
     return table_rows(text, source, is_header, notes)
 
 
@@ -69,8 +75,11 @@ def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
     return text
 
 
-def _json_rows(text: str, source: str, at: int = 0) -> Iterator[Located]:
+def _json_rows(text: str, source: str, notes: list[str], at: int = 0) -> Iterator[Located]:
     """JSON lines, arrays, and objects that span lines, read one row at a time so that each has its line."""
+    if slips := list(itertools.islice(_LOST_BACKSLASH.finditer(text), 3)):
+        lines = dict.fromkeys(f"line {text.count(chr(10), 0, slip.start()) + 1}" for slip in slips)
+        notes.append(f"{', '.join(lines)}: JSON reads {slips[0][0]} as a control character. Double LaTeX's backslashes")
     line, counted, in_array = 1, 0, False
     while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         if text[at] == "," or text[at] == "[]"[in_array]:
@@ -84,7 +93,8 @@ def _json_rows(text: str, source: str, at: int = 0) -> Iterator[Located]:
         except RecursionError:
             raise limits.too_deep(where) from None
         except ValueError as error:
-            raise HintRLError(f"{where}: the row that starts here is not JSON ({error}).") from error
+            fix = " In JSON, write each backslash of LaTeX twice." if "escape" in str(error) else ""
+            raise HintRLError(f"{where}: the row that starts here is not JSON ({error}).{fix}") from error
         wrapped = _unwrap(value) if not in_array else None
         if wrapped is None:
             limits.check_row_size(end - at, where)
@@ -107,23 +117,3 @@ def _unwrap(value: Any) -> list[Any] | None:
 
 def numbered(rows: Any) -> Iterator[Located]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-
-
-def _parquet_rows(data: bytes, source: str) -> Iterator[Located]:
-    import pyarrow.parquet  # slow to import
-
-    limit, size, count = limits.unpacked_limit(len(data)), 0, 0
-    try:
-        file = pyarrow.parquet.ParquetFile(io.BytesIO(data))
-        stated = sum(file.metadata.row_group(i).total_byte_size for i in range(file.num_row_groups))
-        limits.check_unpacked(stated, limit, source)
-        for batch in file.iter_batches(batch_size=64):
-            size += batch.nbytes  # a repeated value is stored once, so the stated size is not enough
-            limits.check_unpacked(size, limit, source)
-            for index, row in enumerate(batch.to_pylist()):
-                count += 1
-                if batch.nbytes > limits.MAX_ROW_BYTES:
-                    limits.check_row_size(batch.slice(index, 1).nbytes, f"{source}, row {count}")
-                yield f"row {count}", row
-    except (pyarrow.ArrowException, OSError) as error:
-        raise HintRLError(f"{source}, after row {count}: the Parquet file is damaged ({first_line(error)}).") from error

@@ -1,5 +1,6 @@
 """From one row, in any of the common layouts, to a `Problem`."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,11 +14,13 @@ from hintrl.data.columns import (
     as_messages,
     as_text,
     as_texts,
+    normal_name,
     structured,
 )
 from hintrl.records import TIER_COLUMNS, Problem
 from hintrl.text.answers import final_answers
 
+CONTEXT = ("context", "passage", "body")
 _FIX = "Choose one with --columns or data.columns, as in"
 
 
@@ -54,9 +57,20 @@ def read_question(fields: Fields) -> str:
         first, second = (" ".join(text.split()) for text in (question, other))
         if first not in second and second not in first:
             raise Ambiguous(f"the columns question and problem differ. {_FIX} question=problem")
-    if question and isinstance(context := fields["context"], str) and context.strip() not in question:
-        return f"{context.strip()}\n\n{question}"
-    return question
+    return "\n\n".join([*(as_text(fields[name]) for name in _context_columns(fields, question)), question])
+
+
+def question_columns(fields: Fields) -> list[str]:
+    """Those that the question is made of, as the row spells them."""
+    name, value = fields.find("question")
+    spelt = {normal_name(column): str(column) for column in fields.row}
+    return [spelt.get(x, x) for x in (*_context_columns(fields, str(value)), name, fields.find("choices")[0]) if x]
+
+
+def _context_columns(fields: Fields, question: str) -> list[str]:
+    """Those that go before the question."""
+    texts = {name: fields[name] for name in CONTEXT if question and name not in fields.mapping.values()}
+    return [name for name, text in texts.items() if isinstance(text, str) and as_text(text) not in question]
 
 
 def read_answer(fields: Fields) -> tuple[str, str]:
@@ -96,11 +110,13 @@ def _answer_text(value: Any) -> str:
 
 def _split_worked(answer: str) -> tuple[str, str]:
     """(the answer, the working) of GSM8K's "... #### 18", or of a solution that ends in a box."""
-    if "####" in answer:
-        working, _, final = answer.rpartition("####")
+    working, hashes, final = answer.rpartition("####")
+    if hashes and "\n" not in final.strip() and "\\boxed" not in final and not re.match(r"\s*Step \d", final):
         return final.strip(), answer if working.strip() else ""
     if "\\boxed" in answer and (boxes := final_answers(answer)):
         return ", ".join(dict.fromkeys(boxes)), "" if answer.lstrip("$").startswith("\\boxed") else answer
+    if hashes:
+        raise Unusable("the answer is a solution under headings, with no box for its result")
     return answer, ""
 
 

@@ -4,9 +4,10 @@ import functools
 import hashlib
 import json
 from collections.abc import Sequence
+from typing import Any
 
 from hintrl.data.audit import question_key
-from hintrl.records import Problem
+from hintrl.records import CodeTests, Problem
 from hintrl.support.seeding import derive_seed
 
 
@@ -26,11 +27,14 @@ def take(problems: Sequence[Problem], seed: int, start: int, count: int) -> list
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:
+    @functools.lru_cache(maxsize=2**16)  # a data set may repeat each problem many times
+    def encoded(question: str, answer: str, help_: tuple[Any, ...], tests: CodeTests | None) -> bytes:
+        return json.dumps([question, answer, help_, tests and [tests.source, tests.cases]]).encode()
+
     digest = hashlib.sha256()
-    for problem in problems:
-        help_ = [problem.solution, problem.hints, problem.levels, problem.tiers]
-        tests = problem.tests and [problem.tests.source, problem.tests.cases]
-        digest.update(json.dumps([problem.question, problem.answer, help_, tests]).encode())
+    for p in problems:
+        encode = encoded.__wrapped__ if p.tests else encoded  # tests can be too large to keep
+        digest.update(encode(p.question, p.answer, (p.solution, p.hints, p.levels, p.tiers), p.tests))
     return f"{len(problems)} problems, {digest.hexdigest()[:16]}"
 
 

@@ -1,5 +1,7 @@
 """Reads a data set, and accounts for every row of it."""
 
+import hashlib
+import marshal
 import os
 import re
 import sys
@@ -11,22 +13,25 @@ from typing import Any
 
 from hintrl.data import choices, hub_sets, limits
 from hintrl.data.columns import (
+    NAMES,
     Ambiguous,
     Fields,
     Unusable,
-    as_messages,
     as_text,
     is_empty,
     names_question,
     parse_mapping,
 )
+from hintrl.data.doubts import at_places, doubts_about, unused_prose
 from hintrl.data.formats import Located, file_rows, numbered
-from hintrl.data.layouts import read_answer, to_problem
+from hintrl.data.layouts import question_columns, read_answer, to_problem
 from hintrl.errors import HintRLError
 from hintrl.records import Problem
 from hintrl.support import storage
+from hintrl.support.logs import progress
 from hintrl.support.plugins import is_reference, load_function, users_code
 
+SAMPLED_ROWS = 200  # for what is said of the columns
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{_MONTH}(-\d+)?|{_MONTH}-\d\d|#(NAME\?|VALUE!|REF!|DIV/0!|N/A)")
 
@@ -38,6 +43,7 @@ class Dataset:
     rows: list[Mapping[str, Any]] = field(default_factory=list, repr=False)  # all but the blank ones
     set_aside: list[str] = field(default_factory=list)  # where each such row is, and why
     notes: list[str] = field(default_factory=list)  # what was assumed, or looks wrong
+    question_columns: list[str] = field(default_factory=list)
 
 
 def read_dataset(
@@ -48,40 +54,80 @@ def read_dataset(
     Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names.
     """
     mapping, notes = parse_mapping(columns), list[str]()
-    rows = list(read_rows(source, mapping, encoding, notes))
+    rows = list(_sharing_repeats(read_rows(source, mapping, encoding, notes), mapping))
     if not rows:
         raise HintRLError(f"{source} holds no rows.")
-    dataset = Dataset(source, rows=[row for _, row in rows], notes=notes)
-    mapping = _checked_mapping(source, rows, mapping, strict_columns)
-    indices, taken = _numbers_are_indices(source, rows, mapping), Counter[str]()
+    dataset = Dataset(source, rows=[row for _, row, _ in rows], notes=notes)
+    distinct = [(place, row) for place, row, first in rows if row is first]
+    mapping = _checked_mapping(source, distinct, mapping, strict_columns)
+    indices, taken = _numbers_are_indices(source, distinct, mapping), Counter[str]()
+    has_ids = any(Fields(row, mapping).has_column("id") for _, row in distinct)
+    understood: dict[int, Problem | Unusable] = {}  # by the id() of the first row that says the same
+    doubts: dict[str, list[str]] = {}
 
-    for number, (place, row) in enumerate(rows, 1):
-        try:
+    for number, (place, row, first) in enumerate(progress(rows, "understanding", "row"), 1):
+        if has_ids or id(first) not in understood:
             with located(source, place):
                 fields = Fields(row, mapping)
                 name = as_text(fields.find("id")[1]) or str(number)
                 taken[name] += 1
                 name = name if taken[name] == 1 else f"{name}#{taken[name]}"
-                problem = to_problem(fields, name, f"{source}, {place}", indices, needs_answer)
-            if not problem.question:
-                raise Unusable("the question is empty")
-            if problem.question.casefold().rstrip(":") in ("total", "grand total", "sum"):
-                raise Unusable("it is a spreadsheet's total")
-            if _SPREADSHEET_DAMAGE.fullmatch(problem.answer):
-                raise Unusable(f"the answer {problem.answer} looks like one that a spreadsheet rewrote")
-            dataset.problems.append(problem)
-        except Unusable as reason:
-            dataset.set_aside.append(f"{place}: {reason}")
+                if id(first) not in understood:
+                    found = understood[id(first)] = _understand(fields, f"{source}, {place}", indices, needs_answer)
+                    for doubt in doubts_about(found, fields) if isinstance(found, Problem) else ():
+                        doubts.setdefault(doubt, []).append(place)
+        else:
+            name = str(number)
+        if isinstance(found := understood[id(first)], Unusable):
+            dataset.set_aside.append(f"{place}: {found}")
+        else:
+            dataset.problems.append(Problem(**{**vars(found), "id": name, "columns": row}))
 
-    first = Fields(rows[0][1], mapping)
     if not dataset.problems:
         raise HintRLError(
             f"{source} holds no usable problem ({dataset.set_aside[0]}). Its columns are "
-            f"{', '.join(map(str, first.row))}. Map them with --columns or data.columns: question=NAME,answer=NAME."
+            f"{', '.join(map(str, rows[0][1]))}. Map them with --columns or data.columns: question=NAME,answer=NAME."
         )
-    if any(message.get("role") == "system" for message in as_messages(first["prompt"]) or ()):
-        dataset.notes.append("the rows' own system message is not used; prompt.system sets one")
+    sample = dataset.problems[:: -(-len(dataset.problems) // SAMPLED_ROWS)]
+    dataset.notes.extend(at_places(places, doubt) for doubt, places in doubts.items())
+    dataset.question_columns.extend(
+        dict.fromkeys(x for p in sample for x in question_columns(Fields(p.columns, mapping)))
+    )
+    if needs_answer and (
+        unused := [name for name in unused_prose(sample) if name not in dataset.question_columns]
+    ):  # else a reward function may read them
+        dataset.notes.append(
+            f"the prose in {', '.join(map(str, unused))} is not used. --columns (data.columns) maps a column"
+        )
     return dataset
+
+
+def _understand(fields: Fields, where: str, indices: bool, needs_answer: bool) -> Problem | Unusable:
+    try:
+        problem = to_problem(fields, "", where, indices, needs_answer)
+    except Unusable as reason:
+        return reason
+    if not problem.question:
+        return Unusable("the question is empty")
+    if problem.question.casefold().rstrip(":") in ("total", "grand total", "sum"):
+        return Unusable("it is a spreadsheet's total")
+    if _SPREADSHEET_DAMAGE.fullmatch(problem.answer):
+        return Unusable(f"the answer {problem.answer} looks like one that a spreadsheet rewrote")
+    return problem
+
+
+def _sharing_repeats(rows: Iterable[Located], mapping: Mapping[str, str]) -> Iterator[tuple[str, Any, Any]]:
+    """Each row, with the first that says the same. A repeat holds that one's values, so it costs little memory."""
+    mapped = {column.partition(".")[0] for role, column in mapping.items() if role != "id"}
+    labels, firsts = {*NAMES["id"], "index", "extra_info"} - mapped, dict[bytes, Any]()
+    for place, row in progress(rows, "reading", "row"):
+        own = {name: value for name, value in row.items() if name in labels}
+        try:  # version 2 gives equal values equal bytes
+            said = marshal.dumps([item for item in row.items() if item[0] not in own], 2)
+            first = firsts.setdefault(hashlib.blake2b(said, digest_size=16).digest(), row)
+        except ValueError:  # it holds a date, or another object
+            first = row
+        yield place, row if first is row else {name: own[name] if name in own else first[name] for name in row}, first
 
 
 def read_rows(source: str, mapping: Mapping[str, str], encoding: str, notes: list[str]) -> Iterator[Located]:

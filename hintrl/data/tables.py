@@ -11,6 +11,7 @@ from hintrl.errors import HintRLError
 
 SEPARATORS = ",\t;|"
 HEADER_SEARCH_LINES = 30
+_THOUSANDS_OR_DECIMAL = re.compile(r"\s*-?[1-9]\d{0,2}[,.]\d{3}\s*")
 _DECIMAL_COMMA = re.compile(r"-?\d+([.\s]\d{3})*,(\d{1,2}|\d{4,})|-?0,\d+")
 
 
@@ -33,6 +34,12 @@ def table_rows(
     cells = ((where, cell) for where, row in rows for cell in row.values() if _DECIMAL_COMMA.fullmatch(cell))
     for where, cell in itertools.islice(cells, 1):
         notes.append(f"{where}: {cell} is read as two numbers. If it is a decimal, write it with a point")
+    grouped = ((where, cell) for where, row in rows for cell in row.values() if _THOUSANDS_OR_DECIMAL.fullmatch(cell))
+    for where, cell in itertools.islice(
+        grouped, int(separator == ";")
+    ):  # such files come from lands of the decimal comma
+        reading = "has a thousands separator" if "," in cell else "is a decimal"
+        notes.append(f"{where}: {cell} is read as if it {reading}. Write 1125 or 1.1250, whichever is meant")
     return iter(rows)
 
 

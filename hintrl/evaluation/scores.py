@@ -37,7 +37,7 @@ def score_task(
     for problem, count in zip(problems, hits, strict=True):
         if level := re.fullmatch(r"(?:Level )?(\d+)", str(problem.columns.get("level", problem.columns.get("Level")))):
             by_level.setdefault(level[1], []).append(count / k)
-    return {
+    scored = {
         "problems": len(problems),
         "repeats": k,
         "accuracy": accuracy.mean,
@@ -47,12 +47,15 @@ def score_task(
         "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
         "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
     }
+    unscored = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
+    return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
 
 
 def averages(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     found = {}
     for label, side in (("in_distribution", "in"), ("out_of_distribution", "out")):
-        if members := {name: task for name, task in tasks.items() if task["distribution"] == side}:
+        members = {name: task for name, task in tasks.items() if task["distribution"] == side}
+        if members and all(task["scores"] for task in members.values()):
             parts = [Estimate(**task["scores"][f"avg@{task['repeats']}"]) for task in members.values()]
             found[label] = {**average(parts)._asdict(), "tasks": list(members)}
     return found
@@ -71,7 +74,7 @@ class Results:
             k, scores = task["repeats"], task["scores"]
             others = [_cell(scores.get(f"{kind}@{k}")) if k > 1 else "" for kind in ("pass", "maj")]
             shares = [f"{100 * share:.1f}" for share in task["shares"].values()]
-            rows.append([name, task["problems"], k, _cell(scores[f"avg@{k}"]), *others, *shares])
+            rows.append([name, task["problems"], k, _cell(scores.get(f"avg@{k}")) or "no score", *others, *shares])
             rows += [[f"- level {level}", x["problems"], k, _cell(x)] for level, x in task["by_level"].items()]
         rows += [[label.replace("_", " "), "", "", _cell(mean)] for label, mean in self.averages.items()]
         header = ["task", "problems", "k", "avg@k", "pass@k", "maj@k", "cut off", "no answer", "timed out", "error"]

@@ -1,4 +1,4 @@
-"""Estimators for one problem, and 95% intervals over problems."""
+"""Estimators for one problem, and the one 95% interval that every score and difference gets."""
 
 import math
 import statistics
@@ -6,7 +6,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-Z = statistics.NormalDist().inv_cdf(0.975)
+import numpy as np
+from numpy.typing import ArrayLike
 
 
 class Estimate(NamedTuple):
@@ -26,17 +27,17 @@ def majority(correct: int, wrong_votes: Sequence[str]) -> float:
     return 1 / (1 + counts.count(correct)) if correct >= max(counts, default=1) else 0.0
 
 
-def estimate(scores: Sequence[float]) -> Estimate:
-    """Wilson's interval on the problems' scores, which lie in [0, 1]. It stays honest at 0 and with few problems.
+def estimate(scores: ArrayLike, baseline: ArrayLike | None = None) -> Estimate:
+    """The mean of scores in [0, 1], or its difference from a baseline's on the same problems.
 
-    Fractional scores vary less than 0s and 1s of the same mean, and count as that many more problems.
+    Each is [problems] or [seeds, problems]. The interval's reach has two parts, which add in squares.
     """
-    p, variance, n = statistics.fmean(scores), statistics.pvariance(scores), float(len(scores))
-    if variance > 1e-12:
-        n += (n - 1) * (p * (1 - p) / variance - 1)
-    centre = (p + Z**2 / (2 * n)) / (1 + Z**2 / n)
-    reach = Z * math.sqrt(max(p * (1 - p), 0) / n + Z**2 / (4 * n**2)) / (1 + Z**2 / n)
-    return Estimate(p, min(max(centre - reach, 0), p), max(min(centre + reach, 1), p))
+    arms = [np.atleast_2d(np.asarray(x, float)) for x in (scores, baseline) if x is not None]
+    by_problem = arms[0].mean(0) - (arms[1].mean(0) if baseline is not None else 0)
+    mean, lowest = float(by_problem.mean()), 0 if baseline is None else -1
+    centre, over_problems = _over_problems(by_problem, lowest)
+    reach = math.hypot(over_problems, _over_seeds(arms))
+    return Estimate(mean, min(max(centre - reach, lowest), mean), max(min(centre + reach, 1), mean))
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:
@@ -46,10 +47,30 @@ def average(estimates: Sequence[Estimate]) -> Estimate:
     return Estimate(mean, mean - below, mean + above)
 
 
-def paired_margin(pairs: Sequence[tuple[bool, bool]]) -> float:
-    """Half the 95% interval for a difference of paired shares.
+def _over_problems(values: np.ndarray, lowest: int) -> tuple[float, float]:
+    """A centre and a reach. Made-up problems at both ends of the scale keep a few that agree from proving anything.
 
-    Half a pair is added to each of the four outcomes (Agresti and Min), so that a few pairs that agree prove nothing.
+    On 0s and 1s this is Agresti and Coull's interval, and on their differences Bonett and Price's.
     """
-    count, differing = len(pairs) + 2, sum(a != b for a, b in pairs) + 1
-    return Z * math.sqrt(differing - sum(a - b for a, b in pairs) ** 2 / count) / count
+    from scipy import stats  # slow to import
+
+    z = stats.norm.ppf(0.975)
+    padded, weights = np.append(values, [lowest, 1]), np.append(np.ones(len(values)), [1 if lowest else z**2 / 2] * 2)
+    centre = np.average(padded, weights=weights)
+    return float(centre), float(z * np.sqrt(np.average((padded - centre) ** 2, weights=weights) / weights.sum()))
+
+
+def _over_seeds(arms: Sequence[np.ndarray]) -> float:
+    """Welch's reach for the seeds' means, less the luck on single problems, which the other part holds already."""
+    from scipy import stats
+
+    variances, luck, freedom = [], 0.0, []
+    for seeds, problems, arm in ((*arm.shape, arm) for arm in arms if len(arm) > 1):
+        residuals = arm - arm.mean(0) - arm.mean(1, keepdims=True) + arm.mean()
+        luck += (residuals**2).sum() / ((seeds - 1) * max(problems - 1, 1)) / arm.size
+        variances.append(arm.mean(1).var(ddof=1) / seeds)
+        freedom.append(seeds - 1)
+    if (total := sum(variances)) <= max(luck, 1e-12):
+        return 0.0
+    degrees = total**2 / sum(variance**2 / n for variance, n in zip(variances, freedom, strict=True))
+    return float(stats.t.ppf(0.975, degrees) * math.sqrt(total - luck))

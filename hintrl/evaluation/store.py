@@ -24,7 +24,7 @@ class Store:
         self.done: dict[tuple[str, str], list[Generation]] = {}
         if self.plan_file.exists():
             self.plan = _with_step(storage.read_versioned(self.plan_file, FORMAT))
-            for row in storage.read_journal(self.generations_file):
+            for row in storage.read_journal(self.generations_file, "task"):
                 self.done.setdefault((row["task"], row["id"]), []).append(row)
         elif found := [path for path in (self.results_file, self.generations_file) if path.exists()]:
             raise HintRLError(f"{self.folder} is not a hintrl evaluation, and one would overwrite its {found[0].name}.")

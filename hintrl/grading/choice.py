@@ -5,8 +5,11 @@ import re
 from hintrl.records import Outcome, Problem, Verdict
 from hintrl.text.answers import after_thinking, final_answers
 
-_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\ |[{}$*]")
-_STATED = re.compile(r"(?i:answer)\**(?: is\b:?|:)[\s*]{0,8}(?:(?i:option|choice) )?(\(?[A-Z1-9]\b[^\n]{0,200})")
+_MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()]|[{}$*]")
+_STATED = re.compile(
+    r"(?i:answer(?:\**(?: is\b:?|:))[\s*]{0,8}(?:(?:option|choice) )?)"
+    r"(?:\$|\\\(|\\text(?:bf)?\{){0,2}(\(?[A-Z1-9]\b[^\n]{0,200})"
+)
 _LEADING = re.compile(r"(?:(?i:option|choice) )?(?:\((\w)\)|(\w)(?=$|[):,/]|\.(?!\d)|\s+(?:or|and|because|since)\b))")
 _ANOTHER = re.compile(r"[\s).]*(?:[,/]|or\b|and\b)\s*(?:or |and )?\(?([A-Z1-9])\b(?! [a-z])")
 
@@ -15,6 +18,10 @@ def grade_choice(problem: Problem, text: str) -> Verdict:
     """The answer is boxed, follows `####` or "the answer is", or is the whole response. Naming two options is wrong."""
     text, options = after_thinking(text).strip(), dict(problem.choices)
     marked = final_answers(text)
+    if marked and not any(
+        _picks(answer, options) for answer in marked
+    ):  # a box in the working, with the choice after it
+        marked = _STATED.findall(text[text.rfind(marked[-1]) :])[-1:] or marked
     picks = [_picks(answer, options) for answer in marked or _STATED.findall(text)[-1:] or [text[:200]]]
     if not all(picks):
         return Verdict(Outcome.WRONG, ", ".join(marked)) if marked else Verdict(Outcome.NO_ANSWER)
@@ -23,11 +30,21 @@ def grade_choice(problem: Problem, text: str) -> Verdict:
 
 
 def _picks(answer: str, options: dict[str, str]) -> list[str]:
-    answer = _MARKUP.sub("", answer).strip()
+    answer = _MARKUP.sub("", answer.replace("\\ ", " ")).strip()
+    spelt = [label for label, text in options.items() if _plain(text) == _plain(answer) != ""][:1]
+    # A label with an option's text after it names both.
+    if (
+        not spelt
+        and (labelled := re.fullmatch(r"\(?(\w)(?:[).:]\s*|\s+[-–—]\s+|\s+)(.+)", answer))
+        and labelled[1] in options
+    ):
+        named = [label for label, text in options.items() if _plain(text) == _plain(labelled[2])]
+        if named:
+            return [labelled[1]] if labelled[1] in named else [labelled[1], named[0]]
     if (lead := _LEADING.match(answer)) and (label := (lead[1] or lead[2]).upper()) in options:
         other = _ANOTHER.match(answer, lead.end())
         return [label, other[1]] if other and other[1] in options else [label]
-    return [label for label, text in options.items() if _plain(text) == _plain(answer) != ""][:1]
+    return spelt
 
 
 def _plain(text: str) -> str:

@@ -37,7 +37,7 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
     if tests.entry_point and code[0].isspace() and f"def {tests.entry_point}(" not in code:  # only a body
         job |= {"preamble": "", "code": tests.preamble + code}
     else:
-        job |= {"preamble": tests.preamble, "code": textwrap.dedent(code) if code[0].isspace() else code}
+        job |= {"preamble": _runnable(tests.preamble), "code": textwrap.dedent(code) if code[0].isspace() else code}
 
     for number, (given, expected) in enumerate(tests.cases or [("", "")], 1):
         run = sandbox.run(job, given)
@@ -49,6 +49,16 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
         if tests.kind == "call" and not _same_value(run.result, json.loads(expected)):
             return Verdict(Outcome.WRONG, detail=f"{case}wrong result")
     return Verdict(Outcome.CORRECT)
+
+
+def _runnable(preamble: str) -> str:
+    """A prompt without a docstring ends in a function's head, which needs a body."""
+    code = [line for line in preamble.splitlines() if line.strip() and not line.lstrip().startswith("#")]
+    return (
+        f"{preamble}    pass\n"
+        if code and re.search(r":\s*(#.*)?$", code[-1]) and not re.search(r"[\"']{3}\s*$", code[-1])
+        else preamble
+    )
 
 
 def _is_python(language: str, code: str) -> bool:

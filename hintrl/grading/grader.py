@@ -11,7 +11,7 @@ from hintrl.errors import HintRLError
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
 from hintrl.grading.pool import CheckerError, CheckerPool
-from hintrl.grading.reward_function import RewardFunction
+from hintrl.grading.reward_function import Graded, RewardFunction
 from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
 from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.logs import log
@@ -29,6 +29,7 @@ class GraderSettings:
     timeout_seconds: float = 5.0
     workers: int = 0
     function: str = ""
+    function_seconds: float = 300.0
     correct_at: float = 1.0
     code_seconds: float = 10.0
     code_memory_mib: int = 2048
@@ -38,7 +39,8 @@ class GraderSettings:
 class Grader:
     def __init__(self, settings: GraderSettings) -> None:
         self.settings = settings
-        self._function = RewardFunction(settings.function, settings.correct_at) if settings.function else None
+        named = settings.function
+        self._function = RewardFunction(named, settings.correct_at, settings.function_seconds) if named else None
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
@@ -68,13 +70,16 @@ class Grader:
                 log.warning("The model's code runs without a sandbox, with your rights.")
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[list[Verdict]]:
-        if self._function:
-            return self.threads.submit(self._function.grade, problem, responses)
+        """For the built-in graders. A user's function must be called on the main thread, through `grade_all`."""
+        assert not self._function
         return self.threads.submit(lambda: [self.grade(problem, response) for response in responses])
 
-    def grade(self, problem: Problem, response: Response) -> Verdict:
+    def grade_all(self, groups: Sequence[Graded]) -> list[list[Verdict]]:
         if self._function:
-            return self._function.grade(problem, [response])[0]
+            return self._function.grade(groups)
+        return [verdicts.result() for verdicts in [self.submit(*group) for group in groups]]
+
+    def grade(self, problem: Problem, response: Response) -> Verdict:
         if response.cut_off:
             return Verdict(Outcome.CUT_OFF)
         if self.settings.grader == "exact":
@@ -84,7 +89,8 @@ class Grader:
         if problem.choices:
             return grade_choice(problem, response.text)
 
-        answers = [] if problem.tests else final_answers(response.text, self.settings.extract == "last_number")
+        last_number = self.settings.extract == "last_number"
+        answers = [] if problem.tests else final_answers(response.text, last_number, problem.question)
         extracted = ", ".join(dict.fromkeys(answers)) or None
         try:
             if problem.tests:
@@ -104,6 +110,18 @@ class Grader:
     def ask_checker(self, function: str, *arguments: object) -> Any:
         """Runs a function of `hintrl.grading.maths` under the deadline. Raises TimeoutError or CheckerError."""
         return self._checkers.call(function, *arguments, deadline=self.settings.timeout_seconds)
+
+
+def warn_of_checker_errors(task: str, details: Sequence[str], responses: int) -> None:
+    effect = "so it has no score" if len(details) == responses else "which count against its score"
+    log.warning(
+        "The checker failed on %d of the %d responses of %s, %s (%s).",
+        len(details),
+        responses,
+        task,
+        effect,
+        details[0],
+    )
 
 
 def _spellings(problem: Problem) -> list[str]:

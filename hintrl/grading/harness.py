@@ -36,7 +36,9 @@ def main() -> None:
         os.setgid(job["user"])
         os.setuid(job["user"])
     for name, limit in job["limits"].items():
-        resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
+        which = getattr(resource, f"RLIMIT_{name}")
+        allowed = min(x for x in (limit, resource.getrlimit(which)[1]) if x != resource.RLIM_INFINITY)
+        resource.setrlimit(which, (allowed, allowed))
     sys.argv[1:] = []
     sys.setrecursionlimit(50_000)
     write(report, b"started\n")

@@ -1,9 +1,10 @@
 """Whether two maths answers are equal. It can run for ever, so it is called in a worker process.
 
-math-verify decides, with guards where it is too kind: it rounds away small numbers, and reads a
-word as a product of letters.
+math-verify decides, with guards where it is too kind: it rounds away small numbers, reads a word as a product
+of letters, drops a last variable as a unit, and takes any equation for its right side.
 """
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -12,11 +13,25 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
-from hintrl.grading.notation import normalise, word_of
+from hintrl.grading.notation import normalise, top_level_parts, word_of
+from hintrl.grading.units import clash, split_unit
 
 ROUNDED_TOLERANCE = 1e-4  # relative; math-verify also wants six equal decimal places
 EXACT_TOLERANCE = 1e-40
 DIGITS = 60
+_BOXED = LatexExtractionConfig(boxed_match_priority=0)
+_CONFIG = dataclasses.replace(
+    _BOXED, normalization_config=dataclasses.replace(_BOXED.normalization_config, units=False)
+)
+_LETTER = (
+    r"(?:\\?[a-zA-Z]|\\(?:alpha|beta|gamma|theta|lambda|mu|omega|phi|varphi|rho|sigma|tau))(?:_(?:\w|\\\w+|\{.*\}))?'?"
+)
+# What an answer may call its value: x, a_n, f(2), AB, an angle, (x, y), or words.
+_NAME = re.compile(
+    rf"(?:(?:m ?)?\\angle ?|\\Delta ?|\\overline\{{|\|)?(?:{_LETTER}(?:\(.*\))?|[A-Z]{{2,4}})[}}|]?"
+    rf"|\({_LETTER}(?:, ?{_LETTER})+\)|\\text\{{[^{{}}]*\}}|[A-Za-z]{{4,}}(?: [a-z]+)*"
+)
+_SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?(?:\\mathbb ?\{R\}|R) ?)?(?:\\middle\||\||\\mid\b|:)(.*)\\\}")
 
 
 def matches(golds: Sequence[str], answers: Sequence[str]) -> bool:
@@ -38,13 +53,45 @@ def equal(gold: str, answer: str) -> bool:
         return True
     if (gold_word := word_of(gold)) and (answer_word := word_of(answer, like=gold_word)):
         return gold_word == answer_word
+    if len(golds := top_level_parts(gold, ";")) > 1:  # the answers to several questions, so their order counts
+        answers = top_level_parts(answer, ";" if len(top_level_parts(answer, ";")) > 1 else ",")
+        return len(golds) == len(answers) and all(map(equal, golds, answers))
+    gold, gold_unit = split_unit(gold)
+    answer, answer_unit = split_unit(answer, beside_number=not re.search(r"[a-zA-Z]", re.sub(r"\\[a-z]+", "", gold)))
+    if clash(gold_unit, answer_unit) or ("=" not in gold and _is_equation(answer)):
+        return False
+    if gold.endswith("\\%") and answer.endswith("\\%"):
+        gold, answer = gold.replace("\\%", ""), answer.replace("\\%", "")
+    return any(_same_value(ours, theirs) for ours in _readings(gold) for theirs in _readings(answer))
+
+
+def _readings(text: str) -> list[str]:
+    """12.5% stands for 12.5 where the question asks for a percentage, and else for 0.125."""
+    if "\\%" not in text:
+        return [normalise(text)]
+    return [
+        normalise(text.replace("\\%", "")),
+        re.sub(r"([\d.]+|\d*\\frac\{\d+\}\{\d+\})\\%", r"\\frac{\1}{100}", text),
+    ]
+
+
+def _is_equation(answer: str) -> bool:
+    """As x^2 + y^2 = 1 is. `x = 1` and `2 + 3 = 5` only state a value."""
+    listed = re.sub(r"\\text ?\{ ?(?:or|and) ?\}|\b(?:or|and)\b", ",", re.sub(r"\\left|\\right|\\[,; ]", "", answer))
+    sides = (top_level_parts(re.sub(r"[<>!]=", "<", part), "=") for part in top_level_parts(listed, ",;"))
+    lefts = [side[0].strip() for side in sides if len(side) > 1]
+    return any(re.search(r"[a-zA-Z]", re.sub(r"\\[a-z]+", "", left)) and not _NAME.fullmatch(left) for left in lefts)
+
+
+def _same_value(gold: str, answer: str) -> bool:
     ours, theirs = _parse(gold), _parse(answer)
     if ours is None or theirs is None:
         return gold == answer
     # The pool holds the deadline, so the library's own is off.
-    if not verify(ours, theirs, timeout_seconds=None):
-        return False
-    return "%" in gold + answer or not _differ_in_size(ours, theirs)
+    as_set = bool(_SET_BUILDER.fullmatch(gold))
+    return verify(ours, theirs, timeout_seconds=None, allow_set_relation_comp=as_set) and not _differ_in_size(
+        ours, theirs
+    )
 
 
 def canonical(answer: str) -> str:
@@ -52,7 +99,7 @@ def canonical(answer: str) -> str:
     answer = normalise(answer)
     if word := word_of(answer):
         return word
-    value = _parse(answer)
+    value = _parse(split_unit(answer)[0])
     if isinstance(value, sympy.Eq) and value.lhs.is_Symbol:
         value = value.rhs
     if isinstance(value, sympy.Expr):
@@ -63,8 +110,11 @@ def canonical(answer: str) -> str:
 @functools.lru_cache(maxsize=4096)
 def _parse(text: str) -> Any:
     """Boxed, since many golds do not parse bare. A failure must not fall back on some number inside the text."""
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
-    parsed = parse(f"\\boxed{{{text}}}", config, "no_fallback", "first_match", parsing_timeout=None)
+    if builder := _SET_BUILDER.fullmatch(re.sub(r"\\left|\\right", "", text)):
+        conditions = [_parse(part.strip()) for part in re.split(r"\\text ?\{ ?or ?\}|\bor\b", builder[1])]
+        solvable = all(isinstance(x, sympy.Rel | sympy.And) and len(x.free_symbols) == 1 for x in conditions)
+        return sympy.Union(*(condition.as_set() for condition in conditions)) if solvable else None
+    parsed = parse(f"\\boxed{{{text}}}", [_CONFIG], "no_fallback", "first_match", parsing_timeout=None)
     return parsed[0] if parsed else None
 
 

@@ -1,23 +1,28 @@
-"""A user's reward function, called as TRL calls one."""
+"""A user's reward function, called as TRL calls one. It runs on the main thread, where math-verify needs it."""
 
 import asyncio
+import functools
 import inspect
 import math
-import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from hintrl.errors import HintRLError
 from hintrl.records import Outcome, Problem, Response, Verdict
+from hintrl.support.deadline import Overdue, Stopped, deadline
 from hintrl.support.plugins import describe, load_function
+
+MOST_OVERDUE = 3  # calls in a row
+Graded = tuple[Problem, Sequence[Response]]
 
 
 class RewardFunction:
-    def __init__(self, reference: str, correct_at: float) -> None:
-        self._reference, self._correct_at = reference, correct_at
+    def __init__(self, reference: str, correct_at: float, seconds: float) -> None:
+        self._reference, self._correct_at, self._seconds = reference, correct_at, seconds
         self._function = load_function(reference, "reward.function")
         self._parameters = inspect.signature(self._function).parameters
-        self._one_at_a_time = threading.Lock()  # it need not be thread-safe
+        self._overdue = 0
 
     def check(self, problem: Problem) -> None:
         """Refuses a function that needs a column which the data lacks, without calling it."""
@@ -29,17 +34,67 @@ class RewardFunction:
                 f"reward.function {self._reference} cannot be called: {error}. It is given {', '.join(offered)}."
             ) from error
 
-    def grade(self, problem: Problem, responses: Sequence[Response]) -> list[Verdict]:
+    def grade(self, groups: Sequence[Graded]) -> list[list[Verdict]]:
+        """One call for each group. Those of an async function run together."""
+        results = [self._call(group) for group in groups]
+        if waiting := {n: result for n, result in enumerate(results) if inspect.isawaitable(result)}:
+            for n, result in zip(waiting, self._await(list(waiting.values())), strict=True):
+                results[n] = result
+        return [self._verdicts(result, responses) for result, (_, responses) in zip(results, groups, strict=True)]
+
+    def _call(self, group: Graded) -> Any:
+        """Its result, or its error."""
         try:
-            with self._one_at_a_time:
-                scores = self._function(**self._accepted(_keywords(problem, responses)))
-                scores = asyncio.run(scores) if inspect.iscoroutine(scores) else scores
-            scores = [math.nan if score is None else float(score) for score in scores]
-            if len(scores) != len(responses):
-                raise ValueError(f"it returned {len(scores)} rewards for {len(responses)} completions")
-        except Exception as error:
-            return [Verdict(Outcome.CHECKER_ERROR, detail=f"reward.function: {describe(error)}")] * len(responses)
-        return [self._verdict(score, response) for score, response in zip(scores, responses, strict=True)]
+            with deadline(self._seconds):
+                result = self._function(**self._accepted(_keywords(*group)))
+        except (Exception, Overdue) as error:
+            result = error
+        return result if inspect.isawaitable(result) else self._counted(result)
+
+    def _await(self, calls: Sequence[Any]) -> list[Any]:
+        """The deadline starts afresh whenever one ends, since they may queue for the user's own semaphore."""
+        tasks = [asyncio.ensure_future(call, loop=_loop()) for call in calls]
+        try:
+            while pending := [task for task in tasks if not task.done()]:
+                with deadline(self._seconds):
+                    while not any(task.done() for task in pending):
+                        _run(asyncio.wait(pending, timeout=0.2, return_when=asyncio.FIRST_COMPLETED))
+        except Overdue:
+            pass  # what is still pending is counted below
+        finally:
+            late = [task for task in tasks if not task.done()]
+            for task in late:
+                _loop().call_soon_threadsafe(task.cancel)
+        results = [
+            Overdue() if task in late or task.cancelled() else task.exception() or task.result() for task in tasks
+        ]
+        if stop := next((result for result in results if isinstance(result, Stopped)), None):
+            raise stop
+        self._counted(next((result for result in results if not isinstance(result, Overdue)), results[0]))
+        return results
+
+    def _counted(self, result: Any) -> Any:
+        self._overdue = self._overdue + 1 if isinstance(result, Overdue) else 0
+        if self._overdue >= MOST_OVERDUE:
+            raise HintRLError(f"{MOST_OVERDUE} times in a row, {self._fault(result)}")
+        return result
+
+    def _verdicts(self, result: Any, responses: Sequence[Response]) -> list[Verdict]:
+        if not isinstance(result, BaseException):
+            try:
+                scores = [math.nan if score is None else float(score) for score in result]
+                if len(scores) != len(responses):
+                    raise ValueError(f"it returned {len(scores)} rewards for {len(responses)} completions")
+                return [self._verdict(score, response) for score, response in zip(scores, responses, strict=True)]
+            except Exception as error:
+                result = error
+        return [Verdict(Outcome.CHECKER_ERROR, detail=self._fault(result))] * len(responses)
+
+    def _fault(self, error: BaseException) -> str:
+        if isinstance(error, Overdue):
+            where = describe(error).removeprefix("Overdue")
+            return f"reward.function did not return within reward.function_seconds ({self._seconds:g}){where}"
+        return f"reward.function: {describe(error)}"
 
     def _accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
@@ -49,8 +104,26 @@ class RewardFunction:
         if not math.isfinite(score):
             return Verdict(Outcome.CHECKER_ERROR, detail="reward.function gave None, or a number that is not finite")
         if response.cut_off:
-            return Verdict(Outcome.CUT_OFF, score=score if score < self._correct_at else 0.0)
+            return Verdict(Outcome.CUT_OFF, score=score)
         return Verdict(Outcome.CORRECT if score >= self._correct_at else Outcome.WRONG, score=score)
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for the process, since a semaphore or a client is bound to the loop that first used it."""
+    return asyncio.new_event_loop()
+
+
+@functools.cache
+def _helper() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, thread_name_prefix="hintrl-reward")
+
+
+def _run(work: Any) -> None:
+    if asyncio._get_running_loop():  # in a notebook, this thread's loop is the kernel's
+        _helper().submit(_loop().run_until_complete, work).result()
+    else:
+        _loop().run_until_complete(work)
 
 
 def _keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:

@@ -85,7 +85,7 @@ Steps = Asking[Sequence[Group]]
 @dataclass
 class Context:
     step: int = 1  # from 1
-    total_steps: int = 1
+    total_steps: int = 1  # `steps`, or fewer if a budget of tokens or hours will end the run first, at its pace so far
     group_size: int = 1
     max_new_tokens: int = 1
     options: SimpleNamespace = field(default_factory=SimpleNamespace)  # those that the method declares

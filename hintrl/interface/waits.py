@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
+    from hintrl.grading.grader import Grader
+    from hintrl.records import Problem, Response
     from hintrl.sampling.jobs import Job
     from hintrl.sampling.sampler import Sampler
 
@@ -32,3 +34,12 @@ class Together(NamedTuple):
 
 
 Service = Generator[Decode | Call | Together | Future, Any, T]
+
+
+def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> Together | Future:
+    """A user's function runs on the scheduler's thread, and the built-in graders beside it."""
+    return (
+        Together(grader.grade_all, (problem, responses))
+        if grader.settings.function
+        else grader.submit(problem, responses)
+    )

@@ -1,18 +1,34 @@
-"""Controls. Each equals `hint` in all but the hint's text."""
+"""Controls. Each equals `hint` in all but the hint's text, and so retries the problems that `hint` would."""
 
-from hintrl.interface.method import Context, Steps, method
-from hintrl.methods.hint import retry_on_collapse
-from hintrl.records import Problem
+from hintrl.interface.method import Asking, Context, FindLeak, Sample, Steps, method
+from hintrl.records import Problem, Prompt
 from hintrl.text.answers import final_answers
 from hintrl.text.templates import fill
 
 
+def _in_place_of_hint(problem: Problem, context: Context, text: str | None) -> Steps:
+    bare = Prompt(problem)
+    group = yield Sample(bare)
+    if group.collapsed and text is not None and (yield from _hint_would_retry(problem, context)):
+        group = (yield Sample(bare.with_hint(text))).trained_under(bare)
+    return [group]
+
+
+def _hint_would_retry(problem: Problem, context: Context) -> Asking[bool]:
+    """Not without a hint, or with one that is too long or leaks. On data with no hints at all, every problem counts."""
+    if not problem.hints:
+        return not any(other.hints for other in context.problems)
+    hint = problem.hints[0]
+    return context.fits(Prompt(problem, hint)) and not (context.options.skip_leaks and (yield FindLeak(hint)))
+
+
+@method(skip_leaks=True)  # False matches `hint` under leaks.drop=False
 def reroll(problem: Problem, context: Context) -> Steps:
     """Is it only the extra samples?"""
-    return (yield from retry_on_collapse(problem, ""))
+    return (yield from _in_place_of_hint(problem, context, ""))
 
 
-@method(needs=["hints"])
+@method(needs=["hints"], skip_leaks=True)
 def wrong_hint(problem: Problem, context: Context) -> Steps:
     """Is it only the extra text?"""
     problems, hint = context.problems, None
@@ -27,13 +43,13 @@ def wrong_hint(problem: Problem, context: Context) -> Steps:
             ),
             None,
         )
-    return (yield from retry_on_collapse(problem, hint))
+    return (yield from _in_place_of_hint(problem, context, hint))
 
 
-@method(needs=["solution"], template="{solution}\nThe answer is {answer}.")
+@method(needs=["solution"], skip_leaks=True, template="{solution}\nThe answer is {answer}.")
 def answer_hint(problem: Problem, context: Context) -> Steps:
     """Is a rise in reward only an illusion? The template adds the answer to a solution that does not end in it."""
     hint = problem.solution
     if hint and problem.answer and not hint.endswith(problem.answer) and not final_answers(hint):
         hint = fill(context.options.template, solution=hint, answer=problem.answer)
-    return (yield from retry_on_collapse(problem, hint))
+    return (yield from _in_place_of_hint(problem, context, hint))

@@ -128,6 +128,14 @@ def with_overrides(config: Mapping[str, Any], context: int = 0, rope_theta: floa
     return changed
 
 
+def for_transformers_4(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 4 does not read `rope_parameters`, and would take a base of 10,000. Version 5 reads either spelling."""
+    rope = dict(_rope_parameters(config))
+    theta, scaled = rope.pop("rope_theta", None), _rope_scaling(rope)
+    older = {"rope_theta": theta or config.get("rope_theta") or 10_000.0, "rope_scaling": rope if scaled else None}
+    return {**{key: value for key, value in config.items() if key != "rope_parameters"}, **older}
+
+
 def _supported_family(config: Mapping[str, Any]) -> str:
     family = config.get("model_type", "")
     architectures = config.get("architectures") or [FAMILIES.get(family, family)]

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +46,16 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
-def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
-    """Each device's shard is read from the files on its own: no device ever holds a whole sharded weight."""
+def has_own_head(folder: Path) -> bool:
+    """Whether the files hold a head that is not the embedding. transformers then unties them."""
+    with _tensors(folder) as tensors:
+        if _WHOLE["head"] not in tensors or _WHOLE["embed"] not in tensors:
+            return False
+        return not np.array_equal(tensors[_WHOLE["head"]][:], tensors[_WHOLE["embed"]][:])
+
+
+@contextmanager
+def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
     with ExitStack() as open_files:
         tensors = {}
         for path in weight_files(folder):
@@ -56,6 +64,12 @@ def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "flo
             except SafetensorError as error:
                 raise HintRLError(f"{path} is damaged ({first_line(error)}).") from error
             tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+        yield tensors
+
+
+def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
+    """Each device's shard is read from the files on its own: no device ever holds a whole sharded weight."""
+    with _tensors(folder) as tensors:
         _check_shapes(folder, spec, tensors)
         return {
             name: jax.make_array_from_callback(
@@ -84,7 +98,10 @@ def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype:
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         shard = {name: np.ascontiguousarray(tensors[name], dtype=jnp.dtype(dtype)) for name in names}
+        (folder / file).touch()
+        mode = (folder / file).stat().st_mode  # by the umask, which safetensors ignores
         save_file(shard, folder / file, metadata={"format": "pt"})
+        (folder / file).chmod(mode)
         weight_map.update(dict.fromkeys(names, file))
     if len(files) > 1:
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))

@@ -21,6 +21,7 @@ from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.rl.settings import LossSettings
 from hintrl.rollouts.actor import RolloutSettings, Server, rollout_of
+from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 from hintrl.run.collector import Collector, record_step
 from hintrl.sampling.choice import Choice
@@ -162,7 +163,15 @@ class Simulation:
         count, settling, progress = rollout.problems_per_step, 2 * rollout.look_ahead, Progress(step=500)
         problems = _problems(count * (steps + 2 * settling))
         collector = Collector(
-            method, options, problems, self._stand_ins, seed, 1000, count, rollout.max_rounds, rollout.look_ahead
+            method,
+            options,
+            problems,
+            self._stand_ins,
+            seed,
+            Budget(1000),
+            count,
+            rollout.max_rounds,
+            rollout.look_ahead,
         )
         for number in range(settling + steps):
             if number == settling:

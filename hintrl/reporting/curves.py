@@ -1,12 +1,12 @@
 """Curves of an arm: the mean over its seeds, with the lowest and the highest."""
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from hintrl.reporting.runs import Arm, Run
+from hintrl.run.metrics import measured
 
 MOST_POINTS = 200
 ACCURACY = "eval/accuracy"
@@ -29,7 +29,7 @@ CHARTS = [
 def charts(arms: Sequence[Arm]) -> list[dict[str, Any]]:
     logged = sorted({name for arm in arms for run in arm.runs for row in run.rows for name in row})
     by_set = [(name, "step", [name]) for name in logged if name.endswith("/accuracy") and name.startswith("eval/")]
-    drawn = []
+    rows, drawn = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}, []
     for title, axis, wanted in [*CHARTS, *(chart for chart in by_set if chart[0] != ACCURACY)]:
         names = [
             name for want in wanted for name in logged if name == want or (want[-1] == "/" and name.startswith(want))
@@ -38,33 +38,67 @@ def charts(arms: Sequence[Arm]) -> list[dict[str, Any]]:
             {"arm": arm.label, "metric": name, **line}
             for arm in arms
             for name in names
-            if (line := _across_seeds([_points(run, name, axis) for run in arm.runs]))
+            if (line := _across_seeds([_points(rows[run.name], name, axis) for run in arm.runs]))
         ]
         if lines:
             drawn.append({"title": title, "axis": axis, "metrics": names, "lines": lines})
     return drawn
 
 
-def _points(run: Run, name: str, axis: str) -> np.ndarray:
-    """[n, 2]. A long curve is averaged in equal spans. Step 0 trains nothing, so only its evaluation counts."""
-    spent = itertools.accumulate(row["tokens/sampled"] for row in run.rows)
-    points = np.array(
-        [
-            (row["step"] if axis == "step" else tokens, row[name])
-            for row, tokens in zip(run.rows, spent, strict=True)
-            if name in row and (row["step"] or name.startswith("eval/"))
+def all_points(arms: Sequence[Arm]) -> Iterator[tuple[Any, ...]]:
+    """Every measured value of every seed, for the metrics that are drawn."""
+    drawn = tuple(name for _, _, names in CHARTS for name in names) + ("eval/", "loss", "method/")
+    for arm in arms:
+        for run in arm.runs:
+            for tokens, row in _measured_rows(run):
+                where = arm.label, run.config["seed"], row["step"], tokens
+                yield from ((*where, name, value) for name, value in row.items() if name.startswith(drawn))
+
+
+def _measured_rows(run: Run) -> Iterator[tuple[float, dict[str, float]]]:
+    """With the tokens sampled so far. Step 0 trains nothing, so only its evaluation counts."""
+    tokens = 0.0
+    for row in run.rows:
+        tokens = row.get("tokens/sampled_so_far", tokens + row.get("tokens/sampled", 0))
+        yield (
+            tokens,
+            measured(row) if row["step"] else {k: x for k, x in row.items() if k.startswith(("eval/", "step"))},
+        )
+
+
+def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str) -> np.ndarray:
+    """[n, 2], with NaN where a step measured nothing or its row is lost. A long curve is averaged in equal spans."""
+    if name.startswith("eval/") or name == "time/eval":
+        evaluated = [
+            (row["step"] if axis == "step" else tokens, row)
+            for tokens, row in rows
+            if "eval/problems" in row or name in row
         ]
-    )
+        points = np.array([(x, row.get(name, np.nan)) for x, row in evaluated])
+    else:
+        values = {row["step"]: row.get(name, np.nan) for _, row in rows}
+        points = np.array([(step, values.get(step, np.nan)) for step in range(1, int(max(values, default=0)) + 1)])
     if len(points) <= MOST_POINTS:
         return points
-    return np.array([span.mean(0) for span in np.array_split(points, MOST_POINTS)])
+    return np.array([_ignoring_gaps(np.nanmean, span) for span in np.array_split(points, MOST_POINTS)])
 
 
 def _across_seeds(curves: Sequence[np.ndarray]) -> dict[str, Any] | None:
     """Only as far as every seed has come: a mean that loses seeds along the way would jump."""
-    if not (curves := [curve for curve in curves if len(curve)]):
+    if not (curves := [curve for curve in curves if len(curve) and np.isfinite(curve[:, 1]).any()]):
         return None
     x = min(curves, key=lambda curve: curve[-1, 0])[:, 0]
     y = np.array([np.interp(x, *curve.T) for curve in curves])
-    parts = {"x": x, "mean": y.mean(0), **({"low": y.min(0), "high": y.max(0)} if len(curves) > 1 else {})}
-    return {name: [float(f"{value:.5g}") for value in values] for name, values in parts.items()}
+    summaries: dict[str, Any] = {
+        "mean": np.nanmean,
+        **({"low": np.nanmin, "high": np.nanmax} if len(curves) > 1 else {}),
+    }
+    parts = {"x": x, **{name: _ignoring_gaps(summary, y) for name, summary in summaries.items()}}
+    line = {name: [None if np.isnan(v) else float(f"{v:.5g}") for v in values] for name, values in parts.items()}
+    return {**line, "dotted": len(x) == 1 or None in line["mean"]}  # a point between two gaps has no line
+
+
+def _ignoring_gaps(summary: Callable[..., np.ndarray], table: np.ndarray) -> np.ndarray:
+    """Of each column. One that is all gaps stays a gap."""
+    empty = np.isnan(table).all(0)
+    return np.where(empty, np.nan, summary(np.where(empty, 0, table), axis=0))

@@ -22,8 +22,8 @@ function draw(chart) {
   const traces = chart.lines.filter((line) => !hidden.has(line.arm)).flatMap((line) => {
     const color = colourOf(line.arm), dash = DASHES[chart.metrics.indexOf(line.metric) % DASHES.length][0];
     const name = forPlotly(chart.metrics.length > 1 ? `${line.arm}: ${line.metric}` : line.arm);
-    const mean = {x: line.x, y: line.mean, name, mode: line.x.length > 1 ? "lines" : "markers", line: {color, dash}};
-    if (!line.low) return [mean];
+    const mean = {x: line.x, y: line.mean, name, mode: line.dotted ? "lines+markers" : "lines", line: {color, dash}, marker: {size: 4}};
+    if (!line.low || line.dotted) return [mean];  // a band would be filled across the gaps
     const edge = {x: line.x, mode: "lines", line: {width: 0}, hoverinfo: "skip"};
     return [{...edge, y: line.low}, {...edge, y: line.high, fill: "tonexty", fillcolor: color + "22"}, mean];
   });
@@ -100,7 +100,7 @@ $("#configs").append(data.differences.length ? table([["key", ...data.arms], ...
 if (data.benchmarks.length) {
   $("#benchmarks").hidden = false;
   $("#benchmarks div").append(table(data.benchmarks));
-  $("#benchmarks p").append(`Percent correct. In brackets, the difference from ${data.baseline}, with its paired 95% interval over problems.`);
+  $("#benchmarks p").append(`Percent correct. In brackets, the difference from ${data.baseline}, with its 95% interval over problems and, where a method has several, seeds.`);
 }
 showCharts();
 offer($("#run"), data.transcripts.map((run) => [run.run, run]), showRun);

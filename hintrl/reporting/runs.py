@@ -7,11 +7,20 @@ from typing import Any
 
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import FORMAT
-from hintrl.run.resume import FREE_TO_CHANGE
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
+from hintrl.support.logs import log
+from hintrl.text.templates import cut_middle
 
 EVALUATION, UNTRAINED = "eval", "untrained"  # folders: in a workdir, and beside a sweep's workdirs
+# These change a result by rounding at most. Runs that differ in any other key are different experiments.
+NO_EFFECT = (
+    *("seed", "checkpoint.", "transcripts.", "trackers.", "mesh.", "tpu", "profile_step", "eval.every_steps"),
+    *("model.remat", "model.attention", "reward.workers", "reward.unsafe_code", "data.root"),
+    *("rollout.slots", "rollout.pool_tokens", "rollout.prefill_batch", "rollout.chunk_tokens", "rollout.max_requests"),
+    *("optim.buffer_tokens", "optim.micro_batch_", "optim.logit_chunk", "optim.max_skipped_updates"),
+    *("teacher.api_key_env", "teacher.concurrency", "teacher.slots", "teacher.wait_tokens", "teacher.max_failed_steps"),
+)
 
 
 @dataclass(frozen=True)
@@ -22,6 +31,8 @@ class Run:
     inputs: dict[str, str]
     rows: list[dict[str, float]]
     benchmarks: dict[str, Any]
+    totals: dict[str, float]
+    source: dict[str, Any]  # the versions of the user's code
 
 
 @dataclass(frozen=True)
@@ -32,7 +43,10 @@ class Arm:
 
 def read_benchmarks(folder: storage.Path) -> dict[str, Any]:
     file = folder / "results.json"
-    return storage.read_versioned(file, FORMAT)["tasks"] if file.exists() else {}
+    tasks = storage.read_versioned(file, FORMAT)["tasks"] if file.exists() else {}
+    if unscored := [name for name, task in tasks.items() if task["shares"].get("checker_error") == 1]:
+        log.warning("%s has no score for %s, on which the checker failed.", file, ", ".join(unscored))
+    return {name: task for name, task in tasks.items() if name not in unscored}
 
 
 def find_runs(folders: Sequence[storage.Path]) -> list[Run]:
@@ -47,8 +61,9 @@ def find_runs(folders: Sequence[storage.Path]) -> list[Run]:
     names, runs = [path.name for path in found], []
     for path, workdir in found.items():
         record, name = workdir.read_record(), path.name if names.count(path.name) == 1 else str(workdir.path)
-        benchmarks = read_benchmarks(path / EVALUATION)
-        runs.append(Run(name, workdir, record["config"], record["inputs"], workdir.read_metrics(), benchmarks))
+        rows, benchmarks = workdir.read_metrics(), read_benchmarks(path / EVALUATION)
+        found_out = rows, benchmarks, workdir.totals(rows), record.get("source", {})
+        runs.append(Run(name, workdir, record["config"], record["inputs"], *found_out))
     return runs
 
 
@@ -61,8 +76,14 @@ def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
     for members in grouped.values():
         own, method = _experiment(members[0]), members[0].config["method_name"]
         rivals = [_experiment(other[0]) for other in grouped.values() if other[0].config["method_name"] == method]
-        telling = [f"{key}={str(own[key])[-40:]}" for key in own if any(rival.get(key) != own[key] for rival in rivals)]
-        arms.append(Arm(" ".join([method, *telling]), members))
+        keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
+        keys = [key for key in keys if key != "data" or not {"data.train", "data.eval"} & set(keys)]
+        label = " ".join([method, *(f"{key}={cut_middle(str(own[key]), 47)}" for key in keys)])
+        by_seed = {run.config["seed"]: run for run in sorted(members, key=lambda run: len(run.rows))}
+        if copies := [run.name for run in members if run is not by_seed[run.config["seed"]]]:
+            log.warning("%s: left out, since another run of %s has the same seed.", ", ".join(copies), label)
+        taken = sum(arm.label.partition(" #")[0] == label for arm in arms)
+        arms.append(Arm(f"{label} #{taken + 1}" if taken else label, [by_seed[seed] for seed in sorted(by_seed)]))
     return arms
 
 
@@ -77,7 +98,8 @@ def config_differences(arms: Sequence[Arm]) -> list[list[str]]:
 
 
 def _experiment(run: Run) -> dict[str, Any]:
-    """The held-out split follows the seed, so its fingerprint is left out."""
-    defining = {key: x for key, x in run.config.items() if key != "seed" and not key.startswith(FREE_TO_CHANGE)}
-    budgets = {key: run.config[key] for key in ("steps", "max_sampled_tokens", "max_hours", "data.eval")}
-    return {**defining, **budgets, "model.path": run.inputs["model.path"], "data.train": run.config["data.train"]}
+    """A held-out split follows the seed, so the data's fingerprint counts only where there is none."""
+    defining = {key: x for key, x in run.config.items() if not key.startswith(NO_EFFECT)}
+    data = [run.inputs.get(key, "")[-8:] for key in ("data.train", "data.eval") if run.config["data.eval"]]
+    code = {f"{key}'s source": "+".join(dict.fromkeys(x["function"] for x in all_)) for key, all_ in run.source.items()}
+    return {**defining, "model.path": run.inputs["model.path"], "data": "/".join(data), **code}

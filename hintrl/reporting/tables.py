@@ -1,16 +1,16 @@
 """The summary of each arm, and the table of arms by benchmarks."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from scipy import stats
-
-from hintrl.reporting.runs import Arm
+from hintrl.evaluation.statistics import estimate
+from hintrl.reporting.runs import UNTRAINED, Arm
+from hintrl.run.metrics import last_accuracy
+from hintrl.support.logs import log
 
 Table = list[list[str]]  # its header first
-ByProblem = dict[str, dict[str, float]]  # by task and problem
+BySeed = dict[int, Mapping[str, Any]]  # one task's results
 
 
 class Cell(NamedTuple):
@@ -19,23 +19,24 @@ class Cell(NamedTuple):
     method: str
     task: str
     seeds: int
-    problems: int
+    problems: int | None
     accuracy: float
     difference: float | None
     low: float | None
     high: float | None
+    accuracy_low: float | None
+    accuracy_high: float | None
+    seed_std: float | None
+    by_seed: Mapping[int, float]
 
 
 def summary(arms: Sequence[Arm]) -> Table:
     table = [["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens"]]
     for arm in arms:
-        scores = [
-            next((r["eval/accuracy"] for r in reversed(run.rows) if "eval/accuracy" in r), None) for run in arm.runs
-        ]
-        scored = [score for score in scores if score is not None]
+        scored = list(_held_out(arm).values())
         steps = min(run.rows[-1]["step"] if run.rows else 0 for run in arm.runs)
         costs = [
-            f"{statistics.fmean(sum(row.get(name, 0) for row in run.rows) for run in arm.runs):,.0f}"
+            f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}"
             for name in ("tokens/sampled", "teacher/tokens")
         ]
         accuracy = (
@@ -45,28 +46,33 @@ def summary(arms: Sequence[Arm]) -> Table:
     return table
 
 
+def held_out_cells(arms: Sequence[Arm]) -> list[Cell]:
+    """Training keeps no score for each problem, so these have no interval."""
+    scores = {arm.label: by_seed for arm in arms if (by_seed := _held_out(arm))}
+    return [
+        Cell(label, "held out", len(x), None, statistics.fmean(x.values()), None, None, None, None, None, _spread(x), x)
+        for label, x in scores.items()
+    ]
+
+
 def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Any], baseline: str) -> list[Cell]:
-    """Each problem's score is first averaged over seeds, so an interval covers the choice of problems, not of seeds."""
-    evaluated = {"untrained": [untrained] if untrained else []}
-    evaluated |= {arm.label: [run.benchmarks for run in arm.runs if run.benchmarks] for arm in arms}
-    scores = {label: _mean_over_seeds(results) for label, results in evaluated.items()}
+    results: dict[tuple[str, str], BySeed] = {(UNTRAINED, task): {0: scored} for task, scored in untrained.items()}
+    for arm in arms:
+        for run in arm.runs:
+            for task, scored in run.benchmarks.items():
+                results.setdefault((arm.label, task), {})[run.config["seed"]] = scored
+    _warn_of_unequal_terms(results)
     cells = []
-    for label, tasks in scores.items():
-        for task, own in tasks.items():
-            other = scores.get(baseline, {}).get(task, {}) if label != baseline else {}
-            paired = paired_interval([own[name] - other[name] for name in own if name in other])
-            seeds = sum(task in result for result in evaluated[label])
-            cells.append(Cell(label, task, seeds, len(own), statistics.fmean(own.values()), *paired))
+    for (label, task), own in results.items():
+        if not (problems := _shared_problems(own)):
+            continue
+        other = results.get((baseline, task), {}) if label != baseline else {}
+        paired = _shared_problems(own, other) if other else []
+        gain = estimate(_scores(own, paired), _scores(other, paired)) if paired else (None, None, None)
+        mean, low, high = estimate(table := _scores(own, problems))
+        by_seed = dict(zip(own, map(statistics.fmean, table), strict=True)) if label != UNTRAINED else {}
+        cells.append(Cell(label, task, len(own), len(problems), mean, *gain, low, high, _spread(by_seed), by_seed))
     return cells
-
-
-def paired_interval(differences: Sequence[float]) -> tuple[float | None, float | None, float | None]:
-    """The mean, and Student's 95% interval for it."""
-    if len(differences) < 2:
-        return None, None, None
-    mean, count = statistics.fmean(differences), len(differences)
-    reach = float(stats.t.ppf(0.975, count - 1)) * statistics.stdev(differences) / math.sqrt(count)
-    return mean, mean - reach, mean + reach
 
 
 def benchmark_table(cells: Sequence[Cell]) -> Table:
@@ -83,10 +89,26 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
     return [["method", *map(str, tasks)], *rows] if rows else []
 
 
-def _mean_over_seeds(results: Sequence[Mapping[str, Any]]) -> ByProblem:
-    gathered: dict[str, dict[str, list[float]]] = {}
-    for result in results:
-        for task, scored in result.items():
-            for name, score in scored["by_problem"].items():
-                gathered.setdefault(task, {}).setdefault(name, []).append(score)
-    return {task: {name: statistics.fmean(x) for name, x in problems.items()} for task, problems in gathered.items()}
+def _held_out(arm: Arm) -> dict[int, float]:
+    return {run.config["seed"]: score for run in arm.runs if (score := last_accuracy(run.rows)) is not None}
+
+
+def _spread(by_seed: Mapping[int, float]) -> float | None:
+    return statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None
+
+
+def _shared_problems(*arms: BySeed) -> list[str]:
+    return sorted(set.intersection(*(set(scored["by_problem"]) for arm in arms for scored in arm.values())))
+
+
+def _scores(arm: BySeed, problems: Sequence[str]) -> list[list[float]]:
+    return [[scored["by_problem"][name] for name in problems] for scored in arm.values()]
+
+
+def _warn_of_unequal_terms(results: Mapping[tuple[str, str], BySeed]) -> None:
+    for task in dict.fromkeys(task for _, task in results):
+        runs = [scored for (_, name), arm in results.items() if name == task for scored in arm.values()]
+        terms = [{**x.get("sampling", {}), **x.get("grading", {}), "problems": len(x["by_problem"])} for x in runs]
+        compared = ("problems", "answers", "repeats", "temperature", "top_p", "top_k", "max_new_tokens", "extract")
+        if unequal := [key for key in compared if len({term.get(key) for term in terms}) > 1]:
+            log.warning("The runs were not evaluated alike on %s: they differ in %s.", task, ", ".join(unequal))

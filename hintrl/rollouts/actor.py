@@ -13,7 +13,7 @@ import numpy as np
 from hintrl.grading.grader import Grader
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, Context, Grade, Request, Sample, Steps
-from hintrl.interface.waits import Decode, Service, Together
+from hintrl.interface.waits import Decode, Service, Together, grading
 from hintrl.records import Group, Outcome, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rollouts.scheduler import Scheduler
@@ -140,7 +140,7 @@ class Actor(Server):
         responses = [
             Response(prompt.prefix + x, not c.finished, c.tokens) for x, c in zip(texts, completions, strict=True)
         ]
-        verdicts = yield self.grader.submit(prompt.problem, responses)
+        verdicts = yield grading(self.grader, prompt.problem, responses)
         rollouts = tuple(rollout_of(prompt, *sampled) for sampled in zip(completions, texts, verdicts, strict=True))
         spared = self.settings.spare_cut_off_groups
         return Group(rollouts, (yield Together(find_collapsed, (rollouts, spared))), spared)
@@ -163,7 +163,7 @@ class Actor(Server):
         tokens, room = (*tokenizer.encode_response(request.text), self.end_token), max(self._room(prompt), 1)
         text = request.text if len(tokens) <= room else tokenizer.decode(tokens[:room])
         response = Response(prompt.prefix + text, len(tokens) > room, tokens[:room])
-        (verdict,) = yield self.grader.submit(prompt.problem, [response])
+        (verdict,) = yield grading(self.grader, prompt.problem, [response])
         return Rollout(prompt, prompt, text, tokens[:room], None, verdict, verdict.reward)
 
     def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service[str]:

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from hintrl.errors import HintRLError
 from hintrl.interface.episode import Episode
-from hintrl.run.recorder import Metrics
+from hintrl.run.metrics import Metrics, measured
 from hintrl.support.logs import log
 
 REPEAT_STEPS = 50
@@ -73,7 +73,10 @@ def _illusion(history: Sequence[Metrics], window: int) -> Iterator[tuple[str, st
     span = max(len(history) // 10, 3)
 
     def rise(name: str) -> float:
-        return fmean(row[name] for row in history[-span:]) - fmean(row[name] for row in history[1 : span + 1])
+        late, early = (
+            [x[name] for x in map(measured, rows) if name in x] for rows in (history[-span:], history[1 : span + 1])
+        )
+        return fmean(late) - fmean(early) if late and early else 0.0
 
     if (
         rise("reward/trained") >= ILLUSION_CLIMB

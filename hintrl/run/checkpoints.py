@@ -1,21 +1,25 @@
 """Orbax checkpoints: the trained params, the optimiser's state and the run's progress. Each is whole or absent."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import jax
 import orbax.checkpoint as ocp
 
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.update import TrainState
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
+from hintrl.run.checksums import Checksums, checksums_of, matches
+from hintrl.run.orbax_errors import cause_of, quietly
 from hintrl.support import storage
 
+T = TypeVar("T")
+SUMS_FILE = "checksums.json"
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
 
@@ -42,6 +46,7 @@ class Progress:
     best_step: int | None = None
     best_accuracy: float = -1.0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem id
+    totals: dict[str, float] = field(default_factory=dict)  # of the metrics that are summed
 
 
 def saved_steps(folder: storage.Name) -> list[int]:
@@ -50,17 +55,57 @@ def saved_steps(folder: storage.Name) -> list[int]:
 
 
 def read_progress(folder: storage.Path, step: int) -> Progress:
-    with _reading(folder / str(step)):
-        return Progress(**json.loads((folder / str(step) / "progress" / "metadata").read_bytes()))
+    return _or_name_an_earlier(folder, step, lambda at: Progress(**_read_note(folder / str(at))[0]))
 
 
 @everywhere
 def read_state(folder: storage.Path, step: int, optimizer: Optimizer) -> tuple[Params, Any]:
     """The trained params and the optimiser's state, on the optimiser's mesh, whatever mesh saved them."""
-    like, saved = optimizer.abstract_state(), folder / str(step)
-    found = [read_arrays(saved / name, item) for name, item in _optimizer_items(optimizer, like).items()]
-    state = jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(found))
-    return read_arrays(saved / "params", optimizer.abstract_params()), state
+    like = optimizer.abstract_state()
+    found = read_items(folder, step, {"params": optimizer.abstract_params(), **_optimizer_items(optimizer, like)})
+    return found.pop("params"), jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(found))
+
+
+def read_items(folder: storage.Path, step: int, like: Mapping[str, Any]) -> dict[str, Any]:
+    """`like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder."""
+
+    def read(at: int) -> dict[str, Any]:
+        sums = _read_note(folder / str(at))[1]
+        return {name: _read_arrays(folder / str(at) / name, item, sums.get(name)) for name, item in like.items()}
+
+    return _or_name_an_earlier(folder, step, read)
+
+
+def read_frozen(path: storage.Path, like: Any) -> Params:
+    try:
+        return _read_arrays(path, like, storage.read_json(path / SUMS_FILE) if (path / SUMS_FILE).exists() else None)
+    except Exception as error:
+        raise HintRLError(f"Cannot read the frozen weights {path} ({cause_of(error)}).") from error
+
+
+def _read_note(saved: storage.Path) -> tuple[dict[str, Any], dict[str, Checksums]]:
+    note = json.loads((saved / "progress" / "metadata").read_bytes())
+    return note, note.pop("checksums", {})
+
+
+def _or_name_an_earlier(folder: storage.Path, step: int, read: Callable[[int], T]) -> T:
+    def is_good(at: int) -> bool:
+        try:
+            return read(at) is not None
+        except Exception:
+            return False
+
+    try:
+        return read(step)
+    except jax.errors.JaxRuntimeError:  # the device's fault, not the files'
+        raise
+    except Exception as error:
+        cause = cause_of(error)
+    good = next((at for at in reversed(saved_steps(folder)) if at < step and is_good(at)), None)
+    way_on = f"The last good step is {good}: open it as DIR@{good}, or move the later ones away to resume."
+    raise HintRLError(
+        f"The checkpoint {folder / str(step)} is damaged ({cause}). {way_on if good else 'No earlier one is good.'}"
+    )
 
 
 def _optimizer_items(optimizer: Optimizer, state: Any) -> dict[str, Any]:
@@ -72,18 +117,18 @@ def _optimizer_items(optimizer: Optimizer, state: Any) -> dict[str, Any]:
     return {"optimizer": named} if named else {}
 
 
-def read_arrays(path: storage.Path, like: Any) -> Any:
-    """`like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder.
-
-    Arrays that this process holds whole are read without the other hosts.
-    """
+def _read_arrays(path: storage.Path, like: Any, sums: Checksums | None) -> Any:
+    """Arrays that this process holds whole are read without the other hosts. Older checkpoints have no `sums`."""
     alone = all(leaf.sharding.is_fully_addressable for leaf in jax.tree.leaves(like))
     me = jax.process_index()
     options = (
         ocp.options.MultiprocessingOptions(me, {me}, f"read{me}") if alone else ocp.options.MultiprocessingOptions()
     )
-    with _reading(path), ocp.StandardCheckpointer(multiprocessing_options=options) as reader:
-        return reader.restore(storage.absolute(path), like)
+    with quietly(), ocp.StandardCheckpointer(multiprocessing_options=options) as reader:
+        arrays = reader.restore(storage.absolute(path), like)
+    if sums is not None and not matches(arrays, sums):
+        raise ValueError(f"the checksum of {path.name} is wrong")
+    return arrays
 
 
 @everywhere
@@ -91,16 +136,9 @@ def write_frozen(path: storage.Path, params: Params) -> None:
     """The weights that LoRA leaves alone are stored once."""
     with ocp.AsyncCheckpointer(ocp.StandardCheckpointHandler(), temporary_path_class=_commit_style(path)) as writer:
         writer.save(storage.absolute(path), params, force=True)
-
-
-@contextmanager
-def _reading(path: storage.Path) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise HintRLError(
-            f"Cannot read the checkpoint {path} ({first_line(error)}). Move its step away to use an earlier one."
-        ) from error
+    sums = checksums_of(params)
+    if jax.process_index() == 0:
+        storage.write_whole(path / SUMS_FILE, json.dumps(sums))
 
 
 def _commit_style(path: storage.Path) -> Any:
@@ -134,9 +172,8 @@ def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: Tra
     retention.best_step = progress.best_step
     arrays = {"params": state.params, **_optimizer_items(state.rule.optimizer, state.optimizer_state)}
     items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
-    manager.save(
-        progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(asdict(progress))), force=True
-    )
+    note = {**asdict(progress), "checksums": {name: checksums_of(tree) for name, tree in arrays.items()}}
+    manager.save(progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(note)), force=True)
 
 
 @everywhere
@@ -152,7 +189,7 @@ class CheckpointWriter:
     """Saves in the background. Old checkpoints go only once the new one is whole."""
 
     def __init__(self, folder: storage.Path, settings: CheckpointSettings) -> None:
-        self._folder, self._settings = folder, settings
+        self._folder, self._settings, self._exits = folder, settings, ExitStack()
         whole = saved_steps(folder)
         self.last_step = max(whole, default=0)
         for path in folder.iterdir() if folder.exists() else ():  # what a killed save left
@@ -161,10 +198,12 @@ class CheckpointWriter:
                 path.rmtree()
 
     def __enter__(self) -> Self:
+        self._exits.enter_context(quietly())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.wait(close=True)
+        with self._exits:
+            self.wait(close=True)
 
     def save(self, state: TrainState, progress: Progress) -> None:
         if progress.step != self.last_step:
@@ -190,6 +229,4 @@ class CheckpointWriter:
         try:
             yield
         except Exception as error:
-            raise HintRLError(
-                f"Saving a checkpoint failed ({first_line(error)[:300]}). {self.describe_last()}"
-            ) from error
+            raise HintRLError(f"Saving a checkpoint failed ({cause_of(error)}). {self.describe_last()}") from error

@@ -13,6 +13,7 @@ from hintrl.interface.episode import Episode
 from hintrl.interface.method import Method
 from hintrl.records import Problem
 from hintrl.rollouts.actor import Server
+from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 
 
@@ -29,7 +30,7 @@ class Collector:
     problems: Sequence[Problem]
     actor: Server
     seed: int
-    total_steps: int
+    budget: Budget
     problems_per_step: int
     max_rounds: int
     look_ahead: int
@@ -50,7 +51,7 @@ class Collector:
             at, drawn = drawn, drawn + count
         episodes = self._ahead or self._start(progress, step, at, count)
         self._ahead, ahead_at = [], None
-        if self.look_ahead and step < self.total_steps:
+        if self.look_ahead and step < self.budget.steps:
             self._ahead, ahead_at, drawn = self._start(progress, step + 1, drawn, count), drawn, drawn + count
 
         self._scheduler.finish(episodes, on_chunk)
@@ -76,7 +77,7 @@ class Collector:
             problem,
             [self.seed, step, visit],
             step=step,
-            total_steps=self.total_steps,
+            total_steps=max(self.budget.total_steps(progress.step, progress.totals), step),
             problems=self.problems,
             options=SimpleNamespace(**self.options),
             memory=_through_json(progress.memory.get(problem.id, {})),

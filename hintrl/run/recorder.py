@@ -5,24 +5,10 @@ from typing import Self
 
 from hintrl.model.decoder import Decoder
 from hintrl.parallel import slices
+from hintrl.run.metrics import ALWAYS_LOGGED, Metrics, measured
 from hintrl.run.trackers import Trackers
 from hintrl.support import storage
 from hintrl.support.logs import log
-
-Metrics = dict[str, float]
-
-ALWAYS_LOGGED = (
-    "loss",
-    "reward/unhinted",
-    "reward/trained",
-    "groups/collapsed",
-    "groups/rescued",
-    "aapo/affinity",
-    "tokens/sampled",
-    "tokens/trained",
-    "teacher/tokens",
-    "time/step",
-)
 
 
 class Recorder:
@@ -48,7 +34,7 @@ class Recorder:
         row = {"step": step, **dict(sorted({**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics, **failures}.items()))}
         self.journal.add(row)
         self.history.append(row)
-        self._trackers.log(row)
+        self._trackers.log(measured(row))
         if "eval/accuracy" in row:
             log.info(
                 "step %d: hint-free accuracy %.3f on %d problems", step, row["eval/accuracy"], row["eval/problems"]

@@ -38,6 +38,7 @@ FREE_TO_CHANGE = (
     "reward.workers",
     "reward.unsafe_code",
     "reward.timeout_seconds",
+    "reward.function_seconds",
     "rollout.max_requests",
     "rollout.slots",
     "rollout.pool_tokens",

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hintrl.parallel.hosts import signal_elsewhere
-
-
-class Stopped(Exception):
-    """Abandons the sampling of a step, which has changed nothing yet."""
+from hintrl.support.deadline import Stopped, stopping
 
 
 class StopRequest:
@@ -30,11 +27,13 @@ def stop_on_signal() -> Iterator[StopRequest]:
         if request.signal_number and number == signal.SIGINT:
             raise KeyboardInterrupt
         request.signal_number = number
+        stopping.set()
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield request
     finally:
+        stopping.clear()
         for number, handler in previous.items():
             signal.signal(number, handler)

@@ -3,7 +3,7 @@
 import json
 import pathlib
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,13 +12,14 @@ import jax
 from hintrl.errors import HintRLError
 from hintrl.model import hub
 from hintrl.model.lora import Lora, merged
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight, read_spec, with_overrides
-from hintrl.model.weights import load_params
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight, for_transformers_4, read_spec, with_overrides
+from hintrl.model.weights import has_own_head, load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.run import checkpoints
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
+from hintrl.support.logs import log
 from hintrl.support.plugins import is_reference, load_function
 from hintrl.text.tokenizer import Tokenizer
 
@@ -46,14 +47,24 @@ class ModelSource:
     def load_params(self, layout: Layout, dtype: str = "float32") -> Params:
         return _load_everywhere(self.name, layout, dtype) if layout.mesh.is_multi_process else self._load(layout, dtype)
 
-    def write_description(self, folder: storage.Name, tokenizer: Tokenizer, dtype: str = "float32") -> None:
+    def stop_ids(self, tokenizer: Tokenizer, chat_template: bool, more: Sequence[int] = ()) -> tuple[int, ...]:
+        """The first is the one that ends supplied text."""
+        named = [tokenizer.turn_end_id() if chat_template else None, tokenizer.eos_id, *hub.stop_ids(self.folder)]
+        return tuple(dict.fromkeys([*(x for x in named if x is not None and x < self.spec.vocab), *more]))
+
+    def write_description(
+        self, folder: storage.Name, tokenizer: Tokenizer, dtype: str = "float32", stop_ids: Sequence[int] = ()
+    ) -> None:
         """Everything but the weights."""
         config = {key: value for key, value in self.config.items() if key not in ("torch_dtype", "_name_or_path")}
+        generation = storage.read_json(file) if (file := self.folder / "generation_config.json").exists() else {}
+        if stop_ids:
+            generation = {**generation, "eos_token_id": list(stop_ids), "_from_model_config": False}
         with tempfile.TemporaryDirectory() as scratch:
             draft = pathlib.Path(scratch)
-            (draft / "config.json").write_text(json.dumps({**config, "dtype": dtype}, indent=2))
-            if (self.folder / "generation_config.json").exists():
-                (draft / "generation_config.json").write_bytes((self.folder / "generation_config.json").read_bytes())
+            (draft / "config.json").write_text(json.dumps({**for_transformers_4(config), "dtype": dtype}, indent=2))
+            if generation:
+                (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
             tokenizer.save(draft)
             storage.upload(draft, storage.locate(folder))
 
@@ -67,11 +78,11 @@ class ModelSource:
         if self.step is None:
             return load_params(self.folder, self.spec, layout, dtype)
         workdir, base = split_step(self.name)[0], like(self.spec.weights(), dtype)
-        trained = workdir.checkpoints / str(self.step) / "params"
         if not self.lora:
-            return checkpoints.read_arrays(trained, base)
-        params = checkpoints.read_arrays(workdir.frozen, base)
-        adapters = checkpoints.read_arrays(trained, like(self.lora.weights(self.spec), "float32"))
+            return checkpoints.read_items(workdir.checkpoints, self.step, {"params": base})["params"]
+        params = checkpoints.read_frozen(workdir.frozen, base)
+        wanted = {"params": like(self.lora.weights(self.spec), "float32")}
+        adapters = checkpoints.read_items(workdir.checkpoints, self.step, wanted)["params"]
         for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
             weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
             params[name] = jax.device_put(weight, base[name].sharding)
@@ -120,6 +131,9 @@ def _open_folder(name: str) -> ModelSource:
     folder = hub.find_folder(str(load_function(name, "model.path")()) if generated else name)
     config = storage.read_json(folder / "config.json")
     read_spec(config)  # an unsupported model is refused for that, before anything is said of its weights
+    if config.get("tie_word_embeddings") and has_own_head(folder):
+        log.warning("%s ties its head to its embedding, but its files hold another head, which is used.", name)
+        config = {**config, "tie_word_embeddings": False}
     # A generated model is known by its folder's name: made on another machine, its last bits may differ.
     fingerprint = folder.name if generated else hub.fingerprint(folder)
     return ModelSource(name, folder, config, fingerprint, settings=_exported_settings(folder))

@@ -14,10 +14,12 @@ from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.update import TrainState, update
 from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.statistics import record_episodes, record_evaluation
+from hintrl.rollouts.statistics import evaluation_metrics, record_episodes
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
+from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
 from hintrl.run.collector import Collector, record_step
+from hintrl.run.metrics import Metrics, totals_after
 from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
@@ -30,9 +32,7 @@ from hintrl.support.tally import Tally
 @dataclass(frozen=True)
 class Schedule:
     seed: int
-    steps: int
-    max_sampled_tokens: int
-    max_hours: float
+    budget: Budget
     profile_step: int
     updates_per_batch: int
     learning_rate: LearningRate
@@ -62,18 +62,14 @@ class Trainer:
     sampling: bool = False
 
     def finished(self, *unrecorded: Mapping[str, float]) -> bool:
-        schedule, rows = self.schedule, [*self.recorder.history, *unrecorded]
-        hours = sum(row.get("time/step", 0) + row.get("time/eval", 0) for row in rows) / 3600
-        spent = 0 < schedule.max_sampled_tokens <= self.progress.tokens_sampled or 0 < schedule.max_hours <= hours
-        return self.progress.step >= schedule.steps or (spent and self.progress.step > 0)
+        return self.schedule.budget.share(self.progress.step, totals_after(self.progress.totals, unrecorded)) >= 1
 
     def run(self) -> Summary:
         schedule, progress = self.schedule, self.progress
-        history = self.recorder.history
         with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, schedule.checkpoint) as writer:
-            if progress.step == 0:
-                self.recorder.add(progress.step, self.evaluate())
             try:
+                if progress.step == 0:
+                    self._record({}, evaluate=True)
                 self._take_steps(stop, writer)
             except Stopped:
                 log.info("Asked to stop: saving step %d.", progress.step)
@@ -82,8 +78,8 @@ class Trainer:
                     self._save(writer)  # a method or a checker failed, and the last step is still whole
                 raise
             self._save(writer)
-        stopped_by = None if self.finished() else stop.signal_number
-        return Summary(self.workdir.path, progress.step, schedule.steps, progress.best_step, history, stopped_by)
+        ending = self.recorder.history, None if self.finished() else stop.signal_number, progress.totals
+        return Summary(self.workdir.path, progress.step, schedule.budget.steps, progress.best_step, *ending)
 
     def step(self, stop: StopRequest) -> dict[str, float]:
         """Sample, learn, and only then record progress: a step abandoned while sampling has changed nothing."""
@@ -102,7 +98,8 @@ class Trainer:
         sampled, self.sampling = time.perf_counter(), False
 
         groups = [group for episode in episodes for group in episode.groups if group.rollouts]
-        learning_rate = schedule.learning_rate.at(step, schedule.steps)
+        spent = totals_after(progress.totals, [{**tally.values(), "time/step": sampled - started}])
+        learning_rate = schedule.learning_rate.at(step, schedule.budget.total_steps(step, spent))
         self.learn(groups, learning_rate, tally)
         learnt = time.perf_counter()
 
@@ -137,27 +134,36 @@ class Trainer:
                 tally.average(name, total / max(count, 1), int(count))
 
     def evaluate(self) -> dict[str, float]:
-        started, tally = time.perf_counter(), Tally()
+        started, self.sampling = time.perf_counter(), True
         self.examiner.sampler.use(self.state.weights)
-        for name, problems in self.held_out.items():
-            groups = self.examiner.attempt(problems, self.schedule.seed)
-            record_evaluation(groups, tally, name if len(self.held_out) > 1 else "")
+        sets = {name: self.examiner.attempt(problems, self.schedule.seed) for name, problems in self.held_out.items()}
         self.examiner.sampler.release()
-        return {**tally.values(), "time/eval": time.perf_counter() - started}
+        self.sampling = False
+        return {**evaluation_metrics(sets), "time/eval": time.perf_counter() - started}
+
+    def _record(self, metrics: Metrics, evaluate: bool) -> Metrics:
+        """The step's row is written even if its evaluation is abandoned, since the step itself will be saved."""
+        try:
+            metrics = {**metrics, **(self.evaluate() if evaluate else {})}
+        finally:
+            self.progress.totals = totals_after(self.progress.totals, [metrics])
+            row = self.recorder.add(
+                self.progress.step, {**metrics, "tokens/sampled_so_far": self.progress.tokens_sampled}
+            )
+        return row
 
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
         schedule, progress, alerts = self.schedule, self.progress, Alerts()
-        with progress_bar("train", schedule.steps, "step", progress.step) as bar:
+        with progress_bar("train", schedule.budget.steps, "step", progress.step) as bar:
             while not self.finished():
                 stop.check()
                 self.check_lock()
                 profiled = progress.step + 1 == schedule.profile_step
                 with jax.profiler.trace(str(self.workdir.path / "profile")) if profiled else nullcontext():
                     metrics = self.step(stop)
-                if _due(progress.step, schedule.eval_every_steps) or self.finished(metrics):
-                    metrics.update(self.evaluate())
-                row = self.recorder.add(progress.step, metrics)
-                alerts.review(self.recorder.history, schedule.steps, self.last_failure)
+                row = self._record(metrics, _due(progress.step, schedule.eval_every_steps) or self.finished(metrics))
+                bar.total = schedule.budget.total_steps(progress.step, progress.totals)
+                alerts.review(self.recorder.history, bar.total, self.last_failure)
                 self._stop_if_gradients_fail(writer)
                 if self._wants_checkpoint(row):
                     self._save(writer)

@@ -3,7 +3,7 @@
 import json
 import platform
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from importlib import metadata
 from typing import Any
@@ -14,9 +14,12 @@ from jax.experimental import multihost_utils
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.parallel.hosts import everywhere
-from hintrl.run import locks
+from hintrl.run import checkpoints, locks
+from hintrl.run.metrics import Metrics, totals_after
 from hintrl.support import storage
+from hintrl.support.logs import log
 from hintrl.support.plugins import current_name
+from hintrl.teaching.teacher import without_secrets
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
@@ -30,6 +33,7 @@ LATER_KEYS = {
     "rollout.pool_tokens": 0,
     "max_hours": 0.0,
     "loss.function": "",
+    "reward.function_seconds": 300.0,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
@@ -88,26 +92,44 @@ class Workdir:
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
         config = {key: current_name(x) if isinstance(x, str) else x for key, x in record["config"].items()}
+        config["teacher.extra_body"] = without_secrets(config.get("teacher.extra_body", ""))
         return {**record, "config": {**LATER_KEYS, **config}}
 
-    def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], pool: Mapping[str, Any]) -> str:
+    def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], **more: Any) -> str:
         """Returns the run's id."""
         run_id = self.read_record()["run_id"] if self.holds_run else uuid.uuid4().hex[:12]
-        record = {"run_id": run_id, "versions": versions(), "inputs": inputs, "pool": pool, "config": config}
+        record = {"run_id": run_id, "versions": versions(), "inputs": inputs, **more, "config": config}
         storage.write_whole(
             self.record_file, json.dumps({"hintrl_workdir_format": FORMAT_VERSION, **record}, indent=2) + "\n"
         )
         return run_id
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return storage.read_journal(self.metrics_file)
+        return storage.read_journal(self.metrics_file, "step")
+
+    def totals(self, rows: Sequence[Metrics]) -> Metrics:
+        """Those of the last checkpoint, plus any later `rows`. It warns if rows before the checkpoint are missing."""
+        step = max(checkpoints.saved_steps(self.checkpoints), default=0)
+        saved = checkpoints.read_progress(self.checkpoints, step) if step else checkpoints.Progress()
+        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in rows}):
+            source = "Totals come" if saved.totals else "Other totals lack them, but the sampled tokens come"
+            log.warning(
+                "%s lacks %d of its steps, from step %d on, so curves have a gap. %s from the checkpoint.",
+                *(self.metrics_file, len(missing), missing[0], source),
+            )
+        earlier = saved.totals or totals_after({}, [row for row in rows if step and row["step"] <= step])
+        later = [row for row in rows if not step or row["step"] > step]
+        return totals_after({**earlier, "tokens/sampled": saved.tokens_sampled}, later)
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drops the transcripts after `step`, which the run is about to write again. Returns the metrics up to it."""
         for path in self.transcripts.iterdir() if self.transcripts.exists() else ():
             if path.stem.isdigit() and int(path.stem) > step:
                 path.unlink()
-        return [row for row in self.read_metrics() if row["step"] <= step]
+        rows, stored = self.read_metrics(), self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
+        if len(rows) < stored.count(b"\n"):  # the file is about to be written without its damaged lines
+            storage.write_whole(self.path / f"metrics.damaged-{step}.jsonl", stored)
+        return [row for row in rows if row["step"] <= step]
 
     def _check_shared(self) -> None:
         mark = self.path / f".seen-{uuid.uuid4().hex}"

@@ -2,9 +2,12 @@
 
 import logging
 import sys
+from collections.abc import Iterable
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
+T = TypeVar("T")
 log = logging.getLogger("hintrl")
 
 
@@ -35,4 +38,12 @@ def progress_bar(description: str, total: int, unit: str, initial: int = 0, leav
         maxinterval=60,
         file=sys.stderr,
         dynamic_ncols=True,
+    )
+
+
+def progress(items: Iterable[T], description: str, unit: str) -> Iterable[T]:
+    """A bar that appears only if the work turns out to be long."""
+    interval = 0.2 if sys.stderr.isatty() else 10
+    return tqdm(
+        items, description, unit=unit, unit_scale=True, leave=False, delay=3, mininterval=interval, file=sys.stderr
     )

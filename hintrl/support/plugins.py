@@ -1,6 +1,8 @@
 """The user's functions: those that a config names as `module:function` or `file.py:function`, or holds itself."""
 
 import importlib
+import inspect
+import linecache
 import os
 import re
 import sys
@@ -10,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from hintrl.errors import HintRLError, first_line, suggest
 from hintrl.support.seeding import derive_seed
@@ -78,6 +80,24 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
     function = reference.function if isinstance(reference, Passed) else _find(current_name(reference), role)
     _loaded[id(function)] = str(reference), function
     return function
+
+
+class Source(NamedTuple):
+    own: str
+    whole: str  # its file, where it has one, since it may call others there
+
+
+def source_of(function: Callable[..., Any]) -> Source | None:
+    """None for hintrl's and other libraries' functions, and where Python has no source, as after `python -c`."""
+    defined = inspect.unwrap(getattr(function, "func", function))
+    defined = defined if inspect.isroutine(defined) else type(defined).__call__
+    try:
+        file, own = inspect.getfile(defined), inspect.getsource(defined)
+    except (OSError, TypeError):
+        return None
+    if file.startswith((_OURS, *_LIBRARIES)):
+        return None
+    return Source(own, "".join(linecache.getlines(file)) if os.path.exists(file) else own)
 
 
 def describe(error: BaseException) -> str:

@@ -13,6 +13,7 @@ from typing import Any, Self, TypeAlias
 from etils import epath
 
 from hintrl.errors import HintRLError, first_line, how_to_install
+from hintrl.support.logs import log
 
 Path: TypeAlias = epath.Path
 Name = str | os.PathLike[str]
@@ -112,15 +113,20 @@ def read_versioned(path: Path | pathlib.Path, newest: int) -> dict[str, Any]:
     return stored
 
 
-def read_journal(path: Path) -> list[dict[str, Any]]:
-    """Whole lines only: the last may be half written."""
-    rows = []
+def read_journal(path: Path, key: str = "") -> list[dict[str, Any]]:
+    """Whole lines only: the last may be half written. A damaged one, or one without `key`, is skipped."""
+    rows, damaged = [], []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
         try:
-            if line.strip():
-                rows.append(json.loads(line))
-        except ValueError as error:
-            raise HintRLError(f"{path}, line {number} is damaged ({first_line(error)}).") from error
+            row = json.loads(line)
+        except ValueError:
+            row = None
+        if isinstance(row, dict) and (not key or key in row):
+            rows.append(row)
+        elif line.strip():
+            damaged.append(number)
+    if damaged:
+        log.warning("%s: %d damaged line(s) are skipped, from line %d on.", path, len(damaged), damaged[0])
     return rows
 
 

@@ -5,10 +5,11 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hintrl.grading.choice import grade_choice
 from hintrl.grading.grader import Grader
 from hintrl.grading.notation import normalise, word_of
 from hintrl.grading.pool import CheckerError
-from hintrl.records import Problem, Response
+from hintrl.records import Problem
 from hintrl.teaching.numbers import all_values, stated_values, value_of
 from hintrl.text.answers import boxes
 
@@ -100,7 +101,7 @@ class LeakCheck:
     def _shown_choice(self, problem: Problem, hint: str, declared: list[str]) -> str | None:
         """Naming the right option alone is a leak. Going through several is not."""
         for text in declared:
-            if self.grader.grade(problem, Response(f"\\boxed{{{text}}}")).correct:
+            if grade_choice(problem, f"\\boxed{{{text}}}").correct:
                 return text
         named = [
             label

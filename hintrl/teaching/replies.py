@@ -26,7 +26,7 @@ class RememberingTeacher:
         """From now on, replies are looked for in `file` and added to it."""
         with self._lock:
             self.flush()
-            rows = storage.read_journal(file)
+            rows = storage.read_journal(file, "key")
             if any(row["format"] > FORMAT for row in rows):
                 raise HintRLError(f"{file} was written by a newer hintrl. Upgrade to read it.")
             self._file, self._journal, self._rows = file, None, {row["key"]: row for row in rows}

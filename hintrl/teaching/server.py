@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -16,6 +17,11 @@ from hintrl.errors import HintRLError, first_line
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
 
 T = TypeVar("T")
+_requests: ContextVar[int] = ContextVar("requests", default=0)  # of one call; the client counts only those that succeed
+
+
+async def _count_request(request: Any) -> None:
+    _requests.set(_requests.get() + 1)
 
 
 class ServerTeacher:
@@ -27,7 +33,11 @@ class ServerTeacher:
         self._extra_body = json.loads(settings.extra_body or "{}")
         self._length_field = "max_tokens"
         self._client = openai.AsyncOpenAI(
-            base_url=settings.url, api_key=self._key or "none", max_retries=settings.retries, timeout=None
+            base_url=settings.url,
+            api_key=self._key or "none",
+            max_retries=settings.retries,
+            timeout=None,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [_count_request]}),
         )
         self._places = asyncio.Semaphore(settings.concurrency)
         self._loop = asyncio.new_event_loop()
@@ -68,10 +78,10 @@ class ServerTeacher:
                         temperature=query.temperature,
                         extra_body={self._length_field: query.max_tokens, **self._extra_body},
                     )
-                reply = replace(_read(self._redact(response.text)), retries=response.retries_taken)
+                reply = _read(self._redact(response.text))
             except Exception as error:
                 reply = Reply(failure=self._describe(error), unreachable=True)
-            return replace(reply, seconds=time.monotonic() - started)
+            return replace(reply, retries=max(_requests.get() - 1, 0), seconds=time.monotonic() - started)
 
     async def _only_model(self) -> str:
         try:

@@ -1,12 +1,31 @@
 """What is asked of a teacher, and what comes back."""
 
+import json
+import re
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from hintrl.text.answers import after_thinking
 
 POLICY = "policy"
+_SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|signature|cookie", re.IGNORECASE)
+_SECRET_VALUE = re.compile(r"[\w+/-]{20}|Bearer |\b(sk|hf|pk)[-_]")
+
+
+def without_secrets(extra_body: str) -> str:
+    """`teacher.extra_body` as it may be stored. Text that could be a key is hidden, by its name or by its look."""
+
+    def hidden(value: Any, secret: bool) -> Any:
+        if isinstance(value, dict):
+            return {name: hidden(x, secret or bool(_SECRET_NAME.search(name))) for name, x in value.items()}
+        if isinstance(value, list):
+            return [hidden(x, secret) for x in value]
+        looks = isinstance(value, str) and (secret or _SECRET_VALUE.search(value) or _SECRET_NAME.search(value))
+        return "[hidden]" if looks else value
+
+    body = json.loads(extra_body or "{}")
+    return extra_body if (kept := hidden(body, False)) == body else json.dumps(kept)
 
 
 @dataclass(frozen=True)
@@ -48,7 +67,7 @@ class Reply:
         if self.failure:
             return self
         text = after_thinking(self.text).strip()
-        if "<think>" in text:
+        if self.text.rfind("<think>") > self.text.rfind("</think>"):
             return replace(self, failure="its thinking never ends")
         return replace(self, text=text, failure="" if text else "the reply is empty")
 

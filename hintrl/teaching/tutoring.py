@@ -7,7 +7,7 @@ from typing import Any
 from hintrl.errors import HintRLError
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
-from hintrl.interface.waits import Call, Service
+from hintrl.interface.waits import Call, Service, grading
 from hintrl.records import Response, Rollout
 from hintrl.teaching.leaks import LeakCheck
 from hintrl.teaching.replies import RememberingTeacher
@@ -79,5 +79,5 @@ class Tutoring:
         return "" if reply.failure else reply.text
 
     def _grade_text(self, request: Grade) -> Service[Rollout]:
-        (verdict,) = yield self.leaks.grader.submit(request.prompt.problem, [Response(request.text)])
+        (verdict,) = yield grading(self.leaks.grader, request.prompt.problem, [Response(request.text)])
         return Rollout(request.prompt, request.prompt, request.text, (), None, verdict, verdict.reward)

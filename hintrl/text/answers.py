@@ -9,6 +9,16 @@ _HEADING = re.compile(r"(\d+[.)] +|\*+)?[^\W\d]{2}")
 NUMBER = re.compile(
     r"(?:(?<![\w)])[-−]\$?)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d+|/\d+)?"
 )
+_BRACED = r"\{(?:[^{}\n]|\{[^{}\n]{0,40}\}){1,60}\}"
+_FACTOR = rf"\\[dt]?frac ?(?:{_BRACED} ?{_BRACED}|\d\d)|\\sqrt(?:\[\d\])?{_BRACED}|\\pi\b|√\d+|[¼-¾⅐-⅞π]"
+_POWER = rf"\^(?:-?\d+|(?!\{{\\circ){_BRACED})"
+# A whole quantity, so that no part of a fraction, a root or a power is taken for it. An index is matched to be skipped.
+_QUANTITY = re.compile(
+    rf"(?<=[a-zA-Z}}])[_^]\{{?\d+|((?:{NUMBER.pattern}|(?:(?<![\w)])-)?(?:{_FACTOR}))"
+    rf"(?: ?(?:{_FACTOR})| \d+/\d+\b|{_POWER}| ?(?:\\times|×) ?10(?=\^)){{0,6}})"
+)
+_ASKS_FOR_LINE = re.compile(r"""(?:["'“`]|\bform(?:at)?:? )Answer:""")
+_ANSWER_LINE = re.compile(r"[\s*#]*(?i:(?:final )?answer)\**:[\s*]*(.*[^\s*])[\s*]*")
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 _JOINING = {"and", "or", "also", "maybe", "perhaps", "possibly", "the", "answer", "is", "it", "be", "could"}
 _CORRECTING = {"wait", "actually", "rather", "wrong", "mistake", "no", "not", "instead", "correction"}
@@ -38,12 +48,18 @@ def boxes(text: str) -> list[Box]:
 
 
 def after_thinking(text: str) -> str:
-    return text.rpartition("</think>")[2]
+    """Thinking that never ends holds no answer either."""
+    return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
-def final_answers(text: str, last_number: bool = False) -> list[str]:
-    """The last box with any that are offered beside it; else what follows `####`; else, if allowed, the last number."""
+def final_answers(text: str, last_number: bool = False, question: str = "") -> list[str]:
+    """The last box with any that are offered beside it; else what follows `####`; else, if allowed, the last number.
+
+    A last line `Answer: ...` comes first, where the question asks for one.
+    """
     text = after_thinking(text)
+    if _ASKS_FOR_LINE.search(question) and (line := _ANSWER_LINE.fullmatch(text.rstrip().rpartition("\n")[2][:1000])):
+        return final_answers(line[1]) or [line[1]]
     if found := boxes(text):
         offered = [found.pop()]
         while found and _links(text[found[-1].end : offered[-1].start]):
@@ -53,7 +69,7 @@ def final_answers(text: str, last_number: bool = False) -> list[str]:
     for mark in reversed(list(_AFTER_HASHES.finditer(text))):
         if mark.end() >= end or not _HEADING.match(mark[1]):  # Markdown has #### headings
             return [mark[1].strip()]
-    return NUMBER.findall(text)[-1:] if last_number else []
+    return list(filter(None, _QUANTITY.findall(text)))[-1:] if last_number else []
 
 
 def _links(between: str) -> bool:

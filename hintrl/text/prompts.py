@@ -51,7 +51,12 @@ class Prompter:
 
     def fits(self, prompt: Prompt) -> bool:
         """A forced prefix counts as response, so it is left out here."""
-        return len(self.tokens(prompt.with_prefix(""))) <= self.settings.max_tokens
+        return self.length(prompt.with_prefix(""), self.settings.max_tokens) <= self.settings.max_tokens
+
+    def length(self, prompt: Prompt, limit: int) -> int:
+        """In tokens. For a text that is sure to pass `limit`, a lower bound: tokenising takes 400 bytes a character."""
+        fewest = (len(prompt.problem.question) + len(prompt.help)) // self.tokenizer.longest_token
+        return fewest if fewest > limit else len(self.tokens(prompt))
 
     def text(self, prompt: Prompt) -> str:
         """What the model reads, for transcripts."""

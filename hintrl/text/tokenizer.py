@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 
 from hintrl.errors import HintRLError, first_line
@@ -18,7 +19,9 @@ _BREAK = "\U0010ffff"  # a noncharacter, put inside a marker so that it is not m
 class Tokenizer:
     def __init__(self, inner: Any) -> None:
         self.inner = inner
-        self.size: int = max(inner.get_vocab().values()) + 1
+        vocabulary = inner.get_vocab()
+        self.size: int = max(vocabulary.values()) + 1
+        self.longest_token: int = max(map(len, vocabulary))  # in characters
         self.eos_id: int | None = inner.eos_token_id
         adds_bos = inner.bos_token_id is not None and inner.encode("a")[:1] == [inner.bos_token_id]
         self.start_ids: list[int] = [inner.bos_token_id] if adds_bos else []
@@ -45,7 +48,27 @@ class Tokenizer:
             raise HintRLError(f"Cannot load the tokenizer in {folder} ({first_line(error)}).") from error
 
     def save(self, folder: Path) -> None:
+        """With the names that transformers 4 knows, which 5 reads too."""
         self.inner.save_pretrained(folder)
+        config = json.loads((file := folder / "tokenizer_config.json").read_text("utf-8"))
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
+        if named := config.pop("model_specific_special_tokens", None):
+            config["extra_special_tokens"] = named
+        file.write_text(json.dumps(config, indent=2), "utf-8")
+
+    def turn_end_id(self) -> int | None:
+        """The token with which the chat template ends a reply. A base model's files often name only its end of text."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _BREAK}]
+        try:
+            text = self.inner.apply_chat_template(chat, tokenize=False) if self.inner.chat_template else ""
+        except jinja2.TemplateError:  # it is reported when a prompt is made, if that is refused too
+            return None
+        following = self.encode(text.partition(_BREAK)[2].strip())[:1]
+        marker = self.inner.added_tokens_decoder.get(following[0]) if following else None
+        return following[0] if marker else None
 
     def protect(self, text: str) -> str:
         """Marks `text` so that `encode` finds no special token in it."""

@@ -1,0 +1,67 @@
+"""Tells a unit from a factor. Where a suffix could be either, it stays part of the value."""
+
+import re
+
+# Each line is one unit. Two answers whose units are on different lines differ.
+_KNOWN = """mm millimeter millimetre|cm centimeter centimetre|m meter metre|km kilometer kilometre|in inch inches
+|ft foot feet|yd yard|mi mile|mg milligram|g gram|kg kilogram|lb lbs pound|oz ounce|ml milliliter millilitre
+|l liter litre|s sec second|min minute|h hr hrs hour|day|week|month|yr year|am|pm|mph|kph kmph|cent|dollar usd"""
+UNITS = {name: number for number, names in enumerate(_KNOWN.split("|")) for name in names.split()}
+LETTERS = "mshglLNJWVAKCFT"
+# These change the value, or hedge it.
+_NO_UNIT = {
+    *("hundred", "thousand", "million", "billion", "trillion", "dozen", "half", "third", "quarter", "fourth", "tenth"),
+    *("pi", "root", "sqrt", "factorial", "plus", "minus", "or", "and", "not", "if", "at", "than", "infinity", "theta"),
+}
+_MARKED = r"\\(?:text|textrm|mathrm|mbox|operatorname)\s*\{(?:[^\W\d]|[ ./°-]|\\ |\\,|\^\{?-?\d\}?)+\}(?:\^\{?-?\d\}?)?"
+_SPACE = r"(?:\\[,;! ]|\s)"
+_END = r"(?= ?(?:$|[,;]|\\text\{ ?(?:and|or) ?\}))"
+_MARKED_UNIT = re.compile(rf"(?<=[^\s,;=(]){_SPACE}*{_MARKED}(?:(?:{_SPACE}|/|\\cdot)*{_MARKED}){{0,4}}{_END}")
+_QUANTITY = r"(?:[a-zA-Z] ?= ?)?-?(?:[\d,]*\.?\d+(?:/\d+)?|\d*\\[dt]?frac\{\d+\}\{\d+\})"
+_WORDS = r"[^\W\d]+\.?(?:[ /.][^\W\d]+\.?){0,2}(?:\^\{?[23]\}?)?"
+_BARE_UNIT = re.compile(rf"({_QUANTITY})({_SPACE}*)(?:({_WORDS})|\(({_WORDS})\))")
+
+
+def split_unit(text: str, beside_number: bool = False) -> tuple[str, str]:
+    """The value, and its last unit or "". Beside a plain number, `5 m` is no product."""
+    if bare := _BARE_UNIT.fullmatch(text):
+        value, space, unit = bare[1], bare[2], bare[3] or bare[4]
+        words = _words(unit)
+        spelt = len(words[0]) > 2 and re.search("[aeiou]", words[0]) and [*words[0]] != sorted(words[0])
+        known = (len(words[0]) > 1 and words[0] in UNITS) or unit.lower() in ("a.m", "p.m", "m/s") or words[0] == "sq"
+        letter = beside_number and unit[0] in LETTERS and len(words[0]) == 1
+        is_unit = ((spelt or letter) and space) or (known and (space or unit in ("cm", "km", "kg", "mm", "ml", "ft")))
+        return (value, unit) if is_unit and not _changes_value(words) else (text, "")
+
+    found = []
+
+    def remove(match: re.Match[str]) -> str:
+        words = _words(match[0])
+        if not words or _changes_value(words):
+            return match[0]
+        unspaced_letter = len(words) == 1 and len(words[0]) == 1 and not re.search(r"\s|\\[,;]", match[0])
+        in_sum = re.search(r"[\w}] ?[-+]", re.sub(r"\^\{-", "", text[: match.start()]))
+        if unspaced_letter and (in_sum or not re.search(rf"\{{[{LETTERS}]\}}", match[0])):
+            return match[0]
+        found.append(" ".join(words))
+        return ""
+
+    return _MARKED_UNIT.sub(remove, text), found[-1] if found else ""
+
+
+def clash(first: str, second: str) -> bool:
+    """Whether both are known, and are different units."""
+    names = (re.sub(r"[ .]|\^.*", "", unit.lower()) for unit in (first, second))
+    kinds = {UNITS.get(name, UNITS.get(name.removesuffix("s"))) for name in names}
+    return None not in kinds and len(kinds) == 2
+
+
+def _words(unit: str) -> list[str]:
+    return re.findall(r"[^\W\d]+", re.sub(r"\\[a-zA-Z]+", " ", unit).lower())
+
+
+def _changes_value(words: list[str]) -> bool:
+    return any(word in _NO_UNIT or word.removesuffix("s") in _NO_UNIT for word in words) or words in (
+        ["squared"],
+        ["cubed"],
+    )

@@ -1,0 +1,63 @@
+"""What a paper takes from a report: CSV, LaTeX and vector figures."""
+
+import csv
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tabulate import tabulate
+
+from hintrl.reporting.tables import Cell, Table
+
+DASHES = ("-", "--", ":", "-.")
+
+
+def as_csv(rows: Iterable[Sequence[Any]]) -> str:
+    """A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
+    text = io.StringIO()
+    for row in rows:
+        csv.writer(text).writerow(
+            f"'{x}" if isinstance(x, str) and x.lstrip().startswith(tuple("=+-@")) else x for x in row
+        )
+    return text.getvalue()
+
+
+def scores_csv(cells: Sequence[Cell]) -> str:
+    seeds = sorted({seed for cell in cells for seed in cell.by_seed})
+    header = [*Cell._fields[:-1], *(f"seed_{seed}" for seed in seeds)]
+    return as_csv([header, *([*cell[:-1], *map(cell.by_seed.get, seeds)] for cell in cells)])
+
+
+def curves_csv(points: Iterable[Sequence[Any]]) -> str:
+    return as_csv([["method", "seed", "step", "tokens_sampled", "metric", "value"], *points])
+
+
+def latex(tables: Sequence[Table]) -> str:
+    """It needs the booktabs package. After `\\\\`, a row's opening bracket would be read as a length."""
+    made = (tabulate(table, "firstrow", "latex_booktabs", disable_numparse=True) for table in tables if table)
+    return "\n\n".join(made).replace("\n [", "\n {}[") + "\n"
+
+
+def figure(chart: Mapping[str, Any], arms: Sequence[str], kind: str) -> bytes:
+    from matplotlib.figure import Figure  # in the report extra
+
+    axes, handles, labels = (page := Figure(figsize=(4.8, 3.2), layout="constrained")).subplots(), [], []
+    for line in chart["lines"]:
+        colour, dash = f"C{arms.index(line['arm']) % 10}", DASHES[chart["metrics"].index(line["metric"]) % len(DASHES)]
+        y = {
+            name: [float("nan") if x is None else x for x in line[name]]
+            for name in ("mean", "low", "high")
+            if name in line
+        }
+        handles += axes.plot(line["x"], y["mean"], dash, color=colour, marker="." if line["dotted"] else "")
+        labels.append(line["arm"] + f": {line['metric']}" * (len(chart["metrics"]) > 1))
+        if "low" in y:
+            axes.fill_between(line["x"], y["low"], y["high"], color=colour, alpha=0.15, linewidth=0)
+    axes.set_xlabel(chart["axis"])
+    axes.set_ylabel(chart["title"], parse_math=False)
+    legend = axes.legend(handles, labels, fontsize="x-small", frameon=False)
+    legend.set_in_layout(False)
+    for text in legend.get_texts():
+        text.set_parse_math(False)
+    page.savefig(sink := io.BytesIO(), format=kind)
+    return sink.getvalue()

@@ -1,0 +1,47 @@
+"""A deadline for a user's function on the main thread. It leaves SIGALRM to that function's libraries."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+GRACE_SECONDS = 3.0  # that a call still gets once the run is asked to stop
+stopping = threading.Event()
+
+
+class Stopped(BaseException):
+    """Abandons the sampling of a step, which has changed nothing yet."""
+
+
+class Overdue(BaseException):
+    """Not an Exception, so that a function's own `try` does not swallow it."""
+
+
+@contextmanager
+def deadline(seconds: float) -> Iterator[None]:
+    """Raises Overdue or Stopped in the body. Off the main thread Python delivers no signals, so it does nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    done, started, main = threading.Event(), time.monotonic(), threading.get_ident()
+
+    def is_due() -> bool:
+        return time.monotonic() - started > (min(seconds, GRACE_SECONDS) if stopping.is_set() else seconds)
+
+    def watch() -> None:
+        while not done.wait(0.25):
+            if is_due():
+                signal.pthread_kill(main, signal.SIGURG)
+
+    def interrupt(*_: object) -> None:
+        if is_due() and not done.is_set():
+            raise Stopped if stopping.is_set() else Overdue
+
+    previous = signal.signal(signal.SIGURG, interrupt)
+    threading.Thread(target=watch, name="hintrl-deadline", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        signal.signal(signal.SIGURG, previous)
