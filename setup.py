@@ -22,10 +22,10 @@ setup(
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
     package_data={"hintrl": ["py.typed", "reporting/page.*"]},
     install_requires=[
-        "jax>=0.10.2,<0.11",  # jax 0.11 breaks flax 0.12
-        "flax>=0.12.8,<0.13",
+        "jax>=0.10.2",
+        "flax>=0.12.8",
         "optax>=0.2.6",
-        "orbax-checkpoint>=0.12.13,<0.13",
+        "orbax-checkpoint>=0.12.13",
         "transformers>=5.27,<6",
         "huggingface-hub",
         "tokenizers",
@@ -46,7 +46,8 @@ setup(
         "tqdm",
     ],
     extras_require={
-        "tpu": ["jax[tpu]>=0.10.2,<0.11"],
+        "tpu": ["jax[tpu]"],
+        "gpu": ["jax[cuda12]"],
         "gcs": ["gcsfs"],
         "report": ["plotly>=6", "matplotlib"],
         "tensorboard": ["tensorboardX"],
@@ -55,7 +56,7 @@ setup(
         "datasets": ["datasets>=4"],
         # torch runs transformers' own models, which the tests compare with.
         "test": [
-            *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "datasets>=4"),
+            *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "peft", "datasets>=4"),
             *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
             *("plotly>=6", "playwright"),
         ],

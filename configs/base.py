@@ -27,9 +27,10 @@ def get_config(method: str = "grpo") -> ConfigDict:
     model.dtype = "bfloat16"  # of products: bfloat16, float32, or auto for the faster here; master weights are float32
     model.remat = True  # recompute each layer in the backward pass, to save memory
     model.remat_policy = "nothing"  # what it keeps: nothing, attention (its output), or that and the products
-    model.attention = "auto"  # plain JAX; splash, in training; or auto, for splash and the paged kernel on a TPU
+    model.attention = "auto"  # plain JAX; splash or cudnn, in training; auto is the TPU's kernels, else plain
     model.context = 0  # overrides the model's context length; 0 keeps it
     model.rope_theta = 0.0  # overrides the model's RoPE base; 0 keeps it
+    model.rope_scaling = ""  # RoPE's scaling, as the JSON object of a config.json, such as YaRN's
 
     config.lora = lora = ConfigDict()
     lora.rank = 0  # above 0, the weights are frozen in model.dtype and adapters of this rank are trained

@@ -1,8 +1,9 @@
-"""Qwen2.5-0.5B, trained in full on one v5e chip, on GSM8K at 1,024 tokens.
+"""Qwen2.5-0.5B with LoRA on one v5e chip, on GSM8K at 1,024 tokens.
 
     hintrl train --config=colab:sage --workdir=runs/colab
 
-A 1.5B model fits with --config.lora.rank=16; raise the learning rate to about 2e-5 with it.
+A 1.5B model fits too. So does training in full (--config.lora.rank=0 --config.optim.learning_rate=1e-6), but each
+save then takes 6 GB, and a free Drive counts those in its trash.
 """
 
 from ml_collections import ConfigDict
@@ -14,6 +15,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = base.get_config(method)
     config.tpu = "v5e-1"
     config.model.path = "Qwen/Qwen2.5-0.5B"
+    config.lora.rank = 16
+    config.optim.learning_rate = 2e-5
     config.data.train = "hf:openai/gsm8k:main@train"
     config.data.hold_out_cap = 128
     config.prompt.max_tokens = 384
@@ -25,5 +28,5 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.teacher.max_prompt_tokens = 1536
     if "max_hint_tokens" in config.method:
         config.method.max_hint_tokens = 512
-    config.checkpoint.keep_last = 1
+    config.checkpoint.keep_last = 2  # Drive uploads late: the older one must outlive the upload of the newer
     return config

@@ -16,12 +16,10 @@ OVERRIDE = "--config."
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        words, overrides = _split_overrides(sys.argv[1:] if argv is None else argv)
-        parser = _parser()
-        arguments = parser.parse_args(words)
-        if overrides and "config" not in arguments:
-            parser.error(f"{arguments.command} takes no {OVERRIDE}KEY overrides")
-        arguments.overrides = overrides
+        words = list(sys.argv[1:] if argv is None else argv)
+        if words[:1] == ["preflight"]:
+            return _preflight(words[1], _parse(words[2:]))
+        arguments = _parse(words)
         return arguments.run(arguments) or 0
     except BrokenPipeError:  # the reader of stdout has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -36,6 +34,29 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    (words, overrides), parser = _split_overrides(argv), _parser()
+    arguments = parser.parse_args(words, argparse.Namespace(overrides=overrides))
+    if overrides and "config" not in arguments:
+        parser.error(f"{arguments.command} takes no {OVERRIDE}KEY overrides")
+    return arguments
+
+
+def _preflight(tpu: str, arguments: argparse.Namespace) -> int:
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    from hintrl.commands.preflight import preflight
+
+    print(json.dumps(preflight(tpu, arguments)))
+    return 0
+
+
+def _axis(text: str) -> tuple[str, list[str]]:
+    if "=" not in text:
+        raise HintRLError(f"--grid takes KEY=VALUE,VALUE, not {text!r}.")
+    key, _, values = text.partition("=")
+    return key, values.split(",")
+
+
 def _train(arguments: argparse.Namespace) -> int:
     summary = hintrl.train(arguments.config, arguments.workdir, arguments.overrides)
     print(summary)
@@ -43,7 +64,7 @@ def _train(arguments: argparse.Namespace) -> int:
 
 
 def _export(arguments: argparse.Namespace) -> None:
-    print(hintrl.export(arguments.workdir, arguments.out, arguments.dtype))
+    print(hintrl.export(arguments.workdir, arguments.out, arguments.dtype, arguments.adapter))
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
@@ -94,12 +115,8 @@ def _report(arguments: argparse.Namespace) -> None:
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
-    if malformed := [axis for axis in arguments.grid if "=" not in axis]:
-        raise HintRLError(f"--grid takes KEY=VALUE,VALUE, not {malformed[0]!r}.")
-    grid = {key: values.split(",") for key, values in (axis.split("=", 1) for axis in arguments.grid)}
-    sweep = hintrl.sweep(
-        grid=grid, **_pick(arguments, "config out methods seeds overrides tasks data_root limit task_config baseline")
-    )
+    names = "config out methods seeds overrides tasks data_root limit task_config baseline share dry_run"
+    sweep = hintrl.sweep(grid=dict(arguments.grid), **_pick(arguments, names))
     print(sweep)
     return 128 + sweep.stopped_by if sweep.stopped_by else int(bool(sweep.failed))
 
@@ -150,6 +167,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--workdir", required=True, metavar="DIR[@STEP|@best]")
     export.add_argument("--out", required=True, metavar="DIR")
     export.add_argument("--dtype", default="float32", choices=["float32", "bfloat16"])
+    export.add_argument("--adapter", action="store_true", help="only a LoRA run's adapter, for PEFT")
 
     evaluate = command("eval", _evaluate, "Evaluate without hints. The same command resumes.")
     evaluate.add_argument("--model", help="a hub id, a model folder, or a workdir as DIR[@STEP|@best]")
@@ -212,7 +230,9 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--out", required=True, metavar="DIR", help="for the workdirs and report.html")
     sweep.add_argument("--methods", nargs="+", default=[], metavar="METHOD")
     sweep.add_argument("--seeds", nargs="+", type=int, default=[0], metavar="SEED")
-    sweep.add_argument("--grid", nargs="+", action="extend", default=[], metavar="KEY=VALUE,VALUE")
+    sweep.add_argument("--grid", nargs="+", action="extend", default=[], type=_axis, metavar="KEY=VALUE,VALUE")
+    sweep.add_argument("--share", default="", metavar="I/N", help="only the Ith of every N runs, for one of N slices")
+    sweep.add_argument("--dry_run", action="store_true", help="check every run and its data, and list them")
     add_tasks(sweep)
     for comparing in (report, sweep):
         comparing.add_argument(

@@ -1,27 +1,58 @@
 """What a worker gets: hintrl's working tree, the user's files, and the script that installs and runs."""
 
+import importlib.util
 import io
+import json
 import re
 import shlex
+import subprocess
+import sys
 import tarfile
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs")
-_WRITTEN = re.compile(r"--(workdir|out|hlo)(=|$)")
+# The flags and config keys whose values may name a file or a module. Any other's is only text.
+_NAMES_FILES = re.compile(
+    r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)"
+    r"|(--config\.)?(data\.(train|eval|root)|model\.path|(\w+)\.model|\w+[._]function|loss\.(advantage|token_loss|gate)|method\.parser)"
+)
 
 
 class LaunchError(Exception):
     pass
 
 
-def job_script(command: Sequence[str], requirements: Sequence[str]) -> str:
+@dataclass
+class Needs:
+    """What `check_job` found."""
+
+    runs: int = 0
+    extras: Sequence[str] = ()
+    sandbox: bool = False
+    secrets: Sequence[str] = ()
+    settings: Sequence[str] = ()  # as flags: a recipe may name files too
+
+
+def check_job(tpu: str, command: Sequence[str]) -> Needs:
+    """Loads the config, reads the data and plans the job, with the hintrl that is installed, or else in .venv."""
+    installed = all(map(importlib.util.find_spec, ("hintrl", "jax")))
+    hintrl = [sys.executable, "-m", "hintrl"] if installed else [str(ROOT / "launch/local.sh")]
+    done = subprocess.run([*hintrl, "preflight", tpu, *command], stdout=subprocess.PIPE, text=True)
+    if done.returncode or not done.stdout.endswith("}\n"):
+        raise LaunchError("The job did not pass its check, and nothing was rented. --no_check skips the check.")
+    return Needs(**json.loads(done.stdout.splitlines()[-1]))
+
+
+def job_script(command: Sequence[str], requirements: Sequence[str], needs: Needs) -> str:
     """A TPU VM's own Python is too old, so uv fetches one. The trap lets hintrl save before the status is written."""
-    packages = shlex.join(["./source[tpu,gcs,datasets,report]", *requirements])
+    packages = shlex.join([f"./source[{','.join(['tpu,gcs,datasets,report', *needs.extras])}]", *requirements])
+    sandbox = "\n  sudo apt-get update -qq && sudo apt-get -o DPkg::Lock::Timeout=600 install -y -qq bubblewrap"
     return f"""trap : TERM
 run() (
-  set -e
+  set -e{sandbox * needs.sandbox}
   python3 -m pip install --quiet --user uv
   python3 -m uv venv --quiet --python 3.12 venv
   python3 -m uv pip install --quiet --python venv/bin/python {packages}
@@ -51,13 +82,16 @@ def write_bundle(path: Path, script: str, command: Sequence[str], extra: Sequenc
 
 def named_files(command: Sequence[str]) -> set[Path]:
     """The files, folders and modules that the command reads. Each keeps its path, so the command needs no change."""
-    found = set()
-    for before, word in zip(command, command[1:], strict=False):  # noqa: RUF007
-        if _WRITTEN.match(word) or _WRITTEN.fullmatch(before) or "://" in word or word.startswith("--config.prompt."):
-            continue
-        for piece in filter(None, re.split(r"[=:,]", word)):
-            if len(piece) < 256 and piece.strip("./") and not piece.startswith("--"):
+    found, flag = set(), "--tasks"  # what comes before any flag is a source
+    for word in command[1:]:
+        if word.startswith("--"):
+            flag, _, word = word.partition("=")
+        key, value = word.partition("=")[::2] if flag == "--grid" else (flag, word)
+        if _NAMES_FILES.fullmatch(key) and "://" not in value:
+            for piece in (piece for piece in re.split(r"[=:,]", value) if piece.strip("./") and len(piece) < 256):
                 found |= {path for path in (Path(piece), Path(f"{piece.replace('.', '/')}.py")) if path.exists()}
+        if flag not in ("--tasks", "--methods", "--grid", "--against", "--seeds") and word:
+            flag = "--tasks"
     return found
 
 

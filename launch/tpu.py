@@ -1,27 +1,31 @@
 #!/usr/bin/env python3
-"""Runs a hintrl command on a Cloud TPU slice. It needs only Python and gcloud.
+"""Runs a hintrl command on a Cloud TPU slice, through gcloud.
 
     launch/tpu.py run NAME --tpu v5e-16 --zone ZONE --spot --secret HF_TOKEN -- train --config=... --workdir=gs://...
+    launch/tpu.py status [NAME]
     launch/tpu.py attach NAME
     launch/tpu.py delete NAME
 
-`run` creates the slice, installs, starts every worker and follows the log. After a preemption it does all that
-again, and at the end it deletes the slice. The job outlives this program; `attach` takes up watching it.
+`run` checks the job, creates the slice, installs, starts every worker and follows the log. After a preemption or a
+maintenance event the job resumes, and at the end the slice is deleted. The job outlives this program; `attach` takes
+up watching it.
 """
 
 import argparse
 import json
 import os
+import queue
 import re
-import shlex
-import subprocess
+import signal
 import sys
 import tempfile
-import time
-from dataclasses import asdict, dataclass
+import threading
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from bundle import LaunchError, job_script, write_bundle
+from bundle import LaunchError, Needs, check_job, job_script, write_bundle
+from rental import PEEK, Launch, Rental, say
+from supervisor import READY, Supervisor
 
 RUNTIMES = {
     "v5e": "v2-alpha-tpuv5-lite",
@@ -29,131 +33,32 @@ RUNTIMES = {
     "v5p": "v2-alpha-tpuv5",
     "v4": "tpu-ubuntu2204-base",
 }
-READY = {"ACTIVE", "READY"}
-GONE = {"PREEMPTED", "TERMINATED", "STOPPED", "SUSPENDED", "SUSPENDING", "DELETING", "MISSING"}
-SIGTERM_STATUS = "143"
-MOST_STARTS = 100
-STATUS = re.compile(r"hintrl-status (\w+)\n?")
-
-START = """mkdir -p hintrl-job && cd hintrl-job && if [ ! -e pid ]; then tar xzf ../hintrl-bundle.tar.gz &&
-mv ../hintrl-secrets secrets && chmod 600 secrets && touch log &&
-{ setsid nohup bash job.sh >> log 2>&1 < /dev/null & echo $! > pid; }; fi"""
-# Prints what the log has gained since the last poll. The status is read first, so that the log's end is never lost.
-POLL = """cd hintrl-job 2> /dev/null && [ -e pid ] || { echo hintrl-status absent; exit; }
-kill -0 "$(cat pid)" 2> /dev/null && alive=running || alive=killed; status=$(cat status 2> /dev/null || echo $alive)
-from=$(cat sent 2> /dev/null || echo 0); size=$(wc -c < log); head -c "$size" log | tail -c +$((from + 1))
-echo "$size" > sent; echo "hintrl-status $status" """
+BUNDLE = "hintrl-bundle.tar.gz"
+# Flags that go to gcloud's `create`.
+VALUED = {
+    "reservation": "use this reservation; it needs gcloud's alpha commands",
+    "network": "the VPC network",
+    "subnetwork": "its subnetwork",
+    "service_account": "the workers' account, which needs access to the bucket",
+}
+SWITCHES = {
+    "reserved": "use reserved capacity",
+    "internal_ips": "no external addresses; launch from inside the network",
+}
 
 
-@dataclass
-class Launch:
-    name: str
-    tpu: str
-    zone: str
-    project: str
-    runtime: str
-    spot: bool
-    queued: bool
-    keep: bool
-    secrets: list[str]  # names only
-    poll_seconds: float
+def launches() -> Path:
+    return Path(os.environ.get("HINTRL_CACHE") or "~/.cache/hintrl").expanduser() / "launches"
 
 
-def folder_of(name: str) -> Path:
-    return Path(os.environ.get("HINTRL_CACHE") or "~/.cache/hintrl").expanduser() / "launches" / name
-
-
-def say(message: str) -> None:
-    print(f"[launch] {message}", file=sys.stderr, flush=True)
-
-
-class Rental:
-    """The gcloud calls."""
-
-    def __init__(self, job: Launch, dry_run: bool) -> None:
-        self.job, self.dry_run = job, dry_run
-        self.group = "queued-resources" if job.queued else "tpu-vm"
-
-    def create(self) -> None:
-        job = self.job
-        flags = (
-            [f"--node-id={job.name}", f"--runtime-version={job.runtime}"]
-            if job.queued
-            else [f"--version={job.runtime}"]
-        )
-        kind = job.tpu.replace("v5e-", "v5litepod-")
-        self._gcloud(self.group, "create", job.name, f"--accelerator-type={kind}", *flags, *["--spot"] * job.spot)
-
-    def state(self) -> str:
-        """UNKNOWN when gcloud cannot say, as when this machine is offline. That is no reason to delete anything."""
-        field = "state.state" if self.job.queued else "state"
-        done = self._gcloud(self.group, "describe", self.job.name, f"--format=value({field})", check=False)
-        if done.returncode and not re.search("NOT_FOUND|not found", done.stderr):
-            say(f"gcloud failed: {done.stderr.strip()}")
-            return "UNKNOWN"
-        return "MISSING" if done.returncode else done.stdout.strip()
-
-    def delete(self) -> None:
-        while not self.dry_run and self.state() in ("DELETING", "SUSPENDING"):
-            time.sleep(self.job.poll_seconds)
-        if self.dry_run or self.state() != "MISSING":
-            self._gcloud(self.group, "delete", self.job.name, "--quiet", *["--force"] * self.job.queued)
-
-    def start(self, bundle: Path) -> None:
-        """Secrets travel in a file, never in a command."""
-        with tempfile.TemporaryDirectory() as scratch:
-            secrets = Path(scratch) / "hintrl-secrets"
-            secrets.touch(0o600)
-            secrets.write_text("".join(f"export {name}={shlex.quote(os.environ[name])}\n" for name in self.job.secrets))
-            self._gcloud("tpu-vm", "scp", str(bundle), str(secrets), f"{self.job.name}:", "--worker=all")
-        self._gcloud("tpu-vm", "ssh", self.job.name, "--worker=all", f"--command={START}")
-
-    def poll(self) -> set[str]:
-        """Prints the workers' new log lines, and returns their statuses. Empty if one could not be reached."""
-        done = self._gcloud("tpu-vm", "ssh", self.job.name, "--worker=all", f"--command={POLL}", check=False)
-        print(STATUS.sub("", done.stdout), end="", flush=True)
-        if done.returncode:
-            say(f"A worker cannot be reached: {done.stderr.strip()[-300:]}")
-        return set() if done.returncode else set(STATUS.findall(done.stdout))
-
-    def _gcloud(self, *words: str, check: bool = True) -> subprocess.CompletedProcess[str]:
-        place = [f"--zone={self.job.zone}", *([f"--project={self.job.project}"] if self.job.project else [])]
-        command = ["gcloud", "compute", "tpus", *words, *place]
-        if self.dry_run:
-            print(shlex.join(command))
-            return subprocess.CompletedProcess(command, 0, "", "")
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
-        if check and done.returncode:
-            raise LaunchError(f"gcloud {' '.join(words[:2])} failed: {done.stderr.strip()}")
-        return done
-
-
-def supervise(tpu: Rental, bundle: Path) -> int:
-    """Takes the slice from whatever state it is in to the end of the job. Returns the job's status."""
-    job, starts, last, doubts = tpu.job, 0, "", 0
-    while starts <= MOST_STARTS:
-        if (state := tpu.state()) != last:
-            say(f"{job.name} is {state}." if state != "MISSING" else f"Creating {job.name}.")
-            last = state
-        if state == "FAILED":
-            raise LaunchError(f"The request for {job.name} failed. See `gcloud compute tpus {tpu.group} describe`.")
-        if state in GONE:
-            tpu.delete()
-            tpu.create()
-            starts, doubts = starts + 1, 0
-        elif state in READY:
-            statuses = tpu.poll()
-            if "absent" in statuses:
-                say("Installing and starting.")
-                tpu.start(bundle)
-            elif statuses == {"0"}:
-                return 0
-            elif failures := sorted(statuses - {"0", "running"}):
-                doubts += 1  # a preemption ends the job before the slice's state says so
-                if doubts > (12 if SIGTERM_STATUS in failures else 3):
-                    return int(failures[0]) if failures[0].isdigit() else 1
-        time.sleep(job.poll_seconds)
-    raise LaunchError(f"{job.name} was created {MOST_STARTS} times, and the job has not ended.")
+def stored_jobs(name: str) -> list[Launch]:
+    """The job of that name, or the slices of a sweep of that name. With no name, all."""
+    records = sorted(launches().glob("*/job.json"))
+    exact = [record for record in records if record.parent.name == name]
+    found = exact or [x for x in records if not name or re.fullmatch(rf"{name}-\d+of\d+", x.parent.name)]
+    if name and not found:
+        raise LaunchError(f"No job named {name} was launched from here.")
+    return [Launch(**json.loads(record.read_text())["job"]) for record in found]
 
 
 def new_job(arguments: argparse.Namespace, command: list[str]) -> Launch:
@@ -165,76 +70,143 @@ def new_job(arguments: argparse.Namespace, command: list[str]) -> Launch:
     results = re.findall(r"(?:^|\0)--(?:workdir|out)[=\0]([^\0]*)", "\0".join(command))
     if not arguments.keep and (lost := [path for path in results if not path.startswith("gs://")]):
         raise LaunchError(f"{lost[0]} would be deleted with the slice. Use a gs:// path, or pass --keep.")
+    if arguments.slices != 1 and (command[0] != "sweep" or arguments.slices < 1):
+        raise LaunchError("--slices shares the runs of a sweep, among at least one.")
+    if arguments.spot and (arguments.reserved or arguments.reservation):
+        raise LaunchError("A slice is either spot or reserved.")
+    passed = [f"--{name.replace('_', '-')}={value}" for name in VALUED if (value := getattr(arguments, name))]
+    passed += [f"--{name.replace('_', '-')}" for name in SWITCHES if getattr(arguments, name)]
     flags = {
         name: getattr(arguments, name) for name in ("name", "tpu", "zone", "project", "spot", "keep", "poll_seconds")
     }
-    return Launch(**flags, runtime=runtime, queued=not arguments.no_queue, secrets=arguments.secret)
+    return Launch(
+        **flags, runtime=runtime, queued=not arguments.no_queue, secrets=arguments.secret, create_flags=passed
+    )
+
+
+def prepare(arguments: argparse.Namespace, command: list[str]) -> list[Launch]:
+    """Checks everything, and stores each slice's job. Nothing is rented yet."""
+    check_secrets(job := new_job(arguments, command))
+    needs = Needs() if arguments.no_check else check_job(job.tpu, command)
+    for name in set(needs.secrets) - set(job.secrets):
+        say(f"warning: the job will want ${name}. Pass it with --secret {name}.")
+    if (count := arguments.slices) > needs.runs > 0:
+        raise LaunchError(f"The sweep has {needs.runs} run(s), too few for {count} slices.")
+    shares = [(replace(job, name=f"{job.name}-{n}of{count}"), [f"--share={n}/{count}"]) for n in range(1, count + 1)]
+    shares = shares if count > 1 else [(job, [])]
+    for one, _ in shares:
+        if not arguments.dry_run and (state := Rental(one).state()) != "MISSING":
+            raise LaunchError(f"{one.name} is {state}. Attach to it, delete it, or choose another name.")
+    for one, share in shares:
+        script = job_script([*command, *share], arguments.pip, needs)
+        with tempfile.TemporaryDirectory() as scratch:
+            (folder := Path(scratch) if arguments.dry_run else launches() / one.name).mkdir(parents=True, exist_ok=True)
+            write_bundle(folder / BUNDLE, script, [*command, *needs.settings], arguments.file)
+            (folder / "job.json").write_text(json.dumps({"format": 1, "job": asdict(one)}))
+        if arguments.dry_run:
+            print(f"# The bundle's job.sh:\n{re.sub('(?m)^(?=.)', '#   ', script)}")
+            tpu = Rental(one, dry_run=True)
+            tpu.create(), tpu.state(), tpu.start(Path(BUNDLE)), tpu.poll()  # type: ignore[func-returns-value]
+            print(*[tpu.delete_command] * (not one.keep))
+    return [] if arguments.dry_run else [one for one, _ in shares]
+
+
+def check_secrets(job: Launch) -> None:
+    if unset := [name for name in job.secrets if not os.environ.get(name)]:
+        raise LaunchError(f"The secret {unset[0]} is not set in the environment.")
+
+
+def see_through(job: Launch) -> int:
+    try:
+        status = Supervisor(Rental(job), launches() / job.name / BUNDLE).run()
+        say(f"The job on {job.name} ended with status {status}.")
+    except LaunchError as error:
+        say(f"error: {error}")
+        status = 1
+    return status if job.keep else delete(job) or status
+
+
+def delete(job: Launch) -> int:
+    Rental(job).delete()
+    for name in ("job.json", BUNDLE):
+        (launches() / job.name / name).unlink(missing_ok=True)
+    say(f"{job.name} is deleted.")
+    return 0
+
+
+def show(job: Launch) -> None:
+    state = (tpu := Rental(job)).state()
+    workers = f"; its workers: {', '.join(tpu.poll(PEEK)) or 'unreachable'}" if state in READY else ""
+    print(f"{job.name} ({job.tpu}, {job.zone}) is {state}{workers}.")
+
+
+def for_each(jobs: list[Launch], action: str) -> int:
+    """However this ends, it names each slice that may be left."""
+    statuses: queue.SimpleQueue[int] = queue.SimpleQueue()
+
+    def work(job: Launch) -> None:
+        try:
+            statuses.put(delete(job) if action == "delete" else see_through(job))
+        except Exception as error:
+            say(f"error: {error}")
+            statuses.put(1)
+
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
+    try:
+        for job in jobs:
+            threading.Thread(target=work, args=(job,), daemon=True).start()
+        return max([statuses.get() for _ in jobs], default=0)
+    finally:
+        for job in (job for job in jobs if (launches() / job.name / "job.json").exists()):
+            say(f"{job.name} may still be up, and costing. To watch it: {sys.argv[0]} attach {job.name}")
+            say(f"To delete it: {sys.argv[0]} delete {job.name}, or {Rental(job).delete_command}")
 
 
 def launch(arguments: argparse.Namespace, command: list[str]) -> int:
-    if not re.fullmatch(r"[a-z][a-z0-9-]*", arguments.name):
+    if (arguments.name or arguments.action != "status") and not re.fullmatch(r"[a-z][a-z0-9-]*", arguments.name):
         raise LaunchError("A slice's name has lower-case letters, digits and hyphens.")
-    folder = folder_of(arguments.name)
-    record, bundle = folder / "job.json", folder / "hintrl-bundle.tar.gz"
-    if arguments.action != "run" and not record.exists():
-        raise LaunchError(f"No job named {arguments.name} was launched from here.")
-    job = new_job(arguments, command) if arguments.action == "run" else Launch(**json.loads(record.read_text())["job"])
-    tpu = Rental(job, arguments.dry_run)
-    if arguments.action != "delete" and (unset := [name for name in job.secrets if not os.environ.get(name)]):
-        raise LaunchError(f"The secret {unset[0]} is not set in the environment.")
-
     if arguments.action == "run":
-        script = job_script(command, arguments.pip)
-        if arguments.dry_run:
-            with tempfile.TemporaryDirectory() as scratch:
-                write_bundle(Path(scratch) / bundle.name, script, command, arguments.file)
-            print(f"# The bundle's job.sh:\n{re.sub('(?m)^(?=.)', '#   ', script)}")
-            tpu.create(), tpu.state(), tpu.start(bundle), tpu.poll()  # type: ignore[func-returns-value]
-        elif (state := tpu.state()) != "MISSING":
-            raise LaunchError(f"{job.name} is {state}. Attach to it, delete it, or choose another name.")
-        else:
-            folder.mkdir(parents=True, exist_ok=True)
-            write_bundle(bundle, script, command, arguments.file)
-            record.write_text(json.dumps({"format": 1, "job": asdict(job)}))
-
-    status = 0
-    if arguments.action != "delete" and not arguments.dry_run:
-        try:
-            status = supervise(tpu, bundle)
-        except (KeyboardInterrupt, LaunchError):
-            say(f"{job.name} may still be running, and costing. Run `{sys.argv[0]} attach {job.name}`, or `delete`.")
-            raise
-        say(f"The job ended with status {status}.")
-    if arguments.action == "delete" or not job.keep:
-        tpu.delete()
-        if not arguments.dry_run:
-            record.unlink()
-            bundle.unlink(missing_ok=True)
-            say(f"{job.name} is deleted.")
-    return status
+        return for_each(prepare(arguments, command), "run")
+    jobs = stored_jobs(arguments.name)
+    for job in jobs:
+        if arguments.action == "attach":
+            check_secrets(job)
+        elif arguments.action == "status":
+            show(job)
+        elif arguments.dry_run:
+            print(Rental(job).delete_command)
+    if not jobs:
+        print("No job that was launched from here is left.")
+    return 0 if arguments.action == "status" or arguments.dry_run else for_each(jobs, arguments.action)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     actions = parser.add_subparsers(dest="action", required=True)
-    run, *others = (actions.add_parser(name) for name in ("run", "attach", "delete"))
-    for action in (run, *others):
+    run, attach, deleting, status = (actions.add_parser(name) for name in ("run", "attach", "delete", "status"))
+    for action in (run, attach, deleting):
         action.add_argument("name", help="the slice's name")
-    others[0].set_defaults(dry_run=False)
-    for action in (run, others[1]):
-        action.add_argument("--dry_run", action="store_true", help="print the gcloud calls, and make none")
+    status.add_argument("name", nargs="?", default="", help="by default, all that were launched from here")
+    attach.set_defaults(dry_run=False)
+    for action in (run, deleting):
+        action.add_argument("--dry_run", action="store_true", help="check, print the gcloud calls, and make none")
     run.add_argument("--tpu", required=True, help="such as v5e-16")
     run.add_argument("--zone", required=True)
     run.add_argument("--project", default="", help="by default gcloud's")
     run.add_argument("--runtime", default="", help="the TPU software version; by default the chip's")
     run.add_argument("--spot", action="store_true", help="cheaper, and may be preempted; otherwise on demand")
-    run.add_argument(
-        "--no_queue", action="store_true", help="create the slice now or fail, and do not wait in the queue"
-    )
+    run.add_argument("--no_queue", action="store_true", help="create the slice at once, and do not wait in the queue")
     run.add_argument("--keep", action="store_true", help="do not delete the slice at the end")
+    run.add_argument("--no_check", action="store_true", help="do not load the config, read the data or plan the job")
+    run.add_argument("--slices", type=int, default=1, metavar="N", help="share a sweep's runs among this many")
     run.add_argument("--file", action="append", default=[], help="also ship this file or folder, beside those named")
     run.add_argument("--pip", action="append", default=[], metavar="REQUIREMENT", help="also install this")
     run.add_argument("--secret", action="append", default=[], metavar="NAME", help="pass this environment variable")
+    for name, meaning in VALUED.items():
+        run.add_argument(f"--{name}", default="", help=meaning)
+    for name, meaning in SWITCHES.items():
+        run.add_argument(f"--{name}", action="store_true", help=meaning)
     run.add_argument("--poll_seconds", type=float, default=15)
     words = sys.argv[1:]
     split = words.index("--") if "--" in words else len(words)

@@ -5,7 +5,7 @@ import numpy as np
 import tokenizers
 
 from hintrl.model.decoder import Decoder
-from hintrl.model.spec import read_spec
+from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 
 CHATML = (
@@ -48,7 +48,8 @@ def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float3
     import transformers
 
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**{**SIZES, "bos_token_id": None, "eos_token_id": 301, **config})
+    kind = "Gemma3Text" if family == "Gemma3" else family
+    config = getattr(transformers, f"{kind}Config")(**{**SIZES, "bos_token_id": None, "eos_token_id": 301, **config})
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     for weight in model.parameters():
         weight.data += 0.2 * torch.randn_like(weight)

@@ -19,7 +19,11 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         message = request["messages"][0]["content"]
         self.server.requests.append({**request, "message": message, "key": self.headers["Authorization"]})
-        reply = self.server.script.pop(0) if self.server.script else self.server.answer(message)
+        reply = (
+            self.server.script.pop(0)
+            if self.server.script
+            else self.server.check(request) or self.server.answer(message)
+        )
         if reply == "hang":
             self.server.closing.wait()
         elif reply == "trickle":
@@ -42,10 +46,11 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def serve(answer=lambda message: completion("A hint.")):
+def serve(answer=lambda message: completion("A hint."), check=lambda request: None):
     ThreadingHTTPServer.request_queue_size = 64
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.answer, server.script, server.requests, server.closing = answer, [], [], threading.Event()
+        server.check = check
         server.url = f"http://127.0.0.1:{server.server_port}/v1"
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

@@ -123,5 +123,6 @@ def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
     processes = hosts('hintrl.train("demo:hint", "../run", {**KEYS, "steps": 10_000})')
     wait_until(lambda: steps_logged(tmp_path / "run") >= 0, processes[0])
     processes[victim].kill()
-    processes[1 - victim].communicate(timeout=90)
-    assert processes[1 - victim].returncode
+    _, err = processes[1 - victim].communicate(timeout=90)
+    status = processes[1 - victim].returncode
+    assert status == 42 or status < 0, err  # XPK restarts on 42, and on a signal's 128 + N

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tarfile
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from hintrl import cli
 from hintrl.demo import cipher
 from tests.helpers import SHORT_RUN, read_rows, wait_until, write_rows
 
@@ -20,6 +22,7 @@ COMMAND = [
     "--workdir=gs://b/run",
     "--config.data.train=data/a b.jsonl",
     AWKWARD,
+    "--config.method.template=Use this:/tmp, or unrelated.txt",
 ]
 # What the workers "install": it reports what it was given, and runs until the cloud says so.
 FAKE_HINTRL = f"""#!{sys.executable}
@@ -42,7 +45,8 @@ def cloud(tmp_path, monkeypatch):
         "gcloud": f'#!/bin/sh\nexec {sys.executable} -S {Path(__file__).with_name("fake_gcloud.py")} "$@"',
         "python3": f'#!/bin/sh\necho "$@" >> {tmp_path}/installs; install -Dt venv/bin {tmp_path}/bin/hintrl',
         "hintrl": FAKE_HINTRL,
-        "xpk": '#!/bin/bash\nfor word; do last="$word"; done; exec bash -c "${last#--command=}"',
+        "xpk": '#!/bin/bash\nfor word; do last="$word"; [[ $word == --script-dir=* ]] && cd "${word#*=}"; done\n'
+        'exec bash -c "${last#--command=}"',
     }
     for name, text in {**{f"bin/{name}": text for name, text in programs.items()}, "work/data/a b.jsonl": ""}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -54,6 +58,7 @@ def cloud(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{tmp_path}/bin:{os.environ['PATH']}")
     monkeypatch.setenv("FAKE_CLOUD", str(tmp_path))
     monkeypatch.setenv("HINTRL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("SSH_AUTH_SOCK", str(tmp_path / "an agent with other keys"))
     monkeypatch.setenv("HF_TOKEN", "hf_s3cret $x")
     yield tmp_path
     (tmp_path / "end").touch()
@@ -64,7 +69,8 @@ def launcher(*words):
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def run(*flags, command=COMMAND):
+def run(*flags, command=COMMAND, check=False):
+    flags += () if check else ("--no_check",)
     return launcher(
         "run", "job", "--tpu=v5e-16", "--zone=z", "--poll_seconds=0.05", "--secret=HF_TOKEN", *flags, "--", *command
     )
@@ -102,7 +108,13 @@ def test_a_job_that_fails_ends_the_slice_and_is_not_started_again(cloud):
 def test_a_kept_slice_stays_until_it_is_deleted(cloud):
     (cloud / "end").touch()
     process = run("--keep", command=["train", "--workdir", "runs/a"])
-    assert "the last line" in process.communicate()[0] and process.returncode == 0 and (cloud / "slice").exists()
+    assert (
+        "the last line" in (output := process.communicate()[0])
+        and process.returncode == 0
+        and (cloud / "slice").exists()
+    )
+    assert "queued-resources delete job" in output
+    assert "job (v5e-16, z) is ACTIVE; its workers: 0, 0." in launcher("status").communicate()[0]
     process = launcher("delete", "job")
     process.communicate()
     assert process.returncode == 0 and not (cloud / "slice").exists()
@@ -127,10 +139,93 @@ def test_a_dry_run_and_a_mistake_make_no_call(cloud):
     assert "s3cret" not in printed and not (cloud / "calls").exists()
 
 
-def test_arguments_reach_a_gke_job_intact(cloud):
+def test_arguments_reach_a_gke_job_intact_and_secrets_stay_out_of_its_image(cloud):
     (cloud / "end").touch()
-    subprocess.run([LAUNCH / "xpk.sh", "c", "w", "v5litepod-16", "image", "--zone=z", "--", *COMMAND], check=True)
-    assert runs(cloud)[0][0] == COMMAND
+    Path(".venv").mkdir(), Path(".venv/big.so").touch(), Path(".env").touch()
+    words = [LAUNCH / "xpk.sh", "c", "w", "v5litepod-16", "gcr.io/p/image", "--zone=z", "--", *COMMAND]
+    subprocess.run(words, check=True)
+    assert runs(cloud)[0][0] == COMMAND and runs(cloud)[0][2][0] == "data/a b.jsonl" and len(runs(cloud)[0][2]) == 5
+    assert b"Push image" in subprocess.run([*words[:4], "image", *words[5:]], capture_output=True).stderr
+
+
+def test_a_maintenance_event_kills_the_job_and_it_resumes_on_the_same_slice(cloud):
+    process = run()
+    wait_until(lambda: len(runs(cloud)) == 2, process)
+    pids = sorted(cloud.glob("slice/*/hintrl-job/pid"))
+    (cloud / "slice/repairing").touch()
+    os.killpg(int(pids[0].read_text()), signal.SIGKILL)
+    pids[0].write_text(str(os.getpid()))  # after the reboot, another program has its number
+    calls = len(read_rows(cloud / "calls"))
+    wait_until(lambda: (cloud / "calls").read_text().count("\n") > calls + 8, process)
+    (cloud / "slice/repairing").unlink()
+    wait_until(lambda: len(runs(cloud)) == 4, process)
+    for pid in pids:  # the next gives notice
+        os.killpg(int(pid.read_text()), signal.SIGTERM)
+    wait_until(lambda: len(runs(cloud)) == 6, process)
+    (cloud / "end").touch()
+    assert "is REPAIRING" in process.communicate()[0] and process.returncode == 0 and not (cloud / "slice").exists()
+    assert [call[1] for call in read_rows(cloud / "calls")].count("create") == 1
+
+
+def test_a_job_that_is_always_killed_at_its_start_is_given_up(cloud):
+    (cloud / "end").write_text("137")
+    process = run()
+    assert "job is deleted" in process.communicate()[0] and process.returncode == 137 and len(runs(cloud)) == 12
+
+
+def test_a_request_that_failed_for_capacity_is_tried_again_and_any_other_is_deleted(cloud):
+    (cloud / "failures").write_text("There is no more capacity in the zone\nThe network does not exist")
+    process = run("--spot", "--network=n", "--internal_ips", "--service_account=a@b")
+    assert "failed: The network does not exist" in process.communicate()[0] and process.returncode == 1
+    creations = [call for call in read_rows(cloud / "calls") if call[1] == "create"]
+    assert len(creations) == 2 and {"--network=n", "--internal-ips", "--service-account=a@b"} < set(creations[0])
+    assert not (cloud / "slice").exists()
+
+
+def test_no_slice_is_left_in_silence(cloud):
+    (cloud / "slow").touch()
+    process = run("--reservation=ours")
+    wait_until((cloud / "slice/state").exists, process)
+    process.terminate()
+    assert "tpus queued-resources delete job --quiet --force --zone=z" in process.communicate()[0]
+    (cloud / "undeletable").touch()
+    process = launcher("delete", "job")
+    assert "is PROVISIONING, and cannot be deleted" in process.stdout.readline()
+    (cloud / "slow").unlink()
+    assert "To delete it:" in process.communicate()[0] and process.returncode == 1
+    (cloud / "undeletable").unlink()
+    assert "job is deleted" in launcher("delete", "job").communicate()[0] and not (cloud / "slice").exists()
+
+
+def test_a_sweep_is_shared_among_slices(cloud):
+    (cloud / "end").touch()
+    process = run("--slices=2", command=["sweep", "--config=demo", "--out=gs://b/sweep"])
+    assert process.communicate()[0].count("is deleted") == 2 and not list(cloud.glob("slice*"))
+    assert sorted(words[-1] for words, *_ in runs(cloud)) == ["--share=1/2"] * 2 + ["--share=2/2"] * 2
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        ("--config=qwen2_5_7b:hnit", "Did you mean hint?"),
+        ("--config=qwen2_5_7b --config.stpes=500", "Did you mean steps?"),
+        ("--config=qwen2_5_7b --config.data.train=missing.jsonl", "no data file missing.jsonl"),
+        ("--config=qwen2_5_7b --config.data.train=rows.jsonl", "does not fit on v5e-1 "),
+    ],
+)
+def test_a_faulty_job_fails_its_check(cloud, capsys, words, message):
+    write_rows(Path("rows.jsonl"), cipher.train_rows())
+    assert cli.main(["preflight", "v5e-1", "train", "--workdir=gs://b/run", *words.split()]) == 1
+    assert message in capsys.readouterr().err
+
+
+def test_a_checked_job_shows_its_hours_and_installs_what_it_needs(cloud):
+    write_rows(Path("code.jsonl"), [{"prompt": f"Task {n}", "test_list": ["pass"]} for n in range(4)])
+    command = ["train", "--config=colab", "--workdir=gs://b/run", "--config.trackers.names=wandb"]
+    printed = run("--dry_run", command=[*command, "--config.data.train=code.jsonl"], check=True).communicate()[0]
+    assert all(text in printed for text in ("chip-hours", "report,wandb]", "-qq bubblewrap", "--secret WANDB_API_KEY"))
+    process = run(command=[*command, "--config.stpes=1"], check=True)
+    assert "nothing was rented" in process.communicate()[0] and not (cloud / "calls").exists()
 
 
 def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from hintrl.errors import HintRLError
 from hintrl.model import weights
 from hintrl.model.decoder import Decoder, positions_of
-from hintrl.model.spec import read_spec
+from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import open_model
 from tests.models import SIZES, plain_logits, random_model, reference_logits, save_reference_model
@@ -60,10 +60,10 @@ def test_rope_theta_is_read_at_the_top_level_too(tmp_path):
 @pytest.mark.parametrize(
     "config, named",
     [
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "yarn"),
+        ({"rope_scaling": {"type": "longrope", "factor": 4}}, "longrope"),
         ({"model_type": "gemma2", "architectures": ["Gemma2ForCausalLM"]}, "Gemma2ForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
         ({"hidden_act": "gelu"}, "gelu"),
     ],
 )

@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 
 import hintrl
+from hintrl.assembly.loading import flatten
+from hintrl.run.resume import kept_from_start
+from hintrl.run.workdir import Workdir
 from tests.helpers import metrics_of, read_rows, weights_of
 from tests.release_1 import make
 
@@ -75,3 +78,11 @@ def test_a_users_program_runs(tmp_path, demo_model):
     options = {"cwd": tmp_path, "env": {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, HERE / "program.py"], **options)
     assert done.stdout.endswith("The program ran.\n"), done.stderr
+
+
+def test_a_colab_run_from_before_lora_was_its_default_keeps_its_own_settings(stored):
+    record = json.loads((file := Path("full/config.json")).read_text())
+    file.write_text(json.dumps({**record, "config": {**record["config"], "optim.learning_rate": 1e-6}}))
+    now = flatten(hintrl.load_config("colab"))
+    assert kept_from_start(Workdir("full"), now, ()) == {"lora.rank": 0, "optim.learning_rate": 1e-6}
+    assert kept_from_start(Workdir("full"), now, ["lora.rank"]) == {"optim.learning_rate": 1e-6}

@@ -79,6 +79,24 @@ def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
     assert cli.main([*command, "method.repair=0,1"]) == 1 and "No method or loss declares" in capsys.readouterr().err
 
 
+def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept, tmp_path, capsys):
+    command = [
+        "sweep",
+        "--config=demo",
+        f"--out={swept[0]}",
+        "--methods",
+        "grpo",
+        "hint",
+        "--seeds",
+        "0",
+        "1",
+        "--dry_run",
+    ]
+    assert [cli.main([*command, f"--share={n}/3"]) for n in (1, 2, 3, 4)] == [0, 0, 0, 1]
+    listed = ["grpo-seed0: at step 2", "grpo-seed1: at step 2", "hint-seed0: at step 0", "hint-seed1: at step 0"]
+    assert sorted(capsys.readouterr().out.splitlines()) == listed and not (swept[0] / "hint-seed0").exists()
+
+
 def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):
     shutil.copytree(swept[0], tmp_path / "runs")
     file = tmp_path / "runs/mentor-seed0/transcripts/000001.jsonl"

@@ -43,7 +43,12 @@ def bucket(tmp_path, monkeypatch):
     BUCKETS.clear()
 
 
-def test_train_resume_evaluate_and_export_on_an_object_store(bucket, tmp_path):
+def test_train_resume_evaluate_and_export_on_an_object_store(bucket, tmp_path, monkeypatch):
+    # gcsfs lists a folder that has a placeholder object as a child of itself.
+    kind = type(storage.locate(bucket))
+    listing = kind.iterdir
+    monkeypatch.setattr(kind, "iterdir", lambda x: [*listing(x), *[x / x.name] * (x.name in ("bucket", "model"))])
+    (bucket / "model").mkdir()
     with pytest.raises(OSError, match="a bucket has no"):
         (bucket / "log").open("a")
     hintrl.train("demo:mentor", tmp_path / "disk", KEYS)
@@ -75,6 +80,8 @@ def test_a_remote_model_is_copied_once_for_each_version(tmp_path, monkeypatch):
     monkeypatch.setenv("HINTRL_CACHE", str(tmp_path / "cache"))
     (remote := storage.locate(tmp_path / "remote")).mkdir()
     monkeypatch.setattr(storage, "is_url", lambda name: True)
+    listing = type(remote).iterdir
+    monkeypatch.setattr(type(remote), "iterdir", lambda folder: [*listing(folder), folder / folder.name, folder / ""])
     (remote / "config.json").write_text("1")
     copy = storage.download(remote)
     assert copy != remote and storage.download(remote) == copy

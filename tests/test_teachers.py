@@ -170,3 +170,22 @@ def test_a_local_model_teaches(rows, tmp_path):
 def test_a_local_teacher_thinks_by_its_own_key(thinking):
     config = hintrl.load_config("base", {"teacher.thinking": thinking, "prompt.thinking": not thinking})
     assert local_teacher_config(config, 4096).prompt.thinking == thinking
+
+
+def like_a_reasoning_model(request):
+    def refusal(message):
+        return 400, json.dumps({"error": {"message": message, "type": "invalid_request_error"}})
+
+    if "max_tokens" in request:
+        return refusal("'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead.")
+    if request.get("temperature", 1) != 1:
+        return refusal("'temperature' does not support this value with this model.")
+    if request["max_completion_tokens"] < 100:
+        return refusal("Could not finish the message because max_tokens or model output limit was reached.")
+    return completion("", "length") if request["max_completion_tokens"] < 4000 else None
+
+
+def test_a_reasoning_model_needs_no_extra_body(rows, tmp_path):
+    with serve(check=like_a_reasoning_model) as server:
+        written = hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url)
+    assert written.written == 3 and not written.counts["teacher/failures"]

@@ -13,7 +13,7 @@ from hintrl.assembly.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.learning.optimizer import Optimizer
 from hintrl.model.decoder import Decoder
-from hintrl.model.spec import read_spec
+from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import find_slice
 from hintrl.run import checkpoints

@@ -16,8 +16,9 @@ import hintrl
 from hintrl.assembly.parts import assemble
 from hintrl.learning.optimizer import initial_state
 from hintrl.learning.update import TrainState, update
-from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.sampling.jobs import Completion, Job
+from hintrl.records import Group, Outcome, Problem, Prompt, Response, Rollout, Verdict
+from hintrl.rollouts import actor
+from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.tally import Tally
 
@@ -96,7 +97,8 @@ def steps(model: str, count: int) -> None:
 
 
 def hints(model: str, repeats: int) -> None:
-    Completion.finished = True  # type: ignore[method-assign, assignment]  # else no row at the cap could be correct
+    # Else no row at the cap could be correct.
+    actor.Response = lambda text, cut_off, tokens: Response(text, False, tokens)  # type: ignore[assignment, misc]
     keys = {"prompt.max_tokens": 128, "reward.function": "__main__:first_try_collapses"}
     for method in ("grpo", "hint", "sage"):
         tries.clear()

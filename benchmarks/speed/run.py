@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 import workload as w
 from tabulate import tabulate
 
+from hintrl.model.families import read_spec
 from hintrl.model.hub import find_folder
-from hintrl.model.spec import read_spec
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 START_UP_SECONDS = 60
@@ -128,7 +128,9 @@ def print_tables(results: Results, weights: int) -> None:
     def values(trainer: str, kind: str, name: str = "seconds") -> list[float]:
         """At the trainer's best setting."""
         settings = [[r for r in rows if r["kind"] == kind] for task, rows in results.items() if task.trainer == trainer]
-        best = min(filter(None, settings), key=lambda rows: statistics.median(r["seconds"] for r in rows), default=[])
+        best = min(
+            filter(None, settings), key=lambda rows: statistics.median(r.get("seconds", 0) for r in rows), default=[]
+        )
         return [row[name] for row in best] or [math.nan]
 
     def median(*which: str) -> float:

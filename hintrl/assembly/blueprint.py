@@ -59,9 +59,10 @@ class Blueprint:
         kernel = splash and self.layout.platform == "tpu" and self.spec.head_width % paged.TPU_LANES == 0
         lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
         dtype = fastest_dtype(self.layout.platform) if section.dtype == "auto" else section.dtype
-        return Decoder(
-            self.spec, self.layout, self.support, dtype, section.remat, section.remat_policy, splash, kernel, lora
-        )
+        remat, cudnn = (section.remat, section.remat_policy), section.attention == "cudnn"
+        if cudnn and self.layout.platform == "gpu" and dtype != "bfloat16":
+            raise HintRLError("cuDNN's attention needs model.dtype=bfloat16. Or set model.attention=plain.")
+        return Decoder(self.spec, self.layout, self.support, dtype, *remat, splash, kernel, lora, cudnn)
 
     @property
     def policy(self) -> Policy:
@@ -126,10 +127,14 @@ def rollout_settings(config: ConfigDict) -> RolloutSettings:
     return settings_from(RolloutSettings, config.rollout, drift_chunks=chunks)
 
 
+def model_overrides(config: ConfigDict) -> tuple[int, float, str]:
+    return config.model.context, config.model.rope_theta, config.model.rope_scaling
+
+
 def check_lengths(config: ConfigDict, spec: ModelSpec) -> None:
     for key in ("rollout.max_new_tokens", "eval.max_new_tokens"):
         if config.prompt.max_tokens + config[key] > spec.context:
             raise HintRLError(
                 f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
-                f"context of {spec.context} tokens. Lower one of them, or set model.context and model.rope_theta."
+                f"context of {spec.context} tokens. Lower one of them, or set model.context or model.rope_scaling."
             )

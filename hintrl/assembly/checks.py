@@ -16,7 +16,7 @@ from hintrl.support.logs import log
 CHOICES = {
     "model.dtype": ("float32", "bfloat16", "auto"),
     "model.remat_policy": ("nothing", "attention", "products"),
-    "model.attention": ("auto", "plain", "splash"),
+    "model.attention": ("auto", "plain", "splash", "cudnn"),
     "prompt.hint_position": ("before", "after"),
     "reward.grader": ("auto", "exact"),
     "reward.extract": ("boxed", "last_number"),
@@ -68,6 +68,9 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
     """`required` names the inputs that the command reads from the config."""
     values = flatten(config)
     _check_teacher(config.teacher)
+    for key in ("teacher.extra_body", "model.rope_scaling"):
+        if not _is_json_object(values[key]):
+            raise HintRLError(f"{key} must be a JSON object.")
     for key, choices in CHOICES.items():
         if values[key] not in choices:
             raise HintRLError(f"{key} must be one of {', '.join(choices)}, not {values[key]!r}.")
@@ -116,12 +119,13 @@ def _check_teacher(teacher: ConfigDict) -> None:
         )
     if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", teacher.api_key_env):
         raise HintRLError("teacher.api_key_env must be the name of an environment variable, in capitals, not a key.")
+
+
+def _is_json_object(text: str) -> bool:
     try:
-        is_object = isinstance(json.loads(teacher.extra_body or "{}"), dict)
+        return isinstance(json.loads(text or "{}"), dict)
     except ValueError:
-        is_object = False
-    if not is_object:
-        raise HintRLError("teacher.extra_body must be a JSON object.")
+        return False
 
 
 def warn_of_idle_settings(config: ConfigDict) -> None:

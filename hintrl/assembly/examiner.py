@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
+from hintrl.assembly.blueprint import model_overrides
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble, plain_dtype
@@ -21,7 +22,7 @@ from hintrl.support import ladder, storage
 from hintrl.support.logs import log, progress_bar
 
 PROMPT_STEP = 64  # tasks with about the same longest prompt share their compiled programs
-_SAMPLING_KEYS = ("seed", "model.dtype", "model.context", "model.rope_theta", "rollout.stop_", "prompt.")
+_SAMPLING_KEYS = ("seed", "model.dtype", "model.context", "model.rope_", "rollout.stop_", "prompt.")
 
 
 class Exam(NamedTuple):
@@ -33,7 +34,8 @@ class Exam(NamedTuple):
 class Examiner:
     def __init__(self, model: str, config: ConfigDict, overrides: Mapping[str, Any], choose_dtype: bool) -> None:
         self.model, self.overrides = model, overrides
-        self.source = open_model(model, config.model.context, config.model.rope_theta)
+        check_config(config, required="")
+        self.source = open_model(model, *model_overrides(config))
         keys = {**self.source.settings, **overrides, "model.path": model}
         if keys.get("model.dtype", "auto" if choose_dtype else config.model.dtype) == "auto":
             keys["model.dtype"] = plain_dtype()

@@ -8,7 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from hintrl.assembly import memory
-from hintrl.assembly.blueprint import Blueprint, check_lengths, rollout_settings
+from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides, rollout_settings
 from hintrl.assembly.loading import flatten
 from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
@@ -110,7 +110,7 @@ def plain_dtype() -> str:
 
 def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Workdir | None = None) -> Assembly:
     layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
-    source = source or open_model(config.model.path, config.model.context, config.model.rope_theta)
+    source = source or open_model(config.model.path, *model_overrides(config))
     if resuming and checkpoints.saved_steps(resuming.checkpoints):  # its checkpoints have a head, or lack one
         tied = bool(storage.read_json(resuming.model / "config.json").get("tie_word_embeddings"))
         source = replace(source, config={**source.config, "tie_word_embeddings": tied})

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ml_collections import ConfigDict
 
+from hintrl.assembly.loading import flatten
 from hintrl.assembly.teachers import require_teacher
 from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
@@ -12,6 +13,7 @@ from hintrl.errors import HintRLError
 from hintrl.interface.method import Method, needs_of
 from hintrl.records import Problem, Prompt
 from hintrl.support.logs import log, progress
+from hintrl.support.plugins import load_function
 from hintrl.text.prompts import Prompter
 
 HELD_OUT = "held_out"
@@ -44,6 +46,16 @@ def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], di
         if not problems:
             raise HintRLError(f"{config.data.train} has one question, which leaves none to hold out. Set data.eval.")
     return problems, {name: evaluated[: config.data.eval_limit or None] for name, evaluated in sets.items()}
+
+
+def load_all_problems(configs: Sequence[ConfigDict]) -> list[Problem]:
+    """Reads and checks what these runs will, once for those that agree."""
+    deciding = ("data.", "method", "teacher.", "reward.function")
+    problems: list[Problem] = []
+    for config in {str([x for key, x in flatten(c).items() if key.startswith(deciding)]): c for c in configs}.values():
+        trained, held_out = load_problems(config, load_function(config.method_function, "The method"))
+        problems += [*trained, *(problem for some in held_out.values() for problem in some)]
+    return problems
 
 
 def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -> list[Problem]:

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, load_config
+from hintrl.assembly.problems import load_all_problems
 from hintrl.commands.evaluate import evaluate
 from hintrl.commands.report import Report, report
 from hintrl.commands.train import train
@@ -21,6 +22,7 @@ from hintrl.interface.method import Method
 from hintrl.parallel import hosts
 from hintrl.reporting.page import plotting_library
 from hintrl.reporting.runs import EVALUATION, UNTRAINED
+from hintrl.run.checkpoints import saved_steps
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
@@ -37,8 +39,11 @@ class Sweep:
     report: Report | None
     failed: dict[str, str]  # by run, why
     stopped_by: int | None = None
+    planned: dict[str, int] | None = None  # of a dry run: the step that each run has saved
 
     def __str__(self) -> str:
+        if self.planned is not None:
+            return "\n".join(f"{name}: at step {step}" for name, step in self.planned.items())
         stopped = ["Stopped. The same command resumes the sweep."] if self.stopped_by else []
         return "\n".join(
             [str(self.report or "No run started."), *(f"{k} failed: {x}" for k, x in self.failed.items()), *stopped]
@@ -58,20 +63,30 @@ def sweep(
     limit: int = 0,
     task_config: storage.Name | Mapping[str, Any] | None = None,
     baseline: str = "",
+    share: str = "",
+    dry_run: bool = False,
 ) -> Sweep:
     """Trains the recipe `config` with each method, seed and combination of `grid`, and reports. It resumes.
 
     With `tasks`, each run and the untrained model are evaluated on them. A run that fails does not end the rest.
+    `share="2/3"` takes the second of every three runs, for one of three slices. `dry_run` only checks and lists.
     """
     show_logs()
-    folder, configs = storage.locate(out), _configs(config, methods, seeds, grid or {}, overrides or {})
+    folder, configs = storage.locate(out), sweep_configs(config, methods, seeds, grid or {}, overrides or {})
     first = next(iter(configs.values()))
+    number, count = _parse_share(share)
+    configs = dict(list(configs.items())[number - 1 :: count])
     plotting_library()
     if baseline and baseline.split()[0] not in (UNTRAINED, *(one.method_name for one in configs.values())):
         raise HintRLError(f"The baseline {baseline} is none of the sweep's methods.")
     if tasks:  # a misspelt task is refused now, and not after the first run
         reading = {"columns": first.data.columns, "strict_columns": False, "needs_answer": not first.reward.function}
         load_tasks(tasks, str(data_root) or first.data.root, task_config, **reading)
+    if dry_run:
+        load_all_problems(list(configs.values()))
+        return Sweep(
+            None, {}, planned={x: max(saved_steps(Workdir(folder / x).checkpoints), default=0) for x in configs}
+        )
     failed: dict[str, str] = {}
     stopped_by = None
 
@@ -86,13 +101,13 @@ def sweep(
     def examine(model: str, into: storage.Path, settings: ConfigDict) -> None:
         evaluate(model, tasks, into, data_root, limit, task_config, settings)
 
-    for number, (name, one) in enumerate(configs.items(), 1):
-        log.info("Run %d of %d: %s", number, len(configs), name)
+    for place, (name, one) in enumerate(configs.items(), 1):
+        log.info("Run %d of %d: %s", place, len(configs), name)
         if (summary := attempt(name, partial(train, one, folder / name))) and (stopped_by := summary.stopped_by):
             break
         if summary and tasks:
             attempt(name, partial(examine, str(folder / name), _for_step(folder / name, summary.step), one))
-    if tasks and not stopped_by:
+    if tasks and not stopped_by and number == 1:
         if len({one.model.path for one in configs.values()}) > 1:
             log.warning("The runs start from several models. The untrained one in the table is %s.", first.model.path)
         attempt(UNTRAINED, partial(examine, first.model.path, folder / UNTRAINED, first))
@@ -104,6 +119,12 @@ def sweep(
     )
 
 
+def _parse_share(share: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"(\d+)/(\d+)", share or "1/1")) or not 1 <= int(match[1]) <= int(match[2]):
+        raise HintRLError(f"A share is written as 2/3, counting from 1, not as {share!r}.")
+    return int(match[1]), int(match[2])
+
+
 def _for_step(workdir: storage.Path, step: int) -> storage.Path:
     """The folder for this step's evaluation. If the run was extended, the earlier one is kept beside it."""
     folder = workdir / EVALUATION
@@ -113,7 +134,7 @@ def _for_step(workdir: storage.Path, step: int) -> storage.Path:
     return folder
 
 
-def _configs(
+def sweep_configs(
     recipe: str,
     methods: Sequence[str | Method],
     seeds: Sequence[int],

@@ -7,7 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
-from hintrl.assembly.loading import resolve_config, unflatten, with_overrides
+from hintrl.assembly.loading import flatten, resolve_config, unflatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble
 from hintrl.assembly.problems import load_problems, within_limit
 from hintrl.assembly.settings import settings_from
@@ -27,7 +27,7 @@ from hintrl.run.code import keep_sources
 from hintrl.run.collector import Collector
 from hintrl.run.metrics import Metrics
 from hintrl.run.recorder import Recorder
-from hintrl.run.resume import check_resumable
+from hintrl.run.resume import check_resumable, kept_from_start
 from hintrl.run.summary import Summary
 from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
@@ -63,8 +63,7 @@ def train(
     evaluated = [problem for some in held_out.values() for problem in some]
 
     folder = Workdir(workdir)
-    if config.model.dtype == "auto" and folder.holds_run:  # a run keeps its type on another machine
-        config = with_overrides(config, {"model.dtype": folder.read_record()["config"]["model.dtype"]})
+    config = with_overrides(config, kept_from_start(folder, flatten(config), overrides or {}))
     with (
         folder.locked() as check_lock,
         Grader(settings_from(GraderSettings, config.reward)) as grader,

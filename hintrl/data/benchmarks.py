@@ -85,7 +85,7 @@ def _locate(name: str, root: str) -> str:
         raise HintRLError(f"The data root {root} is not a folder.")
     for place in (*benchmark.places, name):
         if (folder / place).is_dir():
-            files = sorted(path for path in (folder / place).iterdir() if path.name.endswith(_SUFFIXES))
+            files = [path for path in storage.children(folder / place) if path.name.endswith(_SUFFIXES)]
             files = [path for path in files if "test" in path.name] or [f for f in files if "train" not in f.name]
             if len(files) > 1:
                 raise HintRLError(f"{folder / place} has several files that could be {name}. Write {name}=FILE.")

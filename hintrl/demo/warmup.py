@@ -16,7 +16,8 @@ import tokenizers
 from hintrl.demo import cipher
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.decoder import Decoder
-from hintrl.model.spec import ModelSpec, Params, read_spec
+from hintrl.model.families import read_spec
+from hintrl.model.spec import ModelSpec, Params
 from hintrl.model.weights import save_params
 from hintrl.parallel.layout import make_layout
 from hintrl.support.logs import log, progress_bar

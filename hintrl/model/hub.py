@@ -11,7 +11,7 @@ from typing import Any
 import huggingface_hub
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.spec import read_spec
+from hintrl.model.families import read_spec
 from hintrl.model.weights import weight_files
 from hintrl.support import storage
 from hintrl.support.storage import read_json

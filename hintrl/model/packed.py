@@ -1,6 +1,7 @@
 """Attention in a packed buffer: a token sees its prompt and its own row, and other blocks are never computed.
 
-On a TPU that is splash, JAX's block-sparse kernel. Elsewhere it is `blocks`.
+On a TPU that is splash, JAX's block-sparse kernel. Elsewhere it is `blocks`. cuDNN has no such mask to skip by: it
+is given a dense one, and computes every block.
 """
 
 import functools
@@ -14,7 +15,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import PartitionSpec
 
 from hintrl.model import blocks
-from hintrl.model.attention import KeysValues
+from hintrl.model.attention import KeysValues, Layer
 from hintrl.parallel.layout import Layout
 
 RESIDUALS = "attention"  # their name, for the rematerialisation policy
@@ -37,19 +38,31 @@ def sees(spans: Spans, query: jax.Array, key: jax.Array) -> jax.Array:
     return ((own_start <= key) & (key <= query)) | ((prompt_start <= key) & (key < prompt_end))
 
 
-def attention(layout: Layout, use_splash: bool, spans: Spans) -> Callable[[jax.Array, KeysValues], jax.Array]:
+def within(window: int, spans: Spans) -> Spans:
+    """A row continues its prompt, so what the row leaves of the window reaches back from the prompt's end."""
+    query = jnp.arange(spans.own_start.shape[-1])
+    left = window - (query - spans.own_start + 1)
+    prompt_start = jnp.clip(spans.prompt_end - left, spans.prompt_start, spans.prompt_end)
+    return Spans(jnp.maximum(spans.own_start, query - window + 1), prompt_start, spans.prompt_end)
+
+
+def attention(
+    layout: Layout, kind: str, spans: Spans, window: int = 0
+) -> Callable[[jax.Array, KeysValues, Layer], jax.Array]:
     """Works out the blocks of [B, T] buffers once, and returns the function that every layer calls."""
     block, at_once = CPU_BLOCKS if layout.platform == "cpu" else ACCELERATOR_BLOCKS
     B, T = spans.own_start.shape
-    block = SPLASH_BLOCKS[-1] if use_splash else min(block, T)
+    block = SPLASH_BLOCKS[-1] if kind == "splash" else min(block, T)
     padding = -T % block
     itself = jnp.broadcast_to(jnp.arange(T, T + padding), (B, padding))
     spans = Spans(*(jnp.concatenate([x, itself], axis=1) for x in spans))
-    if use_splash:
-        plan = jax.vmap(functools.partial(_splash_kernel, layout.platform != "tpu"))(spans)
-    else:
-        plan = spans, jax.vmap(functools.partial(_visible_pairs, block, at_once))(spans)
-    local: Callable[..., jax.Array] = _splash if use_splash else functools.partial(_blockwise, block)
+    kinds: dict[str, tuple[Callable[[Spans], Any], Callable[..., jax.Array]]] = {
+        "splash": (functools.partial(_splash_kernel, layout.platform != "tpu"), _splash),
+        "cudnn": (_dense_mask, functools.partial(_dense, "cudnn" if layout.platform == "gpu" else "xla")),
+        "plain": (lambda one: (one, _visible_pairs(block, at_once, one)), functools.partial(_blockwise, block)),
+    }
+    plan_of, local = kinds[kind]
+    plans = jax.vmap(plan_of)(within(window, spans)) if window else None, jax.vmap(plan_of)(spans)
 
     def on_shard(*arguments: Any) -> jax.Array:
         """A loop and not `vmap`, since each buffer has its own number of blocks. A shard usually has one."""
@@ -58,20 +71,31 @@ def attention(layout: Layout, use_splash: bool, spans: Spans) -> Callable[[jax.A
     def padded(x_BKT: jax.Array) -> jax.Array:
         return jnp.pad(x_BKT, [(0, padding if axis == 2 else 0) for axis in range(x_BKT.ndim)])
 
-    def attend(q_BTKQH: jax.Array, kv: KeysValues) -> jax.Array:
+    def attend(q_BTKQH: jax.Array, kv: KeysValues, layer: Layer) -> jax.Array:
         heads = layout.sharding(("batch", "kv_heads"), kv.keys.shape[:2]).spec
         specs = heads, heads, heads, PartitionSpec(*heads[:1])
         sharded = jax.shard_map(on_shard, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
-        return sharded(*map(padded, (q_BTKQH.swapaxes(1, 2), *kv)), plan)[:, :, :T].swapaxes(1, 2)
+        return sharded(*map(padded, (q_BTKQH.swapaxes(1, 2), *kv)), layer.choose(*plans))[:, :, :T].swapaxes(1, 2)
 
     return attend
 
 
-def _splash_kernel(interpret: bool, spans: Spans) -> Any:
+def _dense_mask(spans: Spans) -> jax.Array:
     at = jnp.arange(len(spans.own_start))
-    block = next(size for size in SPLASH_BLOCKS if len(at) % size == 0)
+    return sees(Spans(*(x[:, None] for x in spans)), at[:, None], at)
+
+
+def _dense(implementation: Any, q_KTQH: jax.Array, k_KTH: jax.Array, v_KTH: jax.Array, mask_TU: jax.Array) -> jax.Array:
+    K, T, Q, H = q_KTQH.shape
+    q, k, v = (x.swapaxes(0, 1).reshape(1, T, -1, H) for x in (q_KTQH, k_KTH, v_KTH))
+    out = jax.nn.dot_product_attention(q, k, v, mask=mask_TU[None, None], implementation=implementation)
+    return out.reshape(T, K, Q, H).swapaxes(0, 1)
+
+
+def _splash_kernel(interpret: bool, spans: Spans) -> Any:
+    block = next(size for size in SPLASH_BLOCKS if len(spans.own_start) % size == 0)
     kernel = splash.make_splash_mqa_single_device(
-        sees(Spans(*(x[:, None] for x in spans)), at[:, None], at)[None],
+        _dense_mask(spans)[None],
         block_sizes=splash.BlockSizes(block, block, block, block, block, block, block, block),  # forward, dkv and dq
         residual_checkpoint_name=RESIDUALS,
         interpret=interpret,

@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu.paged_attention import paged_attention
 from jax.sharding import PartitionSpec
 
 from hintrl.model import blocks
-from hintrl.model.attention import KeysValues
+from hintrl.model.attention import KeysValues, Layer
 from hintrl.model.products import stored_dtype
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
@@ -46,7 +46,7 @@ def abstract_pool(spec: ModelSpec, layout: Layout, dtype: str, pages: int, page_
 
 def attention(
     spec: ModelSpec, layout: Layout, use_kernel: bool, pool: Pool, positions_BNT: jax.Array, table_BNM: jax.Array
-) -> Callable[[jax.Array, KeysValues, jax.Array, Pool], tuple[jax.Array, Pool]]:
+) -> Callable[[jax.Array, KeysValues, Layer, Pool], tuple[jax.Array, Pool]]:
     """For N blocks of T tokens on each shard, each block with a table of its row's pages. Position -1 is padding.
 
     Returns the function that every layer calls: it writes the new keys and values, and then reads.
@@ -55,25 +55,38 @@ def attention(
     use_kernel = use_kernel and T == 1
     round_size = CPU_ROUND if layout.platform == "cpu" else ACCELERATOR_ROUND
     most_pairs = N * min(T, 8)  # so that a round is seldom mostly padding
-    list_reads = functools.partial(
-        _list_reads, U, max(min(round_size // (U * spec.kv_heads * spec.head_width), most_pairs), 1)
-    )
-    reads = None if use_kernel else jax.vmap(list_reads)(positions_BNT, table_BNM)
+    at_once = max(min(round_size // (U * spec.kv_heads * spec.head_width), most_pairs), 1)
 
-    def on_shard(layer: jax.Array, by_head: Any, by_shard: Any) -> tuple[jax.Array, Pool]:
+    def reads_within(window: int) -> Any:
+        return jax.vmap(functools.partial(_list_reads, U, at_once, window, not spec.window))(positions_BNT, table_BNM)
+
+    everything = table_BNM.shape[-1] * U
+    reads = reads_within(spec.window) if spec.window else None, reads_within(everything)
+
+    def on_shard(layer: Layer, by_head: Any, by_shard: Any) -> tuple[jax.Array, Pool]:
         (q_KTQH, new, pool), (positions_NT, table_NM, reads) = jax.tree.map(lambda x: x[0], (by_head, by_shard))
         K, _, Q, H = q_KTQH.shape
-        table_NM += layer * (stacked // spec.layers)
+        table_NM += layer.number * (stacked // spec.layers)
         pool = _write(pool, new, positions_NT, table_NM)
         q_NKRH = q_KTQH.reshape(K, N, T * Q, H).swapaxes(0, 1)
-        if use_kernel:
+
+        def in_kernel() -> jax.Array:
             lengths_N, scaled = positions_NT[:, 0] + 1, q_NKRH.reshape(N, K * Q, H) * H**-0.5
             out = paged_attention(scaled, *pool, lengths_N, table_NM, pages_per_compute_block=KERNEL_PAGES)
+            return out.reshape(q_NKRH.shape)
+
+        def in_plain_jax() -> jax.Array:
+            return _read(
+                q_NKRH, pool, positions_NT, table_NM, layer.choose(spec.window, everything), *layer.choose(*reads)
+            )
+
+        if use_kernel and spec.window:  # the kernel has no window
+            out = jax.lax.cond(layer.windowed, in_plain_jax, in_kernel)
         else:
-            out = _read(q_NKRH, pool, positions_NT, table_NM, *reads)
+            out = in_kernel() if use_kernel else in_plain_jax()
         return jax.tree.map(lambda x: x[None], (out.reshape(N, K, -1, H).swapaxes(0, 1).reshape(q_KTQH.shape), pool))
 
-    def attend(q_BTKQH: jax.Array, new: KeysValues, layer: jax.Array, pool: Pool) -> tuple[jax.Array, Pool]:
+    def attend(q_BTKQH: jax.Array, new: KeysValues, layer: Layer, pool: Pool) -> tuple[jax.Array, Pool]:
         heads = layout.sharding(("batch", "kv_heads"), pool[0].shape).spec
         specs = PartitionSpec(), heads, PartitionSpec(*heads[:1])
         sharded = jax.shard_map(on_shard, mesh=layout.mesh, in_specs=specs, out_specs=heads, check_vma=False)
@@ -112,11 +125,14 @@ def _write(pool: Pool, new: KeysValues, positions_NT: jax.Array, table_NM: jax.A
     return tuple(x.at[at].set(part.view(x.dtype), mode="drop") for x, part in zip(pool, parts, strict=True))
 
 
-def _list_reads(U: int, at_once: int, positions_NT: jax.Array, table_NM: jax.Array) -> tuple[blocks.Pairs, Any]:
+def _list_reads(
+    U: int, at_once: int, window: int, share: bool, positions_NT: jax.Array, table_NM: jax.Array
+) -> tuple[blocks.Pairs, Any]:
     """The pages that each block reads alone, and in decoding those that several neighbours read together."""
     (N, T), M = positions_NT.shape, table_NM.shape[1]
     wanted_NM = jnp.arange(M) * U <= positions_NT.max(-1, keepdims=True)
-    if T > 1 or N % NEIGHBOURS or M <= KERNEL_PAGES:
+    wanted_NM &= (jnp.arange(M) + 1) * U > positions_NT[:, :1] - window + 1
+    if not share or T > 1 or N % NEIGHBOURS or M <= KERNEL_PAGES:
         return blocks.list_pairs(wanted_NM, max(at_once // min(T, 2), 1)), None
     pages = jnp.where(wanted_NM, table_NM, -1).reshape(-1, NEIGHBOURS, M)
     same = (pages[:, :, None] == pages[:, None, :]) & (pages >= 0)[:, :, None]
@@ -129,7 +145,13 @@ def _list_reads(U: int, at_once: int, positions_NT: jax.Array, table_NM: jax.Arr
 
 
 def _read(
-    q_NKRH: jax.Array, pool: Pool, positions_NT: jax.Array, table_NM: jax.Array, alone: blocks.Pairs, together: Any
+    q_NKRH: jax.Array,
+    pool: Pool,
+    positions_NT: jax.Array,
+    table_NM: jax.Array,
+    window: Any,
+    alone: blocks.Pairs,
+    together: Any,
 ) -> jax.Array:
     (N, K, R, H), M, U = q_NKRH.shape, table_NM.shape[1], pool[0].shape[2]
     positions_NR1 = jnp.repeat(positions_NT, R // positions_NT.shape[1], axis=1)[..., None]
@@ -140,7 +162,8 @@ def _read(
 
     def fetch_alone(block_W: jax.Array, number_W: jax.Array) -> blocks.Triple:
         keys, values = pages(table_NM[block_W, number_W])
-        return keys, values, number_W[:, None, None] * U + jnp.arange(U) <= positions_NR1[block_W]
+        behind_WRU = positions_NR1[block_W] - (number_W[:, None, None] * U + jnp.arange(U))
+        return keys, values, (behind_WRU >= 0) & (behind_WRU < window)
 
     def fetch_together(neighbours_W: jax.Array, listed_W: jax.Array) -> blocks.Triple:
         """A page that rows share is full, so each of them sees all of it."""

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,7 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.spec import ModelSpec, Params
+from hintrl.model.lora import Lora
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params
 from hintrl.parallel.layout import Layout
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -34,6 +36,14 @@ _PER_LAYER = {
     "layer_gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
     "layer_down": ["mlp.down_proj.weight"],
 }
+# Gemma has four norms in a layer, and its `post_attention_layernorm` is not Llama's.
+_WITH_OUTPUT_NORMS = {
+    **_PER_LAYER,
+    "layer_attention_out_norm": ["post_attention_layernorm.weight"],
+    "layer_mlp_norm": ["pre_feedforward_layernorm.weight"],
+    "layer_mlp_out_norm": ["post_feedforward_layernorm.weight"],
+}
+_BESIDE_IMAGES = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -63,7 +73,7 @@ def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
                 file = open_files.enter_context(safe_open(path, framework="numpy"))
             except SafetensorError as error:
                 raise HintRLError(f"{path} is damaged ({first_line(error)}).") from error
-            tensors.update({name: file.get_slice(name) for name in file.keys()})  # noqa: SIM118
+            tensors.update({_BESIDE_IMAGES.sub("", x): file.get_slice(x) for x in file.keys()})  # noqa: SIM118
         yield tensors
 
 
@@ -98,13 +108,43 @@ def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype:
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         shard = {name: np.ascontiguousarray(tensors[name], dtype=jnp.dtype(dtype)) for name in names}
-        (folder / file).touch()
-        mode = (folder / file).stat().st_mode  # by the umask, which safetensors ignores
-        save_file(shard, folder / file, metadata={"format": "pt"})
-        (folder / file).chmod(mode)
+        _save_file(shard, folder / file)
         weight_map.update(dict.fromkeys(names, file))
     if len(files) > 1:
         (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+
+
+def save_adapters(
+    folder: Path, spec: ModelSpec, lora: Lora, adapters: Mapping[str, Any], base: str, dtype: str
+) -> None:
+    """As PEFT does. The parts of a fused matrix each get a copy of its A, and their own rows of its B."""
+    tensors, modules = {}, []
+    for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
+        parts = [suffix.removesuffix(".weight") for suffix in _PER_LAYER[name]]
+        modules += [part.rpartition(".")[2] for part in parts]
+        for layer, (a, b) in enumerate(zip(*(np.asarray(adapters[f"{name}_lora_{x}"]) for x in "ab"), strict=True)):
+            for part, rows in zip(parts, _split_layer(spec, name, b), strict=True):
+                stem = f"base_model.model.model.layers.{layer}.{part}"
+                tensors |= {f"{stem}.lora_A.weight": a.reshape(lora.rank, -1), f"{stem}.lora_B.weight": rows}
+    _save_file(
+        {name: np.array(x, jnp.dtype(dtype), order="C") for name, x in tensors.items()},
+        folder / "adapter_model.safetensors",
+    )
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "target_modules": modules}
+    (folder / "adapter_config.json").write_text(
+        json.dumps({**config, "r": lora.rank, "lora_alpha": lora.alpha}, indent=2)
+    )
+
+
+def _save_file(tensors: dict[str, np.ndarray], file: Path) -> None:
+    file.touch()
+    mode = file.stat().st_mode  # by the umask, which safetensors ignores
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(mode)
+
+
+def _suffixes(spec: ModelSpec, name: str) -> list[str]:
+    return (_WITH_OUTPUT_NORMS if spec.output_norms else _PER_LAYER)[name]
 
 
 def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: str, index: Any) -> np.ndarray:
@@ -114,7 +154,7 @@ def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: s
         return tensors[_WHOLE[name]][index].astype(jnp.dtype(dtype))
     shard = np.empty([part.stop - part.start for part in index], jnp.dtype(dtype))
     for layer in range(spec.layers):
-        sources = [tensors[f"model.layers.{layer}.{suffix}"] for suffix in _PER_LAYER[name]]
+        sources = [tensors[f"model.layers.{layer}.{suffix}"] for suffix in _suffixes(spec, name)]
         shard[layer] = _read_layer(sources, spec, name, index[1:])
     return shard
 
@@ -143,7 +183,7 @@ def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[t
             yield _WHOLE[name], weight
             continue
         for layer, own in enumerate(weight):
-            for suffix, tensor in zip(_PER_LAYER[name], _split_layer(spec, name, own), strict=True):
+            for suffix, tensor in zip(_suffixes(spec, name), _split_layer(spec, name, own), strict=True):
                 yield f"model.layers.{layer}.{suffix}", tensor
 
 

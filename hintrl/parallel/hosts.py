@@ -7,6 +7,7 @@ touches the mesh is marked `@everywhere`: a call is broadcast, and the other hos
 import functools
 import importlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -23,6 +24,10 @@ from hintrl.support import storage
 F = TypeVar("F", bound=Callable[..., Any])
 
 HEARTBEAT_SECONDS = 30
+LOST_PEERS = 42  # the exit status on which XPK and the launcher start a job again
+_CONNECTION = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|Gloo|[Cc]onnection (reset|closed|refused)|heartbeat|barrier"
+)
 _channel: Channel | None = None  # set while process 0 is deciding, outside any broadcast call
 
 
@@ -90,7 +95,11 @@ def start() -> None:
     )
     if address and not jax.distributed.is_initialized():
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-        jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **_cluster(address))
+        storage.forget_listings()  # the other hosts get their paths ready-made
+        try:
+            jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **_cluster(address))
+        except jax.errors.JaxRuntimeError as error:
+            _abort(error)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise HintRLError("This slice has several hosts. Set HINTRL_COORDINATOR=auto on each, as launch/tpu.py does.")
 
@@ -138,5 +147,5 @@ def _abort(error: BaseException) -> NoReturn:
     """The hosts are out of step. An orderly exit would wait for the others, who learn of this one from its absence."""
     if not isinstance(error, HintRLError):
         traceback.print_exception(error)
-    print(f"error: process {jax.process_index()} failed, which ends all hosts: {error}", file=sys.stderr, flush=True)
-    os._exit(1)
+    print(f"error: this host failed, which ends all hosts: {error}", file=sys.stderr, flush=True)
+    os._exit(LOST_PEERS if not isinstance(error, HintRLError) and _CONNECTION.search(str(error)) else 1)

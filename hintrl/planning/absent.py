@@ -1,16 +1,18 @@
 """A run's parts on devices that are not there."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.blueprint import Blueprint, check_lengths
+from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.learning.batches import Batcher
 from hintrl.learning.update import Rule
 from hintrl.model import hub
-from hintrl.model.spec import ModelSpec, read_spec, with_overrides
+from hintrl.model.families import read_spec, with_overrides
+from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
 from hintrl.run.sources import open_model
 from hintrl.run.workdir import Workdir
@@ -28,7 +30,7 @@ class AbsentRun:
 
 def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun:
     """The parts of a run, with no file of its model but the config."""
-    sizes, teacher = _spec(config.model.path, config.model.context, config.model.rope_theta), None
+    sizes, teacher = _spec(config.model.path, *model_overrides(config)), None
     check_lengths(config, sizes)
     # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
     policy = Blueprint(config, sizes, layout, capacity, sizes.vocab - 1, (0,))
@@ -44,7 +46,7 @@ def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun
     )
 
 
-def _spec(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSpec:
+def _spec(name: str, *overrides: Any) -> ModelSpec:
     """A folder needs only its config.json."""
     if name in SIZES or hub.is_hub_id(name):
         described = SIZES.get(name) or hub.fetch_config(name)
@@ -52,4 +54,4 @@ def _spec(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSpec:
         described = storage.read_json(file)
     else:
         described = open_model(name).config
-    return read_spec(with_overrides(described, context, rope_theta))
+    return read_spec(with_overrides(described, *overrides))

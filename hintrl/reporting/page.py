@@ -18,7 +18,7 @@ LONGEST_TEXT = 3000
 def transcripts(run: Run, budget: int) -> dict[str, Any]:
     """As many steps as the budget allows, spread over the run."""
     folder = run.workdir.transcripts
-    files = sorted(path for path in folder.iterdir() if path.suffix == ".jsonl") if folder.exists() else []
+    files = [path for path in storage.children(folder) if path.suffix == ".jsonl"]
     records: list[dict[str, Any]] = []
     for record in (_shortened(row) for index in _spread(len(files)) for row in storage.read_journal(files[index])):
         if (budget := budget - len(_embed(record))) < 0:

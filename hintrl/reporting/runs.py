@@ -53,7 +53,7 @@ def find_runs(folders: Sequence[storage.Path]) -> list[Run]:
     """Each folder is a workdir, or holds some."""
     found: dict[storage.Path, Workdir] = {}
     for folder in folders:
-        inside = [folder] if Workdir(folder).holds_run or not folder.is_dir() else sorted(folder.iterdir())
+        inside = [folder] if Workdir(folder).holds_run or not folder.is_dir() else storage.children(folder)
         workdirs = [Workdir(path) for path in inside if path.is_dir() and Workdir(path).holds_run]
         if not workdirs:
             raise HintRLError(f"{folder} is not a hintrl workdir, and holds none.")

@@ -50,7 +50,7 @@ class Progress:
 
 
 def saved_steps(folder: storage.Name) -> list[int]:
-    found = storage.locate(folder).iterdir() if storage.locate(folder).exists() else ()
+    found = storage.children(storage.locate(folder))
     return sorted(int(path.name) for path in found if path.name.isdigit() and (path / COMMIT_FILE).exists())
 
 
@@ -192,7 +192,7 @@ class CheckpointWriter:
         self._folder, self._settings, self._exits = folder, settings, ExitStack()
         whole = saved_steps(folder)
         self.last_step = max(whole, default=0)
-        for path in folder.iterdir() if folder.exists() else ():  # what a killed save left
+        for path in storage.children(folder):  # what a killed save left
             unfinished = "orbax-checkpoint-tmp" in path.name or (path.name.isdigit() and int(path.name) not in whole)
             if unfinished and path.is_dir():
                 path.rmtree()

@@ -40,12 +40,9 @@ def quietly() -> Iterator[None]:
 def cause_of(error: Exception) -> str:
     """TensorStore's message ends in the system's own reason, and then in details in brackets."""
     line = first_line(error.__cause__ or error)
-    return (
-        re.split(r" \[\w+(?: locations)?=", line)[0].rpartition(": ")[2][:160]
-        if "[source locations=" in line
-        else line[:160]
-    )
+    message, *details = re.split(r" \[(?:\w+|source locations)=", line)
+    return (message.rpartition(": ")[2] if details else line)[:160]
 
 
 def _is_not_tensorstores(record: logging.LogRecord) -> bool:
-    return not (record.exc_info and re.search("source locations=|TensorStore", str(record.exc_info[1])))
+    return not (record.exc_info and re.search("OCDBT|TensorStore|os_error_code", str(record.exc_info[1])))

@@ -1,7 +1,7 @@
 """Refuses to resume a run under settings that would make it another experiment."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from hintrl.errors import HintRLError
@@ -49,6 +49,17 @@ FREE_TO_CHANGE = (
     "optim.logit_chunk",
     "optim.max_skipped_updates",
 )
+# Defaults that have changed, as (then, now), by the slice of the recipe that has them.
+CHANGED_DEFAULTS = {"v5e-1": {"lora.rank": (0, 16), "optim.learning_rate": (1e-6, 2e-5)}}
+
+
+def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
+    """A run keeps the type that `auto` gave on its first machine, and the defaults that its recipe had then."""
+    if not workdir.holds_run:
+        return {}
+    stored, changed = workdir.read_record()["config"], CHANGED_DEFAULTS.get(config["tpu"], {})
+    keys = [key for key, values in changed.items() if (stored[key], config[key]) == values and key not in overridden]
+    return {key: stored[key] for key in keys + ["model.dtype"] * (config["model.dtype"] == "auto")}
 
 
 def check_resumable(workdir: Workdir, config: Mapping[str, Any], inputs: Mapping[str, str]) -> None:

@@ -11,8 +11,9 @@ import jax
 
 from hintrl.errors import HintRLError
 from hintrl.model import hub
+from hintrl.model.families import for_export, read_spec, text_config, with_overrides
 from hintrl.model.lora import Lora, merged
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight, for_transformers_4, read_spec, with_overrides
+from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
 from hintrl.model.weights import has_own_head, load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
@@ -62,31 +63,35 @@ class ModelSource:
             generation = {**generation, "eos_token_id": list(stop_ids), "_from_model_config": False}
         with tempfile.TemporaryDirectory() as scratch:
             draft = pathlib.Path(scratch)
-            (draft / "config.json").write_text(json.dumps({**for_transformers_4(config), "dtype": dtype}, indent=2))
+            (draft / "config.json").write_text(json.dumps({**for_export(config), "dtype": dtype}, indent=2))
             if generation:
                 (draft / "generation_config.json").write_text(json.dumps(generation, indent=2))
             tokenizer.save(draft)
             storage.upload(draft, storage.locate(folder))
 
-    def _load(self, layout: Layout, dtype: str) -> Params:
-        def like(weights: Mapping[str, Weight], dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
-            return {
-                n: jax.ShapeDtypeStruct(w.shape, dtype, sharding=layout.sharding(w.axes, w.shape))
-                for n, w in weights.items()
-            }
+    def read_trained(self, layout: Layout, dtype: str = "float32") -> Params:
+        """What a checkpoint holds: all the weights, or the adapters."""
+        assert self.step is not None
+        like = _like(self.lora.weights(self.spec) if self.lora else self.spec.weights(), layout, dtype)
+        return checkpoints.read_items(split_step(self.name)[0].checkpoints, self.step, {"params": like})["params"]
 
+    def _load(self, layout: Layout, dtype: str) -> Params:
         if self.step is None:
             return load_params(self.folder, self.spec, layout, dtype)
-        workdir, base = split_step(self.name)[0], like(self.spec.weights(), dtype)
         if not self.lora:
-            return checkpoints.read_items(workdir.checkpoints, self.step, {"params": base})["params"]
-        params = checkpoints.read_frozen(workdir.frozen, base)
-        wanted = {"params": like(self.lora.weights(self.spec), "float32")}
-        adapters = checkpoints.read_items(workdir.checkpoints, self.step, wanted)["params"]
+            return self.read_trained(layout, dtype)
+        base = _like(self.spec.weights(), layout, dtype)
+        params, adapters = checkpoints.read_frozen(split_step(self.name)[0].frozen, base), self.read_trained(layout)
         for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
             weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
             params[name] = jax.device_put(weight, base[name].sharding)
         return params
+
+
+def _like(weights: Mapping[str, Weight], layout: Layout, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
+    return {
+        n: jax.ShapeDtypeStruct(w.shape, dtype, sharding=layout.sharding(w.axes, w.shape)) for n, w in weights.items()
+    }
 
 
 @everywhere
@@ -94,10 +99,11 @@ def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
     return open_model(name)._load(layout, dtype)
 
 
-def open_model(name: str, context: int = 0, rope_theta: float = 0.0) -> ModelSource:
+def open_model(name: str, *overrides: Any) -> ModelSource:
+    """`overrides` are those of `families.with_overrides`."""
     workdir, which = split_step(name)
     source = open_checkpoint(name) if which or workdir.holds_run else _open_folder(name)
-    return replace(source, config=with_overrides(source.config, context, rope_theta))
+    return replace(source, config=with_overrides(source.config, *overrides))
 
 
 def open_checkpoint(name: str) -> ModelSource:
@@ -108,7 +114,7 @@ def open_checkpoint(name: str) -> ModelSource:
     return ModelSource(
         name=f"{workdir.path}@{step}",
         folder=folder,
-        config=storage.read_json(folder / "config.json"),
+        config=text_config(storage.read_json(folder / "config.json")),
         fingerprint=f"step {step} of run {record['run_id']}",
         step=step,
         lora=Lora(config["lora.rank"], config["lora.alpha"]) if config["lora.rank"] else None,
@@ -129,7 +135,7 @@ def _inherited(config: Mapping[str, Any]) -> dict[str, Any]:
 def _open_folder(name: str) -> ModelSource:
     generated = is_reference(name)
     folder = hub.find_folder(str(load_function(name, "model.path")()) if generated else name)
-    config = storage.read_json(folder / "config.json")
+    config = text_config(storage.read_json(folder / "config.json"))
     read_spec(config)  # an unsupported model is refused for that, before anything is said of its weights
     if config.get("tie_word_embeddings") and has_own_head(folder):
         log.warning("%s ties its head to its embedding, but its files hold another head, which is used.", name)

@@ -88,11 +88,11 @@ def _swanlab(run: TrackedRun) -> Tracker:
 _KINDS = {"tensorboard": ("tensorboardX", _tensorboard), "wandb": ("wandb", _wandb), "swanlab": ("swanlab", _swanlab)}
 
 
-def check_trackers(names: Sequence[str]) -> None:
+def check_trackers(names: Sequence[str], installed: bool = True) -> None:
     for name in names:
         if name not in _KINDS:
             raise HintRLError(f"There is no tracker {name}. {suggest(name, _KINDS)}")
-        if not importlib.util.find_spec(_KINDS[name][0]):
+        if installed and not importlib.util.find_spec(_KINDS[name][0]):
             raise HintRLError(f"The tracker {name} needs its extra. {how_to_install(name)}")
 
 

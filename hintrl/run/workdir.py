@@ -33,6 +33,7 @@ LATER_KEYS = {
     "rollout.pool_tokens": 0,
     "max_hours": 0.0,
     "loss.function": "",
+    "model.rope_scaling": "",
     "reward.function_seconds": 300.0,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
@@ -123,7 +124,7 @@ class Workdir:
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drops the transcripts after `step`, which the run is about to write again. Returns the metrics up to it."""
-        for path in self.transcripts.iterdir() if self.transcripts.exists() else ():
+        for path in storage.children(self.transcripts):
             if path.stem.isdigit() and int(path.stem) > step:
                 path.unlink()
         rows, stored = self.read_metrics(), self.metrics_file.read_bytes() if self.metrics_file.exists() else b""

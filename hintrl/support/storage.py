@@ -33,11 +33,23 @@ def locate(name: Name) -> Path:
         raise HintRLError(f"Cannot open {name}: give a local path or a gs:// one.")
     if not importlib.util.find_spec("gcsfs"):
         raise HintRLError(f"{name} needs the gcs extra. {how_to_install('gcs')}")
-    import fsspec
-
-    for protocol in ("gs", "gcs"):  # other hosts write there too, so a remembered listing would be stale
-        fsspec.config.conf.setdefault(protocol, {}).setdefault("cache_timeout", 0)
+    forget_listings()
     return Path(name)
+
+
+def forget_listings() -> None:
+    """Other hosts write to a bucket too, so a listing that gcsfs remembered would be stale."""
+    if importlib.util.find_spec("gcsfs"):
+        import fsspec
+
+        for protocol in ("gs", "gcs"):
+            fsspec.config.conf.setdefault(protocol, {}).setdefault("cache_timeout", 0)
+
+
+def children(folder: Path) -> list[Path]:
+    """In order; none if it is missing. A folder that was made in a bucket's console is listed as its own child."""
+    found = folder.iterdir() if folder.exists() else ()
+    return sorted(path for path in found if path != folder and (path.name != folder.name or path.exists()))
 
 
 def is_object_store(path: Name) -> bool:
@@ -59,7 +71,7 @@ def download(folder: Path) -> pathlib.Path:
     """A folder's files on this host's disk: itself, or a copy of a gs:// one in the cache."""
     if not is_url(folder):
         return pathlib.Path(folder)
-    files = {path: path.stat() for path in sorted(folder.iterdir()) if not path.is_dir()}
+    files = {path: path.stat() for path in children(folder) if not path.is_dir()}
     state = json.dumps([(os.fspath(path), stat.length, stat.mtime) for path, stat in files.items()])
     copy = cache_folder() / "downloads" / hashlib.sha256(state.encode()).hexdigest()[:16]
     copy.mkdir(parents=True, exist_ok=True)

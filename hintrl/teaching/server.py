@@ -14,9 +14,12 @@ from typing import Any, TypeVar
 import openai
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.support.logs import log
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
 
 T = TypeVar("T")
+THINKING_TOKENS = 16_384  # that a reasoning model gets beside its reply's limit
+SPENT_ON_THINKING = "it reached its limit by thinking"
 _requests: ContextVar[int] = ContextVar("requests", default=0)  # of one call; the client counts only those that succeed
 
 
@@ -31,7 +34,7 @@ class ServerTeacher:
         self._settings, self._model = settings, settings.model
         self._key = os.environ.get(settings.api_key_env, "").strip()
         self._extra_body = json.loads(settings.extra_body or "{}")
-        self._length_field = "max_tokens"
+        self._length_field, self._takes_temperature, self._thinking_tokens = "max_tokens", True, 0
         self._client = openai.AsyncOpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
@@ -47,12 +50,23 @@ class ServerTeacher:
     def check(self) -> None:
         """Makes one tiny call, so that a wrong address, key or model is refused before any long work."""
         self._model = self._model or self._run(self._only_model()).result()
-        reply = self.submit(Query("Say hello.", 0.0, 1, 0)).result()
-        if "max_completion_tokens" in reply.failure:  # OpenAI's newer models take only that name
-            self._length_field = "max_completion_tokens"
-            reply = self.submit(Query("Say hello.", self._settings.temperature, 16, 0)).result()
+        while self._adapt((reply := self.submit(Query("Say hello.", 0.0, 1, 0)).result()).failure):
+            continue
         if reply.unreachable or reply.failure.startswith("the reply is not"):
             raise self._refusal(reply.failure)
+
+    def _adapt(self, failure: str) -> bool:
+        """Whether the failure called for a change. OpenAI's reasoning models refuse each of three things in turn."""
+        if "max_completion_tokens" in failure and self._length_field == "max_tokens":
+            self._length_field = "max_completion_tokens"
+        elif "temperature" in failure and self._takes_temperature:
+            log.info("The teacher refuses a temperature, so it uses its own.")
+            self._takes_temperature, self._thinking_tokens = False, THINKING_TOKENS
+        elif (SPENT_ON_THINKING in failure or "output limit" in failure) and not self._thinking_tokens:
+            self._thinking_tokens = THINKING_TOKENS
+        else:
+            return False
+        return True
 
     def submit(self, query: Query) -> Future[Reply]:
         return self._run(self._call(query))
@@ -75,8 +89,8 @@ class ServerTeacher:
                     response = await self._client.chat.completions.with_raw_response.create(
                         model=self._model,
                         messages=[{"role": "user", "content": query.message}],
-                        temperature=query.temperature,
-                        extra_body={self._length_field: query.max_tokens, **self._extra_body},
+                        temperature=query.temperature if self._takes_temperature else openai.omit,
+                        extra_body={self._length_field: query.max_tokens + self._thinking_tokens, **self._extra_body},
                     )
                 reply = _read(self._redact(response.text))
             except Exception as error:
@@ -126,9 +140,12 @@ def _read(body: str) -> Reply:
         choice, usage = parsed["choices"][0], parsed.get("usage") or {}
         text, finish = choice["message"].get("content"), choice.get("finish_reason")
         tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
+        thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     except (ValueError, LookupError, TypeError, AttributeError):
         return Reply(failure=f"the reply is not a chat completion: {body[:80]!r}")
     failure = {"length": "it was cut off at teacher.max_tokens", "content_filter": "it was filtered"}.get(
         str(finish), ""
     )
+    if finish == "length" and thought:
+        failure = f"{SPENT_ON_THINKING}, {thought} tokens. Raise teacher.max_tokens"
     return Reply(text if isinstance(text, str) else "", failure, prompt_tokens=tokens[0], reply_tokens=tokens[1])

@@ -1,0 +1,80 @@
+"""`hintrl preflight`, with which `launch/tpu.py` checks a command before it rents a slice. It is not public."""
+
+import argparse
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly.checks import check_config
+from hintrl.assembly.loading import flatten, load_config
+from hintrl.assembly.problems import load_all_problems
+from hintrl.commands.plan import plan
+from hintrl.commands.sweep import sweep_configs
+from hintrl.data.benchmarks import read_named
+from hintrl.errors import HintRLError
+from hintrl.evaluation.tasks import load_tasks
+from hintrl.parallel.slices import SLICES
+from hintrl.run.trackers import check_trackers
+from hintrl.support.logs import log, show_logs
+
+_SAME_COST = ("seed", "optim.learning_rate")
+
+
+def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    """What the workers will need."""
+    show_logs()
+    problems = load_all_problems(configs := _configs(arguments))
+    for config in configs:
+        check_trackers(config.trackers.names, installed=False)
+    if getattr(arguments, "tasks", None):
+        tasks = load_tasks(
+            arguments.tasks, arguments.data_root, arguments.task_config, needs_answer=False, strict_columns=False
+        )
+        problems += [problem for task in tasks for problem in task.problems]
+    if arguments.command == "hints":
+        problems += read_named(arguments.source, columns=arguments.columns, encoding=arguments.encoding).problems
+    if arguments.command in ("train", "sweep"):
+        _plan_all(configs, tpu)
+    trackers = sorted({name for config in configs for name in config.trackers.names})
+    keys = [f"{name.upper()}_API_KEY" for name in trackers if name != "tensorboard"]
+    keys += [c.teacher.api_key_env for c in configs if c.teacher.url and os.environ.get(c.teacher.api_key_env)]
+    return {
+        "runs": len(configs),
+        "extras": trackers,
+        "sandbox": any(problem.tests for problem in problems),
+        "secrets": sorted(set(keys)),
+        "settings": sorted(
+            {f"--config.{k}={x}" for c in configs for k, x in flatten(c).items() if x and isinstance(x, str)}
+        ),
+    }
+
+
+def _configs(arguments: argparse.Namespace) -> list[ConfigDict]:
+    """Those that will be trained or probed. Any other command's is only checked."""
+    if arguments.command == "sweep":
+        given = arguments.config, arguments.methods, arguments.seeds, dict(arguments.grid), arguments.overrides
+        return list(sweep_configs(*given).values())
+    if arguments.command in ("train", "probe"):
+        check_config(config := load_config(arguments.config, arguments.overrides))
+        return [config]
+    overrides = {key: value for key, value in arguments.overrides.items() if not key.startswith("method.")}
+    check_config(load_config(getattr(arguments, "config", None) or "base", overrides), required="")
+    return []
+
+
+def _plan_all(configs: Sequence[ConfigDict], tpu: str) -> None:
+    if tpu.replace("v5litepod", "v5e") not in SLICES:
+        log.warning("hintrl has no figures for %s, so memory and time are not checked.", tpu)
+        return
+    hours: dict[str, tuple[float, float]] = {}
+    names = [str([item for item in flatten(config).items() if item[0] not in _SAME_COST]) for config in configs]
+    for name, config in dict(zip(names, configs, strict=True)).items():
+        if not (found := plan(config, tpu)).duration:
+            raise HintRLError(f"{config.method_name} is too large for this slice.\n{found}")
+        log.info("%s:\n%s", config.method_name, found)
+        hours[name] = found.duration.hours
+    if len(configs) > 1:
+        low, high = (sum(hours[name][end] for name in names) for end in (0, 1))
+        log.info("All %d runs take %.1f to %.1f hours of one slice.", len(configs), low, high)
