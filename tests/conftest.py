@@ -1,5 +1,6 @@
 import importlib.util
 import os
+from importlib import metadata
 from pathlib import Path
 
 # Before JAX is imported: 8 simulated devices, no search for a TPU, and programs compiled once for all processes.
@@ -8,8 +9,9 @@ os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     # Tests spend most of their time compiling, and these halve it.
-    XLA_FLAGS="--xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1",
+    XLA_FLAGS="--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_parallel_codegen_split_count=1"
+    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10."),  # later ones refuse it
     JAX_COMPILATION_CACHE_DIR=str(CACHE / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
     TPU_SKIP_MDS_QUERY="1",
