@@ -26,9 +26,15 @@ def main() -> None:
     arguments = parser.parse_args()
     for seed in arguments.seeds:
         name, keys = f"{arguments.method}-{arguments.look_ahead}-{seed}", {"rollout.look_ahead": arguments.look_ahead}
-        run = hintrl.train(f"demo:{arguments.method}", arguments.out / name, {**keys, "seed": seed}, stop_when_reached)
-        stale = [row["policy/staleness"] for row in run.metrics if "policy/staleness" in row]
-        print(f"{name}: {run.accuracy:.2f} at step {run.step}; staleness {sum(stale) / len(stale):.2f}", flush=True)
+        run = hintrl.train(
+            f"demo:{arguments.method}",
+            arguments.out / name,
+            {**keys, "seed": seed, "eval.every_steps": 10},
+            stop_when_reached,
+        )
+        stale = [row["policy/staleness"] for row in run.metrics if "policy/staleness" in row] or [0]
+        reached = f"{run.accuracy:.2f} at step {run.step}, {run.totals['tokens/sampled']:,} tokens"
+        print(f"{name}: {reached}; staleness {sum(stale) / len(stale):.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def simulate(name: str, method: str = "grpo", collapsed: float = 0.0, steps: int
     function = load_function(config.method_function, "The method")
     simulation.train(function, config.method.to_dict(), config.rollout, config.optim.updates_per_batch, steps)
     work, paging = simulation.policy.work, run.sampler.paging
-    taken = seconds(work, run.sampler, Rates(tpu.chip.flops, tpu.chip.bandwidth), run.rule.policy.model)
+    taken = seconds(work, run.sampler, Rates(tpu.chip.flops, tpu.chip.bandwidth), run.rule.policy)
     return Step(work, Seconds(*(part / steps for part in taken)), paging.pages * paging.page_tokens)
 
 

@@ -27,6 +27,11 @@ SHORT = {
 COUNTS = "groups/collapsed groups/rescued hints/checked hints/leaked teacher/calls teacher/failures tokens/trained"
 
 
+def by_parity(completions: list[str]) -> list[int]:
+    """So small a model solves almost nothing. With this as reward.function, groups are mixed."""
+    return [len(text) % 2 for text in completions]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data_root", type=Path, required=True)
@@ -40,7 +45,8 @@ def main() -> None:
         [sys.executable, script, arguments.data_root / "gsm8k/train.jsonl", hinted], check=True, stdout=sys.stderr
     )
 
-    print(f"| method | {' | '.join(COUNTS.split())} | finite | its own metrics, by step |\n{'|---' * 10}|")
+    header = ["method", *COUNTS.split(), "finite", "largest gradient", "its own metrics, by step"]
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for method in arguments.methods:
         data = arguments.data_root / "hints_scaf_grpo/sample.parquet" if method == "scaf_grpo" else hinted
         keys = {**SHORT, "data.train": data, **dict(pair.split("=", 1) for pair in arguments.set)}
@@ -48,8 +54,9 @@ def main() -> None:
         shutil.rmtree(arguments.out / method / "checkpoints")
         counts = " | ".join(str(sum(row.get(name, 0) for row in rows)) for name in COUNTS.split())
         finite = all(math.isfinite(row["loss"]) and not row["optim/skipped_updates"] for row in rows)
+        norm = max(row.get("optim/grad_norm", 0) for row in rows)
         own = [{name: round(x, 2) for name, x in row.items() if name.startswith("method/")} for row in rows]
-        print(f"| `{method}` | {counts} | {finite} | {own} |", flush=True)
+        print(f"| `{method}` | {counts} | {finite} | {norm:.2g} | {own} |", flush=True)
 
 
 if __name__ == "__main__":

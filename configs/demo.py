@@ -26,6 +26,9 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.teacher.model = "hintrl.demo.cipher_teacher:teacher"
     config.method.update(cipher_teacher.OPTIONS.get(method, {}))
 
+    if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
+        config.loss.teacher_model = config.model.path
+
     config.prompt.instruction = ""
     config.prompt.hint_after = "{question}[{hint}]"
     config.prompt.hint_before = "[{hint}]{question}"

@@ -100,6 +100,7 @@ class Verdict:
     extracted: str | None = None  # the answer that the grader found
     detail: str = ""  # what went wrong, if anything did
     score: float | None = None  # a reward other than the usual 1 or 0
+    feedback: str = ""  # what a student could learn from, such as the tests that failed
 
     @property
     def correct(self) -> bool:
@@ -127,6 +128,8 @@ class Rollout:
     weight_steps: tuple[int, ...] = ()  # for each token, how many steps the weights that sampled it had had
     data: Mapping[str, tuple[float, ...]] = field(default_factory=dict, hash=False, repr=False)  # for a loss to read
     other_temperature: bool = False  # than the update's, which therefore rescores it
+    supervised: bool = False
+    teacher_prompt: Prompt | None = None
 
     @property
     def outcome(self) -> Outcome:
@@ -145,6 +148,11 @@ class Rollout:
     def supplied(self) -> bool:
         return self.log_probs is None
 
+    @property
+    def feedback(self) -> str:
+        """The grader's, if it gave any."""
+        return self.verdict.feedback
+
     def with_reward(self, reward: float) -> Rollout:
         """Shapes the reward. Correctness, and so collapse, stays as it was."""
         return replace(self, reward=reward)
@@ -160,6 +168,16 @@ class Rollout:
     def as_off_policy(self) -> Rollout:
         """It takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""
         return replace(self, off_policy=True)
+
+    def as_supervised(self) -> Rollout:
+        """Its loss is -log p, whatever its verdict. It takes no part in the others' advantages."""
+        return replace(self, supervised=True)
+
+    def taught_under(self, prompt: Prompt) -> Rollout:
+        """The config's `loss.teacher` scores its tokens under `prompt`, and its loss gains their divergence."""
+        if not isinstance(prompt, Prompt) or prompt.prefix != self.trained_under.prefix:
+            raise HintRLError("taught_under takes a Prompt, with the prefix that the rollout is trained under.")
+        return replace(self, teacher_prompt=prompt)
 
     def _per_token(self, taker: str, given: float | Sequence[float]) -> tuple[float, ...]:
         values = np.asarray(given, float)
@@ -195,6 +213,9 @@ class Group:
         if not isinstance(prompt, Prompt):
             raise HintRLError(f"trained_under takes a Prompt, not {type(prompt).__name__}.")
         return self.with_rollouts(replace(rollout, trained_under=prompt) for rollout in self.rollouts)
+
+    def taught_under(self, prompt: Prompt) -> Group:
+        return self.with_rollouts(rollout.taught_under(prompt) for rollout in self.rollouts)
 
     def with_rollouts(self, rollouts: Iterable[Rollout]) -> Group:
         return Group(tuple(rollouts), spare_cut_off=self.spare_cut_off)

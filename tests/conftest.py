@@ -11,7 +11,8 @@ os.environ.update(
     # Tests spend most of their time compiling, and these halve it.
     XLA_FLAGS="--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10."),  # later ones refuse it
+    + " --xla_cpu_use_fusion_emitters=false"
+    * metadata.version("jaxlib").startswith("0.10."),  # later ones refuse it
     JAX_COMPILATION_CACHE_DIR=str(CACHE / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
     TPU_SKIP_MDS_QUERY="1",

@@ -24,3 +24,12 @@ def test_a_recipe_lowers_for_v5e_and_v6e(name):
                 texts[phase.name] = phase.function.trace(*phase.arguments).lower(lowering_platforms=("tpu",)).as_text()
         assert ("@tpu_custom_call" in texts["decode"]) == (run.rule.policy.model.spec.head_width == 128)
     assert texts["update"].count("@tpu_custom_call") >= 3  # splash, and the two kernels of its gradient
+
+
+def test_a_second_model_is_counted_and_its_update_lowers():
+    keys, tpu = {"loss.teacher_model": "Qwen/Qwen2.5-7B", "loss.divergence": "jensen_shannon"}, find_slice("v5e-16")
+    runs = [run_on(hintrl.load_config(f"qwen2_5_3b:{name}", x), tpu) for name, x in (("grpo", {}), ("distil", keys))]
+    with jax.sharding.use_abstract_mesh(runs[1].rule.policy.model.layout.mesh):
+        plain, taught = (next(phase for phase in phases(run) if phase.name == "update") for run in runs)
+        assert taught.function.trace(*taught.arguments).lower(lowering_platforms=("tpu",))
+    assert taught.resident - plain.resident == pytest.approx(7.6e9 * 2 / 16, rel=0.02)

@@ -46,10 +46,12 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
 
     step, by_phase.phase = Trainer.step, 0
     monkeypatch.setattr(Trainer, "step", lambda t, s: (setattr(by_phase, "phase", t.progress.step), step(t, s))[1])
-    rows = train(preset, tmp_path, steps=3, **{"reward.function": "tests.test_presets:by_phase"}).metrics
+    keys = {"reward.function": "tests.test_presets:by_phase", **({"method.attempts": 16} if preset == "pope" else {})}
+    rows = train(preset, tmp_path, steps=3, **keys).metrics
     assert all(math.isfinite(x) for row in rows for x in row.values())
     assert not any(row.get("metrics/not_finite") or row.get("optim/skipped_updates") for row in rows)
     assert rows[1]["reward/trained"] <= 0 and rows[3]["tokens/trained"] > 0 and rows[3]["optim/grad_norm"] > 0
+    assert any("tokens/taught" in row for row in rows) == (preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil"))
     if preset == "dapo":
         assert "every group collapsed (40 problems)" in said.text and rows[2]["groups/problems"] == 40
 

@@ -11,14 +11,11 @@ from benchmarks.plan_recipes import faults_in_programs
 from hintrl.assembly.blueprint import check_lengths
 from hintrl.assembly.loading import recipes
 from hintrl.configs.backbones.sizes import SIZES
-from hintrl.learning.optimizer import Optimizer
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import find_slice
-from hintrl.run import checkpoints
 from hintrl.run.sources import open_model
-from hintrl.support.storage import locate
 from tests.helpers import SHORT_RUN, assert_same_run, weights_of
 from tests.models import plain_logits, reference_logits
 
@@ -77,7 +74,7 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
 
     source, initial = open_model(str(tmp_path / "run")), weights_of(demo_model)
     model = Decoder(source.spec, make_layout(1), source.spec.vocab, lora=source.lora)
-    adapters = checkpoints.read_state(locate(tmp_path / "run/checkpoints"), 3, Optimizer(model, 0, 0, 0, 0, 0))[0]
+    adapters = source.read_trained(model.layout)
     assert set(adapters) == set(model.trained_weights()) and all("lora" in name for name in adapters)
     tokens = np.arange(3, 15)[None]
     ours = plain_logits(model, {**initial, **adapters}, tokens)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ml_collections import ConfigDict
@@ -14,6 +14,7 @@ from hintrl.learning.batches import Batcher
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
+from hintrl.learning.teacher import Teaching
 from hintrl.learning.update import Rule
 from hintrl.model import paged
 from hintrl.model.decoder import Decoder
@@ -51,18 +52,22 @@ class Blueprint:
     capacity: float  # bytes on one device
     support: int
     stop_ids: tuple[int, ...]  # the first ends supplied text
+    second_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
 
     @property
     def model(self) -> Decoder:
+        return self._decoder(self.spec)
+
+    def _decoder(self, spec: ModelSpec) -> Decoder:
         section = self.config.model
         splash = section.attention == "splash" or (section.attention == "auto" and self.layout.platform == "tpu")
-        kernel = splash and self.layout.platform == "tpu" and self.spec.head_width % paged.TPU_LANES == 0
+        kernel = splash and self.layout.platform == "tpu" and spec.head_width % paged.TPU_LANES == 0
         lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
         dtype = fastest_dtype(self.layout.platform) if section.dtype == "auto" else section.dtype
         remat, cudnn = (section.remat, section.remat_policy), section.attention == "cudnn"
         if cudnn and self.layout.platform == "gpu" and dtype != "bfloat16":
             raise HintRLError("cuDNN's attention needs model.dtype=bfloat16. Or set model.attention=plain.")
-        return Decoder(self.spec, self.layout, self.support, dtype, *remat, splash, kernel, lora, cudnn)
+        return Decoder(spec, self.layout, self.support, dtype, *remat, splash, kernel, lora, cudnn)
 
     @property
     def policy(self) -> Policy:
@@ -73,7 +78,9 @@ class Blueprint:
         optim = self.config.optim
         function = load_function(optim.function, "optim.function") if optim.function else None
         optimizer = settings_from(Optimizer, optim, model=self.model, function=function)
-        return Rule(self.policy, loss_settings(self.config), optimizer)
+        loss = loss_settings(self.config)
+        teaching = None if loss.teacher == "none" else Teaching(self._decoder(self.second_spec or self.spec), loss)
+        return Rule(replace(self.policy, teaching=teaching), loss, optimizer)
 
     @property
     def packer(self) -> Packer:
@@ -124,7 +131,7 @@ class Blueprint:
 
 def rollout_settings(config: ConfigDict) -> RolloutSettings:
     chunks = -(-config.teacher.wait_tokens // config.rollout.chunk_tokens)
-    return settings_from(RolloutSettings, config.rollout, drift_chunks=chunks)
+    return settings_from(RolloutSettings, config.rollout, drift_chunks=chunks, drops_leaks=config.leaks.drop)
 
 
 def model_overrides(config: ConfigDict) -> tuple[int, float, str]:

@@ -21,7 +21,10 @@ CHOICES = {
     "reward.grader": ("auto", "exact"),
     "reward.extract": ("boxed", "last_number"),
     "loss.ratio": ("token", "sequence"),
-    "loss.aggregation": ("sequence", "token", "constant"),
+    "loss.aggregation": ("sequence", "token", "constant", "sum"),
+    "loss.objective": ("ppo", "cispo"),
+    "loss.teacher": ("none", "initial", "current", "average", "copy", "model"),
+    "loss.divergence": ("forward", "reverse", "jensen_shannon", "none"),
     "loss.hinted_old_log_probs": ("rescored", "sampler"),
     "optim.decay": ("none", "linear", "cosine"),
 }
@@ -31,6 +34,18 @@ RETIRED = {
     "optim.micro_batch_rows": "optim.buffer_tokens",
 }
 ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
+IDLE_UNLESS: list[tuple[str, str, Callable[[ConfigDict], bool]]] = [
+    ("loss.teacher_rate", "loss.teacher is average", lambda loss: loss.teacher == "average"),
+    ("loss.teacher_every_steps", "loss.teacher is copy", lambda loss: loss.teacher == "copy"),
+    ("loss.teacher_model", "loss.teacher is model", lambda loss: loss.teacher == "model"),
+    ("loss.divergence_mix", "loss.divergence is jensen_shannon", lambda loss: loss.divergence == "jensen_shannon"),
+    ("loss.dual_clip", "loss.objective is ppo", lambda loss: loss.objective == "ppo"),
+    (
+        "loss.divergence_weight loss.divergence_top_k loss.divergence_entry_cap",
+        "loss.teacher and loss.divergence are set",
+        lambda loss: "none" not in (loss.teacher, loss.divergence),
+    ),
+]
 # Every other number must be finite and not negative.
 RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ("at least 2: a rollout's advantage comes from the others in its group", lambda x: x >= 2, "rollout.group_size"),
@@ -42,14 +57,15 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
         rollout.max_requests loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency
-        reward.function_seconds teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha""",
+        reward.function_seconds teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha
+        loss.teacher_every_steps""",
     ),
-    ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p"),
-    ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon"),
+    ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p loss.teacher_rate"),
+    ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon loss.divergence_mix"),
     ("0 or 1", lambda x: x in (0, 1), "rollout.look_ahead"),
     ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
     ("at most 1", lambda x: x <= 1, "optim.warmup_fraction optim.final_fraction loss.clip_low"),
-    ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap"),
+    ("0 (off) or at least 1", lambda x: x == 0 or x >= 1, "loss.gap_weight_cap loss.dual_clip"),
     ("a list of token ids", lambda xs: all(type(x) is int and x >= 0 for x in xs), "rollout.stop_ids"),
     (
         "a list of quoted strings, none empty",
@@ -94,6 +110,11 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
         )
     if config.loss.gate and not config.loss.affinity_lambda:
         raise HintRLError("loss.gate is raised to the power loss.affinity_lambda, which is 0. Set that to 1.")
+    if config.loss.teacher == "model" and not config.loss.teacher_model:
+        raise HintRLError("This loss learns from a second model. Name it with --config.loss.teacher_model=...")
+    for keys, needed, holds in IDLE_UNLESS:
+        if (unread := _changed(config, keys.split())) and not holds(config.loss):
+            raise HintRLError(f"{unread[0]} has no effect unless {needed}.")
     if config.optim.final_fraction and config.optim.decay == "none":
         raise HintRLError("optim.final_fraction is where the decay leads. Set optim.decay to linear or cosine.")
     if config.optim.function and (unread := _changed(config, ADAM_KEYS)):

@@ -131,8 +131,7 @@ class Model:
             if step <= last:
                 raise HintRLError(f"The step must be above {last}, which {folder.path} has reached. It is {step}.")
             if not last:
-                inputs = {"model.path": self._parts.source.fingerprint}
-                self._run_ids.add(folder.write_record(self._parts.stored_keys, inputs))
+                self._run_ids.add(folder.write_record(self._parts.stored_keys, self._parts.fingerprints))
                 self._parts.write_model(folder, state)
             settings = settings_from(CheckpointSettings, self.config.checkpoint)
             with CheckpointWriter(folder.checkpoints, settings) as writer:

@@ -55,10 +55,16 @@ def decode_copies(rule: Rule) -> dict[str, Any]:
 
 
 def trainer_bytes(rule: Rule) -> float:
-    """Master weights, the optimiser's state, and the initial weights where LoRA or KL needs them."""
+    """Master weights, the optimiser's state, the initial weights where anything needs them, and a teacher's own."""
     model, optimizer = rule.policy.model, rule.optimizer
-    initial = abstract_weights(model) if model.lora or rule.loss.needs_reference else {}
-    return bytes_of((optimizer.abstract_params(), optimizer.abstract_state(), initial))
+    initial = abstract_weights(model) if model.lora or rule.loss.needs_initial else {}
+    return bytes_of((optimizer.abstract_params(), optimizer.abstract_state(), initial, own_teacher(rule)))
+
+
+def own_teacher(rule: Rule) -> dict[str, Any]:
+    if rule.policy.teaching and rule.loss.teacher == "model":
+        return abstract_weights(rule.policy.teaching.model)
+    return rule.optimizer.abstract_params() if rule.loss.teacher_moves else {}
 
 
 def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
@@ -89,6 +95,9 @@ def update_bytes(rule: Rule, batcher: Batcher) -> float:
     layers = spec.layers * tokens * size * (spec.width + (kept if model.remat else 4 * _layer_width(model)))
     one_layer = 12 * tokens * _layer_width(model) + 2 * _one_layer_bytes(model)
     head = spec.vocab / tensor * (16 * min(rule.policy.logit_chunk, tokens) + (size + 8) * spec.width)
+    if teaching := rule.policy.teaching:  # its logits, its head and its hidden states
+        width = teaching.model.spec.width
+        head += spec.vocab / tensor * (12 * min(rule.policy.logit_chunk, tokens) + size * width) + tokens * size * width
     masks = 6 * tokens**2 * model.splash
     groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
     return bytes_of(rule.optimizer.abstract_params()) + layers + max(one_layer, head) + masks + groups

@@ -15,6 +15,7 @@ from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, pl
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.learning.optimizer import initial_adapters, initial_state
+from hintrl.learning.teacher import copy_of
 from hintrl.learning.update import TrainState
 from hintrl.model.spec import Params
 from hintrl.parallel.layout import make_layout
@@ -38,6 +39,7 @@ class Assembly(Blueprint):
 
     source: ModelSource
     prompter: Prompter
+    second: ModelSource | None = None
 
     @functools.cached_property
     def teacher(self) -> "Assembly | None":
@@ -51,18 +53,27 @@ class Assembly(Blueprint):
         """The start of a run, or the checkpoint of that `step`."""
         rule, model, load = self.rule, self.model, functools.partial(self.source.load_params, self.layout)
         if workdir and step:
-            params, optimizer_state = checkpoints.read_state(workdir.checkpoints, step, rule.optimizer)
+            params, optimizer_state, teacher = checkpoints.read_state(workdir.checkpoints, step, rule)
         else:
             params = initial_adapters(model, self.config.seed % 2**31) if model.lora else load()
             optimizer_state = initial_state(rule.optimizer, params)
-        initial = load(model.dtype) if model.lora or rule.loss.needs_reference else {}
-        return TrainState(rule, params, optimizer_state, initial)
+            teacher = copy_of(model, params) if rule.loss.teacher_moves else {}
+        if self.second:
+            teacher = self.second.load_params(self.layout, model.dtype)
+        initial = load(model.dtype) if model.lora or rule.loss.needs_initial else {}
+        return TrainState(rule, params, optimizer_state, initial, teacher)
 
     @property
     def stored_keys(self) -> dict[str, Any]:
         """The config as a workdir keeps it."""
         body = without_secrets(self.config.teacher.extra_body)
         return {**flatten(self.config), "model.dtype": self.model.dtype, "teacher.extra_body": body}
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the models, by the keys that name them."""
+        sources = {"model.path": self.source, "loss.teacher_model": self.second}
+        return {key: source.fingerprint for key, source in sources.items() if source}
 
     def write_model(self, workdir: Workdir, state: TrainState) -> None:
         """What a workdir needs once, beside its checkpoints."""
@@ -126,9 +137,19 @@ def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Wo
     if tokenizer.inner.vocab_size > spec.vocab:
         raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
     prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
-    return Assembly(
-        config, spec, layout, memory.capacity_here(), min(tokenizer.size, spec.vocab), stop_ids, source, prompter
-    )
+    support, second = min(tokenizer.size, spec.vocab), _second_model(config, tokenizer)
+    sizes = spec, layout, memory.capacity_here(), support, stop_ids
+    return Assembly(config, *sizes, source, prompter, second, second_spec=second.spec if second else None)
+
+
+def _second_model(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:
+    if config.loss.teacher != "model":
+        return None
+    second = open_model(config.loss.teacher_model)
+    if Tokenizer.load(second.folder).inner.get_vocab() != tokenizer.inner.get_vocab():
+        raise HintRLError(f"loss.teacher_model ({second.name}) has another tokenizer, so it cannot score our tokens.")
+    check_lengths(config, second.spec)
+    return second
 
 
 def assemble_teacher(config: ConfigDict) -> Assembly:

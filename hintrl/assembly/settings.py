@@ -24,9 +24,11 @@ def loss_settings(config: ConfigDict) -> LossSettings:
         name: load_function(config.loss[name], f"loss.{name}") if config.loss[name] else None
         for name in ("advantage", "token_loss", "gate", "function")
     }
+    declared = loss_declaration_of(functions["function"])
     own = {
         "options": tuple(sorted(config.loss.options.items())),
-        "zero_without_advantage": loss_declaration_of(functions["function"]).zero_without_advantage,
+        "zero_without_advantage": declared.zero_without_advantage,
+        "rowwise": declared.rowwise,
     }
     settings = settings_from(LossSettings, config.loss, **functions, **own, reads=frozenset(), data_names=())
     # Unequal, so that a result along the wrong axis cannot pass.

@@ -138,7 +138,7 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         }
 
         def probing(problem: Problem, context: Context) -> Steps:
-            return trial(method, problem, context, hint_all, config.leaks.drop)
+            return trial(method, problem, context, hint_all)
 
         with progress_bar("probe", len(episodes), "problem") as bar:
             actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(episodes.values()))

@@ -73,7 +73,7 @@ def train(
         parts = assemble(config, resuming=folder)
         flat = parts.stored_keys
         inputs = {
-            "model.path": parts.source.fingerprint,
+            **parts.fingerprints,
             "data.train": fingerprint(problems),
             "data.eval": fingerprint(evaluated),
         }

@@ -25,6 +25,11 @@ OPTIONS = {
         "teacher_template": "draft {answer}\n{attempt}",
         "refine_template": "{critique}",
     },
+    "opsd": {"solution_template": "{solution}"},
+    "sdpo": {"solution_template": "{solution}"},
+    "rlsd": {"answer_template": "{answer}"},
+    "rft": {"answer_template": "{answer}"},
+    "pope": {"prefix_template": "{prefix}"},
     "srpo": {"instruction": ""},
 }
 

@@ -47,7 +47,7 @@ def score_task(
         "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
         "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
     }
-    unscored = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
+    unscored: dict[str, Any] = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
     return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
 
 

@@ -10,8 +10,10 @@ from typing import Any
 from hintrl.grading.sandbox import Sandbox
 from hintrl.records import CodeTests, Outcome, Verdict
 from hintrl.text.answers import after_thinking
+from hintrl.text.templates import cut_middle
 
 SUITE_TIME_FACTOR = 6  # a unittest class is many tests, and BigCodeBench's are slow
+FEEDBACK_CHARS = 500  # of each of a failed test's input and outputs
 _FENCE = re.compile(r"^[ \t]*```[ \t]*([\w+]*)[ \t]*$", re.MULTILINE)
 _DECIMAL = re.compile(r"-?\d+(\.\d+)?([eE][-+]?\d+)?")
 
@@ -41,13 +43,17 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
 
     for number, (given, expected) in enumerate(tests.cases or [("", "")], 1):
         run = sandbox.run(job, given)
-        case = f"case {number}: " if tests.cases else ""
         if not run.completed:
-            return Verdict(Outcome.WRONG, detail=case + (run.error or "it ended before the tests did"))
-        if tests.kind == "stdin" and not _same_output(run.stdout, expected):
-            return Verdict(Outcome.WRONG, detail=f"{case}wrong output")
-        if tests.kind == "call" and not _same_value(run.result, json.loads(expected)):
-            return Verdict(Outcome.WRONG, detail=f"{case}wrong result")
+            fault, shown = run.error or "it ended before the tests did", {}
+        elif tests.kind == "stdin" and not _same_output(run.stdout, expected):
+            fault, shown = "wrong output", {"Expected": expected, "Got": run.stdout}
+        elif tests.kind == "call" and not _same_value(run.result, json.loads(expected)):
+            fault, shown = "wrong result", {"Expected": expected, "Got": json.dumps(run.result)}
+        else:
+            continue
+        detail, shown = (f"case {number}: {fault}", {"Input": given, **shown}) if tests.cases else (fault, shown)
+        feedback = [detail, *(f"{name}: {cut_middle(text.strip(), FEEDBACK_CHARS)}" for name, text in shown.items())]
+        return Verdict(Outcome.WRONG, detail=detail, feedback="\n".join(feedback))
     return Verdict(Outcome.CORRECT)
 
 

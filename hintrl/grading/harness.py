@@ -4,6 +4,7 @@ import json
 import os
 import resource
 import sys
+import traceback
 import types
 from typing import Any
 
@@ -53,6 +54,11 @@ def main() -> None:
     try:
         for part in ("preamble", "code", "tests"):
             exec(compile(job[part], part, "exec"), names)
+    except AssertionError as error:  # it has no text of its own, so its line is shown
+        lines = [frame.lineno or 1 for frame in traceback.extract_tb(error.__traceback__) if frame.filename == "tests"]
+        if lines and not str(error):
+            sys.exit("AssertionError: " + job["tests"].split("\n")[lines[-1] - 1].strip())
+        raise
     except SystemExit as stop:
         if kind != "stdin" or stop.code:  # a program judged by its output may end itself
             raise

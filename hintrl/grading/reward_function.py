@@ -82,10 +82,9 @@ class RewardFunction:
     def _verdicts(self, result: Any, responses: Sequence[Response]) -> list[Verdict]:
         if not isinstance(result, BaseException):
             try:
-                scores = [math.nan if score is None else float(score) for score in result]
-                if len(scores) != len(responses):
-                    raise ValueError(f"it returned {len(scores)} rewards for {len(responses)} completions")
-                return [self._verdict(score, response) for score, response in zip(scores, responses, strict=True)]
+                if len(results := list(result)) != len(responses):
+                    raise ValueError(f"it returned {len(results)} rewards for {len(responses)} completions")
+                return [self._verdict(one, response) for one, response in zip(results, responses, strict=True)]
             except Exception as error:
                 result = error
         return [Verdict(Outcome.CHECKER_ERROR, detail=self._fault(result))] * len(responses)
@@ -100,12 +99,16 @@ class RewardFunction:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         return {name: value for name, value in keywords.items() if takes_all or name in self._parameters}
 
-    def _verdict(self, score: float, response: Response) -> Verdict:
-        if not math.isfinite(score):
+    def _verdict(self, result: Any, response: Response) -> Verdict:
+        """`result` is a reward, or that with feedback as text."""
+        score, feedback = result if isinstance(result, tuple) else (result, "")
+        if score is None or not math.isfinite(score := float(score)):
             return Verdict(Outcome.CHECKER_ERROR, detail="reward.function gave None, or a number that is not finite")
         if response.cut_off:
-            return Verdict(Outcome.CUT_OFF, score=score)
-        return Verdict(Outcome.CORRECT if score >= self._correct_at else Outcome.WRONG, score=score)
+            return Verdict(Outcome.CUT_OFF, score=score, feedback=str(feedback or ""))
+        return Verdict(
+            Outcome.CORRECT if score >= self._correct_at else Outcome.WRONG, score=score, feedback=str(feedback or "")
+        )
 
 
 @functools.cache

@@ -95,6 +95,7 @@ class Context:
     fits: Callable[[Prompt], bool] = field(default=lambda prompt: True, repr=False)  # its hint and prefix have room
     message_chars: int = 16_000  # about how long an `Ask` may be
     tally: Tally = field(default_factory=Tally, repr=False)
+    drops_leaks: bool = False  # leaks.drop
 
     def log(self, name: str, value: float) -> None:
         """The mean over the step's calls appears in `metrics.jsonl` as `method/NAME`."""
@@ -132,6 +133,16 @@ def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
         return function
 
     return declare
+
+
+def admitted(prompt: Prompt, context: Context) -> Asking[bool]:
+    """Whether a prompt's help passes the checks that `Sample` makes of it. It is counted as there."""
+    if (yield FindLeak(prompt.help)) and context.drops_leaks:
+        context.tally.add("hints/dropped")
+        return False
+    if not (fits := context.fits(prompt)):
+        context.tally.add("hints/too_long")
+    return fits
 
 
 def declaration_of(function: Callable[..., Any]) -> Declaration:

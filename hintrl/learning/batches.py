@@ -54,7 +54,7 @@ class Batcher:
         shares = np.array_split(range(len(groups)), min(updates, len(groups))) if groups else []
         from_policy: Wanted = []
         from_reference: Wanted = []
-        batches = []
+        batches, teaching = [], state.rule.policy.teaching
         for number, share in enumerate(shares):
             terms, kept = self._terms(state.rule.loss, [groups[index] for index in share])
             terms.step[:] = step + 1
@@ -65,16 +65,35 @@ class Batcher:
                 if steps := rollout.weight_steps:
                     tally.average("policy/staleness", step - fmean(steps), len(steps))
                 from_reference.append((terms.reference_log_probs_GT[p, g], pair))
-                entries[p, g] = Entry(*pair, int(np.ravel_multi_index((p, g, 0), terms.mask_GT.shape)))
+                entries[p, g] = Entry(
+                    *pair, int(np.ravel_multi_index((p, g, 0), terms.mask_GT.shape)), self._told(state, rollout)
+                )
             passes = self.packer.pack(list(entries.values()))
             previews = self.packer.pack(_needed_early(state.rule.loss, terms, passes))
-            batches.append(Batch(terms, tuple(map(lay_out, passes)), tuple(map(lay_out, previews)), learning_rate))
+            follow = teaching.rate_after(step + 1) if teaching and number == len(shares) - 1 else 0.0
+            batches.append(
+                Batch(terms, tuple(map(lay_out, passes)), tuple(map(lay_out, previews)), learning_rate, follow)
+            )
             _count(entries, passes, tally)
 
         self._score(state.rule.policy, state.weights, from_policy)
         if state.rule.loss.needs_reference:
             self._score(state.rule.policy, state.initial, from_reference)
         return batches
+
+    def _told(self, state: TrainState, rollout: Rollout) -> tuple[int, ...]:
+        """The teacher's prompt, if it has one."""
+        if rollout.teacher_prompt is None:
+            return ()
+        if not (teaching := state.rule.policy.teaching):
+            raise HintRLError(
+                "A rollout is taught under a prompt, but no weights teach. Set loss.teacher, such as to initial."
+            )
+        if len(prompt := self.tokens_of(rollout.teacher_prompt)) + len(rollout.tokens) > teaching.model.spec.context:
+            raise HintRLError(
+                "A teacher's prompt and its rollout pass the model's context. Check it with context.fits."
+            )
+        return prompt
 
     def _score(self, policy: Policy, params: Params, wanted: Wanted) -> None:
         pairs = list(dict.fromkeys(pair for _, pair in wanted))
@@ -92,7 +111,7 @@ class Batcher:
             loss.data_names,
         )
         for at, rollout in rollouts.items():
-            terms.rewards_G[at], terms.judged_G[at] = rollout.reward, rollout.judged
+            terms.rewards_G[at], terms.judged_G[at] = rollout.reward, rollout.judged and not rollout.supervised
             terms.hinted_G[at] = rollout.sampled_under.hinted
         earned_PG = np.asarray(_earned(loss, terms.rewards_G, terms.judged_G))
 
@@ -100,12 +119,12 @@ class Batcher:
         trained = {
             at: r
             for at, r in rollouts.items()
-            if r.tokens and r.judged and not (loss.mask_cut_off and r.outcome is Outcome.CUT_OFF)
+            if r.tokens and (r.supervised or (r.judged and not (loss.mask_cut_off and r.outcome is Outcome.CUT_OFF)))
         }
-        weights = row_weights([len(r.tokens) for r in trained.values()], loss.aggregation, self.max_new_tokens)
-        with_gradient = {
-            p for (p, g), r in trained.items() if not loss.needs_advantage or any(r.advantages or [earned_PG[p, g]])
-        }
+        lengths, supervised = np.array([(len(r.tokens), r.supervised) for r in trained.values()], int).reshape(-1, 2).T
+        weights = row_weights(lengths * (1 - supervised), loss.aggregation, self.max_new_tokens)
+        weights += row_weights(lengths * supervised, "token", self.max_new_tokens)
+        with_gradient = {p for (p, g), r in trained.items() if has_gradient(loss, r, earned_PG[p, g])}
         for (at, rollout), weight in zip(trained.items(), weights, strict=True):
             if at[0] in with_gradient:
                 _enter(terms, at, rollout, weight)
@@ -123,11 +142,17 @@ class Batcher:
             terms.fresh_GT[*at, : len(rollout.tokens)] = np.greater_equal(rollout.weight_steps or step, step)
         source = old_source(loss, rollout, moved, step)
         terms.gap_cap_G[at], terms.old_is_new_G[at] = source.gap_cap, first and source.old == "trained"
-        terms.old_log_probs_GT[at] = terms.sampler_log_probs_GT[at] * (not rollout.off_policy)
+        terms.old_log_probs_GT[at] = terms.sampler_log_probs_GT[at] * (not terms.off_policy_G[at])
         wanted: Wanted = [(terms.rescored_log_probs_GT[at], sampled)] if source.gap_cap and moved else []
         if source.old != "sampler" and not terms.old_is_new_G[at]:
             wanted.append((terms.old_log_probs_GT[at], trained if source.old == "trained" else sampled))
         return wanted
+
+
+def has_gradient(loss: LossSettings, rollout: Rollout, earned: float) -> bool:
+    """`earned` is the advantage that its reward gives it."""
+    special = rollout.supervised or rollout.teacher_prompt is not None
+    return special or not loss.needs_advantage or any(rollout.advantages or [earned])
 
 
 class OldSource(NamedTuple):
@@ -140,8 +165,10 @@ def old_source(loss: LossSettings, rollout: Rollout, moved: bool, step: int) -> 
 
     A rollout with stale tokens is rescored, and weighted for the gap: that is decoupled PPO (arXiv 2505.24298).
     """
-    if rollout.off_policy or rollout.supplied or rollout.other_temperature:
-        return OldSource("sampler" if rollout.off_policy else "trained", 0)
+    if rollout.off_policy or rollout.supervised:  # they take no ratio
+        return OldSource("sampler", 0)
+    if rollout.supplied or rollout.other_temperature:
+        return OldSource("trained", 0)
     stale = bool(rollout.weight_steps) and rollout.weight_steps[0] < step
     cap = loss.gap_weight_cap or STALE_WEIGHT_CAP * stale
     if moved and loss.hinted_old_log_probs == "rescored":
@@ -153,7 +180,8 @@ def _enter(terms: Terms, at: tuple[int, int], rollout: Rollout, weight: float) -
     live = *at, slice(len(rollout.tokens))  # from the length: the pad id may be the stop id
     terms.mask_GT[live], terms.weight_G[at] = True, weight
     terms.tokens_GT[live] = rollout.tokens
-    terms.supplied_G[at], terms.off_policy_G[at] = rollout.supplied, rollout.off_policy
+    terms.supplied_G[at], terms.off_policy_G[at] = rollout.supplied, rollout.off_policy or rollout.supervised
+    terms.supervised_G[at], terms.taught_G[at] = rollout.supervised, rollout.teacher_prompt is not None
     if rollout.log_probs is not None:
         terms.sampler_log_probs_GT[live] = rollout.log_probs
     if rollout.advantages is not None:
@@ -180,6 +208,8 @@ def _needed_early(loss: LossSettings, terms: Terms, passes: Sequence[Pass]) -> l
 def _count(entries: dict[tuple[int, int], Entry], passes: Sequence[Pass], tally: Tally) -> None:
     tally.add("groups/trained", len({p for p, _ in entries}))
     tally.add("tokens/trained", sum(len(entry.response) for entry in entries.values()))
+    if taught := sum(len(entry.response) for entry in entries.values() if entry.teacher_prompt):
+        tally.add("tokens/taught", taught)
     if computed := sum(load.size for loads in passes for load in loads):
         tally.average("update/real_share", real_tokens(list(entries.values())) / computed, computed)
 

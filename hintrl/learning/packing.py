@@ -1,6 +1,6 @@
 """Lays responses out in buffers of a fixed number of tokens, with each prompt once beside those that share it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -18,11 +18,18 @@ class Entry(NamedTuple):
     prompt: tuple[int, ...]
     response: tuple[int, ...]
     cell: int
+    teacher_prompt: tuple[int, ...] = ()  # if it is taught
 
     @property
     def tokens(self) -> int:
         """A prompt's last token is the first input of each of its responses, and a response's last is no input."""
-        return len(self.prompt) - 1 + len(self.response)
+        return max(len(self.prompt), len(self.teacher_prompt)) - 1 + len(self.response)
+
+
+class Inputs(NamedTuple):
+    tokens_BT: Any
+    positions_BT: Any
+    spans: Spans
 
 
 class Buffers(NamedTuple):
@@ -33,6 +40,7 @@ class Buffers(NamedTuple):
     spans: Spans
     targets_BT: Any
     cells_BT: Any  # NO_CELL outside the responses
+    teacher: Inputs | None = None  # the taught responses in the same places, with the teacher's prompts
 
 
 @dataclass
@@ -42,12 +50,20 @@ class Load:
     size: int
     used: int = 0
     by_prompt: dict[tuple[int, ...], list[Entry]] = field(default_factory=dict)
+    teacher_used: int = 0
+    teacher_prompts: set[tuple[int, ...]] = field(default_factory=set)
 
     def take(self, entry: Entry) -> bool:
-        added = len(entry.response) if entry.prompt in self.by_prompt else entry.tokens
-        if fits := self.used + added <= self.size:
-            self.by_prompt.setdefault(entry.prompt, []).append(entry)
-            self.used += added
+        """It must fit the student's buffer and the teacher's."""
+        prompt, response, _, told = entry
+        used = self.used + len(response) + (len(prompt) - 1) * (prompt not in self.by_prompt)
+        teacher_used = (
+            self.teacher_used + len(response) + (len(told) - 1 if told and told not in self.teacher_prompts else 0)
+        )
+        if fits := max(used, teacher_used) <= self.size:
+            self.by_prompt.setdefault(prompt, []).append(entry)
+            self.teacher_prompts.add(told)
+            self.used, self.teacher_used = used, teacher_used
         return fits
 
 
@@ -117,23 +133,40 @@ def real_tokens(entries: Sequence[Entry]) -> int:
 
 
 def lay_out(loads: Pass) -> Buffers:
-    shape = len(loads), loads[0].size
-    tokens, positions, targets, prompt_start, prompt_end = np.zeros((5, *shape), np.int32)
-    own_start = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))  # padding sees only itself
-    cells = np.full(shape, NO_CELL, np.int32)
+    targets, cells = (
+        np.zeros((len(loads), loads[0].size), np.int32),
+        np.full((len(loads), loads[0].size), NO_CELL, np.int32),
+    )
     for shard, load in enumerate(loads):
-        row_at, prompt_at = 0, sum(len(entry.response) for entry in entries_of([load]))
-        for (*shared, last), entries in load.by_prompt.items():
-            prompt = shard, slice(prompt_at, prompt_at + len(shared))
-            tokens[prompt], positions[prompt], own_start[prompt] = shared, np.arange(len(shared)), prompt_at
-            for _, response, cell in entries:
-                row, steps = (shard, slice(row_at, row_at + len(response))), np.arange(len(response))
-                tokens[row], targets[row] = (last, *response[:-1]), response
-                positions[row], cells[row] = len(shared) + steps, cell + steps
-                own_start[row], prompt_start[row], prompt_end[row] = row_at, prompt_at, prompt_at + len(shared)
-                row_at += len(response)
-            prompt_at += len(shared)
-    return Buffers(tokens, positions, Spans(own_start, prompt_start, prompt_end), targets, cells)
+        at = 0
+        for entry in entries_of([load]):
+            row = shard, slice(at, at := at + len(entry.response))
+            targets[row], cells[row] = entry.response, entry.cell + np.arange(len(entry.response))
+    taught = any(entry.teacher_prompt for entry in entries_of(loads))
+    teacher = _inputs(loads, lambda entry: entry.teacher_prompt) if taught else None
+    return Buffers(*_inputs(loads, lambda entry: entry.prompt), targets, cells, teacher)
+
+
+def _inputs(loads: Pass, prompt_of: Callable[[Entry], tuple[int, ...]]) -> Inputs:
+    """A response without a prompt leaves its place as padding."""
+    shape = len(loads), loads[0].size
+    tokens, positions, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
+    own_start = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))  # padding sees only itself
+    for shard, load in enumerate(loads):
+        entries, starts = list(entries_of([load])), dict[tuple[int, ...], int]()
+        row_at, free = 0, sum(len(entry.response) for entry in entries)
+        for entry in entries:
+            row = shard, slice(row_at, row_at := row_at + len(entry.response))
+            if not (prompt := prompt_of(entry)):
+                continue
+            shared = len(prompt) - 1
+            if prompt not in starts:
+                starts[prompt], place = free, (shard, slice(free, free + shared))
+                tokens[place], positions[place], own_start[place] = prompt[:-1], np.arange(shared), free
+                free += shared
+            tokens[row], positions[row] = (prompt[-1], *entry.response[:-1]), shared + np.arange(len(entry.response))
+            own_start[row], prompt_start[row], prompt_end[row] = row[1].start, starts[prompt], starts[prompt] + shared
+    return Inputs(tokens, positions, Spans(own_start, prompt_start, prompt_end))
 
 
 def _granule(size: int) -> int:

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hintrl.learning.packing import NO_CELL, Buffers, Entry, Packer, lay_out
+from hintrl.learning.packing import NO_CELL, Buffers, Entry, Inputs, Packer, lay_out
+from hintrl.learning.teacher import Teaching
 from hintrl.model.decoder import Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
@@ -22,29 +23,55 @@ class Policy:
     model: Decoder
     temperature: float
     logit_chunk: int
+    teaching: Teaching | None = None
 
 
-def read_buffers(policy: Policy, params: Params, buffers: Buffers, with_entropy: bool) -> Scores:
-    """Scores [B, T] of the buffers' targets. The entropy is 0 unless it is asked for."""
-    model, apply = policy.model, functools.partial(policy.model.apply, {"params": params})
+def read_buffers(
+    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, teacher: Params | None = None
+) -> Scores:
+    """Scores [B, T] of the buffers' targets. The entropy and the teacher's are 0 unless they are asked for."""
+    model, teaching = policy.model, policy.teaching
     buffers = jax.tree.map(lambda x: model.layout.constrain(jnp.asarray(x), "batch"), buffers)
-    hidden_BTD = apply(buffers.tokens_BT, buffers.positions_BT, buffers.spans, method="read_packed")
-    # With a copy for each shard, the head is gathered once and its gradient summed once, and not for each chunk.
-    head_VD = apply(method="head")
-    head_BVD = model.layout.constrain(jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape)), "batch", "vocab")
+    hidden_BTD, logits_of = _read(model, params, Inputs(*buffers[:3]), policy.temperature)
+    teacher_hidden: list[jax.Array] = []
+    if teaching and teacher and buffers.teacher:
+        *teacher_hidden, teacher_logits_of = _read(teaching.model, teacher, buffers.teacher, policy.temperature)
 
-    def score_chunk(hidden_BCD: jax.Array, targets_BC: jax.Array) -> Scores:
-        logits_BCV = jax.vmap(model.logits)(head_BVD, hidden_BCD) / policy.temperature
-        normaliser_BC = jax.nn.logsumexp(logits_BCV, axis=-1)
-        # A masked sum, unlike a gather, stays local when the vocabulary is sharded.
-        picked_BC = jnp.where(jnp.arange(logits_BCV.shape[-1]) == targets_BC[..., None], logits_BCV, 0).sum(-1)
-        if not with_entropy:
-            return Scores(picked_BC - normaliser_BC, jnp.zeros_like(picked_BC))
-        log_probs_BCV = logits_BCV - normaliser_BC[..., None]
-        return Scores(picked_BC - normaliser_BC, -(jnp.exp(log_probs_BCV) * log_probs_BCV).sum(-1))
+    def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, *teacher_BCD: jax.Array) -> Scores:
+        logits_BCV = logits_of(hidden_BCD)
+        log_probs_BC, normaliser_BC = _picked(logits_BCV, targets_BC)
+        entropy_BC = zeros_BC = jnp.zeros_like(log_probs_BC)
+        if with_entropy:
+            log_probs_BCV = logits_BCV - normaliser_BC[..., None]
+            entropy_BC = -(jnp.exp(log_probs_BCV) * log_probs_BCV).sum(-1)
+        if not (teaching and teacher_BCD):
+            return Scores(log_probs_BC, entropy_BC, *[zeros_BC] * 2 * bool(teaching))
+        teacher_BCV = jax.lax.stop_gradient(teacher_logits_of(*teacher_BCD))
+        return Scores(
+            log_probs_BC, entropy_BC, teaching.divergence(logits_BCV, teacher_BCV), _picked(teacher_BCV, targets_BC)[0]
+        )
 
     responses = (buffers.cells_BT != NO_CELL).sum(-1).max()
-    return in_chunks(score_chunk, policy.logit_chunk, responses, hidden_BTD, buffers.targets_BT)
+    return in_chunks(score_chunk, policy.logit_chunk, responses, buffers.targets_BT, hidden_BTD, *teacher_hidden)
+
+
+def _read(
+    model: Decoder, params: Params, inputs: Inputs, temperature: float
+) -> tuple[jax.Array, Callable[..., jax.Array]]:
+    """Hidden states [B, T, D], and the function from a chunk of them to its logits."""
+    apply = functools.partial(model.apply, {"params": params})
+    hidden_BTD, head_VD = apply(*inputs, method="read_packed"), apply(method="head")
+    # With a copy for each shard, the head is gathered once and its gradient summed once, and not for each chunk.
+    head_BVD = model.layout.constrain(jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape)), "batch", "vocab")
+    return hidden_BTD, lambda hidden_BCD: jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
+
+
+def _picked(logits_BCV: jax.Array, targets_BC: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The targets' log-probs, and the log of the normaliser."""
+    normaliser_BC = jax.nn.logsumexp(logits_BCV, axis=-1)
+    # A masked sum, unlike a gather, stays local when the vocabulary is sharded.
+    picked_BC = jnp.where(jnp.arange(logits_BCV.shape[-1]) == targets_BC[..., None], logits_BCV, 0).sum(-1)
+    return picked_BC - normaliser_BC, normaliser_BC
 
 
 def in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, *arrays_BT: jax.Array) -> Scores:
@@ -75,9 +102,11 @@ def in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, *a
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=(0, 3))
-def score_buffers(policy: Policy, params: Params, buffers: Buffers, with_entropy: bool) -> Scores:
+def score_buffers(
+    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, teacher: Params | None = None
+) -> Scores:
     """A pass without gradients."""
-    return jax.tree.map(policy.model.layout.constrain, read_buffers(policy, params, buffers, with_entropy))
+    return jax.tree.map(policy.model.layout.constrain, read_buffers(policy, params, buffers, with_entropy, teacher))
 
 
 def score(

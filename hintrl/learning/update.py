@@ -11,6 +11,7 @@ from hintrl.errors import HintRLError
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.packing import Buffers
 from hintrl.learning.scoring import Policy, read_buffers, score_buffers
+from hintrl.learning.teacher import moved
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import command, everywhere
 from hintrl.rl.objective import Mean, group_loss
@@ -34,6 +35,7 @@ class TrainState:
     params: Params  # those that are trained, in float32
     optimizer_state: Any
     initial: Params  # the first weights, if anything needs them: LoRA leaves them frozen, and KL refers to them
+    teacher: Params = field(default_factory=dict)  # a second model's weights, or a moving copy of `params`
 
     @property
     def weights(self) -> Params:
@@ -49,6 +51,7 @@ class Batch(NamedTuple):
     passes: tuple[Buffers, ...]
     previews: tuple[Buffers, ...]  # rows of later passes that the loss of an earlier one depends on
     learning_rate: Any
+    teacher_rate: float = 0.0  # how far a moving teacher then goes toward the new weights
 
 
 @command
@@ -61,29 +64,40 @@ def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]
     By the chain rule their sum is the loss's gradient, however a group is spread over the passes.
     """
     rule, layout, weights = state.rule, state.rule.policy.model.layout, state.weights
+    teaching = rule.policy.teaching
+    teacher = teaching.weights(weights, state.initial, state.teacher) if teaching else None
     groups = jax.tree.map(layout.replicate, batch.groups)
     grads, table = _start(rule, groups.old_log_probs_GT)
     for buffers in batch.previews:
-        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy)
+        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, teacher)
         table = _preview(rule, table, buffers.cells_BT, scores)
     for buffers in batch.passes:
-        grads, table = add_gradient(rule, weights, grads, table, groups, buffers)
+        grads, table = add_gradient(rule, weights, grads, table, groups, buffers, teacher)
     params, optimizer_state, norm = apply_gradient(
         rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
     )
     metrics = {**_measure(rule, table, groups), "optim/grad_norm": Mean(norm, 1)}
-    return replace(state, params=params, optimizer_state=optimizer_state), metrics
+    followed = (
+        moved(rule.policy.model, state.teacher, params, batch.teacher_rate) if batch.teacher_rate else state.teacher
+    )
+    return replace(state, params=params, optimizer_state=optimizer_state, teacher=followed), metrics
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
 def add_gradient(
-    rule: Rule, weights: Params, grads: Params, table: Scores, groups: Terms, buffers: Buffers
+    rule: Rule,
+    weights: Params,
+    grads: Params,
+    table: Scores,
+    groups: Terms,
+    buffers: Buffers,
+    teacher: Params | None = None,
 ) -> tuple[Params, Scores]:
     """One pass. The weights that `grads` lacks are frozen."""
     model = rule.policy.model
 
     def loss(trained: Params) -> tuple[jax.Array, Scores]:
-        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy)
+        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy, teacher)
         filled = _fill(rule, table, buffers.cells_BT, scores)
         return _batch_loss(rule, filled, groups)[0], filled
 
@@ -120,7 +134,7 @@ def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
     """Until a token is scored, its ratio is 1."""
     model = rule.policy.model
     zeros = {name: jnp.zeros(weight.shape) for name, weight in model.trained_weights().items()}
-    table = Scores(old_log_probs_PGT + 0, jnp.zeros_like(old_log_probs_PGT))
+    table = Scores(old_log_probs_PGT + 0, *[jnp.zeros_like(old_log_probs_PGT)] * (3 if rule.policy.teaching else 1))
     return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros)), jax.tree.map(model.layout.constrain, table)
 
 

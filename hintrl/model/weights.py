@@ -118,7 +118,8 @@ def save_adapters(
     folder: Path, spec: ModelSpec, lora: Lora, adapters: Mapping[str, Any], base: str, dtype: str
 ) -> None:
     """As PEFT does. The parts of a fused matrix each get a copy of its A, and their own rows of its B."""
-    tensors, modules = {}, []
+    tensors: dict[str, np.ndarray] = {}
+    modules: list[str] = []
     for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
         parts = [suffix.removesuffix(".weight") for suffix in _PER_LAYER[name]]
         modules += [part.rpartition(".")[2] for part in parts]

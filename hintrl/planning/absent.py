@@ -33,7 +33,9 @@ def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun
     sizes, teacher = _spec(config.model.path, *model_overrides(config)), None
     check_lengths(config, sizes)
     # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
-    policy = Blueprint(config, sizes, layout, capacity, sizes.vocab - 1, (0,))
+    second = _spec(config.loss.teacher_model) if config.loss.teacher == "model" else None
+    support = min(sizes.vocab, (second or sizes).vocab) - 1
+    policy = Blueprint(config, sizes, layout, capacity, support, (0,), second_spec=second)
     if has_local_teacher(config):
         sizes = _spec(config.teacher.model)
         teacher = Blueprint(local_teacher_config(config, sizes.context), sizes, layout, capacity, sizes.vocab - 1, (0,))

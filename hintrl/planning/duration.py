@@ -108,7 +108,7 @@ def duration(
     step_seconds, hours = [], []
     for share in reached[::-1]:
         rates = Rates(peak.flops * share.flops, peak.bandwidth * share.bandwidth)
-        total = sum(seconds(training.policy.work, run.sampler, rates, run.rule.policy.model))
+        total = sum(seconds(training.policy.work, run.sampler, rates, run.rule.policy))
         total += sum(seconds(training.teacher.work, run.teacher, rates)) if training.teacher and run.teacher else 0
         step_seconds.append(total / simulated)
         whole = steps * step_seconds[-1] + evaluations * sum(seconds(evaluation.policy.work, run.sampler, rates))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 
 from hintrl.assembly import memory
-from hintrl.learning.packing import Load, lay_out
+from hintrl.learning.packing import Entry, Load, lay_out
 from hintrl.learning.update import add_gradient, apply_gradient
 from hintrl.model import placement
 from hintrl.planning.absent import AbsentRun
@@ -42,9 +42,11 @@ def phases(run: AbsentRun) -> Iterator[Phase]:
 
     params = optimizer.abstract_params()
     terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens, rule.loss.data_names)
-    table, buffers = (
-        Scores(*[terms.old_log_probs_GT] * 2),
-        lay_out([Load(batcher.packer.sizes[-1])] * batcher.packer.shards),
+    teaching, load = rule.policy.teaching, Load(batcher.packer.sizes[-1])
+    load.take(Entry((0,), (0,), 0, (0,) if teaching else ()))
+    table, buffers = Scores(*[terms.old_log_probs_GT] * (4 if teaching else 2)), lay_out([load] * batcher.packer.shards)
+    teacher = teaching and teaching.weights(
+        weights, memory.abstract_weights(rule.policy.model), memory.own_teacher(rule)
     )
     updating = always + memory.bytes_of(params)
     yield Phase(
@@ -52,7 +54,7 @@ def phases(run: AbsentRun) -> Iterator[Phase]:
         updating,
         memory.update_bytes(rule, batcher),
         add_gradient,
-        (rule, weights, params, table, terms, buffers),
+        (rule, weights, params, table, terms, buffers, teacher),
     )
     largest = max(map(memory.bytes_of, params.values()))
     yield Phase(

@@ -12,7 +12,7 @@ import numpy as np
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, FindLeak, Grade, Method, Request, Sample
 from hintrl.interface.waits import Call, Decode, Service
-from hintrl.learning.batches import old_source
+from hintrl.learning.batches import has_gradient, old_source
 from hintrl.learning.packing import Entry, Packer, entries_of
 from hintrl.model.paged import KERNEL_PAGES
 from hintrl.model.spec import Params
@@ -49,6 +49,7 @@ class Work:
     sampled: int = 0  # over all shards
     trained: int = 0  # tokens computed, padding included
     scored: int = 0
+    taught: int = 0  # by the teacher's weights
     fullness: list[float] = field(default_factory=list)  # of the pool, whenever a row waited for pages
 
 
@@ -194,9 +195,10 @@ class Simulation:
         for number, share in enumerate(np.array_split(range(len(groups)), updates)):
             entries, gated = [], []
             for index in share:
-                if loss.needs_advantage and len({rollout.reward for rollout in groups[index].rollouts}) == 1:
+                rollouts = groups[index].rollouts
+                if not any(has_gradient(loss, r, r.reward - rollouts[0].reward) for r in rollouts):
                     continue
-                for rollout in groups[index].rollouts:
+                for rollout in rollouts:
                     trained, sampled = (
                         Entry(tokens(x), rollout.tokens, index) for x in (rollout.trained_under, rollout.sampled_under)
                     )
@@ -207,15 +209,17 @@ class Simulation:
                     gated += [index] * bool(
                         loss.affinity_lambda and groups[index].hinted and (number or old != "trained")
                     )
-                    entries.append(trained)
+                    told = tokens(rollout.teacher_prompt) if rollout.teacher_prompt else ()
+                    entries.append(trained._replace(teacher_prompt=told))
             first_pass: dict[int, int] = {}
             passes = packer.pack(entries)
             later = [
                 e for n, loads in enumerate(passes) for e in entries_of(loads) if first_pass.setdefault(e.cell, n) < n
             ]
             work.trained += sum(loads[0].size for loads in passes)
+            work.taught += sum(loads[0].size for loads in passes if any(e.teacher_prompt for e in entries_of(loads)))
             work.scored += _computed(packer, [entry for entry in later if loss.couples_rows or entry.cell in gated])
-            to_refer += entries * loss.needs_reference
+            to_refer += [entry._replace(teacher_prompt=()) for entry in entries] * loss.needs_reference
         work.scored += _computed(packer, to_score) + _computed(packer, to_refer)
 
 

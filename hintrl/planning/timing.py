@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.assembly import memory
+from hintrl.learning.scoring import Policy
 from hintrl.model.decoder import Decoder
 from hintrl.model.products import product
 from hintrl.planning.simulation import Work
@@ -34,7 +35,7 @@ class Seconds(NamedTuple):
     wide_products: float  # what decoding adds where it has so many rows that multiplying takes longer than reading
 
 
-def seconds(work: Work, sampler: Sampler, rates: Rates, trained: Decoder | None = None) -> Seconds:
+def seconds(work: Work, sampler: Sampler, rates: Rates, policy: Policy | None = None) -> Seconds:
     """A product costs 2 FLOPs a weight. Training takes three, one more to rematerialise, and one fewer under LoRA."""
     model, paging = sampler.engine.model, sampler.paging
     per_token = 2 * model.spec.weights_per_token / model.layout.mesh.shape["tensor"] / rates.flops
@@ -44,9 +45,11 @@ def seconds(work: Work, sampler: Sampler, rates: Rates, trained: Decoder | None 
         memory.bytes_of([w for name, w in weights.items() if name != "embed" or model.spec.tied_head]) / rates.bandwidth
     )
     cached_token = memory.bytes_of(memory.abstract_pool(model, replace(paging, pages=1, page_tokens=1)))
+    trained, teacher = policy and policy.model, policy and policy.teaching and policy.teaching.model
+    taught = work.taught * teacher.spec.weights_per_token / model.spec.weights_per_token if teacher else 0
     products = 3 + (trained.remat and trained.remat_policy != "products") - bool(trained.lora) if trained else 0
     return Seconds(
-        update=per_token * (products * work.trained + work.scored),
+        update=per_token * (products * work.trained + work.scored + taught),
         prefill=sum(calls * max(read, tokens * per_row) for tokens, calls in work.prefills.items()),
         weights=read * work.decode_steps.total(),
         wide_products=sum(steps * max(slots * per_row - read, 0) for slots, steps in work.decode_steps.items()),

@@ -21,6 +21,7 @@ CHARTS = [
     ("Hint level", "step", ["method/level"]),
     ("Affinity, EUR and UC", "step", ["aapo/affinity", "aapo/eur", "aapo/uc"]),
     ("Entropy", "step", ["policy/entropy_unhinted", "policy/entropy_hinted"]),
+    ("Distillation and supervision", "step", ["distil/", "supervised/"]),
     ("Leaks", "step", ["hints/leaked", "hints/dropped"]),
     ("Seconds by phase", "step", ["time/sample", "time/update", "time/eval"]),
 ]

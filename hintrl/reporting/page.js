@@ -74,6 +74,11 @@ function describe(event) {
   ];
 }
 
+function taught(record) {
+  const hints = new Set(record.trained.map((row) => row.taught_under).filter(Boolean));
+  return [...hints].flatMap((hint) => [element("h3", {}, "Taught under"), element("pre", {}, hint)]);
+}
+
 function offer(select, choices, then) {
   select.replaceChildren(...choices.map(([label]) => element("option", {}, label)));
   select.onchange = () => then(choices[select.selectedIndex]?.[1]);
@@ -89,7 +94,7 @@ function showRun(run) {
   offer($("#problem"), problems, (records = []) => {
     const state = (record) => record.rescued ? "rescued" : record.collapsed ? "collapsed" : "not collapsed";
     offer($("#step"), records.map((record) => [`${record.step}: ${state(record)}`, record]), (record) => {
-      const parts = record ? [element("pre", {}, `${record.question}\n\nAnswer: ${record.answer}`), ...record.events.flatMap(describe)] : [];
+      const parts = record ? [element("pre", {}, `${record.question}\n\nAnswer: ${record.answer}`), ...record.events.flatMap(describe), ...taught(record)] : [];
       $("#transcript").replaceChildren(...parts);
     });
   });

@@ -72,7 +72,7 @@ def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
     grouped: dict[str, list[Run]] = {}
     for run in runs:
         grouped.setdefault(json.dumps(_experiment(run), sort_keys=True), []).append(run)
-    arms = []
+    arms: list[Arm] = []
     for members in grouped.values():
         own, method = _experiment(members[0]), members[0].config["method_name"]
         rivals = [_experiment(other[0]) for other in grouped.values() if other[0].config["method_name"] == method]

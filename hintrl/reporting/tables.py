@@ -68,10 +68,11 @@ def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Any], baseline:
             continue
         other = results.get((baseline, task), {}) if label != baseline else {}
         paired = _shared_problems(own, other) if other else []
-        gain = estimate(_scores(own, paired), _scores(other, paired)) if paired else (None, None, None)
+        gain, least, most = estimate(_scores(own, paired), _scores(other, paired)) if paired else (None, None, None)
         mean, low, high = estimate(table := _scores(own, problems))
         by_seed = dict(zip(own, map(statistics.fmean, table), strict=True)) if label != UNTRAINED else {}
-        cells.append(Cell(label, task, len(own), len(problems), mean, *gain, low, high, _spread(by_seed), by_seed))
+        counts = len(own), len(problems)
+        cells.append(Cell(label, task, *counts, mean, gain, least, most, low, high, _spread(by_seed), by_seed))
     return cells
 
 

@@ -6,7 +6,8 @@ A name ends in its axes: P groups, G rollouts of a group, T tokens of a response
 from hintrl.rl.advantages import group_advantages
 from hintrl.rl.affinity import Affinity, aapo_gate, measure_affinity
 from hintrl.rl.collapse import is_collapsed
-from hintrl.rl.losses import clipped_loss, kl_estimate, sequence_log_ratio, shaped_loss
+from hintrl.rl.divergences import divergence
+from hintrl.rl.losses import cispo_loss, clipped_loss, kl_estimate, sequence_log_ratio, shaped_loss
 from hintrl.rl.objective import LossInputs, builtin_loss
 
 __all__ = [
@@ -14,7 +15,9 @@ __all__ = [
     "LossInputs",
     "aapo_gate",
     "builtin_loss",
+    "cispo_loss",
     "clipped_loss",
+    "divergence",
     "group_advantages",
     "is_collapsed",
     "kl_estimate",

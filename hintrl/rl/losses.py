@@ -17,12 +17,24 @@ def sequence_log_ratio(log_ratio_GT: ArrayLike, mask_GT: ArrayLike) -> jax.Array
     return jnp.broadcast_to(mean_G1, masked_GT.shape)
 
 
-def clipped_loss(ratio_GT: ArrayLike, advantages: ArrayLike, *, low: float = 0.2, high: float = 0.2) -> jax.Array:
-    """-min(r A, clip(r, 1 - low, 1 + high) A) (PPO, arXiv 1707.06347). A is [G] or [G, T], here and below."""
+def clipped_loss(
+    ratio_GT: ArrayLike, advantages: ArrayLike, *, low: float = 0.2, high: float = 0.2, dual: float = 0.0
+) -> jax.Array:
+    """-min(r A, clip(r, 1 - low, 1 + high) A) (PPO, arXiv 1707.06347). A is [G] or [G, T], here and below.
+
+    With `dual`, the loss where A < 0 is at most -dual A (arXiv 1912.09729).
+    """
     ratio_GT, advantages_GT = jnp.asarray(ratio_GT), per_token(advantages, ratio_GT)
     free_GT = -ratio_GT * advantages_GT
     held_GT = -jnp.clip(ratio_GT, 1 - low, 1 + high) * advantages_GT
-    return jnp.where(held_GT > free_GT, held_GT, free_GT)
+    loss_GT = jnp.where(held_GT > free_GT, held_GT, free_GT)
+    return jnp.where((advantages_GT < 0) & (ratio_GT > dual), -dual * advantages_GT, loss_GT) if dual else loss_GT
+
+
+def cispo_loss(log_probs_GT: ArrayLike, ratio_GT: ArrayLike, advantages: ArrayLike, *, high: float = 0.2) -> jax.Array:
+    """-stop_gradient(min(r, 1 + high)) A log p (CISPO, arXiv 2506.13585)."""
+    weight_GT = jax.lax.stop_gradient(jnp.minimum(jnp.asarray(ratio_GT), 1 + high))
+    return -weight_GT * per_token(advantages, ratio_GT) * jnp.asarray(log_probs_GT)
 
 
 def shaped_loss(log_probs_GT: ArrayLike, advantages: ArrayLike, *, gamma: float = 0.1) -> jax.Array:
@@ -36,7 +48,7 @@ def kl_estimate(log_probs_GT: ArrayLike, reference_log_probs_GT: ArrayLike, mask
     return jnp.expm1(d) - d
 
 
-def row_weights(lengths: Sequence[int], aggregation: str, max_new_tokens: int) -> np.ndarray:
+def row_weights(lengths: Sequence[int] | np.ndarray, aggregation: str, max_new_tokens: int) -> np.ndarray:
     """The loss is the sum over rows of weight * (sum of token losses). A row of length 0 is left out.
 
     Taken over the whole mini-batch beforehand, the weights make the result independent of how the
@@ -44,5 +56,10 @@ def row_weights(lengths: Sequence[int], aggregation: str, max_new_tokens: int) -
     """
     length = np.asarray(lengths, np.float64)
     rows = np.count_nonzero(length)
-    divisors = {"sequence": length * rows, "token": length.sum(), "constant": max_new_tokens * rows}
+    divisors = {
+        "sequence": length * rows,
+        "token": length.sum(),
+        "constant": max_new_tokens * rows,
+        "sum": max_new_tokens,
+    }
     return np.where(length > 0, 1 / np.maximum(divisors[aggregation], 1), 0)

@@ -33,13 +33,15 @@ class Mean(NamedTuple):
 
 @dataclass(frozen=True)
 class LossInputs:
-    """One group, as a loss sees it. Only `log_probs_GT` and `entropy_GT` carry a gradient. Padding holds 0."""
+    """One group, as a loss sees it. The log-probs, the entropy and the divergence carry a gradient. Padding holds 0."""
 
     log_probs_GT: jax.Array  # of the weights that are being trained, under the prompt that is trained
     old_log_probs_GT: jax.Array  # what the ratio is taken against
     sampler_log_probs_GT: jax.Array  # under the prompt that was sampled; 0 in a supplied row
     reference_log_probs_GT: jax.Array  # of the initial model
     entropy_GT: jax.Array
+    divergence_GT: jax.Array  # from the teacher, over the vocabulary; 0 in a row that is not taught
+    teacher_log_probs_GT: jax.Array  # likewise
     tokens_GT: jax.Array
     mask_GT: jax.Array
     advantages_GT: jax.Array
@@ -48,6 +50,8 @@ class LossInputs:
     hinted_G: jax.Array  # sampled with a hint or a prefix
     supplied_G: jax.Array
     off_policy_G: jax.Array
+    taught_G: jax.Array
+    supervised_G: jax.Array
     step: jax.Array  # from 1
     data: Mapping[str, jax.Array]  # [G, T] each, from `Rollout.with_data`; 0 in a row without
     settings: LossSettings = field(repr=False)
@@ -99,13 +103,21 @@ def builtin_loss(group: LossInputs) -> tuple[jax.Array, dict[str, Any]]:
         by_sequence, off_policy_G1 = settings.ratio == "sequence", group.off_policy_G[:, None]
         ratio_GT = jnp.exp(losses.sequence_log_ratio(group.log_ratio_GT, mask_GT)) if by_sequence else group.ratio_GT
         low, high = (settings.clip_low, settings.clip_high) if settings.clip else (1, jnp.inf)
-        loss_GT = losses.clipped_loss(ratio_GT, advantages_GT, low=low, high=high)
-        outside_GT = ((ratio_GT > 1 + high) & (advantages_GT > 0)) | ((ratio_GT < 1 - low) & (advantages_GT < 0))
+        if settings.objective == "cispo":
+            loss_GT = losses.cispo_loss(group.log_probs_GT, ratio_GT, advantages_GT, high=high)
+            outside_GT = ratio_GT > 1 + high
+        else:
+            loss_GT = losses.clipped_loss(ratio_GT, advantages_GT, low=low, high=high, dual=settings.dual_clip)
+            outside_GT = ((ratio_GT > 1 + high) & (advantages_GT > 0)) | ((ratio_GT < 1 - low) & (advantages_GT < 0))
+            outside_GT |= (ratio_GT > (settings.dual_clip or jnp.inf)) & (advantages_GT < 0)
         metrics["policy/clipped_share"] = outside_GT & ~off_policy_G1
         shaped_GT = losses.shaped_loss(group.log_probs_GT, advantages_GT, gamma=settings.shaping_gamma)
         loss_GT = jnp.where(off_policy_G1, shaped_GT, loss_GT)
 
-    loss_GT = loss_GT * group.gap_weight_GT
+    if "none" not in (settings.teacher, settings.divergence):
+        loss_GT += settings.divergence_weight * group.divergence_GT
+    supervised_GT = -settings.supervised_weight * group.log_probs_GT
+    loss_GT = jnp.where(group.supervised_G[:, None], supervised_GT, loss_GT * group.gap_weight_GT)
     if settings.entropy_weight:
         loss_GT -= settings.entropy_weight * group.entropy_GT
     if settings.kl_weight:
@@ -130,6 +142,9 @@ def loss_inputs(settings: LossSettings, scores: Scores, terms: Terms) -> LossInp
         """Before any `exp`: an overflow in padding would make the gradient NaN."""
         return jnp.where(terms.mask_GT, x_GT, 0)
 
+    def taught(x_GT: jax.Array | None) -> jax.Array:
+        return masked(jnp.where(terms.taught_G[:, None], 0.0 if x_GT is None else x_GT, 0))
+
     new_GT = masked(scores.log_probs)
     old_GT = masked(jnp.where(terms.old_is_new_G[:, None], jax.lax.stop_gradient(new_GT), terms.old_log_probs_GT))
     earned_G1 = reward_advantages(settings, terms.rewards_G, terms.judged_G)[:, None]
@@ -140,6 +155,8 @@ def loss_inputs(settings: LossSettings, scores: Scores, terms: Terms) -> LossInp
         old_log_probs_GT=old_GT,
         reference_log_probs_GT=masked(terms.reference_log_probs_GT),
         entropy_GT=masked(scores.entropy),
+        divergence_GT=taught(scores.divergence),
+        teacher_log_probs_GT=taught(scores.teacher_log_probs),
         advantages_GT=masked(jnp.where(terms.advantages_given_G[:, None], terms.given_advantages_GT, earned_G1)),
         gap_weight_GT=jnp.where(terms.mask_GT & (terms.gap_cap_G[:, None] > 0), gap_GT, 1),
         settings=settings,
@@ -149,7 +166,7 @@ def loss_inputs(settings: LossSettings, scores: Scores, terms: Terms) -> LossInp
 
 _AS_THEY_ARE = [
     *("sampler_log_probs_GT", "tokens_GT", "mask_GT", "rewards_G", "hinted_G", "supplied_G", "off_policy_G"),
-    *("step", "data"),
+    *("taught_G", "supervised_G", "step", "data"),
 ]
 
 
@@ -195,6 +212,10 @@ def _diagnostics(group: LossInputs, fresh_GT: jax.Array) -> dict[str, Mean]:
         **{f"aapo/{name}": _over(has_advantage, x) for name, x in drift._asdict().items()},
         "hints/affinity": _over(has_advantage & group.hinted_G.any() & sampled_G.any(), moved.affinity),
         "policy/sampler_gap": _over(fresh_GT, jnp.abs(from_sampler_GT)),
+        "supervised/loss": _over(group.mask_GT & group.supervised_G[:, None], -group.log_probs_GT),
+        "distil/divergence": _over(
+            group.mask_GT & group.taught_G[:, None] & (group.settings.divergence != "none"), group.divergence_GT
+        ),
     }
 
 

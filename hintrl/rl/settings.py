@@ -7,11 +7,13 @@ from typing import Any
 
 @dataclass(frozen=True)
 class LossSettings:
-    """The config's `loss` section describes each field but the last three, which come from `function` itself."""
+    """The config's `loss` section describes each field but the last four, which come from `function` itself."""
 
+    objective: str = "ppo"
     clip: bool = True
     clip_low: float = 0.2
     clip_high: float = 0.2
+    dual_clip: float = 0.0
     ratio: str = "token"
     aggregation: str = "sequence"
     divide_by_std: bool = True
@@ -24,6 +26,15 @@ class LossSettings:
     gap_weight_cap: float = 0.0
     affinity_lambda: float = 0.0
     affinity_epsilon: float = 0.2
+    supervised_weight: float = 1.0
+    teacher: str = "none"
+    teacher_rate: float = 0.05
+    teacher_every_steps: int = 20
+    divergence: str = "forward"
+    divergence_weight: float = 1.0
+    divergence_mix: float = 0.5
+    divergence_top_k: int = 0
+    divergence_entry_cap: float = 0.0
     advantage: Callable[..., Any] | None = None
     token_loss: Callable[..., Any] | None = None
     gate: Callable[..., Any] | None = None
@@ -32,10 +43,11 @@ class LossSettings:
     reads: frozenset[str] = frozenset()  # those fields of `LossInputs` that cost something
     data_names: tuple[str, ...] = ()
     zero_without_advantage: bool = False
+    rowwise: bool = False
 
     @property
     def needs_advantage(self) -> bool:
-        """Whether a group without advantage has no loss and no gradient, so that skipping it is exact."""
+        """Whether a group with no advantage, and no taught or supervised row, has no gradient, and can be skipped."""
         own = self.token_loss or (self.function and not self.zero_without_advantage)
         return not (self.kl_weight or self.entropy_weight or own)
 
@@ -48,6 +60,14 @@ class LossSettings:
         return self.kl_weight != 0 or "reference_log_probs_GT" in self.reads
 
     @property
+    def needs_initial(self) -> bool:
+        return self.needs_reference or self.teacher == "initial"
+
+    @property
+    def teacher_moves(self) -> bool:
+        return self.teacher in ("average", "copy")
+
+    @property
     def couples_rows(self) -> bool:
         """Whether one rollout's loss may depend on the log-probs of the others, beyond the gate."""
-        return bool(self.token_loss or self.function)
+        return bool(self.token_loss or (self.function and not self.rowwise))

@@ -6,7 +6,19 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-_FLAGS = ("mask", "fresh", "judged", "advantages_given", "old_is_new", "moved", "supplied", "off_policy", "hinted")
+_FLAGS: tuple[str, ...] = (
+    *(
+        "mask",
+        "fresh",
+        "judged",
+        "advantages_given",
+        "old_is_new",
+        "moved",
+        "supplied",
+        "off_policy",
+    ),
+    *("hinted", "taught", "supervised"),
+)
 _DTYPES = {**dict.fromkeys(_FLAGS, bool), "tokens": np.int32, "step": np.int32}
 
 
@@ -15,6 +27,8 @@ class Scores(NamedTuple):
 
     log_probs: jax.Array
     entropy: jax.Array
+    divergence: Any = None  # these two only in a run with a teacher
+    teacher_log_probs: Any = None
 
 
 class Terms(NamedTuple):
@@ -38,6 +52,8 @@ class Terms(NamedTuple):
     supplied_G: Any
     off_policy_G: Any
     hinted_G: Any
+    taught_G: Any
+    supervised_G: Any
     step: Any
     data: Any  # [G, T] by name
 

@@ -38,6 +38,7 @@ class RolloutSettings:
     temperature: float
     spare_cut_off_groups: bool
     max_requests: int
+    drops_leaks: bool
     drift_chunks: int  # teacher.wait_tokens, in chunks
 
 
@@ -59,9 +60,8 @@ class Server(abc.ABC):
         """`names` and the problem fix its randomness. Outside training, `context` may be left empty."""
         seed, settings = derive_seed(*names, problem.id), self.settings
         known = {"group_size": settings.group_size, "max_new_tokens": settings.max_new_tokens, **context}
-        return Episode(
-            problem, Context(rng=derive_rng(seed), fits=self.fits, message_chars=self.message_chars, **known), seed
-        )
+        known |= {"fits": self.fits, "message_chars": self.message_chars, "drops_leaks": settings.drops_leaks}
+        return Episode(problem, Context(rng=derive_rng(seed), **known), seed)
 
     def scheduler(self, on_done: Callable[[Episode], object] = lambda episode: None) -> Scheduler:
         return Scheduler(self.serve, self.settings.max_requests, self.settings.drift_chunks, on_done)
@@ -150,7 +150,7 @@ class Actor(Server):
         if not prompt.help:
             return prompt
         leak = yield from self.tutoring.find_leak(prompt.help, episode)
-        if leak and self.tutoring.leaks.settings.drop:
+        if leak and self.settings.drops_leaks:
             episode.context.tally.add("hints/dropped")
         elif not self.fits(prompt):
             episode.context.tally.add("hints/too_long")

@@ -19,7 +19,8 @@ def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
         tally.add("groups/collapsed", episode.collapsed)
         tally.add("groups/rescued", episode.rescued)
         sampled = list({id(group): group for group in episode.sampled}.values())  # a skipped hint repeats a group
-        tally.average("hints/share", any(group.hinted for group in sampled))
+        told = any(r.teacher_prompt and r.teacher_prompt.hinted for group in episode.groups for r in group.rollouts)
+        tally.average("hints/share", told or any(group.hinted for group in sampled))
 
         for request, reply in episode.exchanges:
             if isinstance(request, Sample) and reply.hinted:

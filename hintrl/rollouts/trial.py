@@ -13,7 +13,7 @@ from hintrl.support.tally import Tally
 Exchanges = list[tuple[Request, Any]]
 
 
-def trial(method: Method, problem: Problem, context: Context, hint_all: bool, drops_leaks: bool) -> Steps:
+def trial(method: Method, problem: Problem, context: Context, hint_all: bool) -> Steps:
     """Leaves the pass rates in `context.memory`. The control shares the bare rollouts and the teacher's replies."""
     twin = replace(context, rng=copy.copy(context.rng), memory={}, tally=Tally())
     real: Exchanges = []
@@ -27,7 +27,11 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool, dr
                 del shared[n]
                 return reply
         # A hint that would be skipped is asked for as it is, and so is skipped here too.
-        if _help(request) and context.fits(request.prompt) and not (drops_leaks and (yield FindLeak(_help(request)))):
+        if (
+            _help(request)
+            and context.fits(request.prompt)
+            and not (context.drops_leaks and (yield FindLeak(_help(request))))
+        ):
             request = replace(request, prompt=Prompt(request.prompt.problem, ""))
         return (yield request)
 

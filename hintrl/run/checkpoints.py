@@ -11,7 +11,7 @@ import orbax.checkpoint as ocp
 
 from hintrl.errors import HintRLError
 from hintrl.learning.optimizer import Optimizer
-from hintrl.learning.update import TrainState
+from hintrl.learning.update import Rule, TrainState
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.run.checksums import Checksums, checksums_of, matches
@@ -59,11 +59,17 @@ def read_progress(folder: storage.Path, step: int) -> Progress:
 
 
 @everywhere
-def read_state(folder: storage.Path, step: int, optimizer: Optimizer) -> tuple[Params, Any]:
-    """The trained params and the optimiser's state, on the optimiser's mesh, whatever mesh saved them."""
-    like = optimizer.abstract_state()
-    found = read_items(folder, step, {"params": optimizer.abstract_params(), **_optimizer_items(optimizer, like)})
-    return found.pop("params"), jax.tree.unflatten(jax.tree.structure(like), jax.tree.leaves(found))
+def read_state(folder: storage.Path, step: int, rule: Rule) -> tuple[Params, Any, Params]:
+    """The trained params, the optimiser's state and any moving teacher, on the rule's mesh, whichever saved them."""
+    params, state = rule.optimizer.abstract_params(), rule.optimizer.abstract_state()
+    found = read_items(folder, step, _items(rule, params, state, params))
+    params, teacher = found.pop("params"), found.pop("teacher", {})
+    return params, jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(found)), teacher
+
+
+def _items(rule: Rule, params: Any, optimizer_state: Any, teacher: Any) -> dict[str, Any]:
+    moving = {"teacher": teacher} if rule.loss.teacher_moves else {}
+    return {"params": params, **_optimizer_items(rule.optimizer, optimizer_state), **moving}
 
 
 def read_items(folder: storage.Path, step: int, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -170,7 +176,7 @@ def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: Tra
         _open[folder] = ocp.CheckpointManager(storage.absolute(folder), options=options), retention
     manager, retention = _open[folder]
     retention.best_step = progress.best_step
-    arrays = {"params": state.params, **_optimizer_items(state.rule.optimizer, state.optimizer_state)}
+    arrays = _items(state.rule, state.params, state.optimizer_state, state.teacher)
     items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
     note = {**asdict(progress), "checksums": {name: checksums_of(tree) for name, tree in arrays.items()}}
     manager.save(progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(note)), force=True)

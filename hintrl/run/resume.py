@@ -26,6 +26,7 @@ FREE_TO_CHANGE = (
     "mesh.",
     "eval.every_steps",
     "model.path",
+    "loss.teacher_model",
     "model.remat",
     "model.attention",
     "tpu",

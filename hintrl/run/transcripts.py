@@ -44,6 +44,8 @@ def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
                 "reward": r.reward,
                 "sampled_with_hint": r.sampled_under.hinted,
                 "trained_with_hint": r.trained_under.hinted,
+                "supervised": r.supervised,
+                "taught_under": r.teacher_prompt and r.teacher_prompt.help,
             }
             for r in trained
         ],
@@ -104,6 +106,8 @@ def _as_text(record: dict[str, Any]) -> str:
             label = "supplied" if event["kind"] == "grade" else f"rollout {number}"
             lines += [f"--- {label}: {', '.join(filter(None, notes))}", _indent(rollout["text"])]
     trained = record["trained"]
+    for hint in dict.fromkeys(row["taught_under"] for row in trained if row["taught_under"]):
+        lines += ["", "--- taught under", _indent(hint)]
     under_hint = sum(row["trained_with_hint"] for row in trained)
     return "\n".join([*lines, "", f"trained: {len(trained)} rollouts, {under_hint} of them under a hint", ""])
 

@@ -24,7 +24,7 @@ from hintrl.version import __version__
 
 FORMAT_VERSION = 1
 # Keys that a stored config may lack, with the values that give its behaviour.
-LATER_KEYS = {
+LATER_KEYS: dict[str, Any] = {
     "optim.decay": "none",
     "optim.final_fraction": 0.0,
     "optim.function": "",
@@ -33,6 +33,10 @@ LATER_KEYS = {
     "rollout.pool_tokens": 0,
     "max_hours": 0.0,
     "loss.function": "",
+    **{"loss.objective": "ppo", "loss.dual_clip": 0.0, "loss.supervised_weight": 1.0},
+    **{"loss.teacher": "none", "loss.teacher_rate": 0.05, "loss.teacher_every_steps": 20, "loss.teacher_model": ""},
+    **{"loss.divergence": "forward", "loss.divergence_weight": 1.0, "loss.divergence_mix": 0.5},
+    **{"loss.divergence_top_k": 0, "loss.divergence_entry_cap": 0.0},
     "model.rope_scaling": "",
     "reward.function_seconds": 300.0,
 }

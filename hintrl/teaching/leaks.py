@@ -27,7 +27,6 @@ _UNIT = re.compile(r"^[a-z] ?= ?|(\^\{?\\circ\}?|\\text\{[^{}]*\})$")
 class LeakSettings:
     """The config's `leaks` section describes each field."""
 
-    drop: bool = False
     copied_words: int = 16
     repeats_question: bool = False
 

@@ -93,6 +93,24 @@ REFLECT = """
 Solve this and box your answer. Then check your work between <reflection> and </reflection>. Then solve it once more, \
 and box your final answer."""
 
+ANSWER = "The answer is {answer}."
+
+SOLUTION = """Here is a correct solution.
+
+{solution}
+
+Now solve the problem yourself, in your own words."""
+
+FEEDBACK = """An earlier attempt failed in this way:
+
+{feedback}
+
+Write a solution that does not."""
+
+CONTINUE = """A solution starts like this. You may restate it, and then carry it through to the end.
+
+{prefix}"""
+
 META = """Write a hint for this problem, in one or two sentences.
 
 Problem:

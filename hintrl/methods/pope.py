@@ -1,0 +1,48 @@
+"""POPE (arXiv 2601.18779): a hard problem is trained bare, and with the shortest start of its solution that helps."""
+
+import math
+from types import SimpleNamespace
+
+from hintrl.interface.method import Asking, Context, Sample, Steps, method, require
+from hintrl.methods.questa import opening
+from hintrl.records import Group, Problem, Prompt
+from hintrl.teaching import wording
+from hintrl.text.templates import fill
+
+FALLBACK_SHARE = 0.25
+
+
+def _needs(options: SimpleNamespace) -> list[str]:
+    require(0.01 <= options.spacing < 1, "spacing", "at least 0.01, and below 1")
+    return ["solution"]
+
+
+@method(needs=_needs, attempts=128, spacing=0.05, prefix_template=wording.CONTINUE)
+def pope(problem: Problem, context: Context) -> Steps:
+    bare = yield Sample(Prompt(problem))
+    if "share" not in context.memory:
+        context.memory["share"] = yield from _find_share(problem, bare, context)
+    context.log("share", share := context.memory["share"])
+    guided = _guided(problem, share, context)
+    return [bare, (yield Sample(guided))] if guided.hinted and context.fits(guided) else [bare]
+
+
+def _find_share(problem: Problem, first: Group, context: Context) -> Asking[float]:
+    """0 if the problem is solved in so many attempts without help."""
+    options, group, tried = context.options, first, len(first.rollouts)
+    while group.collapsed and problem.solution and tried < options.attempts:  # in rounds that double
+        group = yield Sample(Prompt(problem), min(tried, options.attempts - tried))
+        tried += len(group.rollouts)
+    if not group.collapsed:
+        return 0.0
+    shares = (n * options.spacing for n in range(math.ceil(round(1 / options.spacing, 6)) - 1, 0, -1))
+    shortest = {_guided(problem, share, context): share for share in shares}
+    for prompt in reversed(shortest):
+        if prompt.hinted and context.fits(prompt) and (yield Sample(prompt, label="search")).accuracy:
+            return shortest[prompt]
+    return context.rng.uniform(0, FALLBACK_SHARE)
+
+
+def _guided(problem: Problem, share: float, context: Context) -> Prompt:
+    prefix = opening(problem.solution or "", share)
+    return Prompt(problem, fill(context.options.prefix_template, prefix=prefix) if prefix else None)
