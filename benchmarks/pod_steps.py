@@ -51,6 +51,7 @@ class Step:
 
 
 def simulate(name: str, method: str = "grpo", collapsed: float = 0.0, steps: int = STEPS, **keys: Any) -> Step:
+    keys["group_size"] = 8  # as PADDED has it
     config = hintrl.load_config(f"{name}:{method}", {f"rollout.{key}": value for key, value in keys.items()})
     tpu = find_slice(config.tpu)
     run = run_on(config, tpu)

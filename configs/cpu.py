@@ -30,6 +30,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.teacher.slots = 8
     if "max_hint_tokens" in config.method:
         config.method.max_hint_tokens = 128
+    if "free_attempts" in config.method:
+        config.method.free_attempts = 0  # so small a model seldom writes the JSON unaided
 
     config.optim.learning_rate = 1e-5
 

@@ -8,4 +8,4 @@ if [ ! -e "$venv/.tried-tpu" ]; then
   uv pip install --quiet --python "$venv/bin/python" --editable "$root[tpu]" 2> "$venv/.tried-tpu" ||
     echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
 fi
-exec pytest -n 2 --dist loadfile "$@"
+exec pytest -n 2 --dist worksteal "$@"

@@ -23,7 +23,7 @@ from hintrl.methods.scaf_grpo import scaf_grpo
 from hintrl.methods.srpo import srpo
 from hintrl.teaching import wording
 from hintrl.teaching.parsing import parse_levels
-from tests.helpers import BARE, PROBLEM, play, rollout
+from tests.helpers import BARE, PROBLEM, group_of, play, rollout
 
 NONE, SOME, ALL = [0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 1]
 LEVELS = json.dumps({"level_1": "nudge", "level_2": "technique", "level_3": "skeleton"})
@@ -56,7 +56,7 @@ def test_hint_and_its_controls_differ_in_the_text_alone(method, text):
         assert [r.correct for r in run.trained] == second and prompts(run) == {(text, None)} and run.groups[0].hinted
 
 
-@pytest.mark.parametrize("method", [hint, wrong_hint, answer_hint, sage, bread, scaf_grpo, luffy])
+@pytest.mark.parametrize("method", [hint, wrong_hint, answer_hint, bread, scaf_grpo, luffy])
 def test_a_problem_without_the_column_keeps_its_first_group(method):
     assert play(method, [NONE], problem=Problem("p", "?", "1"), step=50).groups[0].collapsed
 
@@ -72,7 +72,21 @@ def test_sage_climbs_until_a_level_succeeds_and_trains_under_it():
 def test_sage_asks_greedily_then_samples_then_gives_up():
     run = play(sage, [NONE, "no", "", '{"level_1": "only one"}'])
     assert [ask.temperature for ask in run.asked[1:]] == [0, 1, 1] and prompts(run) == {(None, None)}
-    assert play(sage, [NONE, "no", LEVELS, ALL]).metrics["method/parse_rate"] == 0.5
+    assert [len(ask.keys) for ask in run.asked[1:]] == [0, 3, 3] and run.metrics["method/usable_rate"] == 0
+    assert play(sage, [NONE, "no", LEVELS, ALL]).metrics == {"method/parse_rate": 0.5, "method/usable_rate": 1}
+    for options in ({"free_attempts": 3}, {"parser": "hintrl.demo.cipher_teacher:parse_levels"}):
+        assert not any(ask.keys for ask in play(sage, [NONE, "", "", ""], **options).asked[1:])
+
+
+def test_levels_that_are_all_dropped_are_not_usable():
+    assert play(sage, [NONE, LEVELS, *[group_of(NONE)] * 3]).metrics["method/usable_rate"] == 0
+
+
+def test_sages_ablations():
+    assert prompts(play(sage, [NONE, LEVELS, NONE], fixed_level=2)) == {("technique", "technique")}
+    assert prompts(play(sage, [NONE, LEVELS, SOME], train_under_hint=False)) == {("nudge", None)}
+    light = play(sage_light, [LEVELS, SOME], memory={"accuracy": 0}, train_under_hint=False)
+    assert prompts(light) == {("nudge", None)}
 
 
 def test_sage_can_take_stored_levels():
@@ -116,10 +130,10 @@ SAFE = wording.SAFE_HINT
     "replies, options, used",
     [
         (["cause", "draft", "", "HIGH"], {}, "draft"),
-        (["cause", "draft", "", "LOW: vague", "better", "", "**High**"], {}, "better"),
+        (["cause", "draft", "", "LOW: vague", "better", "", "HIGH: apt"], {}, "better"),
         (["cause", "draft", "it states the answer", "better", "", "HIGH"], {}, "better"),
         (["cause", "word " * 200, "", "better", "", "HIGH"], {}, "better"),
-        (["cause", "a", "", "LOW", "b", "", "no rating", "c", "", "LOW"], {}, SAFE),
+        (["cause", "a", "", "LOW", "b", "", "LOW", "c", "", "LOW"], {}, SAFE),
         ([""], {}, SAFE),
         (["cause", ""], {}, SAFE),
         (["cause", "draft", "", ""], {}, SAFE),

@@ -74,7 +74,7 @@ def needs_real_text(problem, context):
 
 
 def test_a_method_that_cannot_run_on_stand_ins_is_named_in_the_assumptions():
-    assert "the method failed on stand-in problems (ValueError" in str(hintrl.plan(f"colab:{__name__}:needs_real_text"))
+    assert "suit the method. The method failed: ValueError" in str(hintrl.plan(f"colab:{__name__}:needs_real_text"))
 
 
 def test_the_median_is_recovered_from_a_mean_under_a_cap():

@@ -59,7 +59,7 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
 @pytest.mark.parametrize(
     "preset, message",
     [
-        ("sage", "column solution.* hintrl hints .* --kind solution"),
+        ("luffy", "column solution.* hintrl hints .* --kind solution"),
         ("scaf_grpo", "knowledge_components_parts.* --kind scaffold"),
         ("mentor", "needs a teacher"),
     ],
@@ -203,9 +203,6 @@ def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
     first, anchored = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "anchored"))
     assert 1 <= first[1]["method/tries"] <= 3 and first[1]["groups/rescued"] > 0
     assert 0 < anchored[1]["aapo/gate"] < 1 and anchored[1]["loss/anchor"] > 0
-    exec(
-        re.search(r"```python\n(.*?)```", (docs / "library.md").read_text(), re.DOTALL)[1].replace(
-            't")', 't", SMALL)', 1
-        )
-    )
+    example = re.search(r"```python\n(.*?)```", (docs / "library.md").read_text(), re.DOTALL)[1]
+    exec(example.replace('t")', 't", SMALL)', 1), {"SMALL": SMALL})
     assert (tmp_path / "own-model/model.safetensors").exists()

@@ -86,3 +86,16 @@ def test_a_colab_run_from_before_lora_was_its_default_keeps_its_own_settings(sto
     now = flatten(hintrl.load_config("colab"))
     assert kept_from_start(Workdir("full"), now, ()) == {"lora.rank": 0, "optim.learning_rate": 1e-6}
     assert kept_from_start(Workdir("full"), now, ["lora.rank"]) == {"optim.learning_rate": 1e-6}
+
+
+def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, demo_model):
+    then = {"data.train": "hf:open-r1/OpenR1-Math-220k:default@train", "method.judge_template": "Rate {hint}"}
+    record = json.loads((file := Path("lora/config.json")).read_text())
+    file.write_text(json.dumps({**record, "config": {**record["config"], **then}}))
+    now = flatten(hintrl.load_config("qwen3_4b:mentor"))
+    kept = kept_from_start(Workdir("lora"), now, ())
+    assert kept.items() >= {**then, "rollout.group_size": 8, "optim.weight_decay": 0, "loss.dual_clip": 0}.items()
+    for folder in (Workdir("lora"), Workdir("new")):
+        folder.path.mkdir(exist_ok=True)
+        folder.write_record({**now, **kept}, {})
+    assert kept_from_start(Workdir("lora"), now, ()) == kept and not kept_from_start(Workdir("new"), now, ())

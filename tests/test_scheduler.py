@@ -14,6 +14,7 @@ from hintrl.assembly.parts import assemble
 from hintrl.data.reader import read_dataset
 from hintrl.demo import cipher
 from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.interface.method import declaration_of
 from hintrl.methods.controls import reroll
 from hintrl.methods.hint import hint
 from hintrl.records import Verdict
@@ -40,7 +41,8 @@ def actor(demo_model):
 
 
 def run(actor, method, problems=PROBLEMS):
-    episodes = [actor.episode(problem, [0]) for problem in problems]
+    options = SimpleNamespace(**declaration_of(method).options)
+    episodes = [actor.episode(problem, [0], options=options) for problem in problems]
     actor.scheduler().run(method, episodes)
     return episodes
 

@@ -222,3 +222,23 @@ def test_load_train_and_export_give_transformers_our_logits(tmp_path, method, fa
     assert open_model(str(out)).settings["prompt.max_tokens"] == 64
     with pytest.raises(HintRLError, match="not an empty folder"):
         hintrl.export(tmp_path / "run", out)
+
+
+def test_what_the_papers_plot(tmp_path):
+    keys = {
+        "rollout.temperature": 0.7,
+        "loss.log_entropy": True,
+        "optim.updates_per_batch": 1,
+        "transcripts.problems": 12,
+    }
+    rows, solved = train("hint", tmp_path, steps=2, **keys).metrics, {}
+    for step in (1, 2):
+        records = read_rows(tmp_path / f"transcripts/{step:06}.jsonl")
+        rates = [np.mean([x["reward"] for x in record["events"][-1]["rollouts"]]) for record in records]
+        assert rows[step]["groups/gradient_chance"] == pytest.approx(np.mean([1 - p**8 - (1 - p) ** 8 for p in rates]))
+        for record, rate in zip(records, rates, strict=True):
+            solved[record["id"]] = solved.get(record["id"]) or rate > 0
+        assert 0 < rows[step]["problems/never_solved"] == pytest.approx(1 - np.mean(list(solved.values()))) != 1
+    # Under the bare question, all of a word's five digits are a guess. Under its hint, one is.
+    assert rows[1]["trainer_entropy/hinted"] == pytest.approx(5 * np.log(10) / 11, rel=0.1)
+    assert rows[1]["policy/entropy_hinted"] < rows[1]["trainer_entropy/hinted"] / 3

@@ -26,7 +26,7 @@ for step in range(1, model.config.steps + 1):
     chosen = [problems[(step * PROBLEMS_PER_STEP + n) % len(problems)] for n in range(PROBLEMS_PER_STEP)]
     groups = model.sample(state, chosen)
     unhinted = accuracy(groups)
-    if unhinted > 0.95:
+    if unhinted > 0.98:
         break
 
     # A group in which every rollout failed is sampled again with a hint, and trained without it.

@@ -71,7 +71,8 @@ class Blueprint:
 
     @property
     def policy(self) -> Policy:
-        return Policy(self.model, self.config.rollout.temperature, self.config.optim.logit_chunk)
+        config = self.config
+        return Policy(self.model, config.rollout.temperature, config.optim.logit_chunk, None, config.loss.log_entropy)
 
     @functools.cached_property
     def rule(self) -> Rule:

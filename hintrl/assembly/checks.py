@@ -118,7 +118,7 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
     if config.optim.final_fraction and config.optim.decay == "none":
         raise HintRLError("optim.final_fraction is where the decay leads. Set optim.decay to linear or cosine.")
     if config.optim.function and (unread := _changed(config, ADAM_KEYS)):
-        raise HintRLError(f"{unread[0]} is AdamW's, which optim.function replaces. Set it in that function.")
+        raise HintRLError(f"{unread[0]} is AdamW's, which optim.function replaces. Set it in that function, not here.")
 
 
 def warn_of_retired_keys(config: ConfigDict) -> None:

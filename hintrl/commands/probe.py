@@ -30,6 +30,10 @@ from hintrl.support.plugins import load_function
 from hintrl.support.tally import Tally
 
 DEFAULT_PROBLEMS = 128
+SHOWN = (
+    *("hints/checked", "hints/leaked", "hints/too_long"),
+    *("teacher/calls", "teacher/failures", "teacher/shortened", "tokens/sampled"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,15 +57,9 @@ class Probe:
                 f"Hints rescued {self.rescued_by_hints:,} of them. The same method with its hints blanked rescued "
                 f"{self.rescued_by_reroll:,}: a gain of {gain:.0f} ± {100 * self.margin:.0f} points."
             )
-        names = (
-            "hints/checked",
-            "hints/leaked",
-            "hints/too_long",
-            "teacher/calls",
-            "teacher/failures",
-            "tokens/sampled",
-        )
-        lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in names))
+        lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in SHOWN))
+        if own := [f"{name} {x:.2f}" for name, x in self.counts.items() if name.startswith("method/")]:
+            lines.append(", ".join(own))
         like = self.workload
         lengths = f"--median_length={like.median_length} --prompt_length={like.prompt_length}"
         lines.append(f"To plan a run on these problems: hintrl plan {lengths} --collapsed={like.collapsed:.2f}")

@@ -53,7 +53,8 @@ def train(
     called with each row of `metrics.jsonl`. `method` is a preset or a function, for a recipe that is given by name.
     """
     show_logs()
-    config = resolve_config(config, overrides, method)
+    config, folder = resolve_config(config, overrides, method), Workdir(workdir)
+    config = with_overrides(config, kept_from_start(folder, flatten(config), overrides or {}))
     check_config(config)
     check_trackers(config.trackers.names)
     warn_of_idle_settings(config)
@@ -62,8 +63,6 @@ def train(
     problems, held_out = load_problems(config, steps_of)
     evaluated = [problem for some in held_out.values() for problem in some]
 
-    folder = Workdir(workdir)
-    config = with_overrides(config, kept_from_start(folder, flatten(config), overrides or {}))
     with (
         folder.locked() as check_lock,
         Grader(settings_from(GraderSettings, config.reward)) as grader,

@@ -11,6 +11,8 @@ from hintrl.errors import HintRLError
 from hintrl.records import Group, Problem, Prompt
 from hintrl.support.tally import Tally
 
+MOST_CHOICES = 8  # of an `Ask`: the sampler keeps room for so many beside each row
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -48,6 +50,10 @@ class Ask:
 
     With `policy`, or when the run has no teacher, the current policy replies. Unset, `temperature` and
     `max_tokens` are those of the config's `teacher` section. `label` names the call in the transcript.
+
+    A model on our sampler is held to a shape: a JSON object with text under each of `keys`, or a reply that starts with
+    one of `choices`. Other teachers have only the message to go by, so it should ask for that shape too.
+    With `shorten`, a reply that reaches its limit ends at its last whole sentence, and does not fail.
     """
 
     message: str
@@ -55,9 +61,16 @@ class Ask:
     max_tokens: int | None = None
     policy: bool = False
     label: str = ""
+    keys: Sequence[str] = ()
+    choices: Sequence[str] = ()
+    shorten: bool = False
 
     def __post_init__(self) -> None:
         _check_type("Ask", self.message, str)
+        if any(isinstance(x, str) or not all(isinstance(s, str) and s for s in x) for x in (self.keys, self.choices)):
+            raise HintRLError("Ask's keys and choices are lists of strings, none empty.")
+        if (self.keys and self.choices) or len(self.choices) > MOST_CHOICES:
+            raise HintRLError(f"Ask takes keys, or up to {MOST_CHOICES} choices, and not both.")
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,12 @@ class Policy:
     temperature: float
     logit_chunk: int
     teaching: Teaching | None = None
+    log_entropy: bool = False
+
+    def blank_scores(self, blank: jax.Array) -> Scores:
+        """`blank` in each field that its passes fill."""
+        taught = blank if self.teaching else None
+        return Scores(blank, blank, taught, taught, blank if self.log_entropy else None)
 
 
 def read_buffers(
@@ -39,17 +45,18 @@ def read_buffers(
 
     def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, *teacher_BCD: jax.Array) -> Scores:
         logits_BCV = logits_of(hidden_BCD)
-        log_probs_BC, normaliser_BC = _picked(logits_BCV, targets_BC)
-        entropy_BC = zeros_BC = jnp.zeros_like(log_probs_BC)
+        log_probs_BC = _picked(logits_BCV, targets_BC)
+        scores = policy.blank_scores(jnp.zeros_like(log_probs_BC))._replace(log_probs=log_probs_BC)
         if with_entropy:
-            log_probs_BCV = logits_BCV - normaliser_BC[..., None]
-            entropy_BC = -(jnp.exp(log_probs_BCV) * log_probs_BCV).sum(-1)
+            scores = scores._replace(entropy=_entropy(logits_BCV))
+        if policy.log_entropy:
+            untempered_BCV = jax.lax.stop_gradient(logits_BCV) * policy.temperature
+            scores = scores._replace(untempered_entropy=_entropy(untempered_BCV))
         if not (teaching and teacher_BCD):
-            return Scores(log_probs_BC, entropy_BC, *[zeros_BC] * 2 * bool(teaching))
+            return scores
         teacher_BCV = jax.lax.stop_gradient(teacher_logits_of(*teacher_BCD))
-        return Scores(
-            log_probs_BC, entropy_BC, teaching.divergence(logits_BCV, teacher_BCV), _picked(teacher_BCV, targets_BC)[0]
-        )
+        divergence_BC = teaching.divergence(logits_BCV, teacher_BCV)
+        return scores._replace(divergence=divergence_BC, teacher_log_probs=_picked(teacher_BCV, targets_BC))
 
     responses = (buffers.cells_BT != NO_CELL).sum(-1).max()
     return in_chunks(score_chunk, policy.logit_chunk, responses, buffers.targets_BT, hidden_BTD, *teacher_hidden)
@@ -66,12 +73,16 @@ def _read(
     return hidden_BTD, lambda hidden_BCD: jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
 
 
-def _picked(logits_BCV: jax.Array, targets_BC: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The targets' log-probs, and the log of the normaliser."""
-    normaliser_BC = jax.nn.logsumexp(logits_BCV, axis=-1)
+def _picked(logits_BCV: jax.Array, targets_BC: jax.Array) -> jax.Array:
+    """The targets' log-probs."""
     # A masked sum, unlike a gather, stays local when the vocabulary is sharded.
     picked_BC = jnp.where(jnp.arange(logits_BCV.shape[-1]) == targets_BC[..., None], logits_BCV, 0).sum(-1)
-    return picked_BC - normaliser_BC, normaliser_BC
+    return picked_BC - jax.nn.logsumexp(logits_BCV, axis=-1)
+
+
+def _entropy(logits_BCV: jax.Array) -> jax.Array:
+    log_probs_BCV = logits_BCV - jax.nn.logsumexp(logits_BCV, axis=-1)[..., None]
+    return -(jnp.exp(log_probs_BCV) * log_probs_BCV).sum(-1)
 
 
 def in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, *arrays_BT: jax.Array) -> Scores:

@@ -134,7 +134,7 @@ def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
     """Until a token is scored, its ratio is 1."""
     model = rule.policy.model
     zeros = {name: jnp.zeros(weight.shape) for name, weight in model.trained_weights().items()}
-    table = Scores(old_log_probs_PGT + 0, *[jnp.zeros_like(old_log_probs_PGT)] * (3 if rule.policy.teaching else 1))
+    table = rule.policy.blank_scores(jnp.zeros_like(old_log_probs_PGT))._replace(log_probs=old_log_probs_PGT + 0)
     return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros)), jax.tree.map(model.layout.constrain, table)
 
 

@@ -43,7 +43,8 @@ def _critiques(problem: Problem, rollouts: Sequence[Rollout], context: Context) 
     if options.critique != "teacher":
         return plain
     attempts = [cut_middle(rollout.text, context.message_chars // 2) for rollout in rollouts]
-    written = yield [Ask(fill(options.teacher_template, attempt=x, **known), label="critique") for x in attempts]
+    messages = [fill(options.teacher_template, attempt=attempt, **known) for attempt in attempts]
+    written = yield [Ask(message, label="critique", shorten=True) for message in messages]
     return [text or verdict for text, verdict in zip(written, plain, strict=True)]
 
 

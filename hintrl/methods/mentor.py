@@ -5,10 +5,10 @@ from types import SimpleNamespace
 from hintrl.interface.method import Ask, Asking, Context, FindLeak, Sample, Steps, method, require
 from hintrl.records import Group, Problem, Prompt
 from hintrl.teaching import wording
-from hintrl.teaching.parsing import parse_verdict
 from hintrl.text.templates import cut_middle, fill
 
 OWN_WORDS_CHARS = 1500  # room in a message for its template and the diagnosis
+HIGH, LOW = "HIGH", "LOW"
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
@@ -51,10 +51,10 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
         "diagnosis": "(work it out from the attempts)",
     }
     if options.attribution:
-        known["diagnosis"] = yield Ask(fill(options.diagnose_template, **known), label="diagnosis")
+        known["diagnosis"] = yield Ask(fill(options.diagnose_template, **known), label="diagnosis", shorten=True)
     hint = known["diagnosis"]
     if hint and options.generation:
-        hint = yield Ask(fill(options.draft_template, **known), label="draft")
+        hint = yield Ask(fill(options.draft_template, **known), label="draft", shorten=True)
     if not options.judgment:
         return hint
 
@@ -65,14 +65,17 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
         if not reason and (len(hint.split()) > options.max_hint_words or not context.fits(Prompt(problem, hint))):
             reason = "it is too long"
         if not reason:
-            if not (verdict := (yield Ask(fill(options.judge_template, hint=hint, **known), 0.0, label="verdict"))):
+            message = fill(options.judge_template, hint=hint, **known)
+            if not (verdict := (yield Ask(message, 0.0, label="verdict", choices=(HIGH, LOW), shorten=True))):
                 break
-            reason = parse_verdict(verdict)
+            if not verdict.startswith(HIGH):
+                reason = verdict.removeprefix(LOW).strip(" *.:,-\n") or "it was rated LOW"
         context.log("rated_high", not reason)
         if not reason:
             return hint
         if repairs_left:
-            hint = yield Ask(fill(options.repair_template, hint=hint, reason=reason, **known), label="repair")
+            message = fill(options.repair_template, hint=hint, reason=reason, **known)
+            hint = yield Ask(message, label="repair", shorten=True)
     return ""
 
 

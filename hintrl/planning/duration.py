@@ -9,14 +9,14 @@ from ml_collections import ConfigDict
 
 from hintrl.assembly.blueprint import rollout_settings
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError
 from hintrl.methods.grpo import grpo
 from hintrl.planning.absent import AbsentRun
 from hintrl.planning.simulation import Simulation
 from hintrl.planning.timing import Rates, seconds
 from hintrl.planning.workload import Workload, measured
 from hintrl.run.workdir import Workdir
-from hintrl.support.plugins import load_function
+from hintrl.support.plugins import describe, load_function
 from hintrl.teaching.teacher import POLICY
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
@@ -95,7 +95,7 @@ def duration(
     try:
         training.train(method, *schedule)
     except Exception as error:
-        notes.append(f"no retries, since the method failed on stand-in problems ({first_line(error)})")
+        notes.append(f"no retries, since stand-in problems did not suit the method. {describe(error)}")
         (training := simulation_of(config, run, workload)).train(grpo, *schedule)
     cap, held_out = section.max_new_tokens or rollout.max_new_tokens, config.data.eval_limit or config.data.hold_out_cap
     (evaluation := simulation_of(config, run, workload, group_size=section.repeats, max_new_tokens=cap)).evaluate(

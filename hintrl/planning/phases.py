@@ -12,7 +12,7 @@ from hintrl.learning.packing import Entry, Load, lay_out
 from hintrl.learning.update import add_gradient, apply_gradient
 from hintrl.model import placement
 from hintrl.planning.absent import AbsentRun
-from hintrl.rl.terms import Scores, empty_terms
+from hintrl.rl.terms import empty_terms
 from hintrl.sampling import engine
 from hintrl.sampling.sampler import Sampler, slots_of, windows_of
 from hintrl.support.logs import log
@@ -44,7 +44,7 @@ def phases(run: AbsentRun) -> Iterator[Phase]:
     terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens, rule.loss.data_names)
     teaching, load = rule.policy.teaching, Load(batcher.packer.sizes[-1])
     load.take(Entry((0,), (0,), 0, (0,) if teaching else ()))
-    table, buffers = Scores(*[terms.old_log_probs_GT] * (4 if teaching else 2)), lay_out([load] * batcher.packer.shards)
+    table, buffers = rule.policy.blank_scores(terms.old_log_probs_GT), lay_out([load] * batcher.packer.shards)
     teacher = teaching and teaching.weights(
         weights, memory.abstract_weights(rule.policy.model), memory.own_teacher(rule)
     )

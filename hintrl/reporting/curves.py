@@ -9,7 +9,7 @@ from hintrl.reporting.runs import Arm, Run
 from hintrl.run.metrics import measured
 
 MOST_POINTS = 200
-ACCURACY = "eval/accuracy"
+ACCURACY, HINTS_USED = "eval/accuracy", "hints/used/"
 # (title, the x axis, metrics). One that ends in / stands for all that start so.
 CHARTS = [
     ("Hint-free accuracy", "step", [ACCURACY]),
@@ -17,10 +17,13 @@ CHARTS = [
     ("Unhinted and trained reward", "step", ["reward/unhinted", "reward/trained"]),
     ("Collapsed and rescued groups", "step", ["groups/collapsed", "groups/rescued"]),
     ("Share of problems hinted", "step", ["hints/share"]),
+    ("Chance that a group has a gradient", "step", ["groups/gradient_chance"]),
+    ("Share of problems never solved", "step", ["problems/never_solved"]),
+    ("Hints by level", "step", [HINTS_USED]),
     ("Rescue rate by level", "step", ["hints/rescue_rate/"]),
     ("Hint level", "step", ["method/level"]),
     ("Affinity, EUR and UC", "step", ["aapo/affinity", "aapo/eur", "aapo/uc"]),
-    ("Entropy", "step", ["policy/entropy_unhinted", "policy/entropy_hinted"]),
+    ("Entropy", "step", ["policy/entropy_unhinted", "policy/entropy_hinted", "trainer_entropy/"]),
     ("Distillation and supervision", "step", ["distil/", "supervised/"]),
     ("Leaks", "step", ["hints/leaked", "hints/dropped"]),
     ("Seconds by phase", "step", ["time/sample", "time/update", "time/eval"]),
@@ -77,7 +80,8 @@ def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str
         ]
         points = np.array([(x, row.get(name, np.nan)) for x, row in evaluated])
     else:
-        values = {row["step"]: row.get(name, np.nan) for _, row in rows}
+        absent = 0 if name.startswith(HINTS_USED) and any(name in row for _, row in rows) else np.nan  # it is a count
+        values = {row["step"]: row.get(name, absent) for _, row in rows}
         points = np.array([(step, values.get(step, np.nan)) for step in range(1, int(max(values, default=0)) + 1)])
     if len(points) <= MOST_POINTS:
         return points

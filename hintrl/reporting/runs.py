@@ -16,7 +16,7 @@ EVALUATION, UNTRAINED = "eval", "untrained"  # folders: in a workdir, and beside
 # These change a result by rounding at most. Runs that differ in any other key are different experiments.
 NO_EFFECT = (
     *("seed", "checkpoint.", "transcripts.", "trackers.", "mesh.", "tpu", "profile_step", "eval.every_steps"),
-    *("model.remat", "model.attention", "reward.workers", "reward.unsafe_code", "data.root"),
+    *("model.remat", "model.attention", "reward.workers", "reward.unsafe_code", "data.root", "loss.log_entropy"),
     *("rollout.slots", "rollout.pool_tokens", "rollout.prefill_batch", "rollout.chunk_tokens", "rollout.max_requests"),
     *("optim.buffer_tokens", "optim.micro_batch_", "optim.logit_chunk", "optim.max_skipped_updates"),
     *("teacher.api_key_env", "teacher.concurrency", "teacher.slots", "teacher.wait_tokens", "teacher.max_failed_steps"),

@@ -134,6 +134,9 @@ def group_loss(settings: LossSettings, scores: Scores, terms: Terms) -> tuple[ja
     group = loss_inputs(settings, scores, terms)
     loss_GT, metrics = token_losses(group)
     total = (terms.weight_G * jnp.where(group.mask_GT, loss_GT, 0).sum(-1)).sum()
+    if scores.untempered_entropy is not None:
+        for kind, rows_G in {"hinted": group.hinted_G, "unhinted": ~group.hinted_G}.items():
+            metrics[f"trainer_entropy/{kind}"] = _over(group.mask_GT & rows_G[:, None], scores.untempered_entropy)
     return total, {**_diagnostics(group, terms.fresh_GT), **metrics}
 
 

@@ -29,6 +29,7 @@ class Scores(NamedTuple):
     entropy: jax.Array
     divergence: Any = None  # these two only in a run with a teacher
     teacher_log_probs: Any = None
+    untempered_entropy: Any = None  # only under loss.log_entropy
 
 
 class Terms(NamedTuple):

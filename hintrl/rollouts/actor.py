@@ -169,9 +169,9 @@ class Actor(Server):
     def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service[str]:
         policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)
         reply = yield from self.tutoring.ask(policy.reply, request, episode, seed)
-        counts = {"tokens/sampled": reply.reply_tokens, "ask/calls": 1, "ask/failures": int(bool(reply.failure))}
-        for name, amount in counts.items():
-            episode.context.tally.add(name, amount)
+        episode.context.tally.add("tokens/sampled", reply.reply_tokens)
+        for name, counted in {"calls": True, "failures": reply.failure, "shortened": reply.shortened}.items():
+            episode.context.tally.add(f"ask/{name}", int(bool(counted)))
         return "" if reply.failure else reply.text
 
     def _room(self, prompt: Prompt) -> int:

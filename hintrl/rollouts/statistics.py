@@ -27,6 +27,12 @@ def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
                 for name in filter(None, {"hints/rescue_rate", request.label and f"hints/rescue_rate/{request.label}"}):
                     tally.average(name, reply.accuracy > 0)
 
+        if sampled:
+            p, G = sampled[-1].accuracy, len(sampled[-1].rollouts)
+            tally.average("groups/gradient_chance", 1 - p**G - (1 - p) ** G)
+        if labels := [x.label for x, reply in episode.exchanges if isinstance(x, Sample) and reply.hinted and x.label]:
+            tally.add(f"hints/used/{labels[-1]}")
+
         for rollout in sampled[0].rollouts if sampled else ():
             if rollout.judged and not rollout.sampled_under.hinted:
                 tally.average("reward/unhinted", rollout.reward)

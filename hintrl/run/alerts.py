@@ -56,8 +56,8 @@ def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
     for source, name in (("teacher", "the teacher"), ("ask", "the policy")):
         if count := row.get(f"{source}/failures", 0):
             yield source, f"{count:.0f} of {row[f'{source}/calls']:.0f} calls to {name} failed ({failure})."
-    if row.get("method/parse_rate") == 0:
-        yield "parse", "none of the written hints parsed, so none was used. Transcripts show the replies."
+    if 0 in (row.get("method/parse_rate"), row.get("method/usable_rate")):
+        yield "parse", "no hint could be used: none parsed, or all leaked or were too long. Transcripts show them."
     if count := row.get("optim/skipped_updates", 0):
         yield "gradient", f"{count:.0f} update(s) were skipped, because the gradient was not finite."
     problems = row.get("groups/problems")

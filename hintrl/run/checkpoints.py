@@ -46,6 +46,7 @@ class Progress:
     best_step: int | None = None
     best_accuracy: float = -1.0
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem id
+    solved: dict[str, bool] = field(default_factory=dict)  # of each problem sampled: was any rollout ever correct?
     totals: dict[str, float] = field(default_factory=dict)  # of the metrics that are summed
 
 

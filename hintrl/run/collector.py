@@ -88,6 +88,10 @@ def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -
     episodes, progress.problems_drawn, progress.drawn_ahead_at = collected
     memories = {episode.problem.id: _through_json(episode.context.memory) for episode in episodes}
     progress.memory = {name: memory for name, memory in {**progress.memory, **memories}.items() if memory}
+    for episode in episodes:
+        if groups := episode.sampled:
+            name = episode.problem.id
+            progress.solved[name] = progress.solved.get(name, False) or any(group.accuracy for group in groups)
     progress.step += 1
     progress.tokens_sampled += tokens_sampled
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from hintrl.errors import HintRLError
 from hintrl.run.checkpoints import saved_steps
-from hintrl.run.workdir import Workdir
+from hintrl.run.workdir import DEFAULTS_VERSION, Workdir
+from hintrl.support.logs import log
+from hintrl.teaching import wording
 
 # These change how long or how fast a run goes, or what it records. Paths may move: their contents are compared.
 FREE_TO_CHANGE = (
@@ -27,6 +29,7 @@ FREE_TO_CHANGE = (
     "eval.every_steps",
     "model.path",
     "loss.teacher_model",
+    "loss.log_entropy",
     "model.remat",
     "model.attention",
     "tpu",
@@ -50,16 +53,35 @@ FREE_TO_CHANGE = (
     "optim.logit_chunk",
     "optim.max_skipped_updates",
 )
-# Defaults that have changed, as (then, now), by the slice of the recipe that has them.
-CHANGED_DEFAULTS = {"v5e-1": {"lora.rank": (0, 16), "optim.learning_rate": (1e-6, 2e-5)}}
+ANY = object()
+# Defaults of a recipe or a method that have changed since a release, as (then, now).
+CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
+    "lora.rank": (0, 16),
+    "optim.learning_rate": (1e-6, 2e-5),
+    "optim.weight_decay": (0, 0.01),
+    "loss.dual_clip": (0, 3),
+    "rollout.group_size": (8, 4),
+    "data.train": ("hf:open-r1/OpenR1-Math-220k:default@train", "hf://datasets/baohao/sage_train/train.parquet"),
+    "method.diagnose_template": (ANY, wording.DIAGNOSE),
+    "method.draft_template": (ANY, wording.DRAFT),
+    "method.judge_template": (ANY, wording.JUDGE),
+    "method.repair_template": (ANY, wording.REPAIR),
+}
 
 
 def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
-    """A run keeps the type that `auto` gave on its first machine, and the defaults that its recipe had then."""
+    """A run keeps the type that `auto` gave on its first machine, and one from release 1 the defaults of that time."""
     if not workdir.holds_run:
         return {}
-    stored, changed = workdir.read_record()["config"], CHANGED_DEFAULTS.get(config["tpu"], {})
-    keys = [key for key, values in changed.items() if (stored[key], config[key]) == values and key not in overridden]
+    stored = (record := workdir.read_record())["config"]
+    keys = [
+        key
+        for key, (then, now) in CHANGED_DEFAULTS.items()
+        if key not in overridden and config.get(key) == now != stored.get(key, now) and then in (ANY, stored[key])
+        if record["defaults"] < DEFAULTS_VERSION
+    ]
+    if keys:
+        log.info("The run keeps the earlier defaults that it started with, for %s.", ", ".join(keys))
     return {key: stored[key] for key in keys + ["model.dtype"] * (config["model.dtype"] == "auto")}
 
 

@@ -104,6 +104,8 @@ class Trainer:
         learnt = time.perf_counter()
 
         record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
+        if progress.solved:
+            tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
         self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
         if _due(step, schedule.transcripts.every_steps):
             prompter = actor.prompter

@@ -23,6 +23,7 @@ from hintrl.teaching.teacher import without_secrets
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
+DEFAULTS_VERSION = 2  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
 # Keys that a stored config may lack, with the values that give its behaviour.
 LATER_KEYS: dict[str, Any] = {
     "optim.decay": "none",
@@ -37,6 +38,7 @@ LATER_KEYS: dict[str, Any] = {
     **{"loss.teacher": "none", "loss.teacher_rate": 0.05, "loss.teacher_every_steps": 20, "loss.teacher_model": ""},
     **{"loss.divergence": "forward", "loss.divergence_weight": 1.0, "loss.divergence_mix": 0.5},
     **{"loss.divergence_top_k": 0, "loss.divergence_entry_cap": 0.0},
+    "loss.log_entropy": False,
     "model.rope_scaling": "",
     "reward.function_seconds": 300.0,
 }
@@ -98,16 +100,18 @@ class Workdir:
             )
         config = {key: current_name(x) if isinstance(x, str) else x for key, x in record["config"].items()}
         config["teacher.extra_body"] = without_secrets(config.get("teacher.extra_body", ""))
-        return {**record, "config": {**LATER_KEYS, **config}}
+        return {"defaults": 1, **record, "config": {**LATER_KEYS, **config}}
 
     def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], **more: Any) -> str:
         """Returns the run's id."""
-        run_id = self.read_record()["run_id"] if self.holds_run else uuid.uuid4().hex[:12]
-        record = {"run_id": run_id, "versions": versions(), "inputs": inputs, **more, "config": config}
+        new: dict[str, Any] = {"run_id": uuid.uuid4().hex[:12], "defaults": DEFAULTS_VERSION}
+        first = self.read_record() if self.holds_run else new
+        kept = {name: first[name] for name in new}
+        record = {**kept, "versions": versions(), "inputs": inputs, **more, "config": config}
         storage.write_whole(
             self.record_file, json.dumps({"hintrl_workdir_format": FORMAT_VERSION, **record}, indent=2) + "\n"
         )
-        return run_id
+        return kept["run_id"]
 
     def read_metrics(self) -> list[dict[str, Any]]:
         return storage.read_journal(self.metrics_file, "step")

@@ -31,6 +31,14 @@ def choose(logits_SV: jax.Array, uniform_S2: jax.Array, temperature_S: jax.Array
     return Choice(token_S, log_prob_S, -(probs_SV * log_probs_SV).sum(-1))
 
 
+def held_to(choices_SK: jax.Array, logits_SV: jax.Array, choice: Choice) -> Choice:
+    """A row that has choices takes the likeliest of them, and has a log-prob of 0. -1 pads them."""
+    logits_SK = jnp.where(choices_SK >= 0, jnp.take_along_axis(logits_SV, choices_SK, axis=-1), -jnp.inf)
+    token_S = jnp.take_along_axis(choices_SK, logits_SK.argmax(-1, keepdims=True), axis=-1)[:, 0]
+    free_S = token_S < 0
+    return Choice(jnp.where(free_S, choice.token, token_S), *(jnp.where(free_S, x_S, 0) for x_S in choice[1:]))
+
+
 def _keep_likeliest(probs_SV: jax.Array, weights_SV: jax.Array, enough: jax.Array | int) -> jax.Array:
     """Zeroes all but the fewest likeliest tokens whose weights reach `enough`. Ties are all kept.
 

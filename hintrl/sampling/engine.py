@@ -16,7 +16,7 @@ from hintrl.model.paged import Pool
 from hintrl.model.placement import place_for
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
-from hintrl.sampling.choice import Choice, choose
+from hintrl.sampling.choice import Choice, choose, held_to
 from hintrl.sampling.splice import Pieces, splice
 
 
@@ -47,6 +47,7 @@ class Slots(NamedTuple):
     temperature_BS: Any
     key_BS2: Any
     table_BSM: Any
+    choices_BSK: Any
 
 
 class Engine:
@@ -114,6 +115,7 @@ def decode_chunk(
         logits_SV = model.logits(apply(method="head"), hidden.reshape(live_BS.size, -1))
         uniform_S2 = jax.vmap(_uniform_pair)(slots.key_BS2.reshape(-1, 2), slots.written_BS.ravel() + i)
         choice = choose(logits_SV, uniform_S2, slots.temperature_BS.ravel(), rule.top_k, rule.top_p)
+        choice = held_to(slots.choices_BSK.reshape(live_BS.size, -1), logits_SV, choice)
         chosen = Choice(*(past.at[i].set(x.reshape(shape)) for past, x in zip(chosen, choice, strict=True)))
         token_BS, gained_BS = choice.token.reshape(shape), gained_BS + live_BS
         stopped_BS = jnp.isin(token_BS, jnp.array(rule.stop_ids, jnp.int32))

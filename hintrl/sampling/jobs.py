@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from hintrl.sampling.stops import StopStrings
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
@@ -17,6 +19,8 @@ class Job:
     seed: int
     bare_prompt: Sequence[int] = ()  # what the hint is spliced into
     step: int = 0  # of training, which waits for it. Earlier steps go first
+    stop_strings: StopStrings | None = None  # in place of the sampler's
+    choices: Sequence[int] = ()  # if there are any, each token is the likeliest of these
 
     @property
     def limits(self) -> list[int]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from hintrl.interface.method import MOST_CHOICES
 from hintrl.model.paged import KERNEL_PAGES
 from hintrl.model.spec import Params
 from hintrl.sampling import splice
@@ -100,10 +101,12 @@ class Sampler:
             results.update(self.advance())
         return list(results.values())
 
-    def text_of(self, completion: Completion, decode: Callable[[Sequence[int]], str]) -> str:
-        """Without whatever stopped it."""
+    def text_of(
+        self, completion: Completion, decode: Callable[[Sequence[int]], str], stops: StopStrings | None = None
+    ) -> str:
+        """Without whatever stopped it. `stops` are its job's own, if it had any."""
         text = decode(completion.tokens[: -1 if completion.ends_in_stop_id else None])
-        return self.stop_strings.trim(text) if self.stop_strings else text
+        return stops.trim(text) if (stops := stops or self.stop_strings) else text
 
     def advance(self) -> list[tuple[Job, list[Completion]]]:
         """Fills free slots, decodes one chunk, and returns the jobs that it completed."""
@@ -178,18 +181,17 @@ class Sampler:
             self.tally.average("sampler/pool_share", 1 - shard.pages.available / shard.pages.count, steps)
             columns = (x[:, number, : len(shard.rows)].T.tolist() for x in chosen)
             for row, count, *new in zip(shard.rows, gained_BS[number].tolist(), *columns, strict=False):
-                self._extend(row.completion, *(x[:count] for x in new))
+                self._extend(row, *(x[:count] for x in new))
                 if row.completion.finished or len(row.completion.tokens) == row.limit:
                     shard.release(row)
                     self._unfinished[row.job][1].remove(row.age[-1])
             shard.rows = [row for row in shard.rows if row.pages]
 
-    def _extend(
-        self, completion: Completion, tokens: list[int], log_probs: list[float], entropies: list[float]
-    ) -> None:
+    def _extend(self, row: Row, tokens: list[int], log_probs: list[float], entropies: list[float]) -> None:
+        completion, stops = row.completion, row.job.stop_strings or self.stop_strings
         before = len(completion.tokens)
         completion.tokens += tokens
-        if self.stop_strings and (end := self.stop_strings.find_end(completion.tokens, before)):
+        if stops and (end := stops.find_end(completion.tokens, before)):
             del completion.tokens[end:]
             completion.ends_in_stop_string = True
         count = len(completion.tokens) - before
@@ -223,9 +225,11 @@ def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Row]]) -> S
     numbers, temperature, key = np.zeros((*shape, 4), np.int32), np.ones(shape, np.float32), np.zeros((*shape, 2), "u4")
     most_pages = max((len(row.pages) for rows in by_shard for row in rows), default=0)
     table = np.zeros((*shape, paging.table_width(most_pages)), np.int32)
+    choices = np.full((*shape, MOST_CHOICES), -1, np.int32)
     for shard, rows in enumerate(by_shard):
         for slot, row in enumerate(rows):
             at, tokens = (shard, slot), row.completion.tokens
             numbers[at] = (tokens or row.job.prompt)[-1], row.cached, len(tokens), row.limit
             temperature[at], key[at], table[shard, slot, : len(row.pages)] = row.job.temperature, row.key, row.pages
-    return Slots(*(numbers[..., column].copy() for column in range(4)), temperature, key, table)  # type: ignore[call-arg]
+            choices[*at, : len(row.job.choices)] = row.job.choices
+    return Slots(*(numbers[..., column].copy() for column in range(4)), temperature, key, table, choices)  # type: ignore[call-arg]

@@ -5,7 +5,7 @@ import json
 import random
 
 
-def derive_seed(*names: int | str) -> int:
+def derive_seed(*names: float | str) -> int:
     """A 64-bit number fixed by `names`, the same in every process."""
     return int.from_bytes(hashlib.blake2b(json.dumps(names).encode(), digest_size=8).digest())
 

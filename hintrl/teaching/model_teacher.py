@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from hintrl.errors import HintRLError
 from hintrl.interface.waits import Decode, Service
 from hintrl.sampling.jobs import Job
-from hintrl.teaching.teacher import Query, Reply
+from hintrl.sampling.stops import StopStrings
+from hintrl.support.seeding import derive_seed
+from hintrl.teaching.parsing import whole_sentences
+from hintrl.teaching.teacher import CUT_OFF, Query, Reply
 from hintrl.text.prompts import Prompter
 
 if TYPE_CHECKING:
     from hintrl.sampling.sampler import Sampler
+
+VALUE_ENDS = ('",', '"}', '" }', '"\n', "\n\n")
+LINE_ENDS = (".\n",)
+_QUOTE = re.compile(r'(\\.)|"', re.DOTALL)  # an escape, or a bare quote
 
 
 @dataclass(frozen=True)
@@ -24,13 +35,50 @@ class ModelTeacher:
     is_policy: bool = True
 
     def reply(self, query: Query, step: int) -> Service[Reply]:
-        tokens = self.prompter.message_tokens(query.message)
-        room = min(query.max_tokens, self.sampler.engine.model.spec.context - len(tokens))
-        if room < 1 or len(tokens) > self.max_prompt_tokens:
-            return Reply(failure=f"the message's {len(tokens)} tokens pass teacher.max_prompt_tokens or the context")
-        (completion,) = yield Decode(self.sampler, Job(tokens, 1, room, query.temperature, query.seed, step=step))
+        prompt = self.prompter.message_tokens(query.message)
+        # Each forced part is tokenised again with the text before it, which may take a few tokens more.
+        forced = sum(len(self._encode(f'", "{part}": "')) + 2 for part in (*query.keys, *query.choices))
+        room = min(query.max_tokens, self.sampler.engine.model.spec.context - len(prompt) - forced)
+        if room < 1 or len(prompt) > self.max_prompt_tokens:
+            return Reply(failure=f"the message's {len(prompt)} tokens pass teacher.max_prompt_tokens or the context")
+        job = Job(prompt, 1, room, query.temperature, query.seed, step=step)
+        if query.keys:
+            reply = yield from self._object(job, query.keys)
+        else:
+            reply = yield from self._choice(job, query.choices) if query.choices else self._free(job)
         if not self.is_policy and not self.sampler.busy:  # pages that outlived a step would differ after a resume
             self.sampler.clear()
-        text = self.sampler.text_of(completion, self.prompter.tokenizer.decode)
-        failure = "" if completion.finished else f"it was cut off at {room} tokens"
-        return Reply(text, failure, prompt_tokens=len(tokens), reply_tokens=len(completion.tokens))
+        return replace(reply, prompt_tokens=len(prompt))
+
+    def _free(self, job: Job, start: str = "") -> Service[Reply]:
+        """What the model writes after `start`, which is put into its mouth."""
+        (completion,) = yield Decode(self.sampler, replace(job, prompt=(*job.prompt, *self._encode(start))))
+        text = self.sampler.text_of(completion, self.prompter.tokenizer.decode, job.stop_strings)
+        failure = "" if completion.finished else f"{CUT_OFF} at {job.limits[0]} tokens"
+        return Reply(text, failure, reply_tokens=len(completion.tokens))
+
+    def _object(self, job: Job, keys: Sequence[str]) -> Service[Reply]:
+        """We write the JSON, and the model only the text under each key, with an equal share of the tokens."""
+        stops = StopStrings(VALUE_ENDS, self.prompter.tokenizer.decode)
+        job = replace(job, max_new_tokens=max(job.limits[0] // len(keys), 1), stop_strings=stops)
+        text, tokens, shortened = "{", 0, False
+        for number, key in enumerate(keys):
+            text += f'{", " * bool(number)}{json.dumps(key)}: "'
+            part = yield from self._free(replace(job, seed=derive_seed(job.seed, key)), text)
+            value = (part.failure and whole_sentences(part.text)) or part.text
+            text += _QUOTE.sub(lambda found: found[1] or r"\"", value.strip().rstrip('"\\')) + '"'
+            tokens, shortened = tokens + part.reply_tokens, shortened or bool(part.failure)
+        return Reply(text + "}", reply_tokens=tokens, shortened=shortened)
+
+    def _choice(self, job: Job, choices: Sequence[str]) -> Service[Reply]:
+        """The label whose first token is the likeliest, and what the model then adds on that line."""
+        by_token = {self._encode(choice)[0]: choice for choice in choices}
+        if len(by_token) < len(choices):
+            raise HintRLError(f"The choices {', '.join(choices)} must differ in their first token.")
+        (chosen,) = yield Decode(self.sampler, replace(job, max_new_tokens=1, choices=list(by_token)))
+        label, stops = by_token[chosen.tokens[0]], StopStrings(LINE_ENDS, self.prompter.tokenizer.decode)
+        rest = yield from self._free(replace(job, stop_strings=stops), f"{label}:")
+        return replace(rest, text=f"{label}: {rest.text.strip()}", reply_tokens=1 + rest.reply_tokens)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.prompter.tokenizer.encode_response(text)

@@ -2,13 +2,19 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from hintrl.text.answers import after_thinking
 
 LEVEL_KEYS = ("level_1", "level_2", "level_3")
+LEVELS_PARSER = "hintrl.teaching.parsing:parse_levels"
 # JSON would read \frac, \times, \beta and \neq as control characters. Only these escapes are taken as JSON's.
 _ESCAPE = re.compile(r'(\\(?:["\\/]|u[0-9a-fA-F]{4}|n(?!(?:e|eq|u|i|ot|otin|abla|eg|mid|leq|geq|ewline)\b)))|\\')
+# Not a list's number, an abbreviation, or a point at the very end that a digit might have followed.
+_SENTENCE_END = re.compile(r"(?<!^\d)(?<!\b[ei]\.[ge])[.!?][\"”)*]*(?=\s)|(?<!\d)[.!?]\Z|[。！？]", re.MULTILINE)
+_PRICE = re.compile(r"\\\$|\$\d[\d,.]*(?![^$\n]*\S\$(?!\d))")
+_PAIRS = ((r"\(", r"\)"), (r"\[", r"\]"), ("{", "}"))
 
 
 def json_objects(reply: str) -> list[dict[str, Any]]:
@@ -35,9 +41,26 @@ def parse_levels(reply: str) -> list[str] | None:
     return None
 
 
-def parse_verdict(reply: str) -> str:
-    """Why the judge rates a hint LOW; empty if it rates it HIGH."""
-    verdict = re.search(r"\b(HIGH|LOW)\b", reply) or re.match(r"\W*(high|low)\b", reply, re.IGNORECASE)
-    if not verdict:
-        return "the judge gave no rating"
-    return "" if verdict[1].upper() == "HIGH" else reply[verdict.end() :].strip(" *.:,-\n") or "it was rated LOW"
+def keys_for(parser: str) -> Sequence[str]:
+    """The keys to hold a reply to. A user's parser may want another format."""
+    return LEVEL_KEYS if parser == LEVELS_PARSER else ()
+
+
+def from_label(reply: str, labels: Sequence[str]) -> str:
+    """The reply from its first label on, or "". Only at the start may a label be in another case."""
+    either = "|".join(map(re.escape, sorted(labels, key=len, reverse=True)))
+    if not (found := re.search(rf"(?<!\w)({either})(?!\w)", reply) or re.match(rf"(?i)\W*({either})(?!\w)", reply)):
+        return ""
+    label = found[1] if found[1] in labels else next(x for x in labels if x.lower() == found[1].lower())
+    return label + reply[found.end() :]
+
+
+def whole_sentences(text: str) -> str:
+    """As far as its last whole sentence that leaves no formula or code open; "" if there is none."""
+    unpriced = _PRICE.sub(lambda price: " " * len(price[0]), text)
+    for end in reversed(list(_SENTENCE_END.finditer(text))):
+        kept = text[: end.end()]
+        unpaired = any(unpriced[: end.end()].count(mark) % 2 for mark in ("$", "$$", "`"))
+        if not unpaired and all(kept.count(opening) <= kept.count(closing) for opening, closing in _PAIRS):
+            return kept
+    return ""

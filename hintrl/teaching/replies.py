@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import Future
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 
 from hintrl.errors import HintRLError
 from hintrl.support import storage
@@ -32,7 +32,7 @@ class RememberingTeacher:
             self._file, self._journal, self._rows = file, None, {row["key"]: row for row in rows}
 
     def submit(self, query: Query) -> Future[Reply]:
-        key = f"{derive_seed(self._name, *astuple(query)):016x}"
+        key = f"{derive_seed(self._name, query.message, query.temperature, query.max_tokens, query.seed):016x}"
         kept: Future[Reply] = Future()
         if row := self._rows.get(key):
             kept.set_result(Reply(**row["reply"]))

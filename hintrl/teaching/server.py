@@ -15,7 +15,7 @@ import openai
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.support.logs import log
-from hintrl.teaching.teacher import Query, Reply, TeacherSettings
+from hintrl.teaching.teacher import CUT_OFF, Query, Reply, TeacherSettings
 
 T = TypeVar("T")
 THINKING_TOKENS = 16_384  # that a reasoning model gets beside its reply's limit
@@ -143,9 +143,7 @@ def _read(body: str) -> Reply:
         thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     except (ValueError, LookupError, TypeError, AttributeError):
         return Reply(failure=f"the reply is not a chat completion: {body[:80]!r}")
-    failure = {"length": "it was cut off at teacher.max_tokens", "content_filter": "it was filtered"}.get(
-        str(finish), ""
-    )
+    failure = {"length": f"{CUT_OFF} at teacher.max_tokens", "content_filter": "it was filtered"}.get(str(finish), "")
     if finish == "length" and thought:
         failure = f"{SPENT_ON_THINKING}, {thought} tokens. Raise teacher.max_tokens"
     return Reply(text if isinstance(text, str) else "", failure, prompt_tokens=tokens[0], reply_tokens=tokens[1])

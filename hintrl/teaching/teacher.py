@@ -2,13 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from hintrl.teaching.parsing import from_label, whole_sentences
 from hintrl.text.answers import after_thinking
 
 POLICY = "policy"
+CUT_OFF = "it was cut off"  # how such a failure starts, in stored replies too
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|signature|cookie", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"[\w+/-]{20}|Bearer |\b(sk|hf|pk)[-_]")
 
@@ -50,6 +53,8 @@ class Query:
     temperature: float
     max_tokens: int
     seed: int  # differs for each step, problem and request
+    keys: Sequence[str] = ()  # its shape, as in `Ask`
+    choices: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
@@ -61,14 +66,22 @@ class Reply:
     reply_tokens: int = 0
     retries: int = 0
     seconds: float = 0.0
+    shortened: bool = False
 
-    def cleaned(self) -> "Reply":
-        """Without its thinking. What is then empty is a failure."""
+    def cleaned(self, choices: Sequence[str] = (), shorten: bool = False) -> "Reply":
+        """Without its thinking, and from its choice on. What is then empty is a failure."""
+        if shorten and self.failure.startswith(CUT_OFF):
+            whole = replace(self, failure="").cleaned(choices)
+            label = max((x for x in choices if whole.text.startswith(x)), key=len, default="")
+            text = "" if whole.failure else whole_sentences(whole.text) or label
+            return replace(whole, text=text, shortened=True) if text else self
         if self.failure:
             return self
         text = after_thinking(self.text).strip()
         if self.text.rfind("<think>") > self.text.rfind("</think>"):
             return replace(self, failure="its thinking never ends")
+        if text and choices and not (text := from_label(text, choices)):
+            return replace(self, failure=f"it chose none of {', '.join(choices)}")
         return replace(self, text=text, failure="" if text else "the reply is empty")
 
 

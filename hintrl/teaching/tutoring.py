@@ -47,8 +47,9 @@ class Tutoring:
 
     def ask(self, replier: Replier, request: Ask, episode: Episode, seed: int) -> Service[Reply]:
         temperature = self.settings.temperature if request.temperature is None else request.temperature
-        query = Query(request.message, temperature, request.max_tokens or self.settings.max_tokens, seed)
-        reply = (yield from replier(query, episode.context.step)).cleaned()
+        limit = request.max_tokens or self.settings.max_tokens
+        query = Query(request.message, temperature, limit, seed, request.keys, request.choices)
+        reply = (yield from replier(query, episode.context.step)).cleaned(request.choices, request.shorten)
         if reply.failure:
             episode.failures[id(request)] = reply
         return reply
@@ -69,6 +70,7 @@ class Tutoring:
         counts = {
             "teacher/calls": 1,
             "teacher/failures": int(bool(reply.failure)),
+            "teacher/shortened": int(reply.shortened),
             "teacher/retries": reply.retries,
             "teacher/tokens": reply.reply_tokens,
             "teacher/prompt_tokens": reply.prompt_tokens,

@@ -7,7 +7,7 @@ from hintrl.interface.method import Ask, Asking, Context, FindLeak, Grade, Steps
 from hintrl.records import TIER_COLUMNS, Problem, Prompt
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
-from hintrl.teaching.parsing import LEVEL_KEYS, is_hint, json_objects
+from hintrl.teaching.parsing import LEVEL_KEYS, LEVELS_PARSER, is_hint, json_objects, keys_for
 from hintrl.text.templates import cut_middle, fill
 
 Columns = dict[str, Any]
@@ -16,13 +16,15 @@ OPTIONS: dict[str, Any] = {"repairs": 2, "rewrite_template": wording.REWRITE}
 
 @method(write_template=wording.META, **OPTIONS)
 def meta(problem: Problem, context: Context) -> Steps:
-    return (yield from _write_hints(problem, context, lambda reply: {"abstract_hint": reply}))
+    return (yield from _write_hints(problem, context, lambda reply: {"abstract_hint": reply}, shorten=True))
 
 
-@method(write_template=wording.LEVELS, parser="hintrl.teaching.parsing:parse_levels", **OPTIONS)
+@method(write_template=wording.LEVELS, parser=LEVELS_PARSER, **OPTIONS)
 def levels(problem: Problem, context: Context) -> Steps:
-    parse = load_function(context.options.parser, "method.parser")
-    return (yield from _write_hints(problem, context, lambda x: dict(zip(LEVEL_KEYS, parse(x) or (), strict=False))))
+    def parse(reply: str) -> Columns:
+        return dict(zip(LEVEL_KEYS, load_function(context.options.parser, "method.parser")(reply) or (), strict=False))
+
+    return (yield from _write_hints(problem, context, parse, keys=keys_for(context.options.parser)))
 
 
 @method(write_template=wording.SCAFFOLD, **OPTIONS)
@@ -55,13 +57,13 @@ def solution(problem: Problem, context: Context) -> Steps:
     return []
 
 
-def _write_hints(problem: Problem, context: Context, parse: Callable[[str], Columns]) -> Steps:
+def _write_hints(problem: Problem, context: Context, parse: Callable[[str], Columns], **shape: Any) -> Steps:
     options = context.options
-    worked = cut_middle(problem.solution or "", context.message_chars // 2) or f"The answer is {problem.answer}."
+    worked = cut_middle(problem.solution or fill(wording.ANSWER, answer=problem.answer), context.message_chars // 2)
     reference = f"\nFor your eyes only, a solution:\n{worked}\n" if problem.solution else ""
     request = message = fill(options.write_template, question=problem.question, solution=worked, reference=reference)
     for _ in range(options.repairs + 1):
-        if not (reply := (yield Ask(message, label="hint"))):
+        if not (reply := (yield Ask(message, label="hint", **shape))):
             context.memory["excuse"] = "the teacher gave no usable reply"
             continue
         columns = parse(reply)
