@@ -1,146 +1,107 @@
-"""Do hints teach a real model? Tunes, trains and evaluates four methods at equal sampled tokens.
+"""Do hints teach a real model? Teaches a starting model, then tunes and trains each arm through `hintrl.sweep`.
 
-    python benchmarks/study/run.py --out runs/study [--workers 2] [--tokens N]
+    python -m benchmarks.study.run --out runs/study [ARM ...]
 
-It prints Markdown tables, and writes OUT/report.html. The same command resumes.
+Each run leaves a small file in OUT/results, from which `benchmarks.study.summary` works. The same command resumes.
+Once OUT/start exists, processes that are given different arms can run side by side.
 """
 
 import argparse
-import csv
 import json
-import multiprocessing
-import os
+import shutil
 import statistics
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import facts
-
 import hintrl
+from benchmarks.study import design, facts
 
-METHODS, SEEDS = ("hint", "sage", "reroll", "grpo"), (0, 1, 2)
-LEARNING_RATES, TUNING_SEED, TUNING_TOKENS = (3e-4, 1e-3), 100, 5_333
-TOKENS = 12_000
-SHARED = {
-    "steps": 10_000,  # the token budget ends a run
-    "lora.rank": 16,
-    "prompt.system": "Be brief.",
-    "prompt.instruction": "Answer in one short sentence.",
-    "prompt.max_tokens": 64,
-    "rollout.max_new_tokens": 20,
-    "rollout.chunk_tokens": 4,
-    "eval.every_steps": 0,
-    "checkpoint.keep_best": False,
-    "transcripts.every_steps": 2,
-}
+RECIPE = str(Path(__file__).with_name("recipe.py"))
+TOKENS_IN_A_SUPERVISED_STEP = 4 * 8  # problems, and the tokens of "58+3=61" with its stop
+TOTALS = """tokens/sampled tokens/trained teacher/tokens teacher/prompt_tokens teacher/calls teacher/failures time/step
+groups/problems groups/collapsed groups/rescued hints/checked hints/leaked"""
+Result = dict[str, Any]
 
 
-def config_for(out: Path, method: str, **keys: Any) -> Any:
-    data = {"data.train": str(out / "train.jsonl"), "data.eval": str(out / "validation.jsonl")}
-    stored = {"method.stored": True} if method == "sage" else {}
-    return hintrl.load_config(f"cpu:{method}", {**SHARED, **data, **stored, **keys})
+def write_sets(out: Path, sets: dict[str, list[facts.Row]]) -> str:
+    """As a value for `data.eval`."""
+    for name, rows in sets.items():
+        if not (file := out / "data" / f"{name}.jsonl").exists():
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return ",".join(f"{name}={out / 'data' / name}.jsonl" for name in sets)
 
 
-def train(out: Path, workdir: Path, method: str, seed: int, learning_rate: float, tokens: int) -> Any:
-    keys = {"seed": seed, "optim.learning_rate": learning_rate, "max_sampled_tokens": tokens}
-    summary = hintrl.train(config_for(out, method, **keys), workdir)
-    if summary.stopped_by:
+def teach_the_start(out: Path) -> None:
+    data = {"data.train": out / "data/start.jsonl", "data.eval": out / "data/known.jsonl", "eval.every_steps": 0}
+    if hintrl.train(f"{RECIPE}:sft", out / "start-run", {**design.START, **data}).stopped_by:
         raise SystemExit("Stopped. The same command resumes.")
-    return summary
+    hintrl.export(out / "start-run", out / "start")
 
 
-def tune(out: Path, method: str, learning_rate: float, tokens: int) -> float:
-    workdir = out / "tuning" / f"{method}-{learning_rate}"
-    return train(out, workdir, method, TUNING_SEED, learning_rate, tokens).accuracy
+def result_of(workdir: Path, learning_rate: float) -> Result:
+    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
+    curve = [
+        {
+            "step": row["step"],
+            "sampled": row.get("tokens/sampled_so_far", 0),
+            **{key.split("/")[-2]: round(x, 4) for key, x in row.items() if key.endswith("/accuracy")},
+        }
+        for row in rows
+        if "eval/accuracy" in row
+    ]
+    totals = {name: round(sum(row.get(name, 0) for row in rows)) for name in TOTALS.split()}
+    gates = [row["aapo/gate"] for row in rows if "aapo/gate" in row]
+    gate = {"gate": round(statistics.fmean(gates), 3)} if gates else {}
+    return {"learning_rate": learning_rate, **totals, **gate, "curve": curve}
 
 
-def test(out: Path, model: str, into: Path) -> float:
-    return hintrl.evaluate(model, [out / "test.jsonl"], into, config=config_for(out, "grpo")).tasks["test"]["accuracy"]
+def train(
+    out: Path, arm: str, name: str, seed: int, learning_rate: float, share: float, keys: dict[str, Any]
+) -> Result:
+    if not (file := out / "results" / f"{arm}-{name}.json").exists():
+        treatment, folder = design.ARMS[arm], out / "runs" / file.stem
+        budget = {"max_sampled_tokens": int(share * treatment.tokens)}
+        if not treatment.tokens:
+            trained = statistics.fmean(result["tokens/trained"] for result in run_arm(out, "hint"))
+            budget = {"steps": round(share * trained / TOKENS_IN_A_SUPERVISED_STEP)}
+        shared = {"model.path": out / "start", "data.train": out / "data/train.jsonl"}
+        keys = {**shared, **treatment.keys, **budget, "optim.learning_rate": learning_rate, **keys}
+        swept = hintrl.sweep(RECIPE, folder, [treatment.method], [seed], overrides=keys)
+        if swept.failed or swept.stopped_by:
+            raise SystemExit(str(swept))
+        workdir = folder / f"{treatment.method}-seed{seed}"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps(result_of(workdir, learning_rate)) + "\n")
+        shutil.rmtree(workdir / "frozen")  # half a GiB a run, and a copy of OUT/start
+    return json.loads(file.read_text())
 
 
-def train_and_test(out: Path, method: str, seed: int, learning_rate: float, tokens: int) -> dict[str, float]:
-    workdir = out / "runs" / f"{method}-seed{seed}"
-    rows = train(out, workdir, method, seed, learning_rate, tokens).metrics
-    totals = ("tokens/sampled", "groups/trained", "groups/collapsed", "groups/rescued", "hints/leaked")
-    figures = {name: sum(row.get(name, 0) for row in rows) for name in totals}
-    return {**figures, "steps": rows[-1]["step"], "accuracy": test(out, str(workdir), workdir / "eval")}
+def run_arm(out: Path, arm: str) -> list[Result]:
+    def validation_accuracy(rate: float) -> float:
+        keys = {"data.eval": out / "data/validation.jsonl", "eval.every_steps": 0}
+        return train(out, arm, f"trial{rate}", design.TUNING_SEED, rate, design.TUNING_SHARE, keys)["curve"][-1]["eval"]
 
-
-def keep_to_cores(shares: Any) -> None:
-    """Before JAX starts, which then sizes its thread pool to them."""
-    os.sched_setaffinity(0, shares.get())
-
-
-def open_pool(workers: int) -> ProcessPoolExecutor:
-    context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
-    shares = context.SimpleQueue()
-    for worker in range(workers):
-        shares.put(cores[worker::workers])
-    return ProcessPoolExecutor(workers, context, keep_to_cores, (shares,))
-
-
-def print_table(header: str, rows: list[list[str]]) -> None:
-    print(f"| {header} |\n" + "|---" * len(rows[0]) + "|")
-    print("".join(f"| {' | '.join(row)} |\n" for row in rows), flush=True)
-
-
-def print_results(results: dict[str, list[dict[str, float]]]) -> None:
-    rows = []
-    for method, runs in results.items():
-        scores = [100 * run["accuracy"] for run in runs]
-        means = {name: statistics.fmean(run[name] for run in runs) for name in runs[0]}
-        counts = ("tokens/sampled", "steps", "groups/trained", "groups/collapsed", "groups/rescued", "hints/leaked")
-        accuracy = f"{statistics.fmean(scores):.1f} ± {statistics.stdev(scores):.1f}"
-        cells = [f"`{method}`", accuracy, ", ".join(f"{score:.1f}" for score in scores)]
-        rows.append([*cells, *(f"{means[name]:,.0f}" for name in counts)])
-    header = "method | accuracy | by seed | tokens sampled | steps | groups trained | collapsed | rescued | leaks"
-    print_table(header, rows)
-
-
-def print_differences(out: Path) -> None:
-    """The report with `grpo` as its baseline is written last, and stays."""
-    columns = {}
-    for baseline in ("untrained", "reroll", "grpo"):
-        hintrl.report(out / "runs", out / "report.html", baseline)
-        for cell in csv.DictReader((out / "report.csv").read_text().splitlines()):
-            points = [100 * float(cell[name]) for name in ("difference", "low", "high") if cell[name]]
-            columns[cell["method"], baseline] = "{:+.1f} [{:+.1f}, {:+.1f}]".format(*points) if points else ""
-    rows = [[f"`{m}`", *(columns[m, baseline] for baseline in ("untrained", "grpo", "reroll"))] for m in METHODS]
-    print_table("method | over the untrained model | over `grpo` | over `reroll`", rows)
+    rate = max(design.LEARNING_RATES, key=validation_accuracy)  # a tie goes to the lower
+    splits = facts.problems()
+    # A set for each fact, so that the metrics hold each one's score.
+    by_fact = {name: [row for row in splits["test"] if row["element"] == name] for name in facts.new_elements()}
+    keys = {"data.eval": write_sets(out, {**by_fact, "known": splits["known"]})}
+    return [train(out, arm, f"seed{seed}", seed, rate, 1.0, keys) for seed in range(design.ARMS[arm].seeds)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--tokens", type=int, default=TOKENS, help="sampled in each run")
-    parser.add_argument("--tuning_tokens", type=int, default=TUNING_TOKENS, help="and in each trial")
-    parser.add_argument("--workers", type=int, default=1, help="runs at once, each on its share of the CPU's cores")
+    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"by default all: {', '.join(design.ARMS)}")
     arguments = parser.parse_args()
-    out, tokens = arguments.out.absolute(), arguments.tokens
-    if not 0 < arguments.workers <= len(os.sched_getaffinity(0)):
-        parser.error("--workers must lie between 1 and the number of cores")
-    out.mkdir(parents=True, exist_ok=True)
-    for split, rows in facts.problems().items():
-        (out / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-
-    with open_pool(arguments.workers) as pool:
-        trials = {
-            (m, rate): pool.submit(tune, out, m, rate, arguments.tuning_tokens)
-            for m in METHODS
-            for rate in LEARNING_RATES
-        }
-        untrained = pool.submit(test, out, config_for(out, "grpo").model.path, out / "runs/untrained")
-        scores = {trial: future.result() for trial, future in trials.items()}
-        best = {m: max(LEARNING_RATES, key=lambda rate: scores[m, rate]) for m in METHODS}  # a tie goes to the lower
-        cells = [[f"`{m}`", *(f"{100 * scores[m, rate]:.1f}" for rate in LEARNING_RATES)] for m in METHODS]
-        print_table("validation accuracy at | " + " | ".join(map(str, LEARNING_RATES)), cells)
-        runs = {
-            (m, seed): pool.submit(train_and_test, out, m, seed, best[m], tokens) for seed in SEEDS for m in METHODS
-        }
-        print_results({m: [runs[m, seed].result() for seed in SEEDS] for m in METHODS})
-        print(f"The untrained model: {100 * untrained.result():.1f}.\n")
-    print_differences(out)
+    if unknown := set(arguments.arms) - set(design.ARMS):
+        parser.error(f"{unknown.pop()} is not an arm")
+    write_sets(out := arguments.out.absolute(), facts.problems())
+    if not (out / "start").exists():
+        teach_the_start(out)
+    for arm in arguments.arms or design.ARMS:
+        run_arm(out, arm)
 
 
 if __name__ == "__main__":
