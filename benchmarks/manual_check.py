@@ -36,7 +36,7 @@ def commands(root: Path) -> list[str]:
 
 def write_users_files(clone: Path) -> None:
     splits = facts.problems()
-    for name, rows in (("problems", splits["train"][::60]), ("test", splits["test"][::20])):
+    for name, rows in (("problems", splits["train"][::8]), ("test", splits["test"][::6])):
         lines = (json.dumps({"question": row["question"], "answer": row["answer"]}) + "\n" for row in rows)
         (clone / f"{name}.jsonl").write_text("".join(lines))
     (clone / "my_method.py").write_text("\n\n".join(blocks(clone / "docs/own_method.md", "python")))

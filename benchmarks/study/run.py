@@ -2,7 +2,8 @@
 
     python -m benchmarks.study.run --out runs/study [ARM ...]
 
-Each run leaves a small file in OUT/results, from which `benchmarks.study.summary` works. The same command resumes.
+Each run leaves a small file in OUT/results, from which `benchmarks.study.summary` works, and its metrics and
+transcripts in OUT/runs. Its frozen weights are deleted. The same command resumes.
 Once OUT/start exists, processes that are given different arms can run side by side.
 """
 

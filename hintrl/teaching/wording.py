@@ -22,7 +22,8 @@ Correct answer: {answer}
 
 {failures}
 
-In two or three sentences, name the misunderstanding that the attempts share. Do not say how to solve the problem."""
+Which fact in the problem did the attempts miss or misuse, and what did they do with it? Be concrete, in one or two \
+sentences. Do not solve the problem."""
 
 FAILURE = "Attempt {number}:\n{text}"
 
@@ -35,8 +36,8 @@ Problem:
 
 What went wrong: {diagnosis}
 
-Write one short hint that steers the student away from that mistake, in the words and notation of the attempts. Give \
-at most two steps, and no answer or computed result. Reply with the hint alone."""
+In one or two sentences, tell the student what to work out first, and what next, so as to avoid that mistake. Use the \
+problem's own names and numbers, but calculate nothing and give no answer. Begin with "First"."""
 
 JUDGE = """Rate a hint for this problem.
 
@@ -48,8 +49,9 @@ Correct answer: {answer}
 Hint:
 {hint}
 
-It is LOW if it gives away the answer or most of the solution, or if it is so vague that it would suit any problem. \
-Otherwise it is HIGH. Start your reply with HIGH or LOW, then give the reason in one sentence."""
+LOW: the hint is vague, or wrong, or gives away the answer or most of the solution.
+HIGH: the hint names a concrete, correct step for this problem, and leaves the work to the student.
+Start your reply with LOW or HIGH, then give the reason in one sentence."""
 
 REPAIR = """This hint was rejected.
 
@@ -63,7 +65,8 @@ Hint:
 
 Why it was rejected: {reason}
 
-Write a better one: specific, short, and without the answer or any computed result. Reply with the hint alone."""
+Write a better one, in one or two sentences: what to work out first, and what next. Calculate nothing and give no \
+answer. Begin with "First"."""
 
 SAFE_HINT = "List what is given and what is asked for, choose a method that links them, and check each step."
 
