@@ -49,9 +49,8 @@ Correct answer: {answer}
 Hint:
 {hint}
 
-LOW: the hint is vague, or wrong, or gives away the answer or most of the solution.
-HIGH: the hint names a concrete, correct step for this problem, and leaves the work to the student.
-Start your reply with LOW or HIGH, then give the reason in one sentence."""
+It is LOW if it gives away the answer or most of the solution, or if it is so vague that it would suit any problem. \
+Otherwise it is HIGH. Start your reply with HIGH or LOW, then give the reason in one sentence."""
 
 REPAIR = """This hint was rejected.
 
