@@ -28,7 +28,8 @@ def test_every_link_between_pages_leads_somewhere():
             file = page.parent / target if target else page
             assert file.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
-            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], (page, anchor)
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page, anchor)
 
 
 def test_every_hintrl_command_of_the_manual_parses():
