@@ -89,7 +89,7 @@ def draw(finals: Finals, file: Path) -> None:
                 axes.axhline(final, color="black", linestyle=":", linewidth=1, label=f"{arm}, at its end")
                 continue
             x = np.linspace(0, budget, 17)
-            y = np.array([np.interp(x, *zip(*curve, strict=True)) for curve in curves])
+            y = np.array([np.interp(x, tokens, accuracy) for tokens, accuracy in map(np.transpose, curves)])
             main = design.ARMS[arm].seeds > 3
             axes.plot(x, y.mean(0), "-" if main else "--", color=f"C{number}", linewidth=1 + main, label=arm)
             if main:
