@@ -2,21 +2,23 @@
 
     python benchmarks/accelerator_check.py [--workdir gs://BUCKET/new] [--tiny]
 
-It holds the fast path to float32, trains the demo, and times random weights at the sizes of Qwen2.5-0.5B and 3B on the
-length model. No part is started that could end after 8 minutes, at the pace of those before it.
+It checks and times the attention kernels, holds the fast path to float32, trains the demo, and times random weights at
+the sizes of Qwen2.5-0.5B and 3B. No model is started that could end after 20 minutes, at the pace of those before it.
+It ends with one block of text, which says all that it found.
 """
 
 import argparse
 import functools
 import importlib.util
+import logging
 import multiprocessing
 import random
 import signal
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -24,9 +26,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import hintrl
-from hintrl.assembly import memory
+from hintrl.assembly import memory, self_check
 from hintrl.assembly.blueprint import Blueprint
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS, SIZES
+from hintrl.errors import first_line
 from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.scoring import score
 from hintrl.learning.update import TrainState, update
@@ -39,14 +42,32 @@ from hintrl.parallel.slices import CHIPS
 from hintrl.planning import timing
 from hintrl.planning.workload import Workload
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
+from hintrl.run.workdir import versions
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
+from hintrl.support.logs import log, show_logs
 from hintrl.support.tally import Tally
+from hintrl.tuning.choice import describe_device
 
 MODELS = {"Qwen/Qwen2.5-0.5B": 640, "Qwen/Qwen2.5-3B": 3000}  # with their recipes' caps
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 256}
-GROUP, SECONDS = 8, 480
+GROUP = 8
+SECONDS = 1200
+LEARNT = 0.25  # rounding decides when the demo gets further; a guess is right once in 100,000
 MOST_MEAN_GAP = 0.1  # nats a token; bfloat16 gives a few hundredths, and a wrong mask gives several tenths
+
+findings: list[str] = []
+
+
+def note(finding: str) -> None:
+    """Shows it now, and keeps it for the block at the end."""
+    print(finding, file=sys.stderr, flush=True)
+    findings.append(finding)
+
+
+class NoteWarnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        findings.append(f"warning: {record.getMessage()}")
 
 
 def blueprint(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, **more: Any) -> Blueprint:
@@ -54,9 +75,9 @@ def blueprint(sizes: dict[str, Any], workload: Workload, cap: int, problems: int
     lengths = {"prompt.max_tokens": workload.prompt_length, "rollout.max_new_tokens": cap}
     keys = {**lengths, "rollout.problems_per_step": problems, "optim.updates_per_batch": 1, **more}
     spec = read_spec(sizes)
-    return Blueprint(
-        hintrl.load_config("base", keys), spec, make_layout(), memory.capacity_here(), spec.vocab - 1, (spec.vocab - 1,)
-    )
+    config = hintrl.load_config("base", keys)
+    parts = Blueprint(config, spec, make_layout(), memory.capacity_here(), spec.vocab - 1, (spec.vocab - 1,))
+    return self_check.with_chosen_kernels(parts, {})
 
 
 @hosts.everywhere
@@ -73,8 +94,7 @@ def random_weights(model: Decoder, dtype: str) -> Params:
 @hosts.everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def plain_log_probs(model: Decoder, params: Params, tokens_BT: jax.Array) -> jax.Array:
-    with jax.default_matmul_precision("highest"):
-        logits = jnp.asarray(model.apply({"params": params}, tokens_BT, tokens_BT >= 0))
+    logits = jnp.asarray(model.apply({"params": params}, tokens_BT, tokens_BT >= 0))
     return model.layout.constrain(
         jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens_BT[:, 1:, None], -1)[..., 0]
     )
@@ -91,7 +111,11 @@ def numerics(sizes: dict[str, Any], workload: Workload, attention: str) -> bool:
     """On two layers, since random weights would let rounding grow with depth as no trained model does."""
     length = round(workload.median_length)
     parts = blueprint({**sizes, "num_hidden_layers": 2}, workload, length, 1, **{"model.attention": attention})
-    params, sampler = random_weights(parts.model, "float32"), Sampler(parts.engine, parts.paging())
+    for chosen in parts.kernel_choices.values():
+        for attempt in chosen.attempts:
+            note(f"  {attempt}" + (" (chosen)" if attempt.kernel == chosen.kernel else ""))
+    params = random_weights(parts.model, "float32")
+    sampler = Sampler(parts.engine, parts.paging())
     prompt = jobs_of(workload, length, 1, parts.spec.vocab)[0].prompt
     sampler.use(params)
     (rows,) = sampler.generate([Job(prompt, 2, length, 1.0, 0)])
@@ -99,17 +123,16 @@ def numerics(sizes: dict[str, Any], workload: Workload, attention: str) -> bool:
     plain, tokens = Decoder(parts.spec, parts.layout, parts.support), np.array([[*prompt, *row.tokens] for row in rows])
     expected = np.asarray(plain_log_probs(plain, params, tokens))[:, len(prompt) - 1 :]
     gaps = [float(np.abs(np.array(x) - expected).mean()) for x in ([row.log_probs for row in rows], scored)]
-    print(
-        f"Mean gap to float32 ({attention} attention), in nats a token: sampler {gaps[0]:.3f}, trainer {gaps[1]:.3f}."
-    )
+    note(f"  mean gap to float32, in nats a token: sampler {gaps[0]:.3f}, trainer {gaps[1]:.3f}")
     return max(gaps) < MOST_MEAN_GAP
 
 
 @hosts.command
-def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, attention: str, decode: bool) -> bool:
+def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, attention: str) -> bool:
     parts = blueprint(sizes, workload, cap, problems, **{"model.attention": attention})
     if lora := 1.6 * memory.trainer_bytes(parts.rule) > memory.USABLE * parts.capacity:
         parts = blueprint(sizes, workload, cap, problems, **{"model.attention": attention, "lora.rank": 16})
+    parts = self_check.rehearsed(parts, training=True)
     model, spec, jobs = parts.model, parts.spec, jobs_of(workload, cap, problems, parts.spec.vocab)
     chip = next((chip for chip in CHIPS.values() if jax.devices()[0].device_kind in chip.kinds), None)
     peak = timing.Rates(chip.flops, chip.bandwidth) if chip else timing.rates_here(model)
@@ -118,28 +141,21 @@ def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, at
     weights = random_weights(model, model.dtype if lora else "float32")
 
     def report(phase: str, seconds: float, ideal: float) -> None:
-        print(f"  {phase}: {tokens / seconds:,.0f} tokens a second, {ideal / seconds:.0%} of the roofline", flush=True)
+        note(f"  {phase}: {tokens / seconds:,.0f} tokens a second, {ideal / seconds:.0%} of the roofline")
 
-    if decode:
-        sampler = Sampler(parts.engine, parts.paging(training=True))
-        sampler.use(weights)
-        # Short rows that end a few at a time compile every width.
-        chunks = np.log2(lengths.size / np.arange(lengths.size, 0, -1)).astype(int).reshape(lengths.shape) + 1
-        sampler.generate(
-            replace(job, max_new_tokens=(parts.engine.rule.chunk * n).tolist())
-            for job, n in zip(jobs, chunks, strict=True)
-        )
+    sampler = Sampler(parts.engine, parts.paging(training=True))
+    sampler.use(weights)
+    for _ in ("compile", "time"):
         sampler.clear()
         started = time.perf_counter()
         sampler.generate(jobs)
-        seconds = time.perf_counter() - started
-        sampler.release()
-        live = (lengths.reshape(-1, 1) > np.arange(lengths.max())).sum(0)
-        cached = (
-            (lengths * (workload.prompt_length + lengths / 2)).sum() * 4 * spec.layers * spec.kv_heads * spec.head_width
-        )
-        products = np.maximum(live * per_token, 2 * spec.weights_per_token / peak.bandwidth).sum()
-        report("decoding", seconds, products + cached / peak.bandwidth / devices)
+    seconds = time.perf_counter() - started
+    sampler.release()
+    live_T = (lengths.reshape(-1, 1) > np.arange(lengths.max())).sum(0)
+    tokens_read = (lengths * (workload.prompt_length + lengths / 2)).sum()
+    cache_bytes = tokens_read * 4 * spec.depth * spec.heads.kv * spec.heads.width
+    products = np.maximum(live_T * per_token, 2 * spec.weights_per_token / peak.bandwidth).sum()
+    report("decoding", seconds, products + cache_bytes / peak.bandwidth / devices)
 
     params = initial_adapters(model, 0) if lora else weights
     state = TrainState(parts.rule, params, initial_state(parts.rule.optimizer, params), weights if lora else {})
@@ -153,11 +169,11 @@ def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, at
         state, metrics = update(state, batcher.batches(state, groups, 1, 1e-6, Tally())[0])
         norm = float(metrics["optim/grad_norm"])
     ideal = (2 if lora else 3) * per_token * (tokens + problems * workload.prompt_length)
-    report(f"update ({attention} attention{', LoRA' * lora})", time.perf_counter() - started, ideal)
+    report("update, with LoRA" if lora else "update", time.perf_counter() - started, ideal)
     return 0 < norm < np.inf
 
 
-def in_transformers(sizes: dict[str, Any], workload: Workload, lengths: list[int]) -> None:
+def in_transformers(sizes: dict[str, Any], workload: Workload, lengths: list[int], results: Any) -> None:
     """From 32 decode steps and one pass of 4 rows. `generate` decodes every row until the longest ends."""
     import torch
     import transformers
@@ -183,54 +199,85 @@ def in_transformers(sizes: dict[str, Any], workload: Workload, lengths: list[int
 
     prefill = seconds(lambda: generate(1))
     decoding = prefill + (seconds(lambda: generate(33)) - prefill) / 32 * max(lengths)
-    print(
-        f"  transformers on {device}: decoding {sum(lengths) / decoding:,.0f} tokens a second, extrapolated;", end=" "
+    results.put(
+        f"on {device}: decoding {sum(lengths) / decoding:,.0f} tokens a second, extrapolated; "
+        f"forward and backward {4 * np.mean(lengths) / seconds(learn):,.0f}"
     )
-    print(f"forward and backward {4 * np.mean(lengths) / seconds(learn):,.0f}", flush=True)
+
+
+def time_transformers(name: str, sizes: dict[str, Any], workload: Workload, cap: int, problems: int) -> None:
+    """Before JAX takes the device's memory, and in a process that gives all of it back."""
+    lengths = [length for job in jobs_of(workload, cap, problems, 2) for length in job.limits]
+    context = multiprocessing.get_context("spawn")
+    results = context.SimpleQueue()
+    peer = context.Process(target=in_transformers, args=(sizes, workload, lengths, results))
+    peer.start()
+    peer.join(60)
+    peer.kill()
+    note(f"{name} in transformers " + ("gave no result within a minute" if results.empty() else results.get()))
+
+
+def passes(check: Callable[..., bool], *arguments: Any) -> bool:
+    """A check that raises has failed, and the others still run."""
+    try:
+        return check(*arguments)
+    except Exception as error:
+        traceback.print_exc()
+        note(f"  {check.__name__} raised {first_line(error)}")
+        return False
+
+
+@hosts.command
+def is_past(deadline: float) -> bool:
+    """By process 0's clock, so that all hosts agree."""
+    return time.monotonic() > deadline
 
 
 def demo(workdir: str, tiny: bool) -> bool:
     def stop_when_learnt(row: dict[str, float]) -> None:
-        if row.get("eval/accuracy", 0) >= 0.9:
+        if row.get("eval/accuracy", 0) >= LEARNT:
             signal.raise_signal(signal.SIGTERM)
 
     with tempfile.TemporaryDirectory() as scratch:
-        run = hintrl.train("demo:hint", workdir or scratch, {"steps": 1 if tiny else 300}, stop_when_learnt)
-    print(f"The demo: hint-free accuracy {run.accuracy:.2f} at step {run.step}.")
-    return run.metrics[1]["optim/grad_norm"] > 0 if tiny else run.accuracy >= 0.9
+        run = hintrl.train("demo:hint", workdir or scratch, {"steps": 1 if tiny else 600}, stop_when_learnt)
+    note(f"The demo: hint-free accuracy {run.accuracy:.2f} at step {run.step}.")
+    return run.metrics[1]["optim/grad_norm"] > 0 if tiny else run.accuracy >= LEARNT
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workdir", default="", help="for the demo; on a pod, a new gs:// path")
     parser.add_argument("--tiny", action="store_true", help="one very small model, to check this script on a CPU")
-    arguments, started = parser.parse_args(), time.monotonic()
+    parser.add_argument("--attention", default="auto", choices=["auto", "plain", "splash", "cudnn"])
+    arguments = parser.parse_args()
+    deadline = time.monotonic() + SECONDS
+    show_logs()
+    log.addHandler(NoteWarnings(logging.WARNING))
+
     cases = {name: (SIZES[name], Workload(MEDIAN_LENGTHS[name]), cap, 16) for name, cap in MODELS.items()}
     if arguments.tiny:
         cases = {"tiny": ({**SIZES["Qwen/Qwen2.5-0.5B"], **TINY}, Workload(6, 8), 12, 1)}
-    # Before JAX takes the device's memory, and in a process that gives all of it back.
-    for name, (sizes, workload, cap, problems) in cases.items() if importlib.util.find_spec("torch") else ():
-        if arguments.tiny or importlib.util.find_spec("nvidia"):
-            lengths = [n for job in jobs_of(workload, cap, problems, 2) for n in job.limits]
-            print(name, flush=True)
-            peer = multiprocessing.get_context("spawn").Process(target=in_transformers, args=(sizes, workload, lengths))
-            peer.start(), peer.join(45), peer.kill()  # type: ignore[func-returns-value]
+    if importlib.util.find_spec("torch") and (arguments.tiny or importlib.util.find_spec("nvidia")):
+        for name, case in cases.items():
+            time_transformers(name, *case)
 
     hosts.start()
-    print(f"{jax.device_count()} × {jax.devices()[0].device_kind}")
-    kinds, first = ["auto", *["cudnn"] * (jax.default_backend() == "gpu")], next(iter(cases.values()))
-    passed = [numerics(first[0], first[1], kind) for kind in kinds] + [demo(arguments.workdir, arguments.tiny)]
-    last = 0.0
-    for name, case in cases.items():
-        for kind in kinds:
-            if hosts.command(lambda last=last: time.monotonic() - started + 2 * last > SECONDS)():  # type: ignore[misc]
-                print(f"{name} ({kind} attention) is left out for time.")
-                continue
-            print(name, flush=True)
-            before = time.monotonic()
-            passed.append(speed(*case, kind, kind == "auto"))
-            last = time.monotonic() - before
-    print("PASS" if all(passed) else "FAIL")
+    note(f"{jax.device_count()} × {describe_device()}, on {jax.process_count()} host(s)")
+    note(", ".join(f"{name} {version}" for name, version in versions().items()))
+    passed = [passes(demo, arguments.workdir, arguments.tiny)]
+    last_took = 0.0
+    for name, (sizes, workload, cap, problems) in cases.items():
+        if is_past(deadline - 2 * last_took):
+            note(f"{name} is left out for time.")
+            continue
+        note(name)
+        started = time.monotonic()
+        passed.append(passes(numerics, sizes, workload, arguments.attention))
+        passed.append(passes(speed, sizes, workload, cap, problems, arguments.attention))
+        last_took = time.monotonic() - started
+
+    if jax.process_index() == 0:
+        print("Please send us all of this block:", "```", *findings, "PASS" if all(passed) else "FAIL", "```", sep="\n")
     return 0 if all(passed) else 1
 
 

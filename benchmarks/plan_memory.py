@@ -13,11 +13,11 @@ from tabulate import tabulate
 
 import hintrl
 from hintrl.assembly.loading import with_overrides
+from hintrl.assembly.phases import compile_phase, phases
 from hintrl.commands.plan import run_on
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.absent import absent_run
-from hintrl.planning.phases import compile_phase, phases
 
 
 def compare(name: str) -> list[list[str]]:
@@ -29,7 +29,7 @@ def compare(name: str) -> list[list[str]]:
     )
     run.sampler.paging = replace(planned.sampler.paging)
     sizes = {
-        ours.name: (ours.resident + ours.estimate, theirs.resident + compile_phase(theirs)[0])
+        ours.name: (ours.resident + ours.estimate, theirs.resident + compile_phase(theirs).own_bytes)
         for ours, theirs in zip(phases(planned), phases(run), strict=True)
     }
     sizes["peak"] = max(a for a, _ in sizes.values()), max(b for _, b in sizes.values())

@@ -2,7 +2,7 @@
 
 python -m benchmarks.plan_recipes [CASE ...]
 
-It needs the TPU compiler.
+Without the TPU compiler, the figures are estimates, and the programs are not checked.
 """
 
 import math
@@ -16,7 +16,7 @@ from tabulate import tabulate
 
 import hintrl
 from hintrl.assembly.loading import recipes
-from hintrl.configs.backbones.sizes import SIZES
+from hintrl.assembly.self_check import copies_array
 from hintrl.parallel.slices import GIB
 
 SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
@@ -25,24 +25,26 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
     "colab, 1.5B with LoRA": ("colab:hint", {"model.path": SMALL, "lora.rank": 16}),
     "qwen3_4b, Qwen3-32B teaching": ("qwen3_4b:mentor", {"teacher.model": "Qwen/Qwen3-32B"}),
 }
-_MOVE = re.compile(r"= \(?bf16\[([\d,]+)\].*? (all-gather|all-gather-start|copy|copy-start)\(")
+_PARAMETER = re.compile(r"%?(params|caches)\S* = bf16\[([\d,]+)\]\S* parameter\(")
+_GATHER = re.compile(r"= \(?bf16\[([\d,]+)\].*? all-gather(?:-start)?\(")
 
 
-def faults_in_programs(folder: Path, layers: int) -> list[str]:
-    """Weights are stacked by layer. The pool has five axes, the first of size 1. Both are bfloat16."""
-    decode = (folder / "decode.txt").read_text()
-    shapes = [
-        [*map(int, x.split(","))]
-        for x in re.findall(r"= bf16\[([\d,]+)\]\S* parameter\(", decode.partition("\nENTRY")[2])
-    ]
-    one_matrix = min(size for shape in shapes if shape[0] == layers and (size := math.prod(shape[1:])) > 2**16)
-    pool = max(math.prod(shape) for shape in shapes if len(shape) == 5 and shape[0] == 1)
+def faults_in_programs(folder: Path) -> list[str]:
+    """What would slow a compiled run: no splash, or a decoding that gathers a matrix or copies a pool."""
     faults = [] if "splash" in (folder / "update.txt").read_text() else ["the update has no splash kernel"]
-    for text, operation in _MOVE.findall(decode):
-        size = math.prod(map(int, text.split(",")))
-        if size >= one_matrix if "gather" in operation else size == pool:
-            faults.append(f"decoding has {operation} of {text}")
+    decode = (folder / "decode.txt").read_text()
+    parameters = [(name, _size(shape)) for name, shape in _PARAMETER.findall(decode.partition("\nENTRY")[2])]
+    if not parameters:
+        return [*faults, "not compiled"]
+    smallest_matrix = min(size for name, size in parameters if name == "params" and size > 2**16)
+    faults += [f"decoding gathers {shape}" for shape in _GATHER.findall(decode) if _size(shape) >= smallest_matrix]
+    if copies_array(decode, max(size for name, size in parameters if name == "caches")):
+        faults.append("decoding copies a pool")
     return faults
+
+
+def _size(shape: str) -> int:
+    return math.prod(map(int, shape.split(",")))
 
 
 def main() -> None:
@@ -51,8 +53,7 @@ def main() -> None:
         config = hintrl.load_config(*CASES[name])
         with tempfile.TemporaryDirectory() as folder:
             plan = hintrl.plan(config, hlo=folder)
-            layers = SIZES[config.model.path]["num_hidden_layers"]
-            faults = faults_in_programs(Path(folder), layers) if plan.fits else [plan.advice]
+            faults = faults_in_programs(Path(folder)) if plan.fits else [plan.advice]
         mesh = " × ".join(map(str, plan.mesh.values()))
         table.append(
             [name, plan.tpu, mesh, f"{plan.peak / GIB:.1f}", f"{plan.free_share:.0%}", "; ".join(faults) or "none"]

@@ -211,7 +211,7 @@ def _parser() -> argparse.ArgumentParser:
     plan = command("plan", _plan, "Show a job's memory, hours and cost on a TPU slice, without one.")
     add_config(plan)
     plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16, or cpu; by default the recipe's")
-    plan.add_argument("--hlo", default="", metavar="DIR", help="write the compiled programs there, as text")
+    plan.add_argument("--hlo", default="", metavar="DIR", help="write the lowered or compiled programs there, as text")
     plan.add_argument("--price", type=float, help="of one chip-hour")
     plan.add_argument("--like", default="", metavar="WORKDIR", help="take lengths and collapse from this run")
     plan.add_argument("--median_length", type=float, metavar="TOKENS", help="of a response")

@@ -5,21 +5,22 @@ from pathlib import Path
 
 # Before JAX is imported: 8 simulated devices, no search for a TPU, and programs compiled once for all processes.
 CACHE = Path(__file__).parent.parent / ".pytest_cache"
+ISA = os.environ.get("HINTRL_TEST_ISA", "")  # such as AVX2, to round as an older CPU does
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
     # Tests spend most of their time compiling, and these halve it.
     XLA_FLAGS="--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
-    + " --xla_cpu_use_fusion_emitters=false"
-    * metadata.version("jaxlib").startswith("0.10."),  # later ones refuse it
+    + f" --xla_cpu_max_isa={ISA}" * bool(ISA)
+    + " --xla_cpu_use_fusion_emitters=false" * metadata.version("jaxlib").startswith("0.10."),  # later ones refuse it
     JAX_COMPILATION_CACHE_DIR=str(CACHE / "jax"),
     JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0.1",
     TPU_SKIP_MDS_QUERY="1",
     TPU_WORKER_HOSTNAMES="localhost",
     TPU_WORKER_ID="0",
     TPU_ACCELERATOR_TYPE="v5litepod-16",
-    HINTRL_CACHE=str(CACHE / "hintrl"),
+    HINTRL_CACHE=str(CACHE / f"hintrl{ISA}"),
     HF_HUB_DISABLE_PROGRESS_BARS="1",
 )
 

@@ -19,17 +19,22 @@ from hintrl.learning.optimizer import Optimizer, initial_state
 from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
 from hintrl.learning.update import Rule, TrainState, update
-from hintrl.model.paged import shards_of
+from hintrl.model.attention.views import row_shards
 from hintrl.parallel.layout import make_layout
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.run.sources import open_model
 from hintrl.sampling.engine import DecodeRule, Engine
-from hintrl.sampling.sampler import Paging, Sampler
+from hintrl.sampling.inputs import Paging
+from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng
 from hintrl.support.tally import Tally
 
 PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
 BARE = Prompt(PROBLEM)
+# Rounding differs between CPUs, and gives the demo another course on each. A letter may stay wrong for long, which
+# costs 4 words in 10. So tests of learning ask only for this much, which a guess reaches once in 100,000 words.
+LEARNT = 0.25
+LEARNING_SEED = int(os.environ.get("HINTRL_TEST_SEED", 0))  # benchmarks/learning_tests.sh tries others
 SHORT_RUN = {
     "mesh.fsdp": 1,
     "steps": 3,
@@ -45,7 +50,7 @@ def loss_with(**keys):
 
 
 def make_sampler(model, params, stop_strings=None, stop_ids=(2,), top_p=1.0, chunk=4, slots=8, pages=160, page=4):
-    paging = Paging(shards_of(model.spec, model.layout), slots, pages, page, 3, 32)
+    paging = Paging(row_shards(model.layout, model.spec.heads), slots, pages, page, 3, 32)
     sampler = Sampler(Engine(model, DecodeRule(chunk, 0, top_p, stop_ids)), paging, stop_strings)
     sampler.use(params)
     return sampler
@@ -66,7 +71,8 @@ def make_state(model, params, temperature=1.0, chunk=1024, initial=None, functio
 
 
 def make_batches(state, groups, updates=1, learning_rate=1.0, buffer=256, tally=None, step=0):
-    packer = Packer(state.rule.policy.model.layout.batch_shards, buffer, 24)
+    model = state.rule.policy.model
+    packer = Packer(model.layout.batch_shards, buffer, 24, model.packed_kernel)
     batcher = Batcher(packer, NumberPrompter().tokens, 4, 8, 16)
     return batcher.batches(state, groups, updates, learning_rate, tally or Tally(), step)
 

@@ -12,11 +12,8 @@ import pytest
 
 import hintrl
 from hintrl import Problem
-from hintrl.commands.plan import run_on
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
-from hintrl.parallel.slices import find_slice
-from hintrl.planning.phases import phases
 from hintrl.run.sources import open_model
 from tests.models import SIZES, byte_tokenizer, plain_logits, reference_logits, save_reference_model
 
@@ -92,16 +89,14 @@ def test_the_language_model_of_a_gemma_that_also_sees_images(tmp_path):
     np.testing.assert_allclose(ours, theirs(torch.arange(60)[None]).logits.detach(), atol=1e-3)
 
 
-def test_a_windowed_model_lowers_for_a_tpu_with_both_kernels(tmp_path):
-    sizes = {"hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 26, "sliding_window": 512}
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text", **sizes}))
-    run = run_on(hintrl.load_config("colab", {"model.path": tmp_path}), find_slice("v5e-1"))
-    with jax.sharding.use_abstract_mesh(run.rule.policy.model.layout.mesh):
-        for phase in (phase for phase in phases(run) if phase.name in ("decode", "update")):
-            assert (
-                "@tpu_custom_call"
-                in phase.function.trace(*phase.arguments).lower(lowering_platforms=("tpu",)).as_text()
-            )
+def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tmp_path):
+    """Two turns of the pattern are scanned, and one layer is left over."""
+    kinds = ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]
+    folder = save_reference_model(tmp_path, "Gemma3", **{**GEMMA, "layer_types": kinds, "num_hidden_layers": 5})
+    source = open_model(str(folder))
+    ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
+    assert source.spec.period == 2
+    np.testing.assert_allclose(ours, reference_logits(folder, [range(60)]), atol=1e-3)
 
 
 def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path):
@@ -120,8 +115,12 @@ def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path):
 
 
 def test_the_accelerator_check_passes_on_a_cpu_at_a_tiny_size(demo_model):
-    script, one_device = Path(__file__).parents[1] / "benchmarks/accelerator_check.py", {"JAX_NUM_CPU_DEVICES": "1"}
-    done = subprocess.run(
-        [sys.executable, script, "--tiny"], env=os.environ | one_device, capture_output=True, text=True
-    )
-    assert done.stdout.endswith("PASS\n") and done.stdout.count("of the roofline") == 2, done.stdout + done.stderr
+    script = Path(__file__).parents[1] / "benchmarks/accelerator_check.py"
+    command = [sys.executable, script, "--tiny", "--attention=cudnn"]
+    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    _, block, _ = done.stdout.split("```")
+    assert block.endswith("PASS\n")
+    assert block.count("of the roofline") == 2
+    assert block.count("PageList(keys_at_once=") == 3
+    assert block.count(" ms (chosen)") == 2

@@ -7,7 +7,8 @@ import pytest
 
 from hintrl.errors import HintRLError
 from hintrl.model import weights
-from hintrl.model.decoder import Decoder, positions_of
+from hintrl.model.attention.views import Whole
+from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import open_model
@@ -120,7 +121,7 @@ def test_damaged_or_mismatched_weights_are_named(tmp_path):
 def test_left_padding_changes_neither_positions_nor_logits():
     model, params = random_model()
     tokens, mask = np.array([[9] * 7 + [3, 4, 5, 6]]), np.array([[False] * 7 + [True] * 4])
-    assert positions_of(mask)[0, 7:].tolist() == [0, 1, 2, 3]
+    assert Whole(mask).positions_BT[0, 7:].tolist() == [0, 1, 2, 3]
     np.testing.assert_allclose(
         plain_logits(model, params, tokens, mask)[:, 7:], plain_logits(model, params, tokens[:, 7:]), atol=1e-5
     )

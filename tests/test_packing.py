@@ -9,7 +9,8 @@ from benchmarks.packing import pack_update
 from hintrl.assembly.loading import recipes
 from hintrl.learning.packing import NO_CELL, Entry, Packer, entries_of, lay_out
 from hintrl.learning.scoring import Policy, score
-from hintrl.model import packed
+from hintrl.model.attention.plain import PlainPacked
+from hintrl.model.attention.tpu import Splash
 from tests.models import plain_log_probs, random_model
 
 groups = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 90), min_size=1, max_size=8)), max_size=12)
@@ -29,11 +30,11 @@ def test_every_response_is_packed_once_and_sees_just_its_prompt_and_its_past(gro
     for loads in passes:
         buffers = lay_out(loads)
         for shard, load in enumerate(loads):
-            tokens, positions, spans, targets, cells, _ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
+            tokens, positions, sight, targets, cells, _ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
             assert (np.diff(cells == NO_CELL).sum() <= 1) and (cells[0] != NO_CELL) == bool(load.used)
             for prompt, response, cell, _ in entries_of([load]):
                 (last,) = np.flatnonzero(cells == cell + len(response) - 1)
-                seen = np.flatnonzero(packed.sees([x[last] for x in spans], last, np.arange(load.size)))
+                seen = np.flatnonzero(sight._make(x[last] for x in sight).sees(last, np.arange(load.size)))
                 assert sorted(zip(positions[seen], tokens[seen], strict=True)) == [*enumerate(prompt + response[:-1])]
                 assert targets[last] == response[-1]
 
@@ -52,19 +53,19 @@ def test_nine_tokens_in_ten_are_real_on_every_pod_recipe(name):
 
 def test_attention_lists_just_the_blocks_that_hold_something_visible():
     entries = [Entry((p,) * 70, (0,) * length, 0) for p in range(2) for length in (5, 250, 90, 130)]
-    spans = jax.tree.map(lambda x: x[0], lay_out(Packer(1, 1152, 400).pack(entries)[0]).spans)
-    at, pairs = np.arange(1152), packed._visible_pairs(64, 4, spans)
-    visible = packed.sees([x[:, None] for x in spans], at[:, None], at).reshape(18, 64, 18, 64).any((1, 3))
+    sight = jax.tree.map(lambda x: x[0], lay_out(Packer(1, 1152, 400).pack(entries)[0]).places)
+    at, (_, pairs) = np.arange(1152), PlainPacked().plan(sight, 0)
+    visible = sight._make(x[:, None] for x in sight).sees(at[:, None], at).reshape(18, 64, 18, 64).any((1, 3))
     listed = np.stack([pairs.query.ravel(), pairs.key.ravel()], axis=1)[: pairs.length]
     assert listed.tolist() == np.argwhere(visible).tolist() and pairs.length < 18 * 18 / 3
 
 
-@pytest.mark.parametrize("splash", [False, True])
-def test_scoring_equals_whole_sequences_over_many_blocks(splash):
+@pytest.mark.parametrize("kernel", [PlainPacked(), Splash(block=128, interpret=True)], ids=str)
+def test_scoring_equals_whole_sequences_over_many_blocks(kernel):
     model, params = random_model(fsdp=2, tensor=2)
     rng = np.random.default_rng(0)
     prompts = [tuple(rng.integers(40, size=n).tolist()) for n in (1, 70, 140)]
     pairs = [(prompt, tuple(rng.integers(40, size=n).tolist())) for prompt in prompts for n in (0, 1, 45, 100)]
-    scored = score(Policy(model.clone(splash=splash), 1.0, 100), Packer(2, 384, 250), params, pairs)
+    scored = score(Policy(model.clone(packed_kernel=kernel), 1.0, 100), Packer(2, 384, 250, kernel), params, pairs)
     for (prompt, response), log_probs in zip(pairs, scored, strict=True):
         np.testing.assert_allclose(log_probs, plain_log_probs(model, params, prompt, response), atol=1e-4)

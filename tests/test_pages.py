@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import DecodeRule
+from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Job
-from hintrl.sampling.sampler import Paging, Sampler
+from hintrl.sampling.sampler import Sampler
 
 PAGE = 3
 

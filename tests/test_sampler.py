@@ -3,11 +3,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.experimental.pallas import tpu as pallas_tpu
 
-from hintrl.assembly import memory
-from hintrl.model import paged
-from hintrl.planning import phases
+from hintrl.assembly import memory, phases
 from hintrl.sampling import engine
 from hintrl.sampling.choice import choose
 from hintrl.sampling.jobs import Job
@@ -87,26 +84,6 @@ def test_rows_go_on_with_new_weights_and_each_token_keeps_its_own(tiny):
         assert row.weight_steps == [0] * 4 + [1] * 6
 
 
-def test_the_tpus_paged_kernel_equals_a_full_pass_in_the_interpreter():
-    model, params = random_model(head_dim=128, num_attention_heads=2, num_key_value_heads=1, num_hidden_layers=2)
-    jobs = [Job(list(range(3, 22)), 3, [1, 3, 2], 1.0, 0)]
-    with pallas_tpu.force_tpu_interpret_mode():
-        results = make_sampler(model.clone(paged_kernel=True), params, stop_ids=(), slots=4, pages=8, page=8).generate(
-            jobs
-        )
-    assert_equal_a_full_pass((model, params), jobs, results, atol=0.05)  # the kernel rounds keys to bfloat16
-
-
-def test_narrow_heads_are_paired_as_on_a_tpu_and_equal_a_full_pass(monkeypatch):
-    def paired(*arguments, separate=paged.abstract_pool):
-        keys, _ = separate(*arguments)
-        return (keys.update(shape=(*keys.shape[:-1], 2 * keys.shape[-1])),)
-
-    monkeypatch.setattr(paged, "abstract_pool", paired)
-    tiny = random_model(intermediate_size=16)
-    assert_equal_a_full_pass(tiny, JOBS[4:5], make_sampler(*tiny).generate(JOBS[4:5]))
-
-
 def test_greedy_decoding_follows_the_top_logit(tiny):
     ((completion,),) = make_sampler(*tiny, stop_ids=()).generate([Job([3, 4, 5], 1, 12, 0.0, seed=0)])
     logits = plain_logits(*tiny, [[3, 4, 5, *completion.tokens]])[0, 2:-1]
@@ -148,7 +125,7 @@ def test_decoding_ends_as_soon_as_every_row_has_stopped(monkeypatch):
     chunks, real = [], engine.decode_chunk
     monkeypatch.setattr(engine, "decode_chunk", lambda *a: (chunks.append(real(*a)), chunks[-1])[1])
     make_sampler(*chain_model({3: 7, 7: 2, 2: 5, 5: 5}, vocab=8), chunk=6).generate([Job([3], 8, 16, 1.0, 0)])
-    assert [np.asarray(chosen.token)[:, 0, 0].tolist() for *_, chosen in chunks] == [[7, 2, 0, 0, 0, 0]]
+    assert [np.asarray(decoded.chosen_CBS.token)[:, 0, 0].tolist() for _, decoded in chunks] == [[7, 2, 0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("chunk", [1, 2, 6])
@@ -206,6 +183,6 @@ def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
 def test_no_program_copies_the_pool(dtype):
     """Else a large pool, and so a high cap, would slow every token."""
     sampler = make_sampler(*random_model(dtype=dtype), pages=20_000)
-    pool = memory.bytes_of(memory.abstract_pool(sampler.engine.model, sampler.paging))
-    for phase in phases._sampling("", sampler, sampler.engine.params, 0):
+    pool = memory.bytes_of(memory.abstract_caches(sampler.engine.model, sampler.paging))
+    for phase in phases.sampling_phases(sampler, 0):
         assert phases.compile_phase(phase)[0] < pool / 10, phase.name

@@ -34,7 +34,7 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
     }
     plan = hintrl.plan("qwen2_5_3b:hint", "v5e-4", {**keys, "rollout.slots": 32}, hlo=tmp_path / "hlo")
     assert plan.fits and not any(phase["estimated"] for phase in plan.phases)
-    assert faults_in_programs(tmp_path / "hlo", layers=4) == []
+    assert faults_in_programs(tmp_path / "hlo") == []
 
 
 @pytest.mark.parametrize("name", [name for name in recipes() if hintrl.load_config(name).tpu])
@@ -42,7 +42,7 @@ def test_a_recipe_can_be_planned_offline(name):
     config = hintrl.load_config(name)
     spec = read_spec(SIZES[config.model.path])
     check_lengths(config, spec)
-    assert find_slice(config.tpu).chips % config.mesh.tensor == 0 == spec.kv_heads % config.mesh.tensor
+    assert find_slice(config.tpu).chips % config.mesh.tensor == 0 == spec.heads.kv % config.mesh.tensor
 
 
 def test_the_recipes_sizes_are_the_models_own(shared_data):

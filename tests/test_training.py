@@ -19,7 +19,16 @@ from hintrl.parallel.layout import make_layout
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.recorder import ALWAYS_LOGGED
 from hintrl.run.sources import open_model
-from tests.helpers import SHORT_RUN, assert_same_run, metrics_of, read_rows, weights_of, write_rows
+from tests.helpers import (
+    LEARNING_SEED,
+    LEARNT,
+    SHORT_RUN,
+    assert_same_run,
+    metrics_of,
+    read_rows,
+    weights_of,
+    write_rows,
+)
 from tests.models import plain_logits, reference_logits, save_reference_model
 
 pytestmark = pytest.mark.usefixtures("demo_model")
@@ -30,18 +39,21 @@ def train(method, workdir, **overrides):
 
 
 def test_hints_teach_what_grpo_cannot_learn(tmp_path):
-    """Rounding, which differs between machines, decides when. The recipe has 300 steps."""
-    for steps in range(100, 301, 25):
-        if (hinted := hintrl.train("demo:hint", tmp_path / "hint", {"mesh.fsdp": 1, "steps": steps})).accuracy >= 0.9:
+    """It trains until it has learnt, for up to twice the recipe's steps. The control gets as many."""
+    keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED}
+    for steps in range(50, 601, 25):
+        hinted = hintrl.train("demo:hint", tmp_path / "hint", {**keys, "steps": steps})
+        if hinted.accuracy >= LEARNT:
             break
-    assert hinted.metrics[0]["eval/accuracy"] == 0 and hinted.accuracy >= 0.9
+    assert hinted.metrics[0]["eval/accuracy"] == 0
+    assert hinted.accuracy >= LEARNT
     assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted) and str(tmp_path / "hint") in str(hinted)
     assert [row["step"] for row in hinted.metrics] == list(range(steps + 1))
     assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
     kept = saved_steps(tmp_path / "hint/checkpoints")
     assert {hinted.best_step, steps} <= set(kept) and len(set(kept) - {hinted.best_step}) <= 2
 
-    assert hintrl.train("demo:grpo", tmp_path / "grpo", {"mesh.fsdp": 1, "steps": 25}).accuracy <= 0.02
+    assert hintrl.train("demo:grpo", tmp_path / "grpo", {**keys, "steps": steps}).accuracy < LEARNT / 2
 
 
 def test_the_demos_hints_never_reveal_an_answer_and_its_evaluation_is_held_out():

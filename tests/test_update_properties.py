@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hintrl.learning.update import update
+from hintrl.model.attention.tpu import Splash
 from hintrl.records import Group, Outcome, Problem, Prompt
 from tests.helpers import DESCENT, NumberPrompter, assert_trees_close, loss_with, make_batches, make_state, rollout
 from tests.models import random_model
@@ -61,7 +62,13 @@ CASES = {
         {},
     ),
     "hooks": ({**HOOKS, "affinity_lambda": 1.0, "mask_cut_off": True, "affinity_epsilon": 0.3}, (1, 8), 24, 1024, {}),
-    "splash": ({"affinity_lambda": 1.0}, (2, 1), 8, 1024, {"splash": True, "remat": True, "remat_policy": "attention"}),
+    "splash": (
+        {"affinity_lambda": 1.0},
+        (2, 1),
+        8,
+        1024,
+        {"packed_kernel": Splash(interpret=True), "remat": True, "remat_policy": "attention"},
+    ),
 }
 
 

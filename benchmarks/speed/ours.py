@@ -1,5 +1,6 @@
-"""hintrl on the workload: ours.py MODEL real|dense|sparse|hints|raggedness|caps|peak STEPS DTYPE"""
+"""hintrl on the workload: ours.py MODEL real|dense|sparse|hints|raggedness|caps|decode|peak STEPS DTYPE"""
 
+import math
 import statistics
 import sys
 import tempfile
@@ -16,8 +17,10 @@ import hintrl
 from hintrl.assembly.parts import assemble
 from hintrl.learning.optimizer import initial_state
 from hintrl.learning.update import TrainState, update
+from hintrl.model.spec import name_in_layer
 from hintrl.records import Group, Outcome, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts import actor
+from hintrl.sampling.engine import Engine
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.tally import Tally
@@ -29,6 +32,7 @@ KEYS = {
     "optim.learning_rate": w.LEARNING_RATE,
     "optim.updates_per_batch": 1,
 }
+DECODED_TOKENS = 32
 RAGGED_GROUP = [5, 15, 25, 40, 55, 80, 130, 250]
 QUIET = {"data.eval_limit": 1, "eval.every_steps": 0, "eval.max_new_tokens": 1, "checkpoint.every_minutes": 0}
 clock, tries = w.Clock("", 0), Counter[tuple[int, int]]()
@@ -143,6 +147,49 @@ def caps(model: str, count: int) -> None:
             w.report(kind if warm else "warm-up", seconds=time.perf_counter() - started)
 
 
+def decode(model: str, repeats: int) -> None:
+    """A decode step of 32 rows, from the 9th to the 32nd token after their prompts, in turn with its products."""
+    keys = {**KEYS, "model.path": model, "model.dtype": sys.argv[4], "rollout.max_new_tokens": w.REAL_CAP}
+    parts = assemble(hintrl.load_config("cpu", keys))
+    sampler = Sampler(parts.engine, parts.paging())
+    sampler.use(parts.load_for_decoding())
+    prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.PROMPTS)]
+    chunk = sampler.engine.rule.chunk
+    multiply = products_alone(sampler.engine, w.PROMPTS * w.GROUP)
+
+    def seconds(action: Callable[[], Any]) -> float:
+        started = time.perf_counter()
+        jax.block_until_ready(action())
+        return time.perf_counter() - started
+
+    for kind in ["warm-up"] + ["decode"] * repeats:
+        sampler.clear()
+        for number, prompt in enumerate(prompts):
+            sampler.submit(Job(prompt, w.GROUP, w.REAL_CAP, 1.0, number))
+        sampler.advance()  # it prefills too, so it is not timed
+        steps, products = [], []
+        for _ in range(DECODED_TOKENS // chunk - 1):
+            steps.append(seconds(sampler.advance) / chunk)
+            products += [seconds(multiply) for _ in range(chunk)]
+        w.report(kind, seconds=statistics.fmean(steps), products=statistics.fmean(products))
+
+
+def products_alone(engine: Engine, rows: int) -> Callable[[], Any]:
+    """Each layer's four products and the head's, with float32 results, in the form that is fastest on a CPU."""
+    spec = engine.model.spec
+    inputs = {name_in_layer(name, n): m.inputs for n in range(spec.depth) for name, m in spec.matrices().items()}
+    inputs["embed" if spec.tied_head else "head"] = 1
+    shapes = {name: (-1, math.prod(engine.params[name].shape[-axes:])) for name, axes in inputs.items()}
+    columns = {width: jnp.ones((width, rows), engine.model.dtype) for _, width in shapes.values()}
+
+    @jax.jit
+    def multiply(params: dict[str, jax.Array], columns: dict[int, jax.Array]) -> list[jax.Array]:
+        matrices = [params[name].reshape(shape) for name, shape in shapes.items()]
+        return [jnp.dot(matrix, columns[matrix.shape[1]], preferred_element_type=jnp.float32) for matrix in matrices]
+
+    return lambda: multiply(engine.params, columns)
+
+
 def peak(model: str, repeats: int) -> None:
     """XLA's best float32 matrix product on this device."""
     rates = []
@@ -158,5 +205,7 @@ def peak(model: str, repeats: int) -> None:
 
 
 if __name__ == "__main__":
-    tasks: dict[str, Callable[[str, int], None]] = {task.__name__: task for task in (hints, raggedness, caps, peak)}
+    tasks: dict[str, Callable[[str, int], None]] = {
+        task.__name__: task for task in (hints, raggedness, caps, decode, peak)
+    }
     tasks.get(sys.argv[2], steps)(sys.argv[1], int(sys.argv[3]))

@@ -48,6 +48,7 @@ TASKS = [
     Task("trl", "real", 1, "bf16"),
     Task("hintrl", "real", 2, "auto"),
     Task("tunix", "real", 1),
+    Task("hintrl", "decode", 5, "auto"),
     Task("hintrl", "sparse", 1, "auto"),
     Task("hintrl", "raggedness", 2, "auto"),
     Task("hintrl", "caps", 3, "auto"),
@@ -165,6 +166,8 @@ def print_tables(results: Results, weights: int) -> None:
     for kind in ("real", "dense", "sparse"):
         sampling, updating = (spread("hintrl", kind, phase) for phase in ("sample", "update"))
         print(f"hintrl's {kind} step: {sampling} s sampling, {updating} s updating.")
+    step, products = median("hintrl", "decode"), median("hintrl", "decode", "products")
+    print(f"A decode step of 32 rows takes {1000 * step:.0f} ms, {step / products:.2f} times its products alone.")
     print(
         f"An update takes {spread('hintrl', 'ragged')} s on ragged lengths, and {spread('hintrl', 'even')} s on even."
     )

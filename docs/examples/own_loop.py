@@ -4,6 +4,8 @@ import hintrl
 from hintrl import Prompt, rl
 
 PROBLEMS_PER_STEP = 32
+MOST_STEPS = 600
+ENOUGH = 0.98  # of the rollouts are correct without a hint
 
 
 @hintrl.loss(zero_without_advantage=True)
@@ -18,15 +20,15 @@ def accuracy(groups: list[hintrl.Group]) -> float:
     return sum(group.accuracy for group in groups) / len(groups)
 
 
-model, state = hintrl.load_model("demo:grpo", {"loss.function": aapo})
+model, state = hintrl.load_model("demo:grpo", {"loss.function": aapo, "seed": 0})
 problems = hintrl.read_data(model.config.data.train)
 held_out = hintrl.read_data(model.config.data.eval)
 
-for step in range(1, model.config.steps + 1):
+for step in range(1, MOST_STEPS + 1):
     chosen = [problems[(step * PROBLEMS_PER_STEP + n) % len(problems)] for n in range(PROBLEMS_PER_STEP)]
     groups = model.sample(state, chosen)
     unhinted = accuracy(groups)
-    if unhinted > 0.98:
+    if unhinted > ENOUGH:
         break
 
     # A group in which every rollout failed is sampled again with a hint, and trained without it.

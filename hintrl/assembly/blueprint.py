@@ -1,7 +1,7 @@
 """The programs and sizes that a config describes, for a mesh that may be absent."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -16,7 +16,8 @@ from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
 from hintrl.learning.teacher import Teaching
 from hintrl.learning.update import Rule
-from hintrl.model import paged
+from hintrl.model.attention import views
+from hintrl.model.attention.kernels import Kernels, usual_kernels
 from hintrl.model.decoder import Decoder
 from hintrl.model.lora import Lora
 from hintrl.model.products import fastest_dtype
@@ -25,9 +26,10 @@ from hintrl.parallel.layout import Layout
 from hintrl.records import Prompt
 from hintrl.rollouts.actor import RolloutSettings
 from hintrl.sampling.engine import DecodeRule, Engine
-from hintrl.sampling.sampler import Paging
+from hintrl.sampling.inputs import Paging
 from hintrl.support import ladder
 from hintrl.support.plugins import load_function
+from hintrl.tuning.choice import Chosen
 
 
 class DeviceSizes(NamedTuple):
@@ -39,7 +41,11 @@ class DeviceSizes(NamedTuple):
     prefill_tokens: int
 
 
-ON_CPU, ON_ACCELERATOR = DeviceSizes(1152, 64, 32, 512), DeviceSizes(8192, 512, 64, 2048)
+DEVICE_SIZES = {
+    "cpu": DeviceSizes(buffer_tokens=1152, most_slots=64, page_tokens=32, prefill_tokens=512),
+    "gpu": DeviceSizes(buffer_tokens=8192, most_slots=512, page_tokens=64, prefill_tokens=2048),
+    "tpu": DeviceSizes(buffer_tokens=8192, most_slots=512, page_tokens=128, prefill_tokens=2048),
+}
 
 
 @dataclass(frozen=True)
@@ -53,21 +59,34 @@ class Blueprint:
     support: int
     stop_ids: tuple[int, ...]  # the first ends supplied text
     second_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
+    kernel_choices: Mapping[str, Chosen] = field(default_factory=dict, kw_only=True)  # from checks on real devices
 
     @property
     def model(self) -> Decoder:
         return self._decoder(self.spec)
 
+    @property
+    def dtype(self) -> str:
+        asked = self.config.model.dtype
+        return fastest_dtype(self.layout.platform) if asked == "auto" else asked
+
+    @property
+    def kernels(self) -> Kernels:
+        usual = usual_kernels(self.config.model.attention, self.layout.platform, self.dtype)
+        return usual._replace(**{role: chosen.kernel for role, chosen in self.kernel_choices.items()})
+
     def _decoder(self, spec: ModelSpec) -> Decoder:
-        section = self.config.model
-        splash = section.attention == "splash" or (section.attention == "auto" and self.layout.platform == "tpu")
-        kernel = splash and self.layout.platform == "tpu" and spec.head_width % paged.TPU_LANES == 0
-        lora = settings_from(Lora, self.config.lora) if self.config.lora.rank else None
-        dtype = fastest_dtype(self.layout.platform) if section.dtype == "auto" else section.dtype
-        remat, cudnn = (section.remat, section.remat_policy), section.attention == "cudnn"
-        if cudnn and self.layout.platform == "gpu" and dtype != "bfloat16":
-            raise HintRLError("cuDNN's attention needs model.dtype=bfloat16. Or set model.attention=plain.")
-        return Decoder(spec, self.layout, self.support, dtype, *remat, splash, kernel, lora, cudnn)
+        return Decoder(
+            spec,
+            self.layout,
+            self.support,
+            self.dtype,
+            remat=self.config.model.remat,
+            remat_policy=self.config.model.remat_policy,
+            lora=settings_from(Lora, self.config.lora) if self.config.lora.rank else None,
+            packed_kernel=self.kernels.packed,
+            paged_kernel=self.kernels.paged,
+        )
 
     @property
     def policy(self) -> Policy:
@@ -90,8 +109,10 @@ class Blueprint:
         prompt, groups, rows = self.config.prompt.max_tokens, -(-self._groups_per_update // shards), rollout.group_size
         if optim.micro_batch_rows:
             groups, rows = optim.micro_batch_groups, optim.micro_batch_rows
-        size = optim.buffer_tokens or min(self._sizes.buffer_tokens, groups * (prompt + rows * rollout.max_new_tokens))
-        return Packer(shards, size, prompt + rollout.max_new_tokens)
+        size = optim.buffer_tokens or min(
+            self.device_sizes.buffer_tokens, groups * (prompt + rows * rollout.max_new_tokens)
+        )
+        return Packer(shards, size, prompt + rollout.max_new_tokens, self.kernels.packed)
 
     def batcher(self, tokens_of: Callable[[Prompt], tuple[int, ...]]) -> Batcher:
         rollout = self.config.rollout
@@ -102,19 +123,19 @@ class Blueprint:
         return -(-self.config.rollout.problems_per_step // self.config.optim.updates_per_batch)
 
     @property
-    def _sizes(self) -> DeviceSizes:
-        return ON_CPU if self.layout.platform == "cpu" else ON_ACCELERATOR
+    def device_sizes(self) -> DeviceSizes:
+        return DEVICE_SIZES[self.layout.platform]
 
     @property
     def engine(self) -> Engine:
         rollout = self.config.rollout
         rule = DecodeRule(rollout.chunk_tokens, rollout.top_k, rollout.top_p, self.stop_ids)
-        return Engine(self.model.clone(layout=self.layout.for_decoding(), remat=False), rule)
+        return Engine(self.model.for_decoding(), rule)
 
     def paging(self, training: bool = False, teacher: "Blueprint | None" = None) -> Paging:
         """Unless it is set, the pool takes what the weights, the optimiser and a local teacher leave."""
-        config, rollout, sizes = self.config, self.config.rollout, self._sizes
-        shards = paged.shards_of(self.spec, self.layout)
+        config, rollout, sizes = self.config, self.config.rollout, self.device_sizes
+        shards = views.row_shards(self.layout, self.spec.heads)
         rows = ladder.next_power_of_two(-(-rollout.problems_per_step // shards) * rollout.group_size)
         slots, page = rollout.slots or min(rows, sizes.most_slots), sizes.page_tokens
         longest = config.prompt.max_tokens + max(rollout.max_new_tokens, config.eval.max_new_tokens)
@@ -126,7 +147,7 @@ class Blueprint:
         taken = memory.bytes_of(weights) + (memory.trainer_bytes(self.rule) if training else 0)
         if teacher:
             model = teacher.engine.model
-            taken += memory.bytes_of((memory.abstract_weights(model), memory.abstract_pool(model, teacher.paging())))
+            taken += memory.bytes_of((memory.abstract_weights(model), memory.abstract_caches(model, teacher.paging())))
         return replace(paging, pages=memory.pages_that_fit(self.engine.model, paging, self.capacity, taken))
 
 

@@ -107,7 +107,8 @@ class Examiner:
                 )
             if not waiting:
                 continue
-            params = params or parts.load_weights()
+            parts = parts.rehearsed(training=False, hints=False)
+            params = params or parts.load_for_decoding()
             actor = parts.examiner(parts.actor(grader))
             actor.sampler.use(params)
             with progress_bar(name, len(problems), "problem", len(problems) - len(waiting), leave=False) as bar:

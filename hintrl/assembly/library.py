@@ -131,7 +131,10 @@ class Model:
             if step <= last:
                 raise HintRLError(f"The step must be above {last}, which {folder.path} has reached. It is {step}.")
             if not last:
-                self._run_ids.add(folder.write_record(self._parts.stored_keys, self._parts.fingerprints))
+                parts = self._parts
+                self._run_ids.add(
+                    folder.write_record(parts.stored_keys, parts.fingerprints, kernels=parts.stored_kernels)
+                )
                 self._parts.write_model(folder, state)
             settings = settings_from(CheckpointSettings, self.config.checkpoint)
             with CheckpointWriter(folder.checkpoints, settings) as writer:
@@ -192,6 +195,6 @@ def load_model(
                 overrides = {"model.path": source.name, "lora.rank": 0, **overrides}
     resolved = resolve_config(config if isinstance(config, ConfigDict) else name, overrides)
     check_config(resolved, required="model.path")
-    parts = assemble(resolved, resuming=workdir)
+    parts = assemble(resolved, resuming=workdir).rehearsed(trainable, hints=False)
     state = parts.load_state(workdir, step) if trainable else TrainState(parts.rule, {}, None, parts.load_weights())
     return Model(resolved, step, parts, run_id), state

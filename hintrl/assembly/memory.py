@@ -10,10 +10,10 @@ import numpy as np
 
 from hintrl.learning.batches import Batcher
 from hintrl.learning.update import Rule
-from hintrl.model import paged
-from hintrl.model.decoder import Decoder
-from hintrl.model.placement import copies_needed
-from hintrl.sampling.sampler import Paging
+from hintrl.model import placement
+from hintrl.model.attention import views
+from hintrl.model.decoder import Caches, Decoder
+from hintrl.sampling.inputs import Paging
 from hintrl.sampling.shard import HEADROOM
 
 USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
@@ -39,8 +39,8 @@ def abstract_weights(model: Decoder) -> dict[str, Any]:
     }
 
 
-def abstract_pool(model: Decoder, paging: Paging) -> tuple[Any, ...]:
-    return paged.abstract_pool(model.spec, model.layout, model.dtype, paging.pages, paging.page_tokens)
+def abstract_caches(model: Decoder, paging: Paging) -> Caches:
+    return model.abstract_caches(paging.pages, paging.page_tokens)
 
 
 def trained_with(rule: Rule) -> dict[str, Any]:
@@ -50,8 +50,9 @@ def trained_with(rule: Rule) -> dict[str, Any]:
 
 
 def decode_copies(rule: Rule) -> dict[str, Any]:
-    model = rule.policy.model
-    return copies_needed(model.clone(layout=model.layout.for_decoding()), trained_with(rule))
+    """The arrays that decoding needs beside the trainer's own."""
+    model = rule.policy.model.for_decoding()
+    return placement.abstract_placed(model, placement.to_be_copied(model, trained_with(rule)))
 
 
 def trainer_bytes(rule: Rule) -> float:
@@ -69,7 +70,7 @@ def own_teacher(rule: Rule) -> dict[str, Any]:
 
 def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
     """No more than every slot can use, and no fewer than the longest row needs."""
-    page, row = bytes_of(abstract_pool(model, replace(paging, pages=1))), paging.table_width() + 1
+    page, row = bytes_of(abstract_caches(model, replace(paging, pages=1))), paging.table_width() + 1
     room = USABLE * capacity - taken - max(prefill_bytes(model, paging), decode_bytes(model, paging))
     if model.layout.platform == "cpu":  # once the cache outweighs the weights, more rows gain little
         room = min(room, max(bytes_of(abstract_weights(model)), SMALLEST_CPU_POOL))
@@ -78,39 +79,71 @@ def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float
 
 def prefill_bytes(model: Decoder, paging: Paging) -> float:
     tokens = paging.prefill_pages * paging.page_tokens
-    return 4 * tokens * _layer_width(model) + _one_layer_bytes(model)
+    return 4 * tokens * _layer_width(model) + _one_layer_bytes(model) + _pages_read_bytes(model, paging)
 
 
 def decode_bytes(model: Decoder, paging: Paging) -> float:
     """Mostly the logits, and the probabilities that a token is drawn from."""
-    return 4 * paging.slots * (3 * model.spec.vocab + _layer_width(model)) + _one_layer_bytes(model)
+    by_slot = 4 * (3 * model.spec.vocab + _layer_width(model))
+    return paging.slots * by_slot + _one_layer_bytes(model) + _pages_read_bytes(model, paging)
 
 
 def update_bytes(rule: Rule, batcher: Batcher) -> float:
     """One pass: its own gradient, what the layers keep, and then the larger of a layer's and the head's work."""
-    model, spec, tokens = rule.policy.model, rule.policy.model.spec, batcher.packer.sizes[-1]
-    size, tensor = np.dtype(model.dtype).itemsize, model.layout.mesh.shape["tensor"]
-    attended = spec.heads * spec.head_width / tensor
-    kept = {"nothing": 0, "attention": attended, "products": attended + _layer_width(model)}[model.remat_policy]
-    layers = spec.layers * tokens * size * (spec.width + (kept if model.remat else 4 * _layer_width(model)))
-    one_layer = 12 * tokens * _layer_width(model) + 2 * _one_layer_bytes(model)
-    head = spec.vocab / tensor * (16 * min(rule.policy.logit_chunk, tokens) + (size + 8) * spec.width)
-    if teaching := rule.policy.teaching:  # its logits, its head and its hidden states
-        width = teaching.model.spec.width
-        head += spec.vocab / tensor * (12 * min(rule.policy.logit_chunk, tokens) + size * width) + tokens * size * width
-    masks = 6 * tokens**2 * model.splash
+    model = rule.policy.model
+    tokens = batcher.packer.sizes[-1]
+    gradient = bytes_of(rule.optimizer.abstract_params())
+    if model.spec.period > 1:  # what is scanned is then a copy of the weights, and has a gradient of its own
+        gradient += bytes_of(trained_with(rule)) + gradient
+    gathered = model.packed_kernel.gathered_tokens(tokens) * _attended_width(model)
+    one_layer = 12 * (tokens * _layer_width(model) + gathered) + 2 * _one_layer_bytes(model)
     groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
-    return bytes_of(rule.optimizer.abstract_params()) + layers + max(one_layer, head) + masks + groups
+    return gradient + _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups
+
+
+def _kept_bytes(model: Decoder, tokens: int) -> float:
+    """What all layers keep for the backward pass."""
+    by_policy = {
+        "nothing": 0,
+        "attention": _attended_width(model),
+        "products": _attended_width(model) + _layer_width(model),
+    }
+    kept = by_policy[model.remat_policy] if model.remat else 4 * _layer_width(model)
+    return model.spec.depth * tokens * np.dtype(model.dtype).itemsize * (model.spec.width + kept)
+
+
+def _head_bytes(rule: Rule, tokens: int) -> float:
+    """A chunk of logits, the head and its gradient. A distillation teacher adds its logits, head and hidden states."""
+    model = rule.policy.model
+    size = np.dtype(model.dtype).itemsize
+    vocab = model.spec.vocab / model.layout.mesh.shape["tensor"]
+    chunk = min(rule.policy.logit_chunk, tokens)
+    total = vocab * (16 * chunk + (size + 8) * model.spec.width)
+    if rule.policy.teaching:
+        width = rule.policy.teaching.model.spec.width
+        total += vocab * (12 * chunk + size * width) + tokens * size * width
+    return total
+
+
+def _pages_read_bytes(model: Decoder, paging: Paging) -> float:
+    """The pages that a kernel copies out of one layer's pool at once, and as much again for what it makes of them."""
+    heads = views.heads_on_device(model.layout, model.spec.heads)
+    copied = min(model.paged_kernel.pages_at_once(heads, paging.page_tokens), paging.slots * paging.table_width())
+    return 2 * copied * bytes_of(model.abstract_caches(1, paging.page_tokens)[0])
+
+
+def _attended_width(model: Decoder) -> float:
+    return math.prod(model.spec.heads) / model.layout.mesh.shape["tensor"]
 
 
 def _layer_width(model: Decoder) -> float:
     """The numbers that a layer's products give for one token, on one device."""
-    spec = model.spec
-    split = (spec.heads + 2 * spec.kv_heads) * spec.head_width + 2 * spec.mlp_width
-    return spec.width + split / model.layout.mesh.shape["tensor"]
+    matrices = model.spec.matrices()
+    split = sum(math.prod(matrices[name].shape[1:-1]) for name in ("layer_qkv", "layer_gate_up"))
+    return model.spec.width + split / model.layout.mesh.shape["tensor"]
 
 
 def _one_layer_bytes(model: Decoder) -> float:
     """In float32, and whole along `embed`."""
-    weights = sum(math.prod(w.shape[1:]) for name, w in model.spec.weights().items() if name.startswith("layer_"))
+    weights = sum(math.prod(weight.shape) for weight in model.spec.layers[0].weights().values())
     return 4 * weights / model.layout.mesh.shape["tensor"]

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from hintrl.assembly import memory
+from hintrl.assembly import memory, self_check
 from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides, rollout_settings
 from hintrl.assembly.loading import flatten
 from hintrl.assembly.settings import settings_from
@@ -17,13 +17,15 @@ from hintrl.grading.grader import Grader
 from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.teacher import copy_of
 from hintrl.learning.update import TrainState
+from hintrl.model import placement
 from hintrl.model.spec import Params
 from hintrl.parallel.layout import make_layout
 from hintrl.rollouts.actor import Actor
 from hintrl.run import checkpoints
 from hintrl.run.sources import ModelSource, open_model
 from hintrl.run.workdir import Workdir
-from hintrl.sampling.sampler import Paging, Sampler
+from hintrl.sampling.inputs import Paging
+from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import storage
 from hintrl.teaching.model_teacher import ModelTeacher
@@ -45,9 +47,17 @@ class Assembly(Blueprint):
     def teacher(self) -> "Assembly | None":
         return assemble_teacher(self.config) if has_local_teacher(self.config) else None
 
+    def rehearsed(self, training: bool, hints: bool = True) -> "Assembly":
+        """These parts, once their programs are known to compile and to fit, with the teacher's if it writes `hints`."""
+        return self_check.rehearsed(self, training, self.teacher if hints else None)
+
     def load_weights(self) -> Params:
         """For sampling and scoring alone."""
         return self.source.load_params(self.layout.for_decoding(), self.model.dtype)
+
+    def load_for_decoding(self) -> Params:
+        """For sampling alone, in the form that a sampler uses without a copy."""
+        return placement.move_for(self.engine.model, self.load_weights())
 
     def load_state(self, workdir: Workdir | None = None, step: int = 0) -> TrainState:
         """The start of a run, or the checkpoint of that `step`."""
@@ -68,6 +78,10 @@ class Assembly(Blueprint):
         """The config as a workdir keeps it."""
         body = without_secrets(self.config.teacher.extra_body)
         return {**flatten(self.config), "model.dtype": self.model.dtype, "teacher.extra_body": body}
+
+    @property
+    def stored_kernels(self) -> dict[str, Any]:
+        return {role: chosen.as_json() for role, chosen in self.kernel_choices.items()}
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -100,8 +114,10 @@ class Assembly(Blueprint):
 
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:
         """Loads this model's weights, and makes it the teacher."""
-        sampler, limit = Sampler(self.engine, self.paging()), self.config.prompt.max_tokens
-        sampler.use(self.load_weights())
+        parts = self.rehearsed(training=False)
+        sampler = Sampler(parts.engine, parts.paging())
+        sampler.use(parts.load_for_decoding())
+        limit = self.config.prompt.max_tokens
         settings = replace(tutoring.settings, max_prompt_tokens=limit)
         return replace(
             tutoring, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit, is_policy=False).reply
@@ -139,7 +155,9 @@ def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Wo
     prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
     support, second = min(tokenizer.size, spec.vocab), _second_model(config, tokenizer)
     sizes = spec, layout, memory.capacity_here(), support, stop_ids
-    return Assembly(config, *sizes, source, prompter, second, second_spec=second.spec if second else None)
+    parts = Assembly(config, *sizes, source, prompter, second, second_spec=second.spec if second else None)
+    stored = resuming.read_record().get("kernels", {}) if resuming and resuming.holds_run else {}
+    return self_check.with_chosen_kernels(parts, stored)
 
 
 def _second_model(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:

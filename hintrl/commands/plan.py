@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -13,17 +14,17 @@ from tabulate import tabulate
 from hintrl.assembly import memory
 from hintrl.assembly.checks import check_config, warn_of_retired_keys
 from hintrl.assembly.loading import resolve_config, with_overrides
+from hintrl.assembly.phases import RunShapes, lower_phase, phases
 from hintrl.assembly.teachers import has_local_teacher
 from hintrl.commands.probe import Probe
-from hintrl.errors import HintRLError, how_to_install
+from hintrl.errors import HintRLError, first_line
 from hintrl.interface.method import Method
 from hintrl.parallel.layout import absent_layout, make_layout
 from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
 from hintrl.planning import timing
-from hintrl.planning.absent import AbsentRun, absent_run
+from hintrl.planning.absent import absent_run
 from hintrl.planning.compiler import compiled_bytes
 from hintrl.planning.duration import Duration, duration, workload_of
-from hintrl.planning.phases import phases
 from hintrl.support.logs import log, show_logs
 
 THIS_CPU = "cpu"
@@ -89,8 +90,9 @@ def plan(
 ) -> Plan:
     """Memory and time of the job on the slice `tpu` (by default the recipe's), or on "cpu". It needs no weights.
 
-    Where the TPU compiler is installed, it confirms the memory, and `hlo` is a folder for its programs' text. `price`
-    is that of one chip-hour. Lengths and collapse are those of `like`, a workdir or a probe, unless they are given.
+    Where the TPU compiler is installed, it confirms the memory. `hlo` is a folder for the programs' text: compiled if
+    they can be, and else lowered. `price` is that of one chip-hour. Lengths and collapse are those of `like`, a workdir
+    or a probe, unless they are given.
     """
     show_logs()
     config = resolve_config(config, overrides, method)
@@ -101,8 +103,10 @@ def plan(
     seen = like.workload if isinstance(like, Probe) else like
     workload = workload_of(config, seen, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
     one = None if tpu == THIS_CPU else find_slice(tpu or config.tpu)
-    if hlo and not (one and _has_compiler()):
-        raise HintRLError(f"--hlo needs a TPU slice, and the TPU compiler. {how_to_install('tpu')}")
+    if hlo and not one:
+        raise HintRLError("--hlo needs a TPU slice.")
+    if hlo and one:
+        _write_lowered(run_on(config, one), Path(hlo))
 
     if one:
         run, found = run_on(config, one), _confirmed(config, one, os.fspath(hlo))
@@ -116,15 +120,25 @@ def plan(
     return replace(found, duration=duration(config, run, workload, rates, reached, price))
 
 
-def run_on(config: ConfigDict, tpu: Slice) -> AbsentRun:
+def run_on(config: ConfigDict, tpu: Slice) -> RunShapes:
     return absent_run(config, absent_layout(config.mesh.fsdp, config.mesh.tensor, tpu), tpu.chip.memory)
+
+
+def _write_lowered(run: RunShapes, folder: Path) -> None:
+    """Each program's StableHLO. Where the compiler is installed, its own text then replaces that."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise HintRLError(f"Cannot write to {folder} ({first_line(error)}).") from error
+    for phase in phases(run):
+        (folder / phase.file_name).write_text(lower_phase(phase, run.rule.policy.model.layout.mesh))
 
 
 def _has_compiler() -> bool:
     return importlib.util.find_spec("libtpu") is not None
 
 
-def _estimate(run: AbsentRun, name: str, capacity: float) -> Plan:
+def _estimate(run: RunShapes, name: str, capacity: float) -> Plan:
     rows = [{"name": p.name, "resident": p.resident, "program": p.estimate, "estimated": True} for p in phases(run)]
     return Plan(name, dict(run.rule.policy.model.layout.mesh.shape), capacity, rows)
 

@@ -126,8 +126,9 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         parts = assemble(config)
         problems = within_limit(problems, parts.prompter, config.data.train)
         chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
+        parts = parts.rehearsed(training=False)
         actor = parts.actor(grader, tutoring)
-        actor.sampler.use(parts.load_weights())
+        actor.sampler.use(parts.load_for_decoding())
         # As in the last step, when no method is still waiting to start.
         known = {"step": config.steps, "total_steps": config.steps, "problems": problems}
         episodes = {

@@ -33,7 +33,7 @@ from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
 from hintrl.run.workdir import Workdir
-from hintrl.sampling.sampler import Paging
+from hintrl.sampling.inputs import Paging
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import load_function
@@ -80,12 +80,13 @@ def train(
         problems = within_limit(problems, parts.prompter, config.data.train)
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 
+        parts = parts.rehearsed(training=True)
         paging, pool = _paging(parts, folder)
         actor = parts.actor(grader, tutoring, paging)
         state, progress, history = _starting_point(parts, folder)
         source = keep_sources(folder, flat, progress.step + 1)
         run = TrackedRun(
-            folder.write_record(flat, inputs, pool=pool, source=source),
+            folder.write_record(flat, inputs, pool=pool, kernels=parts.stored_kernels, source=source),
             folder.path,
             config.trackers.project,
             flat,

@@ -156,7 +156,9 @@ def _pretrain(seed: int) -> tuple[Params, float]:
 
     @jax.jit
     def step(params: Params, state: optax.OptState, *batch: jax.Array) -> tuple[Params, optax.OptState]:
-        updates, state = optimizer.update(jax.grad(loss)(params, *batch), state, params)
+        with model.precision():
+            grads = jax.grad(loss)(params, *batch)
+        updates, state = optimizer.update(grads, state, params)
         return optax.apply_updates(params, updates), state  # type: ignore[return-value]
 
     @jax.jit

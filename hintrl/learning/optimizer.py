@@ -12,7 +12,7 @@ import optax
 
 from hintrl.errors import HintRLError
 from hintrl.model.decoder import Decoder
-from hintrl.model.spec import INPUT_AXES, Params, Weight
+from hintrl.model.spec import STACKED, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.hosts import everywhere
 from hintrl.support.plugins import users_code
 
@@ -108,10 +108,10 @@ class Optimizer:
     def _unstacked(self) -> dict[str, Weight]:
         """One layer of each weight that the optimiser sees layer by layer."""
         weights = self.model.trained_weights() if self.function else {}
-        return {name: _one_layer(name, weight) for name, weight in weights.items() if name.startswith("layer_")}
+        return {name: _flattened(unstacked(weight)) for name, weight in weights.items() if name.startswith(STACKED)}
 
     def _layers_of(self, name: str) -> list[str]:
-        return [name.replace("layer_", f"layer_{number}_") for number in range(self.model.spec.layers)]
+        return [name_in_layer(name, number) for number in range(self.model.spec.depth)]
 
     def _viewed_weights(self) -> dict[str, Weight]:
         by_layer = {one: weight for name, weight in self._unstacked().items() for one in self._layers_of(name)}
@@ -130,12 +130,13 @@ class Optimizer:
         return stacked
 
 
-def _one_layer(name: str, weight: Weight) -> Weight:
-    matrix = name.removeprefix("layer_").removesuffix("_lora_a")
-    inputs = 1 if name.endswith("_lora_b") else INPUT_AXES.get(matrix, 0)
-    parts = [slice(1, len(weight.shape) - inputs), slice(len(weight.shape) - inputs, None)][: 2 if inputs else 1]
-    axes = (next(filter(None, weight.axes[part]), None) for part in parts)
-    return Weight(tuple(math.prod(weight.shape[part]) for part in parts), tuple(axes))
+def _flattened(weight: Weight) -> Weight:
+    """A matrix as [out, in], and any other weight as a vector."""
+    outputs = len(weight.shape) - weight.inputs
+    sides = [slice(outputs), slice(outputs, None)] if weight.inputs else [slice(None)]
+    shape = tuple(math.prod(weight.shape[side]) for side in sides)
+    axes = tuple(next(filter(None, weight.axes[side]), None) for side in sides)
+    return Weight(shape, axes)
 
 
 @everywhere

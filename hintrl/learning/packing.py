@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hintrl.model.packed import Spans
+from hintrl.model.attention.interface import Footprint, PackedKernel, Span
+from hintrl.model.attention.plain import PlainPacked
 from hintrl.support import ladder
 
 NO_CELL = np.iinfo(np.int32).max
@@ -29,7 +30,7 @@ class Entry(NamedTuple):
 class Inputs(NamedTuple):
     tokens_BT: Any
     positions_BT: Any
-    spans: Spans
+    places: Any  # of the rows, in the form that the attention kernel takes
 
 
 class Buffers(NamedTuple):
@@ -37,7 +38,7 @@ class Buffers(NamedTuple):
 
     tokens_BT: Any
     positions_BT: Any
-    spans: Spans
+    places: Any  # of the rows, in the form that the attention kernel takes
     targets_BT: Any
     cells_BT: Any  # NO_CELL outside the responses
     teacher: Inputs | None = None  # the taught responses in the same places, with the teacher's prompts
@@ -48,6 +49,8 @@ class Load:
     """What one buffer holds."""
 
     size: int
+    kernel: PackedKernel
+    footprint: Footprint = Footprint()
     used: int = 0
     by_prompt: dict[tuple[int, ...], list[Entry]] = field(default_factory=dict)
     teacher_used: int = 0
@@ -60,7 +63,9 @@ class Load:
         teacher_used = (
             self.teacher_used + len(response) + (len(told) - 1 if told and told not in self.teacher_prompts else 0)
         )
-        if fits := max(used, teacher_used) <= self.size:
+        footprint = self.footprint.with_row(entry.tokens)
+        if fits := max(used, teacher_used) <= self.size and self.kernel.holds(self.size, footprint):
+            self.footprint = footprint
             self.by_prompt.setdefault(prompt, []).append(entry)
             self.teacher_prompts.add(told)
             self.used, self.teacher_used = used, teacher_used
@@ -79,6 +84,7 @@ class Packer:
     shards: int
     buffer_tokens: int
     longest: int  # the most tokens that a prompt and a response are expected to have together
+    kernel: PackedKernel = PlainPacked()
 
     @property
     def sizes(self) -> list[int]:
@@ -119,7 +125,8 @@ class Packer:
 
     def _fill(self, entries: list[Entry], size: int) -> tuple[Pass, list[Entry]]:
         """Each entry joins its prompt if it can, and else goes to the emptiest shard. Returns those left over too."""
-        loads, left = [Load(size) for _ in range(self.shards)], []
+        longest = max((entry.tokens for entry in entries if entry.tokens <= size), default=0)
+        loads, left = [Load(size, self.kernel, Footprint(longest=longest)) for _ in range(self.shards)], []
         for entry in entries:
             preferred = sorted(loads, key=lambda load: (entry.prompt not in load.by_prompt, load.used))
             if not any(load.take(entry) for load in preferred):
@@ -148,25 +155,38 @@ def lay_out(loads: Pass) -> Buffers:
 
 
 def _inputs(loads: Pass, prompt_of: Callable[[Entry], tuple[int, ...]]) -> Inputs:
-    """A response without a prompt leaves its place as padding."""
-    shape = len(loads), loads[0].size
-    tokens, positions, prompt_start, prompt_end = np.zeros((4, *shape), np.int32)
-    own_start = np.tile(np.arange(shape[1], dtype=np.int32), (shape[0], 1))  # padding sees only itself
+    """What the model reads. A response without a prompt leaves its place as padding."""
+    size = loads[0].size
+    tokens_BT = np.zeros((len(loads), size), np.int32)
+    positions_BT = np.zeros((len(loads), size), np.int32)
+    spans_by_shard = []
     for shard, load in enumerate(loads):
-        entries, starts = list(entries_of([load])), dict[tuple[int, ...], int]()
-        row_at, free = 0, sum(len(entry.response) for entry in entries)
-        for entry in entries:
-            row = shard, slice(row_at, row_at := row_at + len(entry.response))
-            if not (prompt := prompt_of(entry)):
-                continue
-            shared = len(prompt) - 1
-            if prompt not in starts:
-                starts[prompt], place = free, (shard, slice(free, free + shared))
-                tokens[place], positions[place], own_start[place] = prompt[:-1], np.arange(shared), free
-                free += shared
-            tokens[row], positions[row] = (prompt[-1], *entry.response[:-1]), shared + np.arange(len(entry.response))
-            own_start[row], prompt_start[row], prompt_end[row] = row[1].start, starts[prompt], starts[prompt] + shared
-    return Inputs(tokens, positions, Spans(own_start, prompt_start, prompt_end))
+        spans = []
+        for entry, span in _spans(load, prompt_of):
+            places = span.places
+            tokens_BT[shard, places] = prompt_of(entry) + entry.response[:-1]
+            positions_BT[shard, places] = np.arange(len(places))
+            spans.append(span)
+        spans_by_shard.append(spans)
+    return Inputs(tokens_BT, positions_BT, loads[0].kernel.lay_out(size, spans_by_shard))
+
+
+def _spans(load: Load, prompt_of: Callable[[Entry], tuple[int, ...]]) -> Iterator[tuple[Entry, Span]]:
+    """Where each entry that has a prompt lies. Its own tokens start with the prompt's last."""
+    entries = list(entries_of([load]))
+    prompts: dict[tuple[int, ...], range] = {}
+    next_response = 0
+    next_prompt = sum(len(entry.response) for entry in entries)
+    for entry in entries:
+        own = range(next_response, next_response + len(entry.response))
+        next_response = own.stop
+        prompt = prompt_of(entry)
+        if not prompt:
+            continue
+        if prompt not in prompts:
+            prompts[prompt] = range(next_prompt, next_prompt + len(prompt) - 1)
+            next_prompt = prompts[prompt].stop
+        yield entry, Span(prompts[prompt], own)
 
 
 def _granule(size: int) -> int:

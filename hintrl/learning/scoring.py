@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from hintrl.learning.teacher import Teaching
 from hintrl.model.decoder import Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
+from hintrl.parallel.layout import Layout
 from hintrl.rl.terms import Scores
 
 
@@ -45,7 +47,7 @@ def read_buffers(
 
     def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, *teacher_BCD: jax.Array) -> Scores:
         logits_BCV = logits_of(hidden_BCD)
-        log_probs_BC = _picked(logits_BCV, targets_BC)
+        log_probs_BC = _picked(model.layout, logits_BCV, targets_BC)
         scores = policy.blank_scores(jnp.zeros_like(log_probs_BC))._replace(log_probs=log_probs_BC)
         if with_entropy:
             scores = scores._replace(entropy=_entropy(logits_BCV))
@@ -56,7 +58,9 @@ def read_buffers(
             return scores
         teacher_BCV = jax.lax.stop_gradient(teacher_logits_of(*teacher_BCD))
         divergence_BC = teaching.divergence(logits_BCV, teacher_BCV)
-        return scores._replace(divergence=divergence_BC, teacher_log_probs=_picked(teacher_BCV, targets_BC))
+        return scores._replace(
+            divergence=divergence_BC, teacher_log_probs=_picked(model.layout, teacher_BCV, targets_BC)
+        )
 
     responses = (buffers.cells_BT != NO_CELL).sum(-1).max()
     return in_chunks(score_chunk, policy.logit_chunk, responses, buffers.targets_BT, hidden_BTD, *teacher_hidden)
@@ -73,11 +77,32 @@ def _read(
     return hidden_BTD, lambda hidden_BCD: jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
 
 
-def _picked(logits_BCV: jax.Array, targets_BC: jax.Array) -> jax.Array:
-    """The targets' log-probs."""
-    # A masked sum, unlike a gather, stays local when the vocabulary is sharded.
-    picked_BC = jnp.where(jnp.arange(logits_BCV.shape[-1]) == targets_BC[..., None], logits_BCV, 0).sum(-1)
-    return picked_BC - jax.nn.logsumexp(logits_BCV, axis=-1)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _picked(layout: Layout, logits_BCV: jax.Array, targets_BC: jax.Array) -> jax.Array:
+    """The targets' log-probs. JAX's own gradient would keep two more arrays of the logits' size."""
+    return _picked_forward(layout, logits_BCV, targets_BC)[0]
+
+
+def _picked_forward(layout: Layout, logits_BCV: jax.Array, targets_BC: jax.Array) -> tuple[jax.Array, Any]:
+    if layout.mesh.shape["tensor"] > 1:  # a masked sum, unlike a gather, stays local where the vocabulary is sharded
+        picked_BC = jnp.where(_is_target(logits_BCV, targets_BC), logits_BCV, 0).sum(-1)
+    else:
+        picked_BC = jnp.take_along_axis(logits_BCV, targets_BC[..., None], axis=-1)[..., 0]
+    log_mass_BC = jax.nn.logsumexp(logits_BCV, axis=-1)
+    return picked_BC - log_mass_BC, (logits_BCV, targets_BC, log_mass_BC)
+
+
+def _picked_backward(layout: Layout, kept: Any, d_BC: jax.Array) -> tuple[jax.Array, None]:
+    logits_BCV, targets_BC, log_mass_BC = kept
+    probs_BCV = jnp.exp(logits_BCV - log_mass_BC[..., None])
+    return d_BC[..., None] * (_is_target(logits_BCV, targets_BC) - probs_BCV), None
+
+
+_picked.defvjp(_picked_forward, _picked_backward)
+
+
+def _is_target(logits_BCV: jax.Array, targets_BC: jax.Array) -> jax.Array:
+    return jnp.arange(logits_BCV.shape[-1]) == targets_BC[..., None]
 
 
 def _entropy(logits_BCV: jax.Array) -> jax.Array:
@@ -117,7 +142,9 @@ def score_buffers(
     policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, teacher: Params | None = None
 ) -> Scores:
     """A pass without gradients."""
-    return jax.tree.map(policy.model.layout.constrain, read_buffers(policy, params, buffers, with_entropy, teacher))
+    with policy.model.precision():
+        scores = read_buffers(policy, params, buffers, with_entropy, teacher)
+    return jax.tree.map(policy.model.layout.constrain, scores)
 
 
 def score(

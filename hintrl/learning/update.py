@@ -101,7 +101,8 @@ def add_gradient(
         filled = _fill(rule, table, buffers.cells_BT, scores)
         return _batch_loss(rule, filled, groups)[0], filled
 
-    new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
+    with model.precision():
+        new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
     return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, grads, new_grads), model.shardings(grads)), table
 
 

@@ -4,7 +4,7 @@ Array names end in their axes, here and in `sampling` and `rl`:
 
     L  layers             D  model width          F  MLP width            V  vocabulary
     K  key/value heads    Q  query heads per K    H  head width           B  shards, or any batch
-    P  groups             G  rollouts of a group  T  (query) tokens       U  key tokens, of a block or a page
+    P  groups, or pages   G  rollouts of a group  T  (query) tokens       U  key tokens, of a block or a page
     S  decode slots       C  a chunk              M  pages of a row       N  blocks of tokens
-    R  rows of a block    W  pairs of blocks computed at once
+    R  rows               W  pairs of blocks that are computed at once
 """

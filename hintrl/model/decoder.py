@@ -1,5 +1,6 @@
-"""The decoder. Its entry points share one stack of layers and differ only in what attention sees."""
+"""The decoder. Its entry points run the same layers, and differ in which keys a token sees."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,29 +8,30 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import NamedSharding
 
-from hintrl.model import attention, packed, paged, rope
-from hintrl.model.attention import KeysValues, Layer
+from hintrl.model.attention import views
+from hintrl.model.attention.interface import RESIDUALS, PackedKernel, PagedKernel
+from hintrl.model.attention.plain import PlainPacked, PlainPaged
+from hintrl.model.attention.views import Cache, View
 from hintrl.model.lora import Lora
-from hintrl.model.products import product
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
+from hintrl.model.parts.attention import Prepared
+from hintrl.model.parts.layer import Layer
+from hintrl.model.parts.weight import PRODUCTS, LayerWeights
+from hintrl.model.products import full_precision, product
+from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
 
-# (queries, their keys and values, the layer, a pool) -> attention's output, and the pool
-Attend = Callable[[jax.Array, KeysValues, Layer, paged.Pool], tuple[jax.Array, paged.Pool]]
+Caches = tuple[Cache, ...]  # one for each layer
+# (a layer's arrays, the stream, its cache) -> the stream and the cache after it
+LayerFunction = Callable[[Params, jax.Array, Cache], tuple[jax.Array, Cache]]
+
 # What a rematerialised layer keeps from its forward pass, beside its input.
 REMAT_POLICIES = {
     "nothing": None,
-    "attention": jax.checkpoint_policies.save_only_these_names(packed.RESIDUALS),
-    "products": jax.checkpoint_policies.save_only_these_names(packed.RESIDUALS, "product"),
+    "attention": jax.checkpoint_policies.save_only_these_names(RESIDUALS),
+    "products": jax.checkpoint_policies.save_only_these_names(RESIDUALS, PRODUCTS),
 }
-
-
-def positions_of(mask_BT: jax.Array) -> jax.Array:
-    """Padding, on either side, takes no position."""
-    return jnp.maximum(jnp.cumsum(mask_BT, axis=-1) - 1, 0)
 
 
 class Decoder(nn.Module):
@@ -39,10 +41,58 @@ class Decoder(nn.Module):
     dtype: str = "float32"
     remat: bool = False
     remat_policy: str = "nothing"
-    splash: bool = False
-    paged_kernel: bool = False
     lora: Lora | None = None  # adapters apply where the params have them; without them it is the initial model
-    cudnn: bool = False
+    packed_kernel: PackedKernel = PlainPacked()
+    paged_kernel: PagedKernel = PlainPaged()
+
+    def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
+        """Logits of whole sequences: the plain pass, which the faster ones are tested against."""
+        with self.precision():
+            hidden_BTD = self._scan_layers(tokens_BT, views.Whole(mask_BT))
+            return self.logits(self.head(), hidden_BTD)
+
+    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any) -> jax.Array:
+        """Hidden states [B, T, D] of packed buffers. `places` are from the packed kernel's `lay_out`."""
+        return self._scan_layers(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places))
+
+    def read_paged(
+        self, tokens_BNT: jax.Array, positions_BNT: jax.Array, table_BNM: jax.Array, caches: Caches, page_tokens: int
+    ) -> tuple[jax.Array, Caches]:
+        """Hidden states [B, N * T, D] of tokens that continue the text in their pages, and the caches with them in.
+
+        It takes the params that `placement` makes. The layers are unrolled, and each has arrays of its own, since a
+        slice of a stacked weight or pool would be copied for every token.
+        """
+        view = views.Paged(self.layout, self.paged_kernel, positions_BNT, table_BNM, page_tokens)
+        # Under `jit`, layers that are alike are traced once.
+        functions = {layer: jax.jit(function) for layer, function in self._layer_functions(view).items()}
+        x_BTD = self._embed(tokens_BNT.reshape(len(tokens_BNT), -1))
+        written = []
+        for number, layer in enumerate(self.spec.layers):
+            x_BTD, cache = functions[layer](self._arrays_under(name_in_layer(STACKED, number)), x_BTD, caches[number])
+            written.append(cache)
+        return self._final_norm(x_BTD), tuple(written)
+
+    def head(self) -> jax.Array:
+        return self.variables["params"]["embed" if self.spec.tied_head else "head"].astype(self.dtype)
+
+    @nn.nowrap
+    def logits(self, head_VD: jax.Array, hidden: jax.Array) -> jax.Array:
+        """Float32 logits. Ids outside the support get probability 0, in the sampler and the trainer alike."""
+        with jax.named_scope("head"):
+            logits = product(self.layout, hidden, head_VD, 1, jnp.float32)
+        if self.support < self.spec.vocab:
+            logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
+        return logits
+
+    @nn.nowrap
+    def precision(self) -> contextlib.AbstractContextManager[Any]:
+        """The context in which to trace any program that runs this model."""
+        return full_precision(self.layout.platform, self.dtype)
+
+    @nn.nowrap
+    def for_decoding(self) -> "Decoder":
+        return self.clone(layout=self.layout.for_decoding(), remat=False)
 
     @nn.nowrap
     def trained_weights(self) -> dict[str, Weight]:
@@ -50,111 +100,67 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def shardings(self, names: Iterable[str]) -> dict[str, NamedSharding]:
-        table = {**self.spec.weights(), **self.trained_weights()}
-        return {name: self.layout.sharding(table[name].axes, table[name].shape) for name in names}
-
-    def setup(self) -> None:
-        self.weights = {
-            name: self.param(name, _initializer(name, self.spec), weight.shape)
-            for name, weight in {**self.spec.weights(), **self.trained_weights()}.items()
-            if "_lora_" not in name or self.has_variable("params", name)
-        }
-
-    def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
-        """Logits of whole sequences: the plain pass, which the faster ones are tested against."""
-
-        def attend(q: jax.Array, kv: KeysValues, layer: Layer, _: Any) -> tuple[jax.Array, paged.Pool]:
-            return attention.attend_causally(q, kv, mask_BT, layer.choose(self.spec.window, mask_BT.shape[1])), ()
-
-        return self.logits(self.head(), self._run(tokens_BT, positions_of(mask_BT), attend)[0])
-
-    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, spans: packed.Spans) -> jax.Array:
-        """Hidden states [B, T, D] of packed buffers."""
-        kind = "splash" if self.splash else "cudnn" if self.cudnn else "plain"
-        attend = packed.attention(self.layout, kind, spans, self.spec.window)
-        return self._run(tokens_BT, positions_BT, lambda q, kv, layer, _: (attend(q, kv, layer), ()))[0]
-
-    def read_paged(
-        self, tokens_BNT: jax.Array, positions_BNT: jax.Array, table_BNM: jax.Array, pool: paged.Pool
-    ) -> tuple[jax.Array, paged.Pool]:
-        """Hidden states [B, N * T, D] of tokens that continue the text in their pages, and the pool with them in it."""
-        attend = paged.attention(self.spec, self.layout, self.paged_kernel, pool, positions_BNT, table_BNM)
-        B = len(tokens_BNT)
-        return self._run(tokens_BNT.reshape(B, -1), positions_BNT.reshape(B, -1), attend, pool)
-
-    def head(self) -> jax.Array:
-        return self.weights["embed" if self.spec.tied_head else "head"].astype(self.dtype)
+        weights = {**self.spec.weights(), **self.trained_weights()}
+        return {name: self.layout.sharding(weights[name].axes, weights[name].shape) for name in names}
 
     @nn.nowrap
-    def logits(self, head_VD: jax.Array, hidden: jax.Array) -> jax.Array:
-        """Float32. Ids outside the support get probability 0, in the sampler and the trainer alike."""
-        with jax.named_scope("head"):
-            logits = product(self.layout, hidden, head_VD, 1, jnp.float32)
-        if self.support < self.spec.vocab:
-            logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
-        return logits
+    def sharding_in_layer(self, name: str) -> NamedSharding:
+        """Of one layer's share of the stacked array `name`."""
+        weight = unstacked({**self.spec.weights(), **self.trained_weights()}[name])
+        return self.layout.sharding(weight.axes, weight.shape)
 
-    def _run(
-        self, tokens_BT: jax.Array, positions_BT: jax.Array, attend: Attend, pool: paged.Pool = ()
-    ) -> tuple[jax.Array, paged.Pool]:
-        spec, layout, dtype, lora = self.spec, self.layout, self.dtype, self.lora
-        rotations = [one.rotation(spec.head_width, positions_BT) for one in (spec.window_rope, spec.rope)]
-        activation = jax.nn.gelu if spec.gelu else jax.nn.silu
+    @nn.nowrap
+    def abstract_caches(self, pages: int, page_tokens: int) -> Caches:
+        """Shapes and shardings alone."""
+        return tuple(
+            layer.mixer.cache(self.layout, self.paged_kernel, self.dtype, pages, page_tokens)
+            for layer in self.spec.layers
+        )
 
-        def layer(carried: tuple[jax.Array, paged.Pool], slices: tuple[Params, Layer]) -> tuple[Any, None]:
-            w = {name: x.view(dtype) if x.dtype == jnp.uint16 else x.astype(dtype) for name, x in slices[0].items()}
-            times = functools.partial(_times, layout, w, lora)
-            x_BTD, pool = layout.constrain(carried[0], "batch"), carried[1]
-
-            def added(name: str, y_BTD: jax.Array) -> jax.Array:
-                return _norm(spec, y_BTD, w[f"{name}_out_norm"]) if spec.output_norms else y_BTD
-
-            with jax.named_scope("attention"):
-                rotation = slices[1].choose(*rotations)
-                q, kv = _split_qkv(spec, w, times("qkv", _norm(spec, x_BTD, w["attention_norm"])), rotation)
-                attended, pool = attend(q, kv, slices[1], pool)
-                x_BTD += added("attention", times("out", attended.astype(dtype)))
-            with jax.named_scope("mlp"):
-                gate, up = jnp.unstack(times("gate_up", _norm(spec, x_BTD, w["mlp_norm"])), axis=2)
-                x_BTD += added("mlp", times("down", activation(gate) * up))
-            return (x_BTD, pool), None
-
+    def _scan_layers(self, tokens_BT: jax.Array, view: View) -> jax.Array:
+        """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned."""
+        functions = self._layer_functions(view)
         if self.remat:
-            layer = jax.checkpoint(layer, prevent_cse=False, policy=REMAT_POLICIES[self.remat_policy])
-        stacked = {name.removeprefix("layer_"): w for name, w in self.weights.items() if name.startswith("layer_")}
-        x_BTD = self.weights["embed"][tokens_BT].astype(dtype) * spec.embed_scale
-        numbers = jnp.arange(spec.layers)
-        layers = Layer(numbers, jnp.isin(numbers, jnp.array(spec.windowed_layers)) if spec.window else None)
-        (x_BTD, pool), _ = jax.lax.scan(layer, (x_BTD, pool), (stacked, layers))
-        return _norm(spec, x_BTD, self.weights["final_norm"].astype(dtype)), pool
+            policy = REMAT_POLICIES[self.remat_policy]
+            alone = self.spec.period == 1  # in a scan's body, where XLA cannot undo the rematerialisation
+            functions = {
+                layer: jax.checkpoint(f, prevent_cse=not alone, policy=policy) for layer, f in functions.items()
+            }
 
+        def run_pattern(x_BTD: jax.Array, arrays_by_layer: list[Params]) -> tuple[jax.Array, None]:
+            for layer, arrays in zip(self.spec.layers, arrays_by_layer, strict=False):
+                x_BTD, _ = functions[layer](arrays, x_BTD, None)
+            return x_BTD, None
 
-def _times(layout: Layout, w: Params, lora: Lora | None, name: str, x: jax.Array) -> jax.Array:
-    """x times one of a layer's matrices, with its bias and its adapter."""
-    y = checkpoint_name(product(layout, x, w[name], INPUT_AXES[name]), "product")
-    if lora and f"{name}_lora_a" in w:
-        narrow = product(layout, x, w[f"{name}_lora_a"], INPUT_AXES[name])
-        y += product(layout, lora.scale * narrow, w[f"{name}_lora_b"], 1)
-    return y + w[f"{name}_bias"] if f"{name}_bias" in w else y
+        def arrays_at(index: int | slice) -> Params:
+            return {name: array[index] for name, array in self._arrays_under(STACKED).items()}
 
+        period = self.spec.period
+        scanned = self.spec.depth // period * period
+        patterns = [arrays_at(slice(first, scanned, period)) for first in range(period)]
+        x_BTD, _ = jax.lax.scan(run_pattern, self._embed(tokens_BT), patterns)
+        x_BTD, _ = run_pattern(x_BTD, [arrays_at(number) for number in range(scanned, self.spec.depth)])
+        return self._final_norm(x_BTD)
 
-def _split_qkv(spec: ModelSpec, w: Params, fused: jax.Array, rotation: rope.Rotation) -> tuple[jax.Array, KeysValues]:
-    q, k, v = jnp.split(fused, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=3)
-    if spec.qk_norm:
-        q, k = _norm(spec, q, w["q_norm"]), _norm(spec, k, w["k_norm"])
-    q, k = rope.rotate(q * spec.query_scale, rotation), rope.rotate(k, rotation)
-    return q, KeysValues(k[:, :, :, 0].swapaxes(1, 2), v[:, :, :, 0].swapaxes(1, 2))
+    def _layer_functions(self, view: View) -> dict[Layer, LayerFunction]:
+        """A function for each kind of layer, with all that follows from the view worked out once."""
+        kinds = dict.fromkeys(self.spec.layers)
+        return {layer: functools.partial(self._run_layer, layer, layer.mixer.prepare(view)) for layer in kinds}
 
+    @nn.nowrap
+    def _run_layer(
+        self, layer: Layer, prepared: Prepared, arrays: Params, x_BTD: jax.Array, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
+        arrays = {name: array.astype(self.dtype) for name, array in arrays.items()}
+        weights = LayerWeights(arrays, self.layout, self.lora.scale if self.lora else 0.0)
+        return layer(weights, self.layout.constrain(x_BTD, "batch"), prepared, cache)
 
-def _norm(spec: ModelSpec, x: jax.Array, scale: jax.Array) -> jax.Array:
-    wide = x.astype(jnp.float32)
-    normed = wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + spec.norm_epsilon)
-    if spec.norm_offset:  # in bfloat16, adding it would round the weight away
-        return (normed * (spec.norm_offset + scale.astype(jnp.float32))).astype(x.dtype)
-    return normed.astype(x.dtype) * scale
+    def _arrays_under(self, prefix: str) -> Params:
+        params = self.variables["params"]
+        return {name.removeprefix(prefix): array for name, array in params.items() if name.startswith(prefix)}
 
+    def _embed(self, tokens_BT: jax.Array) -> jax.Array:
+        return self.variables["params"]["embed"][tokens_BT].astype(self.dtype) * self.spec.embed_scale
 
-def _initializer(name: str, spec: ModelSpec) -> Callable[..., jax.Array]:
-    if name.endswith("norm"):
-        return nn.initializers.ones
-    return nn.initializers.zeros if name.endswith("bias") else nn.initializers.normal(spec.width**-0.5)
+    def _final_norm(self, x_BTD: jax.Array) -> jax.Array:
+        return self.spec.final_norm(self.variables["params"]["final_norm"].astype(self.dtype), x_BTD)

@@ -34,7 +34,8 @@ def find_folder(name: str) -> Path:
         read_spec(fetch_config(name))  # an unsupported model is refused before its weights are fetched
         with _asking_hub(name):
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
-    if not (folder := storage.locate(name)).is_dir():
+    folder = storage.locate(name)
+    if not folder.is_dir():
         raise HintRLError(f"There is no model folder {name}.")
     if not (folder / "config.json").exists():
         raise HintRLError(f"{folder} is not a model folder: it has no config.json.")
@@ -56,7 +57,8 @@ def stop_ids(folder: Path) -> list[int]:
     """The ids at which the model's own files say that a response ends."""
     ids: list[int] = []
     for name in ("generation_config.json", "config.json"):
-        if (folder / name).exists() and (eos := read_json(folder / name).get("eos_token_id")) is not None:
+        eos = read_json(folder / name).get("eos_token_id") if (folder / name).exists() else None
+        if eos is not None:
             ids += eos if isinstance(eos, list) else [eos]
     return ids
 

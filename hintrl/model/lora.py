@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
+from hintrl.model.spec import ModelSpec, Params, Weight
 
 
 @dataclass(frozen=True)
@@ -20,23 +20,26 @@ class Lora:
         return self.alpha / self.rank
 
     def weights(self, spec: ModelSpec) -> dict[str, Weight]:
-        """Adapters are small, so every device has them whole."""
-        table = {}
-        for name, inputs in INPUT_AXES.items():
-            layers, *shape = spec.weights()[f"layer_{name}"].shape
-            table[f"layer_{name}_lora_a"] = Weight((layers, self.rank, *shape[-inputs:]), ())
-            table[f"layer_{name}_lora_b"] = Weight((layers, *shape[:-inputs], self.rank), ())
-        return table
+        """The A and the B of each matrix. They are small, so every device has them whole."""
+        weights = {}
+        for name, matrix in spec.matrices().items():
+            outputs = matrix.shape[1 : -matrix.inputs]
+            inputs = matrix.shape[-matrix.inputs :]
+            weights[f"{name}_lora_a"] = Weight((spec.depth, self.rank, *inputs), inputs=matrix.inputs)
+            weights[f"{name}_lora_b"] = Weight((spec.depth, *outputs, self.rank), inputs=1)
+        return weights
 
     def initial(self, spec: ModelSpec, seed: int) -> Params:
-        """B is 0, so the model starts as it was."""
-        keys = iter(jax.random.split(jax.random.key(seed), len(INPUT_AXES)))
-        return {
-            name: jax.random.normal(next(keys), shape) / math.sqrt(math.prod(shape[2:]))
-            if name.endswith("_a")
-            else jnp.zeros(shape)
-            for name, (shape, _) in self.weights(spec).items()
-        }
+        """Random As, and Bs of 0, so that the model starts as it was."""
+        weights = self.weights(spec)
+        keys = jax.random.split(jax.random.key(seed), len(spec.matrices()))
+        adapters = {}
+        for name, key in zip(spec.matrices(), keys, strict=True):
+            shape = weights[f"{name}_lora_a"].shape
+            fan_in = math.prod(shape[2:])
+            adapters[f"{name}_lora_a"] = jax.random.normal(key, shape) / math.sqrt(fan_in)
+            adapters[f"{name}_lora_b"] = jnp.zeros(weights[f"{name}_lora_b"].shape)
+        return adapters
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

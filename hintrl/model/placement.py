@@ -1,39 +1,67 @@
-"""The copy of the weights that the sampler decodes with."""
+"""The copy of the weights that the sampler decodes with: in the model's dtype and layout, and layer by layer."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from hintrl.model.decoder import Decoder
-from hintrl.model.products import stored_dtype
-from hintrl.model.spec import Params
+from hintrl.model.spec import STACKED, Params, is_in_layer, name_in_layer
 from hintrl.parallel.hosts import everywhere
 
 
-def copies_needed(model: Decoder, params: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
-    """What the params become that are not yet in `model`'s dtype and layout. The others need no copy."""
-    copies = {}
-    for name, sharding in model.shardings(params).items():
-        w, dtype = params[name], _dtype_of(model, name)
-        if w.dtype != dtype or w.sharding != sharding:
-            copies[name] = jax.ShapeDtypeStruct(w.shape, dtype, sharding=sharding)
-    return copies
-
-
 def place_for(model: Decoder, params: Params) -> Params:
-    moving = {name: params[name] for name in copies_needed(model, params)}
-    return {**params, **cast(model, moving)} if moving else params
+    """The params as `model.read_paged` takes them. Those that are so already are not copied."""
+    moving = to_be_copied(model, params)
+    staying = {name: array for name, array in params.items() if name not in moving}
+    return {**staying, **cast(model, moving)} if moving else staying
+
+
+def move_for(model: Decoder, params: Params) -> Params:
+    """As `place_for`, but it empties `params` as it goes, so that the model is never there twice."""
+    placed: Params = {}
+    while params:
+        placed.update(place_for(model, dict([params.popitem()])))
+    return placed
+
+
+def to_be_copied(model: Decoder, params: Mapping[str, Any]) -> dict[str, Any]:
+    """The params that are stacked, or have another dtype or layout than `model`'s."""
+    shardings = model.shardings(name for name in params if not is_in_layer(name))
+    return {
+        name: array
+        for name, array in params.items()
+        if name in shardings
+        if name.startswith(STACKED) or array.dtype != model.dtype or array.sharding != shardings[name]
+    }
+
+
+def abstract_placed(model: Decoder, params: Mapping[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+    """The shapes and shardings of what `place_for` gives."""
+    placed = {}
+    for name, sharding in model.shardings(params).items():
+        shape = params[name].shape
+        if name.startswith(STACKED):
+            one = jax.ShapeDtypeStruct(shape[1:], model.dtype, sharding=model.sharding_in_layer(name))
+            placed.update({name_in_layer(name, number): one for number in range(shape[0])})
+        else:
+            placed[name] = jax.ShapeDtypeStruct(shape, model.dtype, sharding=sharding)
+    return placed
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def cast(model: Decoder, params: Params) -> Params:
-    def stored(name: str) -> jax.Array:
-        return params[name].astype(model.dtype).view(_dtype_of(model, name))
-
-    return jax.lax.with_sharding_constraint({name: stored(name) for name in params}, model.shardings(params))
-
-
-def _dtype_of(model: Decoder, name: str) -> Any:
-    return stored_dtype(model.layout, model.dtype) if name.startswith("layer_") else model.dtype
+    placed = {}
+    for name, array in params.items():
+        if name.startswith(STACKED):
+            placed.update({name_in_layer(name, number): one for number, one in enumerate(jnp.unstack(array))})
+        else:
+            placed[name] = array
+    wanted = abstract_placed(model, params)
+    return {
+        name: jax.lax.with_sharding_constraint(array.astype(model.dtype), wanted[name].sharding)
+        for name, array in placed.items()
+    }

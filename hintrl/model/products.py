@@ -1,5 +1,6 @@
 """Products with the weights, in the form that each kind of device computes fastest."""
 
+import contextlib
 import functools
 import math
 from pathlib import Path
@@ -16,9 +17,20 @@ CPU_INFO = Path("/proc/cpuinfo")
 
 def fastest_dtype(platform: str) -> str:
     """Without instructions for bfloat16, a CPU is far slower in it than in float32."""
-    if platform != "cpu" or (CPU_INFO.exists() and {"avx512_bf16", "amx_bf16"} & set(CPU_INFO.read_text().split())):
+    if platform != "cpu":
         return "bfloat16"
-    return "float32"
+    flags = set(CPU_INFO.read_text().split()) if CPU_INFO.exists() else set()
+    return "bfloat16" if flags & {"avx512_bf16", "amx_bf16"} else "float32"
+
+
+def full_precision(platform: str, dtype: Any) -> contextlib.AbstractContextManager[Any]:
+    """The context in which to trace a program, and its gradient, so that float32 means float32.
+
+    Left alone, a TPU multiplies float32 arrays in bfloat16, and a GPU in TF32.
+    """
+    if platform != "cpu" and jnp.dtype(dtype) == jnp.float32:
+        return jax.default_matmul_precision("highest")
+    return contextlib.nullcontext()
 
 
 def stored_dtype(layout: Layout, dtype: Any) -> Any:
@@ -27,22 +39,29 @@ def stored_dtype(layout: Layout, dtype: Any) -> Any:
 
 
 def product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: Any = None) -> jax.Array:
-    """Contracts the last `inputs` axes of both. The result is in `dtype`, by default theirs.
+    """The contraction of the last `inputs` axes of both, in `dtype`, which by default is theirs."""
+    dtype = dtype or x.dtype
+    if layout.platform != "cpu":
+        return _contract(inputs, dtype, x, matrix)
+    # XLA's bfloat16 product is fast on a CPU only with a float32 result, so it is rounded afterwards.
+    rows = math.prod(x.shape[:-inputs])
+    if layout.decoding and layout.mesh.size == 1 and rows <= FEW_ROWS:
+        return _matrix_on_the_left(inputs, x, matrix).astype(dtype)
+    return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
 
-    XLA's bfloat16 product is fast on a CPU only with a float32 result, so there it is rounded afterwards.
-    """
-    dtype, rows, on_cpu = dtype or x.dtype, x.shape[:-inputs], layout.platform == "cpu"
-    if not (on_cpu and layout.decoding and layout.mesh.size == 1 and math.prod(rows) <= FEW_ROWS):
-        return _contract(inputs, jnp.float32 if on_cpu else dtype, x, matrix).astype(dtype)
-    # A CPU repacks a product's right operand on every call, so the small one goes there.
+
+def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """The same product. A CPU repacks the right operand on every call, so the small one goes there."""
+    rows = x.shape[:-inputs]
     columns = x.reshape(math.prod(rows), -1).T
     y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=jnp.float32)
-    return jax.lax.optimization_barrier(y).T.reshape(*rows, *matrix.shape[:-inputs]).astype(dtype)
+    y = jax.lax.optimization_barrier(y)  # else XLA swaps the operands back, to save the transpose
+    return y.T.reshape(*rows, *matrix.shape[:-inputs])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _contract(inputs: int, result: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """JAX's own gradient of a float32 result would multiply in float32."""
+    """It has a gradient of its own, since JAX's gradient of a float32 result would multiply in float32."""
     axes = tuple(range(-inputs, 0))
     return jnp.tensordot(x, matrix, (axes, axes), preferred_element_type=result)
 
@@ -53,7 +72,8 @@ def _forward(inputs: int, result: Any, x: jax.Array, matrix: jax.Array) -> tuple
 
 def _backward(inputs: int, result: Any, kept: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Array]:
     x, matrix = kept
-    d_y, rows = d_y.astype(x.dtype), tuple(range(x.ndim - inputs))
+    d_y = d_y.astype(x.dtype)
+    rows = tuple(range(x.ndim - inputs))
     d_x = jnp.tensordot(d_y, matrix, matrix.ndim - inputs, preferred_element_type=result)
     d_matrix = jnp.tensordot(d_y, x, (rows, rows), preferred_element_type=result)
     return d_x.astype(x.dtype), d_matrix.astype(matrix.dtype)

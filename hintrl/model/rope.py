@@ -2,12 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Rotation = tuple[jax.Array, jax.Array]
+from hintrl.model.fusion import computed_once
+
+
+class Rotation(NamedTuple):
+    """Each is [B, T, 1, 1, H / 2]."""
+
+    cos: jax.Array
+    sin: jax.Array
 
 
 @dataclass(frozen=True)
@@ -16,33 +24,46 @@ class Rope:
     kind: str = "default"  # or linear, llama3 or yarn (arXiv 2309.00071)
     factor: float = 1.0
     original_context: int = 0
-    turns: tuple[float, float] = (
-        0,
-        0,
-    )  # in that context: with fewer a frequency is stretched, and with more it is kept
+    few_turns: float = 0  # a frequency that makes fewer in that context is stretched by the factor
+    many_turns: float = 0  # and one that makes more is kept
     whole_ramp: bool = True  # YaRN rounds the ends of what lies between to whole dimensions
     amplitude: float = 1.0
 
     def frequencies(self, width: int) -> np.ndarray:
         base = self.theta ** -(np.arange(0, width, 2) / width)
-        kept, (few, many) = np.zeros_like(base), self.turns
+        kept = np.zeros_like(base)
         if self.kind == "llama3":
-            kept = np.clip((self.original_context * base / (2 * np.pi) - few) / (many - few), 0, 1)
+            turns = self.original_context * base / (2 * np.pi)
+            kept = np.clip((turns - self.few_turns) / (self.many_turns - self.few_turns), 0, 1)
         elif self.kind == "yarn":
-            first, last = (
-                width / 2 * math.log(self.original_context / (2 * np.pi * n), self.theta) for n in (many, few)
-            )
-            first, last = (math.floor(first), math.ceil(last)) if self.whole_ramp else (first, last)
-            first, last = max(first, 0), min(last, width - 1)
-            kept = 1 - np.clip((np.arange(len(base)) - first) / (last - first or 0.001), 0, 1)
+            kept = 1 - self._yarn_ramp(width)
         return (base * (kept + (1 - kept) / self.factor)).astype(np.float32)
 
     def rotation(self, width: int, positions_BT: jax.Array) -> Rotation:
+        def of_angles(angles: jax.Array) -> Rotation:
+            return Rotation(self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles))
+
         angles = positions_BT[:, :, None, None, None].astype(jnp.float32) * self.frequencies(width)
-        return self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles)
+        return computed_once(of_angles, angles)
+
+    def _yarn_ramp(self, width: int) -> np.ndarray:
+        """For each frequency, how far it is stretched, from 0 to 1."""
+
+        def dimension_with(turns: float) -> float:
+            return width / 2 * math.log(self.original_context / (2 * np.pi * turns), self.theta)
+
+        first = dimension_with(self.many_turns)
+        last = dimension_with(self.few_turns)
+        if self.whole_ramp:
+            first = math.floor(first)
+            last = math.ceil(last)
+        first = max(first, 0)
+        last = min(last, width - 1)
+        return np.clip((np.arange(width // 2) - first) / (last - first or 0.001), 0, 1)
 
 
 def rotate(x_BTKQH: jax.Array, by: Rotation) -> jax.Array:
-    cos, sin = by
+    """Turns each pair of dimensions i and i + H / 2."""
     first, second = jnp.split(x_BTKQH.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x_BTKQH.dtype)
+    turned = [first * by.cos - second * by.sin, second * by.cos + first * by.sin]
+    return jnp.concatenate(turned, axis=-1).astype(x_BTKQH.dtype)

@@ -1,51 +1,61 @@
-"""A model's sizes and features, and the arrays that follow from them."""
+"""Which parts a model has, and the arrays that follow from them."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
-import jax
+from hintrl.model.attention.interface import Heads
+from hintrl.model.parts.layer import Layer
+from hintrl.model.parts.norm import Norm
+from hintrl.model.parts.weight import Params as Params
+from hintrl.model.parts.weight import Weight as Weight
 
-from hintrl.model.rope import Rope
-
-# A layer's matrices, and how many of their last axes are inputs.
-INPUT_AXES = {"qkv": 1, "out": 3, "gate_up": 1, "down": 1}
-Params = dict[str, jax.Array]
+STACKED = "layer_"  # starts the name of an array that holds one weight of every layer, such as `layer_qkv`
 
 
-class Weight(NamedTuple):
-    shape: tuple[int, ...]
-    axes: tuple[str | None, ...]
+def name_in_layer(stacked_name: str, number: int) -> str:
+    """What one layer's share of a stacked array is called, such as `layer_3_qkv`."""
+    return stacked_name.replace(STACKED, f"{STACKED}{number}_", 1)
+
+
+def is_in_layer(name: str) -> bool:
+    return name.removeprefix(STACKED)[0].isdigit()
+
+
+def stacked(weight: Weight, depth: int) -> Weight:
+    return Weight((depth, *weight.shape), (None, *weight.axes), weight.inputs)
+
+
+def unstacked(weight: Weight) -> Weight:
+    return Weight(weight.shape[1:], weight.axes[1:], weight.inputs)
 
 
 @dataclass(frozen=True)
 class ModelSpec:
     vocab: int
     width: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_width: int
-    mlp_width: int
     context: int
-    norm_epsilon: float
-    rope: Rope
+    layers: tuple[Layer, ...]  # all have the same weights, and may differ in their window and their RoPE
+    final_norm: Norm
     tied_head: bool
-    qkv_bias: bool
-    out_bias: bool
-    qk_norm: bool
-    window: int  # how many tokens a windowed layer sees, the query's own included
-    windowed_layers: tuple[int, ...]
-    window_rope: Rope
-    gelu: bool  # in place of SiLU
-    output_norms: bool  # on what attention and the MLP add to the stream
-    norm_offset: float  # is added to each norm's weights
-    embed_scale: float
-    query_scale: float  # beside the usual head_width ** -0.5
+    embed_scale: float = 1.0
 
     @property
-    def queries_per_kv(self) -> int:
-        return self.heads // self.kv_heads
+    def depth(self) -> int:
+        return len(self.layers)
+
+    @property
+    def heads(self) -> Heads:
+        return self.layers[0].mixer.heads
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        """Those that its layers have. 0 is none."""
+        return tuple(sorted({layer.mixer.window for layer in self.layers}))
+
+    @property
+    def period(self) -> int:
+        """After how many layers their pattern repeats."""
+        return next(n for n in range(1, self.depth + 1) if self.layers[n:] == self.layers[:-n])
 
     @property
     def weight_count(self) -> int:
@@ -57,30 +67,16 @@ class ModelSpec:
         return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
 
     def weights(self) -> dict[str, Weight]:
-        """Every array of the params. Those named `layer_*` are stacked, for `scan`. A matrix is [out, in].
-
-        `layer_qkv` holds, for each key/value head, its queries, then its key, then its value.
-        """
-        L, D, F, V = self.layers, self.width, self.mlp_width, self.vocab
-        K, Q, H = self.kv_heads, self.queries_per_kv, self.head_width
-        table = {
-            "embed": Weight((V, D), ("vocab", "embed")),
-            "layer_attention_norm": Weight((L, D), ()),
-            "layer_qkv": Weight((L, K, Q + 2, H, D), (None, "kv_heads", None, None, "embed")),
-            "layer_out": Weight((L, D, K, Q, H), (None, "embed", "kv_heads")),
-            "layer_mlp_norm": Weight((L, D), ()),
-            "layer_gate_up": Weight((L, 2, F, D), (None, None, "mlp", "embed")),
-            "layer_down": Weight((L, D, F), (None, "embed", "mlp")),
-            "final_norm": Weight((D,), ()),
-        }
-        if self.qkv_bias:
-            table["layer_qkv_bias"] = Weight((L, K, Q + 2, H), (None, "kv_heads"))
-        if self.out_bias:
-            table["layer_out_bias"] = Weight((L, D), ())
-        if self.qk_norm:
-            table["layer_q_norm"] = table["layer_k_norm"] = Weight((L, H), ())
-        if self.output_norms:
-            table["layer_attention_out_norm"] = table["layer_mlp_out_norm"] = Weight((L, D), ())
+        """Every array of the params, as they are trained and stored."""
+        embedding = Weight((self.vocab, self.width), ("vocab", "embed"))
+        weights = {"embed": embedding}
+        for name, weight in self.layers[0].weights().items():
+            weights[STACKED + name] = stacked(weight, self.depth)
+        weights["final_norm"] = self.final_norm.weight
         if not self.tied_head:
-            table["head"] = table["embed"]
-        return table
+            weights["head"] = embedding
+        return weights
+
+    def matrices(self) -> dict[str, Weight]:
+        """The layers' matrices."""
+        return {name: weight for name, weight in self.weights().items() if weight.inputs}

@@ -17,7 +17,7 @@ from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.lora import Lora
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params
+from hintrl.model.spec import ModelSpec, Params
 from hintrl.parallel.layout import Layout
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -78,7 +78,7 @@ def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
-    """Each device's shard is read from the files on its own: no device ever holds a whole sharded weight."""
+    """The params. Each device's shard is read from the files on its own, so none holds a whole sharded weight."""
     with _tensors(folder) as tensors:
         _check_shapes(folder, spec, tensors)
         return {
@@ -93,16 +93,8 @@ def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "flo
 
 def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype: str = "float32") -> None:
     """Writes one file, or several with an index, as transformers does."""
-    files: list[list[str]] = [[]]
-    filled = total = 0
-    for name, shape in _hf_shapes(spec).items():
-        size = math.prod(shape) * jnp.dtype(dtype).itemsize
-        if filled and filled + size > SHARD_BYTES:
-            files.append([])
-            filled = 0
-        files[-1].append(name)
-        filled, total = filled + size, total + size
-
+    sizes = {name: math.prod(shape) * jnp.dtype(dtype).itemsize for name, shape in _hf_shapes(spec).items()}
+    files = _split_among_files(sizes)
     tensors = dict(_hf_tensors(spec, {name: np.asarray(weight) for name, weight in params.items()}))
     weight_map = {}
     for number, names in enumerate(files, 1):
@@ -111,30 +103,49 @@ def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype:
         _save_file(shard, folder / file)
         weight_map.update(dict.fromkeys(names, file))
     if len(files) > 1:
-        (folder / INDEX_FILE).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}))
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        (folder / INDEX_FILE).write_text(json.dumps(index))
+
+
+def _split_among_files(sizes: Mapping[str, int]) -> list[list[str]]:
+    files: list[list[str]] = [[]]
+    filled = 0
+    for name, size in sizes.items():
+        if filled and filled + size > SHARD_BYTES:
+            files.append([])
+            filled = 0
+        files[-1].append(name)
+        filled += size
+    return files
 
 
 def save_adapters(
     folder: Path, spec: ModelSpec, lora: Lora, adapters: Mapping[str, Any], base: str, dtype: str
 ) -> None:
-    """As PEFT does. The parts of a fused matrix each get a copy of its A, and their own rows of its B."""
+    """Writes them as PEFT does. The parts of a fused matrix each get a copy of its A, and their own rows of its B."""
     tensors: dict[str, np.ndarray] = {}
     modules: list[str] = []
-    for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
+    for name in spec.matrices():
         parts = [suffix.removesuffix(".weight") for suffix in _PER_LAYER[name]]
         modules += [part.rpartition(".")[2] for part in parts]
-        for layer, (a, b) in enumerate(zip(*(np.asarray(adapters[f"{name}_lora_{x}"]) for x in "ab"), strict=True)):
-            for part, rows in zip(parts, _split_layer(spec, name, b), strict=True):
+        a_L = np.asarray(adapters[f"{name}_lora_a"])
+        b_L = np.asarray(adapters[f"{name}_lora_b"])
+        for layer in range(spec.depth):
+            for part, rows in zip(parts, _split_layer(spec, name, b_L[layer]), strict=True):
                 stem = f"base_model.model.model.layers.{layer}.{part}"
-                tensors |= {f"{stem}.lora_A.weight": a.reshape(lora.rank, -1), f"{stem}.lora_B.weight": rows}
-    _save_file(
-        {name: np.array(x, jnp.dtype(dtype), order="C") for name, x in tensors.items()},
-        folder / "adapter_model.safetensors",
-    )
-    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "target_modules": modules}
-    (folder / "adapter_config.json").write_text(
-        json.dumps({**config, "r": lora.rank, "lora_alpha": lora.alpha}, indent=2)
-    )
+                tensors[f"{stem}.lora_A.weight"] = a_L[layer].reshape(lora.rank, -1)
+                tensors[f"{stem}.lora_B.weight"] = rows
+    contiguous = {name: np.array(tensor, jnp.dtype(dtype), order="C") for name, tensor in tensors.items()}
+    _save_file(contiguous, folder / "adapter_model.safetensors")
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "target_modules": modules,
+        "r": lora.rank,
+        "lora_alpha": lora.alpha,
+    }
+    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
 
 
 def _save_file(tensors: dict[str, np.ndarray], file: Path) -> None:
@@ -145,7 +156,7 @@ def _save_file(tensors: dict[str, np.ndarray], file: Path) -> None:
 
 
 def _suffixes(spec: ModelSpec, name: str) -> list[str]:
-    return (_WITH_OUTPUT_NORMS if spec.output_norms else _PER_LAYER)[name]
+    return (_WITH_OUTPUT_NORMS if spec.layers[0].output_norms else _PER_LAYER)[name]
 
 
 def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: str, index: Any) -> np.ndarray:
@@ -154,7 +165,7 @@ def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: s
     if name in _WHOLE:
         return tensors[_WHOLE[name]][index].astype(jnp.dtype(dtype))
     shard = np.empty([part.stop - part.start for part in index], jnp.dtype(dtype))
-    for layer in range(spec.layers):
+    for layer in range(spec.depth):
         sources = [tensors[f"model.layers.{layer}.{suffix}"] for suffix in _suffixes(spec, name)]
         shard[layer] = _read_layer(sources, spec, name, index[1:])
     return shard
@@ -162,14 +173,17 @@ def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: s
 
 def _read_layer(sources: list[Any], spec: ModelSpec, name: str, index: tuple[slice, ...]) -> np.ndarray:
     """transformers keeps the fused matrices apart, and their heads flattened."""
-    Q, H = spec.queries_per_kv, spec.head_width
+    _, Q, H = spec.heads
 
     def flat(kv_heads: slice, heads_each: int) -> slice:
         return slice(kv_heads.start * heads_each * H, kv_heads.stop * heads_each * H)
 
     if name in ("layer_qkv", "layer_qkv_bias"):
-        parts = [(x[(flat(index[0], n), *index[3:])], n) for x, n in zip(sources, (Q, 1, 1), strict=True)]
-        return np.concatenate([x.reshape(-1, n, H, *x.shape[1:]) for x, n in parts], axis=1)
+        parts = []
+        for source, heads_each in zip(sources, (Q, 1, 1), strict=True):
+            rows = source[(flat(index[0], heads_each), *index[3:])]
+            parts.append(rows.reshape(-1, heads_each, H, *rows.shape[1:]))
+        return np.concatenate(parts, axis=1)
     if name == "layer_out":
         out = sources[0][index[0], flat(index[1], Q)]
         return out.reshape(len(out), -1, Q, H)
@@ -190,7 +204,8 @@ def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[t
 
 def _split_layer(spec: ModelSpec, name: str, weight: np.ndarray) -> list[np.ndarray]:
     if name in ("layer_qkv", "layer_qkv_bias"):
-        parts = np.split(weight, [spec.queries_per_kv, spec.queries_per_kv + 1], axis=1)
+        Q = spec.heads.queries_per_kv
+        parts = np.split(weight, [Q, Q + 1], axis=1)
         return [x.reshape(-1, *x.shape[3:]) for x in parts]
     if name == "layer_out":
         return [weight.reshape(spec.width, -1)]
@@ -206,5 +221,6 @@ def _check_shapes(folder: Path, spec: ModelSpec, tensors: Mapping[str, Any]) -> 
     for name, shape in _hf_shapes(spec).items():
         if name not in tensors:
             raise HintRLError(f"The weights in {folder} lack {name}, which its config.json calls for.")
-        if (found := tuple(tensors[name].get_shape())) != shape:
+        found = tuple(tensors[name].get_shape())
+        if found != shape:
             raise HintRLError(f"{name} in {folder} has the shape {found}, but its config.json calls for {shape}.")

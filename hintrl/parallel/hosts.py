@@ -18,6 +18,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.parallel.allocators import claim_gpu_memory
 from hintrl.parallel.channel import Channel
 from hintrl.support import storage
 
@@ -87,6 +88,7 @@ def signal_elsewhere() -> int:
 
 def start() -> None:
     """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
+    claim_gpu_memory()
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,34 +1,23 @@
 """A run's parts on devices that are not there."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides
+from hintrl.assembly.phases import RunShapes, shapes_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
-from hintrl.learning.batches import Batcher
-from hintrl.learning.update import Rule
 from hintrl.model import hub
 from hintrl.model.families import read_spec, with_overrides
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
 from hintrl.run.sources import open_model
 from hintrl.run.workdir import Workdir
-from hintrl.sampling.sampler import Sampler
 from hintrl.support import storage
 
 
-@dataclass(frozen=True)
-class AbsentRun:
-    rule: Rule
-    batcher: Batcher
-    sampler: Sampler
-    teacher: Sampler | None
-
-
-def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun:
+def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> RunShapes:
     """The parts of a run, with no file of its model but the config."""
     sizes, teacher = _spec(config.model.path, *model_overrides(config)), None
     check_lengths(config, sizes)
@@ -39,13 +28,7 @@ def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> AbsentRun
     if has_local_teacher(config):
         sizes = _spec(config.teacher.model)
         teacher = Blueprint(local_teacher_config(config, sizes.context), sizes, layout, capacity, sizes.vocab - 1, (0,))
-    sampler = Sampler(policy.engine, policy.paging(True, teacher))
-    return AbsentRun(
-        policy.rule,
-        policy.batcher(lambda prompt: ()),
-        sampler,
-        Sampler(teacher.engine, teacher.paging()) if teacher else None,
-    )
+    return shapes_of(policy, teacher)
 
 
 def _spec(name: str, *overrides: Any) -> ModelSpec:

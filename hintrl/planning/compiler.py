@@ -11,11 +11,11 @@ from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from hintrl.assembly.loading import with_overrides
+from hintrl.assembly.phases import compile_phase, phases
 from hintrl.errors import HintRLError
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import SLICES, Slice
 from hintrl.planning.absent import absent_run
-from hintrl.planning.phases import compile_phase, phases
 from hintrl.support.logs import show_logs
 
 # The compiler must not look for a cloud, or take a real TPU from the process that has it.
@@ -57,7 +57,7 @@ def _compile(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
         found[phase.name], text = compile_phase(phase)
         if hlo:
             Path(hlo).mkdir(parents=True, exist_ok=True)
-            Path(hlo, f"{phase.name.replace(' ', '_')}.txt").write_text(text)
+            Path(hlo, phase.file_name).write_text(text)
         if phase.resident + found[phase.name] > tpu.chip.memory:
             break
     return found

@@ -8,10 +8,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.blueprint import rollout_settings
+from hintrl.assembly.phases import RunShapes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.errors import HintRLError
 from hintrl.methods.grpo import grpo
-from hintrl.planning.absent import AbsentRun
 from hintrl.planning.simulation import Simulation
 from hintrl.planning.timing import Rates, seconds
 from hintrl.planning.workload import Workload, measured
@@ -73,7 +73,7 @@ def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workloa
     return workload
 
 
-def simulation_of(config: ConfigDict, run: AbsentRun, workload: Workload, **sampling: Any) -> Simulation:
+def simulation_of(config: ConfigDict, run: RunShapes, workload: Workload, **sampling: Any) -> Simulation:
     asks_policy = not config.teacher.url and config.teacher.model in ("", POLICY)
     return Simulation(
         run, workload, replace(rollout_settings(config), **sampling), asks_policy, config.teacher.max_tokens
@@ -82,7 +82,7 @@ def simulation_of(config: ConfigDict, run: AbsentRun, workload: Workload, **samp
 
 def duration(
     config: ConfigDict,
-    run: AbsentRun,
+    run: RunShapes,
     workload: Workload,
     peak: Rates,
     reached: tuple[Rates, Rates],
@@ -109,7 +109,9 @@ def duration(
     for share in reached[::-1]:
         rates = Rates(peak.flops * share.flops, peak.bandwidth * share.bandwidth)
         total = sum(seconds(training.policy.work, run.sampler, rates, run.rule.policy))
-        total += sum(seconds(training.teacher.work, run.teacher, rates)) if training.teacher and run.teacher else 0
+        total += (
+            sum(seconds(training.teacher.work, run.hint_teacher, rates)) if training.teacher and run.hint_teacher else 0
+        )
         step_seconds.append(total / simulated)
         whole = steps * step_seconds[-1] + evaluations * sum(seconds(evaluation.policy.work, run.sampler, rates))
         hours.append(min(whole / 3600, config.max_hours or math.inf))

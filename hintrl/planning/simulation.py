@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from hintrl.assembly.phases import RunShapes
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, FindLeak, Grade, Method, Request, Sample
 from hintrl.interface.waits import Call, Decode, Service
 from hintrl.learning.batches import has_gradient, old_source
 from hintrl.learning.packing import Entry, Packer, entries_of
-from hintrl.model.paged import KERNEL_PAGES
 from hintrl.model.spec import Params
-from hintrl.planning.absent import AbsentRun
 from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.rl.settings import LossSettings
@@ -25,7 +24,8 @@ from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 from hintrl.run.collector import Collector, record_step
 from hintrl.sampling.choice import Choice
-from hintrl.sampling.engine import Engine, Slots, Windows
+from hintrl.sampling.engine import Decoded, Engine
+from hintrl.sampling.inputs import Prefills, Slots
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng, derive_seed
@@ -59,7 +59,7 @@ class CountingEngine(Engine):
     def __init__(self, real: Sampler) -> None:
         super().__init__(real.engine.model, real.engine.rule)
         self.work, self.sampler = Work(), Sampler(self, real.paging)
-        self._read_at_once = real.paging.page_tokens * (KERNEL_PAGES if self.model.paged_kernel else 1)
+        self._read_at_once = self.model.paged_kernel.tokens_read_at_once(real.paging.page_tokens)
 
     def use(self, params: Params) -> None:
         pass
@@ -70,10 +70,10 @@ class CountingEngine(Engine):
     def copy(self, source_BC: Any, target_BC: Any) -> None:
         pass
 
-    def prefill(self, windows: Windows) -> None:
-        self.work.prefills[windows.pieces.bare_U[0].size] += 1
+    def prefill(self, prefills: Prefills) -> None:
+        self.work.prefills[prefills.pieces.bare_U[0].size] += 1
 
-    def decode(self, slots: Slots) -> tuple[Any, Choice]:
+    def decode(self, slots: Slots) -> Decoded:
         gained_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
         step_C11 = np.arange(gained_BS.max())[:, None, None]
         needed_CBS = (slots.position_BS + 1 + step_C11) * (step_C11 < gained_BS)
@@ -86,7 +86,7 @@ class CountingEngine(Engine):
         work.sampled += int(gained_BS.sum())
         work.fullness += [1 - shard.pages.available / shard.pages.count for shard in self.sampler.out_of_pages]
         ones = np.ones(needed_CBS.shape, np.int32)
-        return gained_BS, Choice(ones, ones, ones)  # type: ignore[arg-type]
+        return Decoded(gained_BS, Choice(ones, ones, ones))
 
 
 @dataclass(frozen=True)
@@ -150,10 +150,10 @@ class StandIns(Server):
 
 class Simulation:
     def __init__(
-        self, run: AbsentRun, workload: Workload, settings: RolloutSettings, asks_policy: bool, reply_tokens: int
+        self, run: RunShapes, workload: Workload, settings: RolloutSettings, asks_policy: bool, reply_tokens: int
     ) -> None:
         self._run = run
-        self.policy, self.teacher = CountingEngine(run.sampler), run.teacher and CountingEngine(run.teacher)
+        self.policy, self.teacher = CountingEngine(run.sampler), run.hint_teacher and CountingEngine(run.hint_teacher)
         teacher = self.teacher.sampler if self.teacher else None
         self._stand_ins = StandIns(self.policy.sampler, settings, 16_000, workload, teacher, asks_policy, reply_tokens)
 

@@ -44,7 +44,7 @@ def seconds(work: Work, sampler: Sampler, rates: Rates, policy: Policy | None = 
     read = (
         memory.bytes_of([w for name, w in weights.items() if name != "embed" or model.spec.tied_head]) / rates.bandwidth
     )
-    cached_token = memory.bytes_of(memory.abstract_pool(model, replace(paging, pages=1, page_tokens=1)))
+    cached_token = memory.bytes_of(memory.abstract_caches(model, replace(paging, pages=1, page_tokens=1)))
     trained, teacher = policy and policy.model, policy and policy.teaching and policy.teaching.model
     taught = work.taught * teacher.spec.weights_per_token / model.spec.weights_per_token if teacher else 0
     products = 3 + (trained.remat and trained.remat_policy != "products") - bool(trained.lora) if trained else 0

@@ -13,7 +13,7 @@ from hintrl.errors import HintRLError
 from hintrl.model import hub
 from hintrl.model.families import for_export, read_spec, text_config, with_overrides
 from hintrl.model.lora import Lora, merged
-from hintrl.model.spec import INPUT_AXES, ModelSpec, Params, Weight
+from hintrl.model.spec import ModelSpec, Params, Weight
 from hintrl.model.weights import has_own_head, load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
@@ -82,7 +82,7 @@ class ModelSource:
             return self.read_trained(layout, dtype)
         base = _like(self.spec.weights(), layout, dtype)
         params, adapters = checkpoints.read_frozen(split_step(self.name)[0].frozen, base), self.read_trained(layout)
-        for name in (f"layer_{matrix}" for matrix in INPUT_AXES):
+        for name in self.spec.matrices():
             weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
             params[name] = jax.device_put(weight, base[name].sharding)
         return params

@@ -1,4 +1,4 @@
-"""The sampler's side on the devices: the weights, the pool, and the jitted programs that fill and read it.
+"""The sampler's side on the devices: the weights, the KV cache, and the jitted programs that fill and read it.
 
 A row's last token is never prefilled. Decoding feeds it, so a new row needs no logits and starts like any other step.
 """
@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from hintrl.model import paged
-from hintrl.model.decoder import Decoder
-from hintrl.model.paged import Pool
-from hintrl.model.placement import place_for
+from hintrl.model import placement
+from hintrl.model.attention import views
+from hintrl.model.decoder import Caches, Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.sampling.choice import Choice, choose, held_to
-from hintrl.sampling.splice import Pieces, splice
+from hintrl.sampling.inputs import Prefills, Slots
+from hintrl.sampling.splice import splice
+from hintrl.support import ladder
 
 
 @dataclass(frozen=True)
@@ -28,118 +30,132 @@ class DecodeRule:
     stop_ids: tuple[int, ...]
 
 
-class Windows(NamedTuple):
-    """Pages to prefill, N on each shard: their text, their positions, and the tables of their rows."""
-
-    pieces: Pieces
-    start_BN: Any
-    end_BN: Any
-    table_BNM: Any
-
-
-class Slots(NamedTuple):
-    """The rows that are being decoded, S on each shard. The host owns this, and sends it with each chunk."""
-
-    token_BS: Any  # the next to feed
-    position_BS: Any  # of that token
-    written_BS: Any  # response tokens so far
-    limit_BS: Any  # of those; 0 in an empty slot
-    temperature_BS: Any
-    key_BS2: Any
-    table_BSM: Any
-    choices_BSK: Any
+class Decoded(NamedTuple):
+    gained_BS: Any  # how many tokens each slot gained
+    chosen_CBS: Choice
 
 
 class Engine:
     def __init__(self, model: Decoder, rule: DecodeRule) -> None:
-        self.model, self.rule = model, rule
+        self.model = model
+        self.rule = rule
         self.params: Params = {}
-        self._pool: Pool = ()
+        self._caches: Caches = ()
+        self._page_tokens = 0
 
     def use(self, params: Params) -> None:
         self.params = {}  # so that two copies never exist at once
-        self.params = place_for(self.model, params)
+        self.params = placement.place_for(self.model, params)
 
     def allocate(self, pages: int, page_tokens: int) -> None:
-        self._pool = ()
-        self._pool = empty_pool(self.model, pages, page_tokens) if pages else ()
+        self._caches = ()  # likewise
+        self._page_tokens = page_tokens
+        if pages:
+            self._caches = empty_caches(self.model, pages, page_tokens)
 
-    def prefill(self, windows: Windows) -> None:
-        self._pool = prefill(self.model, self.params, self._pool, windows)
+    def prefill(self, prefills: Prefills) -> None:
+        self._caches = prefill(self.model, self.params, self._caches, prefills)
 
     def copy(self, source_BC: Any, target_BC: Any) -> None:
-        self._pool = copy_pages(self.model, self._pool, source_BC, target_BC)
+        self._caches = copy_pages(self.model, self._caches, source_BC, target_BC)
 
-    def decode(self, slots: Slots) -> tuple[Any, Choice]:
-        """How many tokens each slot gained, and those as a Choice of [C, B, S]."""
-        self._pool, *results = decode_chunk(self.model, self.rule, self.params, self._pool, slots)
-        return jax.device_get(tuple(results))
+    def decode(self, slots: Slots) -> Decoded:
+        model = self.model_for(slots, self._page_tokens)
+        self._caches, decoded = decode_chunk(model, self.rule, self._page_tokens, self.params, self._caches, slots)
+        return jax.device_get(decoded)
+
+    def model_for(self, slots: Slots, page_tokens: int) -> Decoder:
+        """The model, with its paged kernel sized for the pages that these rows may reach in a chunk."""
+        steps_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
+        pages_B = ladder.parts(slots.position_BS + steps_BS, page_tokens).sum(-1)
+        kernel = self.model.paged_kernel.sized_for(steps_BS.shape[1], int(pages_B.max()))
+        return self.model.clone(paged_kernel=kernel)
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def empty_pool(model: Decoder, pages: int, page_tokens: int) -> Pool:
-    like = paged.abstract_pool(model.spec, model.layout, model.dtype, pages, page_tokens)
-    return _placed(model, tuple(jnp.zeros(x.shape, x.dtype) for x in like))
+def empty_caches(model: Decoder, pages: int, page_tokens: int) -> Caches:
+    shapes = model.abstract_caches(pages, page_tokens)
+    return _placed(model, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes))
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def prefill(model: Decoder, params: Params, pool: Pool, windows: Windows) -> Pool:
-    tokens_BNU = splice(windows.pieces)
-    positions_BNU = windows.start_BN[..., None] + jnp.arange(tokens_BNU.shape[-1])
-    positions_BNU = jnp.where(positions_BNU < windows.end_BN[..., None], positions_BNU, -1)
-    _, pool = model.apply({"params": params}, tokens_BNU, positions_BNU, windows.table_BNM, pool, method="read_paged")
-    return _placed(model, pool)
+def prefill(model: Decoder, params: Params, caches: Caches, prefills: Prefills) -> Caches:
+    """The caches, with a page written for each of the prefills."""
+    tokens_BNU = splice(prefills.pieces)
+    page_tokens = tokens_BNU.shape[-1]
+    positions_BNU = prefills.start_BN[..., None] + jnp.arange(page_tokens)
+    positions_BNU = jnp.where(positions_BNU < prefills.end_BN[..., None], positions_BNU, -1)
+    bound = model.bind({"params": params})
+    with model.precision():
+        _, caches = bound.read_paged(tokens_BNU, positions_BNU, prefills.table_BNM, caches, page_tokens)
+    return _placed(model, caches)
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
-def copy_pages(model: Decoder, pool: Pool, source_BC: jax.Array, target_BC: jax.Array) -> Pool:
-    return _placed(model, paged.copy_pages(model.spec, model.layout, pool, source_BC, target_BC))
+def copy_pages(model: Decoder, caches: Caches, source_BC: jax.Array, target_BC: jax.Array) -> Caches:
+    copied = [views.copy_pages(model.layout, model.spec.heads, cache, source_BC, target_BC) for cache in caches]
+    return _placed(model, tuple(copied))
+
+
+class _Loop(NamedTuple):
+    step: jax.Array
+    caches: Caches
+    live_BS: jax.Array
+    token_BS: jax.Array  # the next to feed
+    decoded: Decoded
 
 
 @everywhere
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=3)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)
 def decode_chunk(
-    model: Decoder, rule: DecodeRule, params: Params, pool: Pool, slots: Slots
-) -> tuple[Pool, jax.Array, Choice]:
+    model: Decoder, rule: DecodeRule, page_tokens: int, params: Params, caches: Caches, slots: Slots
+) -> tuple[Caches, Decoded]:
     """Up to `rule.chunk` tokens for each row. It ends early when every row has."""
-    apply, shape = functools.partial(model.apply, {"params": params}), slots.token_BS.shape
-    State = tuple[jax.Array, Pool, jax.Array, jax.Array, jax.Array, Choice]
 
-    def step(state: State) -> State:
-        i, pool, live_BS, token_BS, gained_BS, chosen = state
-        position_BS = jnp.where(live_BS, slots.position_BS + i, -1)
-        hidden, pool = apply(token_BS[..., None], position_BS[..., None], slots.table_BSM, pool, method="read_paged")
-        logits_SV = model.logits(apply(method="head"), hidden.reshape(live_BS.size, -1))
-        uniform_S2 = jax.vmap(_uniform_pair)(slots.key_BS2.reshape(-1, 2), slots.written_BS.ravel() + i)
-        choice = choose(logits_SV, uniform_S2, slots.temperature_BS.ravel(), rule.top_k, rule.top_p)
-        choice = held_to(slots.choices_BSK.reshape(live_BS.size, -1), logits_SV, choice)
-        chosen = Choice(*(past.at[i].set(x.reshape(shape)) for past, x in zip(chosen, choice, strict=True)))
-        token_BS, gained_BS = choice.token.reshape(shape), gained_BS + live_BS
-        stopped_BS = jnp.isin(token_BS, jnp.array(rule.stop_ids, jnp.int32))
-        return (
-            i + 1,
-            pool,
-            live_BS & ~stopped_BS & (slots.written_BS + gained_BS < slots.limit_BS),
-            token_BS,
-            gained_BS,
-            chosen,
+    def unfinished(loop: _Loop) -> jax.Array:
+        return (loop.step < rule.chunk) & loop.live_BS.any()
+
+    def one_token(loop: _Loop) -> _Loop:
+        position_BS = jnp.where(loop.live_BS, slots.position_BS + loop.step, -1)
+        bound = model.bind({"params": params})
+        hidden_BSD, caches = bound.read_paged(
+            loop.token_BS[..., None], position_BS[..., None], slots.table_BSM, loop.caches, page_tokens
         )
+        logits_SV = model.logits(bound.head(), hidden_BSD.reshape(position_BS.size, -1))
+        choice_BS = _choose_for(slots, loop.step, rule, logits_SV)
 
-    nothing = Choice(*(jnp.zeros((rule.chunk, *shape), dtype) for dtype in (jnp.int32, jnp.float32, jnp.float32)))
-    start = jnp.int32(0), pool, slots.limit_BS > 0, slots.token_BS, jnp.zeros(shape, jnp.int32), nothing
-    _, pool, _, _, gained_BS, chosen = jax.lax.while_loop(
-        lambda state: (state[0] < rule.chunk) & state[2].any(), step, start
-    )
-    return _placed(model, pool), model.layout.constrain(gained_BS), jax.tree.map(model.layout.constrain, chosen)
+        chosen_CBS = jax.tree.map(lambda past, new: past.at[loop.step].set(new), loop.decoded.chosen_CBS, choice_BS)
+        gained_BS = loop.decoded.gained_BS + loop.live_BS
+        stopped_BS = jnp.isin(choice_BS.token, jnp.array(rule.stop_ids, jnp.int32))
+        has_room_BS = slots.written_BS + gained_BS < slots.limit_BS
+        live_BS = loop.live_BS & ~stopped_BS & has_room_BS
+        return _Loop(loop.step + 1, caches, live_BS, choice_BS.token, Decoded(gained_BS, chosen_CBS))
+
+    shape = rule.chunk, *slots.token_BS.shape
+    nothing_CBS = Choice(token=jnp.zeros(shape, jnp.int32), log_prob=jnp.zeros(shape), entropy=jnp.zeros(shape))
+    nothing = Decoded(jnp.zeros_like(slots.token_BS), nothing_CBS)
+    start = _Loop(jnp.int32(0), caches, slots.limit_BS > 0, slots.token_BS, nothing)
+    with model.precision():
+        end = jax.lax.while_loop(unfinished, one_token, start)
+    return _placed(model, end.caches), jax.tree.map(model.layout.constrain, end.decoded)
 
 
-def _uniform_pair(key: jax.Array, position: jax.Array) -> jax.Array:
-    """Depends on the row's key and position alone, not on its slot or chunk."""
-    return jax.random.uniform(jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position), (2,))
+def _choose_for(slots: Slots, step: jax.Array, rule: DecodeRule, logits_SV: jax.Array) -> Choice:
+    """A choice [B, S] from the logits of all shards' slots."""
+    uniform_S2 = jax.vmap(_uniform_pair)(slots.key_BS2.reshape(-1, 2), slots.written_BS.ravel() + step)
+    choice_S = choose(logits_SV, uniform_S2, slots.temperature_BS.ravel(), rule.top_k, rule.top_p)
+    choice_S = held_to(slots.choices_BSK.reshape(len(logits_SV), -1), logits_SV, choice_S)
+    return jax.tree.map(lambda x_S: x_S.reshape(slots.token_BS.shape), choice_S)
 
 
-def _placed(model: Decoder, pool: Pool) -> Pool:
-    return tuple(model.layout.constrain(x, "batch", "kv_heads") for x in pool)
+def _uniform_pair(key_data: jax.Array, position: jax.Array) -> jax.Array:
+    """Two numbers that depend on the row's key and position alone, not on its slot or chunk."""
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return jax.random.uniform(jax.random.fold_in(key, position), (2,))
+
+
+def _placed(model: Decoder, caches: Caches) -> Caches:
+    return jax.tree.map(lambda pool: model.layout.constrain(pool, *views.POOL_AXES), caches)

@@ -23,6 +23,11 @@ class Job:
     choices: Sequence[int] = ()  # if there are any, each token is the likeliest of these
 
     @property
+    def bare(self) -> tuple[int, ...]:
+        """The prompt without its hint."""
+        return tuple(self.bare_prompt or self.prompt)
+
+    @property
     def limits(self) -> list[int]:
         return np.broadcast_to(self.max_new_tokens, self.count).tolist()
 

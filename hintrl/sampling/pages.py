@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 
 
 def page_names(tokens: Sequence[int], page_tokens: int) -> list[bytes]:
-    """A page's keys and values follow from all the text up to its end, so that is what names it."""
-    digest, names = hashlib.blake2b(digest_size=16), []
+    """A name for each page. Its keys and values follow from all the text up to its end, so that is what names it."""
+    digest = hashlib.blake2b(digest_size=16)
+    names = []
     for start in range(0, len(tokens), page_tokens):
         digest.update(array("i", tokens[start : start + page_tokens]))
         names.append(digest.digest())
@@ -32,26 +33,35 @@ class Pages:
 
     def share(self, name: bytes) -> int | None:
         """The page of that name, if there is one. It must not be written."""
-        if (page := self._named.get(name)) is not None:
+        page = self._named.get(name)
+        if page is not None:
             self._holders[page] += 1
             self._idle.pop(page, None)
         return page
 
     def take(self, name: bytes = b"") -> int:
         """A page to write."""
-        if self._empty:
-            page = self._empty.pop()
-        else:
-            del self._idle[page := next(iter(self._idle))], self._named[self._names.pop(page)]
+        page = self._empty.pop() if self._empty else self._evict()
         self._holders[page] = 1
         if name:
-            self._named[name], self._names[page] = page, name
+            self._named[name] = page
+            self._names[page] = name
         return page
 
     def give_back(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._holders[page] -= 1
-            if not self._holders[page] and page in self._names:
+            if self._holders[page]:
+                continue
+            if page in self._names:
                 self._idle[page] = None
-            elif not self._holders[page]:
+            else:
                 self._empty.append(page)
+
+    def _evict(self) -> int:
+        """The idle page that has been unused the longest, without its name."""
+        page = next(iter(self._idle))
+        del self._idle[page]
+        name = self._names.pop(page)
+        del self._named[name]
+        return page

@@ -6,15 +6,24 @@ from typing import NamedTuple
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.pages import Pages
 from hintrl.sampling.splice import Seams
+from hintrl.support import ladder
 
 HEADROOM = 0.1  # the share of the pool that new rows leave for the running ones to grow into
+
+
+class Age(NamedTuple):
+    """The order in which rows are served. The youngest is the greatest."""
+
+    step: int
+    job: int
+    row: int
 
 
 @dataclass(order=True)
 class Row:
     """One continuation. Its tokens are all its state, so it can be set aside and recomputed anywhere."""
 
-    age: tuple[int, int, int]  # its job's step and number, and its own number. The youngest is the greatest
+    age: Age
     job: Job = field(compare=False)
     names: list[bytes] = field(compare=False)  # of the pages of its prompt, less the last token
     seams: Seams = field(compare=False)
@@ -28,9 +37,25 @@ class Row:
         """Tokens in its pages: all but the last, which is fed next."""
         return len(self.job.prompt) + len(self.completion.tokens) - 1
 
+    @property
+    def last_token(self) -> int:
+        return (self.completion.tokens or self.job.prompt)[-1]
 
-class Window(NamedTuple):
-    """A page to prefill, with the tokens from `start` to `end` of the row whose pages are `table`."""
+    @property
+    def is_new(self) -> bool:
+        return not self.completion.tokens
+
+    @property
+    def is_first_of_group(self) -> bool:
+        return self.age.row == 0
+
+    @property
+    def is_done(self) -> bool:
+        return self.completion.finished or len(self.completion.tokens) == self.limit
+
+
+class Prefill(NamedTuple):
+    """A page to fill, with the tokens from `start` to `end` of the row whose pages are `table`."""
 
     row: Row
     start: int
@@ -38,67 +63,84 @@ class Window(NamedTuple):
     table: list[int]
 
 
+class Copy(NamedTuple):
+    source: int
+    target: int
+
+
 class Shard:
     def __init__(self, pages: int, page_tokens: int, chunk_tokens: int) -> None:
-        self.pages, self._page_tokens, self._chunk_tokens = Pages(pages), page_tokens, chunk_tokens
+        self.pages = Pages(pages)
         self.rows: list[Row] = []
-        self.windows: list[Window] = []  # to be prefilled before the next chunk, in this order
-        self.copies: list[tuple[int, int]] = []  # and then copied, as (source, target)
+        self.prefills: list[Prefill] = []  # to be done before the next chunk, in this order
+        self.copies: list[Copy] = []  # and then these
+        self._page_tokens = page_tokens
+        self._chunk_tokens = chunk_tokens
 
     def has_room(self, row: Row) -> bool:
-        """An empty shard always has: the pool is never smaller than a row."""
-        held = sum(map(self.pages.is_held, row.names[: self._whole_prompt_pages(row)]))
+        """Whether the row may start here. In an empty shard it may, since the pool is never smaller than a row."""
+        held = sum(self.pages.is_held(name) for name in row.names[: self._whole_prompt_pages(row)])
         needed = self._pages_for_next_chunk(row) - held + 1
         return not self.rows or self.pages.available - needed >= HEADROOM * self.pages.count
 
     def admit(self, row: Row) -> int:
-        """Gives it pages for its text and its next chunk. Returns how many of its tokens were already cached.
-
-        A row writes on from the middle of its prompt's last page, so it gets a copy of that one.
-        """
-        size, whole, reused = self._page_tokens, self._whole_prompt_pages(row), 0
-        names = row.names if row.job.count > 1 and not row.completion.tokens else row.names[:whole]
-        found = [self.pages.share(name) for name in names]  # first, so that taking a page evicts none of them
-        table: list[int] = []
-        for number, start in enumerate(range(0, row.cached, size)):
-            end, page = min(start + size, row.cached), found[number] if number < len(names) else None
-            if page is None:
-                page = self.pages.take(names[number] if number < len(names) else b"")
-                self.windows.append(Window(row, start, end, table))
-            else:
-                reused += end - start
-            table.append(page)
+        """Gives the row pages for its text and its next chunk. Returns how many of its tokens were already cached."""
+        whole_pages = self._whole_prompt_pages(row)
+        # A row writes on from the middle of its prompt's last page. A group prefills that once, and each row copies it.
+        copies_last_page = row.job.count > 1 and row.is_new and len(row.names) > whole_pages
+        table, reused = self._cached_pages(row, row.names if copies_last_page else row.names[:whole_pages])
         row.pages = list(table)
-        if len(names) > whole:
+        if copies_last_page:
             row.pages[-1] = self.pages.take()
-            self.copies.append((table[-1], row.pages[-1]))
-        row.pages += [self.pages.take() for _ in range(self._pages_for_next_chunk(row) - len(row.pages))]
+            self.copies.append(Copy(table[-1], row.pages[-1]))
+        while len(row.pages) < self._pages_for_next_chunk(row):
+            row.pages.append(self.pages.take())
         self.rows.append(row)
         return reused
 
     def prefilled(self) -> None:
-        self.pages.give_back(source for source, _ in self.copies)
-        self.windows, self.copies = [], []
+        self.pages.give_back(copy.source for copy in self.copies)
+        self.prefills = []
+        self.copies = []
 
     def grow(self) -> list[Row]:
         """Gives every row pages for its next chunk, oldest first. Returns the youngest, if they had to give way."""
         self.rows.sort()
         set_aside = []
-        for row in self.rows:  # it shortens from the end
+        for row in self.rows:  # the list shortens from its end
             while row.pages and len(row.pages) < self._pages_for_next_chunk(row):
                 if self.pages.available:
                     row.pages.append(self.pages.take())
                 else:
-                    set_aside.append(self.rows[-1])
-                    self.release(self.rows.pop())
+                    youngest = self.rows.pop()
+                    self.release(youngest)
+                    set_aside.append(youngest)
         return set_aside
 
     def release(self, row: Row) -> None:
         self.pages.give_back(reversed(row.pages))  # a prompt's first pages are the likeliest to be wanted again
         row.pages = []
 
+    def _cached_pages(self, row: Row, names: list[bytes]) -> tuple[list[int], int]:
+        """Pages for the row's text so far, and how many tokens the shared ones hold. The others are to be prefilled."""
+        found = [self.pages.share(name) for name in names]  # first, so that taking a page evicts none of them
+        table: list[int] = []
+        reused = 0
+        for number, start in enumerate(range(0, row.cached, self._page_tokens)):
+            end = min(start + self._page_tokens, row.cached)
+            is_named = number < len(names)
+            page = found[number] if is_named else None
+            if page is None:
+                page = self.pages.take(names[number] if is_named else b"")
+                self.prefills.append(Prefill(row, start, end, table))
+            else:
+                reused += end - start
+            table.append(page)
+        return table, reused
+
     def _whole_prompt_pages(self, row: Row) -> int:
         return (len(row.job.prompt) - 1) // self._page_tokens
 
     def _pages_for_next_chunk(self, row: Row) -> int:
-        return -(-min(row.cached + self._chunk_tokens, len(row.job.prompt) + row.limit - 1) // self._page_tokens)
+        most_ever = len(row.job.prompt) + row.limit - 1
+        return ladder.parts(min(row.cached + self._chunk_tokens, most_ever), self._page_tokens)

@@ -37,22 +37,35 @@ def find_seams(bare: Sequence[int], hinted: Sequence[int]) -> Seams:
 
 def cut(bare: Sequence[int], hinted: Sequence[int], seams: Seams, start: int, end: int, width: int) -> Pieces:
     """The pieces of `hinted[start:end]`, padded to `width`."""
-    hint_start, hint_end = (min(max(seam, start), end) for seam in seams[:2])
-    shift = seams.tail_start - seams.hint_end
-    head, tail = bare[start:hint_start], bare[hint_end + shift : end + shift] if hint_end < end else ()
-    bare_U, hint_U = np.zeros((2, width), np.int32)
-    bare_U[: len(head) + len(tail)], hint_U[: hint_end - hint_start] = (*head, *tail), hinted[hint_start:hint_end]
-    return Pieces(bare_U, hint_U, len(head), hint_end - hint_start)
+    hint_start = min(max(seams.hint_start, start), end)
+    hint_end = min(max(seams.hint_end, start), end)
+    to_bare = seams.tail_start - seams.hint_end  # from a place in the hinted prompt's tail
+    head = bare[start:hint_start]
+    hint = hinted[hint_start:hint_end]
+    tail = bare[hint_end + to_bare : end + to_bare] if hint_end < end else ()
+
+    bare_U = np.zeros(width, np.int32)
+    bare_U[: len(head) + len(tail)] = (*head, *tail)
+    hint_U = np.zeros(width, np.int32)
+    hint_U[: len(hint)] = hint
+    return Pieces(bare_U, hint_U, len(head), len(hint))
 
 
 def splice(pieces: Pieces) -> jax.Array:
-    """One gather from the bare and hint tokens side by side. Padding, on the right, is 0."""
+    """The pages' tokens, by one gather from the bare and the hint tokens side by side. Padding, on the right, is 0."""
     width = pieces.bare_U.shape[-1]
-    head, hint, at = pieces.head_length[..., None], pieces.hint_length[..., None], jnp.arange(width)
-    source = jnp.where(at < head, at, jnp.where(at < head + hint, width + at - head, at - hint))
-    return jnp.take_along_axis(jnp.concatenate([pieces.bare_U, pieces.hint_U], axis=-1), source, axis=-1)
+    place_U = jnp.arange(width)
+    head_length = pieces.head_length[..., None]
+    hint_length = pieces.hint_length[..., None]
+    in_head_U = place_U < head_length
+    in_hint_U = place_U < head_length + hint_length
+    source_U = jnp.where(in_hint_U, width + place_U - head_length, place_U - hint_length)
+    source_U = jnp.where(in_head_U, place_U, source_U)
+    return jnp.take_along_axis(jnp.concatenate([pieces.bare_U, pieces.hint_U], axis=-1), source_U, axis=-1)
 
 
 def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
-    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))

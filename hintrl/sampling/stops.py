@@ -25,4 +25,5 @@ class StopStrings:
 
     def trim(self, text: str) -> str:
         """The text before the first stop string."""
-        return text[: min((text.index(string) for string in self._strings if string in text), default=len(text))]
+        starts = [text.index(string) for string in self._strings if string in text]
+        return text[: min(starts, default=len(text))]

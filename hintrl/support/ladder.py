@@ -1,8 +1,15 @@
 """Sizes are rounded up to a few fixed ones, because each new shape costs a compilation."""
 
+from typing import Any
+
+
+def parts(size: Any, each: int) -> Any:
+    """How many parts of `each` it takes to hold `size`, which is a whole number or an array of them."""
+    return -(-size // each)
+
 
 def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+    return parts(size, multiple) * multiple
 
 
 def next_power_of_two(size: int) -> int:
@@ -11,10 +18,10 @@ def next_power_of_two(size: int) -> int:
 
 def doubled(size: int, needed: int) -> int:
     """`size`, doubled until it is at least `needed`."""
-    return size * next_power_of_two(-(-needed // size))
+    return size * next_power_of_two(parts(needed, size))
 
 
 def rungs(largest: int, smallest: int, most: int) -> list[int]:
     """`largest` and its halves down to `smallest`, in rising order: `most` sizes or fewer."""
-    halves = (-(-largest // 2**i) for i in range(most))
+    halves = (parts(largest, 2**i) for i in range(most))
     return sorted({size for size in halves if size >= min(smallest, largest)})

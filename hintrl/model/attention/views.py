@@ -1,0 +1,169 @@
+"""The three ways in which tokens see each other: as whole sequences, in packed buffers, and through a KV cache.
+
+A view runs a kernel on each device's share of the mesh.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from hintrl.model.attention.blocks import MASKED
+from hintrl.model.attention.interface import Blocks, Heads, PackedKernel, PagedKernel
+from hintrl.model.products import stored_dtype
+from hintrl.parallel.layout import Layout
+
+# A layer's pool, or None where there is none. Its axes are the shards of rows, those of heads, and the kernel's pages.
+Cache = Any
+POOL_AXES = ("batch", "kv_heads")
+# (q_BTKQH, k_BTKH, v_BTKH, the cache) -> the output, and the cache with those keys and values in it
+Attend = Callable[[jax.Array, jax.Array, jax.Array, Cache], tuple[jax.Array, Cache]]
+
+
+class View(Protocol):
+    @property
+    def positions_BT(self) -> jax.Array: ...
+
+    def attention(self, heads: Heads, window: int) -> Attend:
+        """The function that each layer with that window calls."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    """Every score is computed, and most are masked. All kernels are tested against this."""
+
+    mask_BT: jax.Array
+
+    @property
+    def positions_BT(self) -> jax.Array:
+        """Padding, on either side, takes no position."""
+        return jnp.maximum(jnp.cumsum(self.mask_BT, axis=-1) - 1, 0)
+
+    def attention(self, heads: Heads, window: int) -> Attend:
+        place_T = jnp.arange(self.mask_BT.shape[1])
+        behind_TU = place_T[:, None] - place_T
+        visible_BTU = (behind_TU >= 0) & (behind_TU < (window or len(place_T))) & self.mask_BT[:, None, :]
+
+        def attend(q_BTKQH: jax.Array, k_BUKH: jax.Array, v_BUKH: jax.Array, cache: Cache) -> tuple[jax.Array, Cache]:
+            k_BKUH = k_BUKH.swapaxes(1, 2)
+            v_BKUH = v_BUKH.swapaxes(1, 2)
+            scores = jnp.einsum("btkqh,bkuh->bktqu", q_BTKQH, k_BKUH, preferred_element_type=jnp.float32)
+            scores = jnp.where(visible_BTU[:, None, :, None, :], scores * heads.width**-0.5, MASKED)
+            weights = jnp.exp(scores - jax.lax.stop_gradient(scores.max(-1, keepdims=True)))
+            rounded = weights.astype(v_BKUH.dtype)
+            out_BKTQH = jnp.einsum("bktqu,bkuh->bktqh", rounded, v_BKUH, preferred_element_type=jnp.float32)
+            return (out_BKTQH / weights.sum(-1, keepdims=True)).swapaxes(1, 2), cache
+
+        return attend
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A buffer on each shard, in which a token sees its prompt and its own row."""
+
+    layout: Layout
+    kernel: PackedKernel
+    positions_BT: jax.Array
+    places: Any
+
+    def attention(self, heads: Heads, window: int) -> Attend:
+        plans = jax.vmap(lambda places: self.kernel.plan(places, window))(self.places)
+        by_head, by_shard = _partitions(self.layout, heads, len(self.positions_BT))
+
+        def on_device(*arguments: Any) -> jax.Array:
+            # Not `vmap`, since each buffer has its own number of blocks. A device usually has one buffer.
+            buffers = [_entry(arguments, number) for number in range(len(arguments[0]))]
+            return jnp.stack([self.kernel.attend(*buffer, window) for buffer in buffers])
+
+        sharded = _on_each_device(self.layout, on_device, (by_head, by_head, by_head, by_shard), by_head)
+        return lambda q_BTKQH, k_BTKH, v_BTKH, cache: (sharded(q_BTKQH, k_BTKH, v_BTKH, plans), cache)
+
+
+@dataclass(frozen=True)
+class Paged:
+    """`Blocks` on each shard. They write and read only the pages of their own tables, which stay on that shard."""
+
+    layout: Layout
+    kernel: PagedKernel
+    positions_BNT: jax.Array
+    table_BNM: jax.Array
+    page_tokens: int
+
+    @property
+    def positions_BT(self) -> jax.Array:
+        return self.positions_BNT.reshape(len(self.positions_BNT), -1)
+
+    def attention(self, heads: Heads, window: int) -> Attend:
+        B, N, T = self.positions_BNT.shape
+        blocks = Blocks(self.positions_BNT, self.table_BNM)
+        own_heads = heads_on_device(self.layout, heads)
+        plans = jax.vmap(lambda blocks: self.kernel.plan(blocks, own_heads, self.page_tokens, window))(blocks)
+        by_head, by_shard = _partitions(self.layout, heads, B)
+        by_pool = _pool_partition(self.layout, heads)
+
+        def on_device(
+            tokens: tuple[jax.Array, ...], cache: Cache, blocks: Blocks, plans: Any
+        ) -> tuple[jax.Array, Cache]:
+            q_NTKQH, k_NTKH, v_NTKH = (x.reshape(N, T, *x.shape[2:]) for x in tokens)
+            pool = self.kernel.write(cache.reshape(cache.shape[2:]), k_NTKH, v_NTKH, _entry(blocks, 0))
+            out_NTKQH = self.kernel.attend(q_NTKQH, pool, _entry(plans, 0), window)
+            return out_NTKQH.reshape(tokens[0].shape), pool.reshape(cache.shape)
+
+        sharded = _on_each_device(self.layout, on_device, (by_head, by_pool, by_shard, by_shard), (by_head, by_pool))
+        return lambda q_BTKQH, k_BTKH, v_BTKH, cache: sharded((q_BTKQH, k_BTKH, v_BTKH), cache, blocks, plans)
+
+
+def heads_on_device(layout: Layout, heads: Heads) -> Heads:
+    return heads._replace(kv=heads.kv // _head_shards(layout, heads))
+
+
+def row_shards(layout: Layout, heads: Heads) -> int:
+    """How many pools a layer has. Where there are too few key/value heads for `tensor`, it splits the rows too."""
+    return layout.mesh.size // _head_shards(layout, heads)
+
+
+def abstract_pool(
+    layout: Layout, kernel: PagedKernel, heads: Heads, dtype: str, pages: int, page_tokens: int
+) -> jax.ShapeDtypeStruct:
+    shards = row_shards(layout, heads), _head_shards(layout, heads)
+    shape = *shards, pages, *kernel.page_shape(heads_on_device(layout, heads), page_tokens)
+    return jax.ShapeDtypeStruct(shape, stored_dtype(layout, dtype), sharding=layout.sharding(POOL_AXES, shape))
+
+
+def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array, target_BC: jax.Array) -> Cache:
+    """The cache, with each source page copied to its target. A target of -1 is padding."""
+
+    def on_device(cache: Cache, source_1C: jax.Array, target_1C: jax.Array) -> Cache:
+        pool = cache.reshape(cache.shape[2:])
+        target_C = jnp.where(target_1C[0] >= 0, target_1C[0], len(pool))
+        return pool.at[target_C].set(pool[source_1C[0]], mode="drop").reshape(cache.shape)
+
+    by_pool = _pool_partition(layout, heads)
+    _, by_shard = _partitions(layout, heads, len(cache))
+    return _on_each_device(layout, on_device, (by_pool, by_shard, by_shard), by_pool)(cache, source_BC, target_BC)
+
+
+def _head_shards(layout: Layout, heads: Heads) -> int:
+    tensor = layout.mesh.shape["tensor"]
+    return 1 if heads.kv % tensor else tensor
+
+
+def _partitions(layout: Layout, heads: Heads, batch: int) -> tuple[PartitionSpec, PartitionSpec]:
+    """Of an array [B, T, K, ...], and of one [B, ...] that has no heads."""
+    by_head = layout.sharding(("batch", None, "kv_heads"), (batch, 1, heads.kv)).spec
+    return by_head, PartitionSpec(*by_head[:1])
+
+
+def _pool_partition(layout: Layout, heads: Heads) -> PartitionSpec:
+    return layout.sharding(POOL_AXES, (row_shards(layout, heads), _head_shards(layout, heads))).spec
+
+
+def _on_each_device(layout: Layout, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    return jax.shard_map(function, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
+
+
+def _entry(arrays: Any, number: int) -> Any:
+    return jax.tree.map(lambda array: array[number], arrays)

@@ -1,0 +1,42 @@
+"""How a part describes a weight, and how it multiplies by one."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+
+from hintrl.model.products import product
+from hintrl.parallel.layout import Layout
+
+Params = dict[str, jax.Array]
+PRODUCTS = "product"  # the name by which a rematerialisation policy keeps them
+
+
+class Weight(NamedTuple):
+    shape: tuple[int, ...]
+    axes: tuple[str | None, ...] = ()  # logical ones, which `Layout` maps to the mesh
+    inputs: int = 0  # a matrix is [out, in], and this many of its last axes are the input's
+
+
+@dataclass(frozen=True)
+class LayerWeights:
+    """One layer's arrays, by the names that its parts gave them."""
+
+    arrays: Params
+    layout: Layout
+    lora_scale: float
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return self.arrays[name]
+
+    def times(self, name: str, x_BT: jax.Array) -> jax.Array:
+        """`x` times the matrix of that name, with its adapter and its bias if it has them."""
+        inputs = x_BT.ndim - 2
+        y_BT = checkpoint_name(product(self.layout, x_BT, self[name], inputs), PRODUCTS)
+        if f"{name}_lora_a" in self.arrays:
+            narrow_BT = product(self.layout, x_BT, self[f"{name}_lora_a"], inputs)
+            y_BT += product(self.layout, self.lora_scale * narrow_BT, self[f"{name}_lora_b"], 1)
+        if f"{name}_bias" in self.arrays:
+            y_BT += self[f"{name}_bias"]
+        return y_BT

@@ -1,0 +1,41 @@
+"""Runs the TPU's ragged paged kernel on a CPU."""
+
+import contextlib
+from unittest import mock
+
+import jax.numpy as jnp
+from jax.experimental.pallas import tpu as pallas_tpu
+from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
+
+
+class LoadedBuffer:
+    """The interpreter cannot reshape or bitcast a reference, so the kernel gets the buffer's value in its place."""
+
+    def __init__(self, value):
+        self.value = value
+        self.dtype = value.dtype
+
+    def reshape(self, *shape):
+        return LoadedBuffer(self.value.reshape(shape))
+
+    def bitcast(self, dtype):
+        return pallas_tpu.bitcast(self.value, dtype)
+
+    def __getitem__(self, index):
+        return self.value[index]
+
+
+def store_where(reference, value, mask):
+    reference[...] = jnp.where(mask, value, reference[...])
+
+
+@contextlib.contextmanager
+def tpu_interpreter():
+    wait = kernel.MultiPageAsyncCopyDescriptor.wait
+    pallas_tpu.reset_tpu_interpret_mode_state()
+    with (
+        mock.patch.object(kernel.MultiPageAsyncCopyDescriptor, "wait", lambda copy: LoadedBuffer(wait(copy)[...])),
+        mock.patch.object(kernel.pltpu, "store", store_where),
+        pallas_tpu.force_tpu_interpret_mode(),
+    ):
+        yield
