@@ -14,8 +14,8 @@ import hintrl
 from hintrl.commands.plan import run_on
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.parallel.slices import find_slice
+from hintrl.planning.counters import Work
 from hintrl.planning.duration import simulation_of
-from hintrl.planning.simulation import Work
 from hintrl.planning.timing import Rates, Seconds, seconds
 from hintrl.planning.workload import Workload
 from hintrl.support.plugins import load_function

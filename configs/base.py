@@ -86,6 +86,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     reward.workers = 0  # answers checked at once; 0 is one a core, up to 16
     reward.function = function_key()  # module:function(completions, **columns) -> rewards, in place of the grader
     reward.function_seconds = 300.0  # for one call of it; a later result is a checker error
+    reward.wait_tokens = 256  # the batch decodes this far, or until it is idle, before it waits for a verdict
     reward.correct_at = 1.0  # a reward of reward.function counts as correct from here up
     reward.code_seconds = 10.0  # for a program's assertions, or for one input; a unittest class gets 6 times this
     reward.code_memory_mib = 2048  # for each of its processes

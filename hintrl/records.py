@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hintrl.errors import HintRLError
+
+T = TypeVar("T")
 
 # Scaf-GRPO's tiers of hints, weakest first, and their columns.
 TIER_COLUMNS = {
@@ -129,7 +132,30 @@ class Rollout:
     data: Mapping[str, tuple[float, ...]] = field(default_factory=dict, hash=False, repr=False)  # for a loss to read
     other_temperature: bool = False  # than the update's, which therefore rescores it
     supervised: bool = False
-    teacher_prompt: Prompt | None = None
+    guide_prompt: Prompt | None = None  # that it is taught under
+    loss_mask: tuple[bool, ...] = ()  # for each token, whether it takes a loss or is only context; empty if all do
+
+    def __post_init__(self) -> None:
+        if self.loss_mask and len(self.loss_mask) != len(self.tokens):
+            raise HintRLError(f"A rollout has {len(self.tokens)} tokens, and a loss mask of {len(self.loss_mask)}.")
+
+    @property
+    def length(self) -> int:
+        """How many of its tokens take a loss."""
+        return len(self.where_trained(self.tokens))
+
+    def where_trained(self, by_token: Sequence[T]) -> Sequence[T]:
+        """The entries of the tokens that take a loss."""
+        return tuple(itertools.compress(by_token, self.loss_mask)) if self.loss_mask else by_token
+
+    @property
+    def takes_ratio(self) -> bool:
+        return not (self.off_policy or self.supervised)
+
+    def is_stale_at(self, step: int) -> bool:
+        """Whether a token that takes a loss was sampled by weights that had had fewer steps."""
+        steps = self.where_trained(self.weight_steps)
+        return bool(steps) and steps[0] < step
 
     @property
     def outcome(self) -> Outcome:
@@ -177,7 +203,7 @@ class Rollout:
         """The config's `loss.teacher` scores its tokens under `prompt`, and its loss gains their divergence."""
         if not isinstance(prompt, Prompt) or prompt.prefix != self.trained_under.prefix:
             raise HintRLError("taught_under takes a Prompt, with the prefix that the rollout is trained under.")
-        return replace(self, teacher_prompt=prompt)
+        return replace(self, guide_prompt=prompt)
 
     def _per_token(self, taker: str, given: float | Sequence[float]) -> tuple[float, ...]:
         values = np.asarray(given, float)
@@ -187,6 +213,13 @@ class Rollout:
                 f"It got {values.size}, of which {np.isfinite(values).sum()} are finite."
             )
         return tuple(np.broadcast_to(values, len(self.tokens)).tolist())
+
+
+def collapses(correct_G: Any, counted_G: Any, cut_off_G: Any, spare_cut_off: Any) -> Any:
+    """Whether a group has counted rollouts and none correct, for numpy's and JAX's arrays alike, over the last axis."""
+    all_failed = counted_G.any(-1) & ~(correct_G & counted_G).any(-1)
+    all_cut_off = (cut_off_G | ~counted_G).all(-1)
+    return all_failed & ~(all_cut_off & spare_cut_off)
 
 
 @dataclass(frozen=True)
@@ -205,9 +238,10 @@ class Group:
         if strays := [type(rollout).__name__ for rollout in self.rollouts if not isinstance(rollout, Rollout)]:
             raise HintRLError(f"A Group holds rollouts, not {strays[0]}.")
         if self.collapsed is None:
-            outcomes = {rollout.outcome for rollout in self.rollouts if rollout.judged}
-            spared = self.spare_cut_off and outcomes == {Outcome.CUT_OFF}
-            object.__setattr__(self, "collapsed", bool(outcomes) and Outcome.CORRECT not in outcomes and not spared)
+            correct_G = np.array([rollout.correct for rollout in self.rollouts], bool)
+            judged_G = np.array([rollout.judged for rollout in self.rollouts], bool)
+            cut_off_G = np.array([rollout.outcome is Outcome.CUT_OFF for rollout in self.rollouts], bool)
+            object.__setattr__(self, "collapsed", bool(collapses(correct_G, judged_G, cut_off_G, self.spare_cut_off)))
 
     def trained_under(self, prompt: Prompt) -> Group:
         if not isinstance(prompt, Prompt):

@@ -16,9 +16,9 @@ from hintrl.assembly.settings import loss_settings
 from hintrl.demo import cipher
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.learning.batches import Batcher
+from hintrl.learning.guide import Guide
 from hintrl.learning.packing import Entry, Packer, lay_out
 from hintrl.learning.scoring import Policy, read_buffers
-from hintrl.learning.teacher import Teaching
 from hintrl.methods.ghpo import ghpo
 from hintrl.methods.hint_distil import hint_distil
 from hintrl.methods.hpt import hpt
@@ -152,12 +152,12 @@ def test_what_is_supervised_and_what_is_taught():
     assert [(r.sampled_under.hinted, r.trained_under) for r in play(rft, [NONE, SOME], retry=True).trained] == [
         (True, BARE)
     ]
-    assert {r.teacher_prompt for r in play(hint_distil, [NONE, ""]).trained} == {BARE.with_hint("6 7")}
-    assert {r.teacher_prompt for r in play(hint_distil, [SOME]).trained} == {None}
+    assert {r.guide_prompt for r in play(hint_distil, [NONE, ""]).trained} == {BARE.with_hint("6 7")}
+    assert {r.guide_prompt for r in play(hint_distil, [SOME]).trained} == {None}
     taught = play(sdpo, [SOME, "", "", ""], solution_template="{solution}").trained
-    assert [r.teacher_prompt and r.teacher_prompt.hint for r in taught] == [None, *["attempt 0"] * 3]
+    assert [r.guide_prompt and r.guide_prompt.hint for r in taught] == [None, *["attempt 0"] * 3]
     failed = replace(rollout(0), verdict=Verdict(Outcome.WRONG, feedback="f(2) is not 4"))
-    assert "f(2) is not 4" in play(sdpo, [Group((failed, rollout(0))), ""]).trained[0].teacher_prompt.hint
+    assert "f(2) is not 4" in play(sdpo, [Group((failed, rollout(0))), ""]).trained[0].guide_prompt.hint
 
 
 def test_a_failed_test_and_a_reward_functions_text_become_feedback():
@@ -188,12 +188,12 @@ def test_the_packed_divergence_and_its_gradient_equal_a_plain_pass(mesh, keys):
     rows = [row.taught_under(prompt) if prompt else row for row, prompt in zip(rows, told * 2, strict=True)]
     loss = {"teacher": "model", "divergence": keys["kind"], "divergence_top_k": keys.get("top_k", 0)}
     state = make_state(model, params, 0.7, 8, **DESCENT, **loss, aggregation="token")
-    policy = replace(state.rule.policy, teaching=Teaching(second, state.rule.loss))
+    policy = replace(state.rule.policy, guide=Guide(second, state.rule.loss))
     after, metrics = learn(
         replace(state, rule=replace(state.rule, policy=policy), teacher=theirs), [Group(rows)], buffer=24
     )
 
-    taught, tokens_of = [row for row in rows if row.teacher_prompt], NumberPrompter().tokens
+    taught, tokens_of = [row for row in rows if row.guide_prompt], NumberPrompter().tokens
 
     def logits(decoder, weights, prompts):
         padded = np.array(
@@ -204,7 +204,7 @@ def test_the_packed_divergence_and_its_gradient_equal_a_plain_pass(mesh, keys):
         return jnp.concatenate([whole[n, starts[n] :][: len(row.tokens)] for n, row in enumerate(taught)])
 
     def plain(weights, theirs):
-        pair = logits(model, weights, [BARE] * len(taught)), logits(second, theirs, [r.teacher_prompt for r in taught])
+        pair = logits(model, weights, [BARE] * len(taught)), logits(second, theirs, [r.guide_prompt for r in taught])
         return rl.divergence(*pair, **keys).sum() / sum(len(row.tokens) for row in rows)
 
     value, gradient = jax.jit(jax.value_and_grad(plain))(*jax.device_get((params, theirs)))
@@ -214,7 +214,7 @@ def test_the_packed_divergence_and_its_gradient_equal_a_plain_pass(mesh, keys):
 
 def test_the_divergence_never_holds_a_buffers_logits():
     model, params = random_model(vocab_size=152_000, hidden_size=8, num_hidden_layers=1, head_dim=2)
-    policy = Policy(model, 1.0, 32, Teaching(model, loss_with(teacher="initial")))
+    policy = Policy(model, 1.0, 32, Guide(model, loss_with(teacher="initial")))
     (loads,) = Packer(1, 2048, 2048).pack([Entry((1,), (2,) * 2000, 0, (1, 3))])
 
     def loss(weights, teacher, buffers):
@@ -239,7 +239,7 @@ def test_a_moving_teacher_follows_once_a_step_and_resumes_exactly(demo_model, tm
     assert_trees_close(first.teacher, jax.tree.map(lambda a, b: 0.75 * a + 0.25 * b, initial, first.params), atol=1e-7)
     hintrl.train("demo:hint_distil", tmp_path / "resumed", keys)
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
-    copy = Teaching(None, loss_with(teacher="copy", teacher_every_steps=2))
+    copy = Guide(None, loss_with(teacher="copy", teacher_every_steps=2))
     assert [copy.rate_after(step) for step in (1, 2, 3, 4)] == [0, 1, 0, 1]
 
 

@@ -11,10 +11,10 @@ from hintrl.assembly import memory
 from hintrl.assembly.settings import loss_settings, settings_from
 from hintrl.errors import HintRLError
 from hintrl.learning.batches import Batcher
+from hintrl.learning.guide import Guide
 from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.packing import Packer
 from hintrl.learning.scoring import Policy
-from hintrl.learning.teacher import Teaching
 from hintrl.learning.update import Rule
 from hintrl.model.attention import views
 from hintrl.model.attention.kernels import Kernels, usual_kernels
@@ -24,7 +24,8 @@ from hintrl.model.products import fastest_dtype
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
 from hintrl.records import Prompt
-from hintrl.rollouts.actor import RolloutSettings
+from hintrl.rollouts.runner import RolloutSettings
+from hintrl.rollouts.scheduler import Delays
 from hintrl.sampling.engine import DecodeRule, Engine
 from hintrl.sampling.inputs import Paging
 from hintrl.support import ladder
@@ -58,7 +59,7 @@ class Blueprint:
     capacity: float  # bytes on one device
     support: int
     stop_ids: tuple[int, ...]  # the first ends supplied text
-    second_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
+    guide_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
     kernel_choices: Mapping[str, Chosen] = field(default_factory=dict, kw_only=True)  # from checks on real devices
 
     @property
@@ -99,20 +100,26 @@ class Blueprint:
         function = load_function(optim.function, "optim.function") if optim.function else None
         optimizer = settings_from(Optimizer, optim, model=self.model, function=function)
         loss = loss_settings(self.config)
-        teaching = None if loss.teacher == "none" else Teaching(self._decoder(self.second_spec or self.spec), loss)
-        return Rule(replace(self.policy, teaching=teaching), loss, optimizer)
+        guide = None if loss.teacher == "none" else Guide(self._decoder(self.guide_spec or self.spec), loss)
+        return Rule(replace(self.policy, guide=guide), loss, optimizer)
 
     @property
     def packer(self) -> Packer:
-        """Unless it is set, a buffer is no larger than a whole update needs, or than the retired keys allowed."""
-        optim, rollout, shards = self.config.optim, self.config.rollout, self.layout.batch_shards
-        prompt, groups, rows = self.config.prompt.max_tokens, -(-self._groups_per_update // shards), rollout.group_size
-        if optim.micro_batch_rows:
-            groups, rows = optim.micro_batch_groups, optim.micro_batch_rows
-        size = optim.buffer_tokens or min(
-            self.device_sizes.buffer_tokens, groups * (prompt + rows * rollout.max_new_tokens)
-        )
-        return Packer(shards, size, prompt + rollout.max_new_tokens, self.kernels.packed)
+        longest = self.config.prompt.max_tokens + self.config.rollout.max_new_tokens
+        size = self.config.optim.buffer_tokens or self._fitted_buffer_tokens
+        return Packer(self.layout.batch_shards, size, longest, self.kernels.packed)
+
+    @property
+    def _fitted_buffer_tokens(self) -> int:
+        """No more than a whole update needs, or than the retired keys allowed."""
+        config = self.config
+        groups = ladder.parts(self._groups_per_update, self.layout.batch_shards)
+        rows = config.rollout.group_size
+        if config.optim.micro_batch_rows:
+            groups = config.optim.micro_batch_groups
+            rows = config.optim.micro_batch_rows
+        needed = groups * (config.prompt.max_tokens + rows * config.rollout.max_new_tokens)
+        return min(self.device_sizes.buffer_tokens, needed)
 
     def batcher(self, tokens_of: Callable[[Prompt], tuple[int, ...]]) -> Batcher:
         rollout = self.config.rollout
@@ -120,7 +127,7 @@ class Blueprint:
 
     @property
     def _groups_per_update(self) -> int:
-        return -(-self.config.rollout.problems_per_step // self.config.optim.updates_per_batch)
+        return ladder.parts(self.config.rollout.problems_per_step, self.config.optim.updates_per_batch)
 
     @property
     def device_sizes(self) -> DeviceSizes:
@@ -133,27 +140,45 @@ class Blueprint:
         return Engine(self.model.for_decoding(), rule)
 
     def paging(self, training: bool = False, teacher: "Blueprint | None" = None) -> Paging:
-        """Unless it is set, the pool takes what the weights, the optimiser and a local teacher leave."""
-        config, rollout, sizes = self.config, self.config.rollout, self.device_sizes
+        """The sampler's sizes. Unless it is set, the pool takes what weights, optimiser and a local teacher leave."""
+        config = self.config
+        rollout = config.rollout
+        sizes = self.device_sizes
         shards = views.row_shards(self.layout, self.spec.heads)
-        rows = ladder.next_power_of_two(-(-rollout.problems_per_step // shards) * rollout.group_size)
-        slots, page = rollout.slots or min(rows, sizes.most_slots), sizes.page_tokens
+        rows_of_a_step = ladder.parts(rollout.problems_per_step, shards) * rollout.group_size
+        slots = rollout.slots or min(ladder.next_power_of_two(rows_of_a_step), sizes.most_slots)
         longest = config.prompt.max_tokens + max(rollout.max_new_tokens, config.eval.max_new_tokens)
-        prefill_pages = min(sizes.prefill_tokens // page, slots * -(-longest // page))
-        paging = Paging(shards, slots, -(-rollout.pool_tokens // page), page, prefill_pages, longest)
+        all_slots_pages = slots * ladder.parts(longest, sizes.page_tokens)
+        paging = Paging(
+            shards=shards,
+            slots=slots,
+            pages=ladder.parts(rollout.pool_tokens, sizes.page_tokens),
+            page_tokens=sizes.page_tokens,
+            prefill_pages=min(sizes.prefill_tokens // sizes.page_tokens, all_slots_pages),
+            longest=longest,
+        )
         if rollout.pool_tokens:
             return paging
-        weights = memory.decode_copies(self.rule) if training else memory.abstract_weights(self.engine.model)
-        taken = memory.bytes_of(weights) + (memory.trainer_bytes(self.rule) if training else 0)
-        if teacher:
-            model = teacher.engine.model
-            taken += memory.bytes_of((memory.abstract_weights(model), memory.abstract_caches(model, teacher.paging())))
+        taken = self._bytes_beside_the_pool(training, teacher)
         return replace(paging, pages=memory.pages_that_fit(self.engine.model, paging, self.capacity, taken))
+
+    def _bytes_beside_the_pool(self, training: bool, teacher: "Blueprint | None") -> float:
+        if training:
+            taken = memory.trainer_bytes(self.rule) + memory.bytes_of(memory.decode_copies(self.rule))
+        else:
+            taken = memory.bytes_of(memory.abstract_weights(self.engine.model))
+        if teacher:
+            taken += memory.sampler_bytes(teacher.engine.model, teacher.paging())
+        return taken
 
 
 def rollout_settings(config: ConfigDict) -> RolloutSettings:
-    chunks = -(-config.teacher.wait_tokens // config.rollout.chunk_tokens)
-    return settings_from(RolloutSettings, config.rollout, drift_chunks=chunks, drops_leaks=config.leaks.drop)
+    chunk = config.rollout.chunk_tokens
+    delays = Delays(
+        verdict=ladder.parts(config.reward.wait_tokens, chunk),
+        drift=ladder.parts(config.teacher.wait_tokens, chunk),
+    )
+    return settings_from(RolloutSettings, config.rollout, delays=delays, drops_leaks=config.leaks.drop)
 
 
 def model_overrides(config: ConfigDict) -> tuple[int, float, str]:

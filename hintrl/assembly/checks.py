@@ -58,7 +58,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
         rollout.max_requests loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency
         reward.function_seconds teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha
-        loss.teacher_every_steps""",
+        loss.teacher_every_steps reward.wait_tokens""",
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p loss.teacher_rate"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon loss.divergence_mix"),

@@ -43,6 +43,11 @@ def abstract_caches(model: Decoder, paging: Paging) -> Caches:
     return model.abstract_caches(paging.pages, paging.page_tokens)
 
 
+def sampler_bytes(model: Decoder, paging: Paging) -> float:
+    """Its weights and its KV cache."""
+    return bytes_of((abstract_weights(model), abstract_caches(model, paging)))
+
+
 def trained_with(rule: Rule) -> dict[str, Any]:
     """The weights that the update reads."""
     model = rule.policy.model
@@ -56,25 +61,28 @@ def decode_copies(rule: Rule) -> dict[str, Any]:
 
 
 def trainer_bytes(rule: Rule) -> float:
-    """Master weights, the optimiser's state, the initial weights where anything needs them, and a teacher's own."""
-    model, optimizer = rule.policy.model, rule.optimizer
+    """Master weights, the optimiser's state, the initial weights where anything needs them, and a guide's own."""
+    model = rule.policy.model
+    optimizer = rule.optimizer
     initial = abstract_weights(model) if model.lora or rule.loss.needs_initial else {}
-    return bytes_of((optimizer.abstract_params(), optimizer.abstract_state(), initial, own_teacher(rule)))
+    return bytes_of((optimizer.abstract_params(), optimizer.abstract_state(), initial, own_guide(rule)))
 
 
-def own_teacher(rule: Rule) -> dict[str, Any]:
-    if rule.policy.teaching and rule.loss.teacher == "model":
-        return abstract_weights(rule.policy.teaching.model)
-    return rule.optimizer.abstract_params() if rule.loss.teacher_moves else {}
+def own_guide(rule: Rule) -> dict[str, Any]:
+    if rule.policy.guide and rule.loss.teacher == "model":
+        return abstract_weights(rule.policy.guide.model)
+    return rule.optimizer.abstract_params() if rule.loss.guide_moves else {}
 
 
 def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
     """No more than every slot can use, and no fewer than the longest row needs."""
-    page, row = bytes_of(abstract_caches(model, replace(paging, pages=1))), paging.table_width() + 1
+    page_bytes = bytes_of(abstract_caches(model, replace(paging, pages=1)))
+    row_pages = paging.table_width() + 1
     room = USABLE * capacity - taken - max(prefill_bytes(model, paging), decode_bytes(model, paging))
     if model.layout.platform == "cpu":  # once the cache outweighs the weights, more rows gain little
         room = min(room, max(bytes_of(abstract_weights(model)), SMALLEST_CPU_POOL))
-    return max(min(int(room // page), math.ceil(paging.slots * row / (1 - HEADROOM))), row)
+    most_useful = math.ceil(paging.slots * row_pages / (1 - HEADROOM))
+    return max(min(int(room // page_bytes), most_useful), row_pages)
 
 
 def prefill_bytes(model: Decoder, paging: Paging) -> float:
@@ -113,14 +121,14 @@ def _kept_bytes(model: Decoder, tokens: int) -> float:
 
 
 def _head_bytes(rule: Rule, tokens: int) -> float:
-    """A chunk of logits, the head and its gradient. A distillation teacher adds its logits, head and hidden states."""
+    """A chunk of logits, the head and its gradient. A guide adds its logits, head and hidden states."""
     model = rule.policy.model
     size = np.dtype(model.dtype).itemsize
     vocab = model.spec.vocab / model.layout.mesh.shape["tensor"]
     chunk = min(rule.policy.logit_chunk, tokens)
     total = vocab * (16 * chunk + (size + 8) * model.spec.width)
-    if rule.policy.teaching:
-        width = rule.policy.teaching.model.spec.width
+    if rule.policy.guide:
+        width = rule.policy.guide.model.spec.width
         total += vocab * (12 * chunk + size * width) + tokens * size * width
     return total
 

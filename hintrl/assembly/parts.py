@@ -14,8 +14,8 @@ from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
+from hintrl.learning.guide import copy_of
 from hintrl.learning.optimizer import initial_adapters, initial_state
-from hintrl.learning.teacher import copy_of
 from hintrl.learning.update import TrainState
 from hintrl.model import placement
 from hintrl.model.spec import Params
@@ -41,7 +41,7 @@ class Assembly(Blueprint):
 
     source: ModelSource
     prompter: Prompter
-    second: ModelSource | None = None
+    guide_source: ModelSource | None = None  # of loss.teacher_model
 
     @functools.cached_property
     def teacher(self) -> "Assembly | None":
@@ -61,17 +61,20 @@ class Assembly(Blueprint):
 
     def load_state(self, workdir: Workdir | None = None, step: int = 0) -> TrainState:
         """The start of a run, or the checkpoint of that `step`."""
-        rule, model, load = self.rule, self.model, functools.partial(self.source.load_params, self.layout)
+        rule = self.rule
+        model = self.model
         if workdir and step:
-            params, optimizer_state, teacher = checkpoints.read_state(workdir.checkpoints, step, rule)
+            params, optimizer_state, guide = checkpoints.read_state(workdir.checkpoints, step, rule)
         else:
-            params = initial_adapters(model, self.config.seed % 2**31) if model.lora else load()
+            seed = self.config.seed % 2**31
+            params = initial_adapters(model, seed) if model.lora else self.source.load_params(self.layout)
             optimizer_state = initial_state(rule.optimizer, params)
-            teacher = copy_of(model, params) if rule.loss.teacher_moves else {}
-        if self.second:
-            teacher = self.second.load_params(self.layout, model.dtype)
-        initial = load(model.dtype) if model.lora or rule.loss.needs_initial else {}
-        return TrainState(rule, params, optimizer_state, initial, teacher)
+            guide = copy_of(model, params) if rule.loss.guide_moves else {}
+        if self.guide_source:
+            guide = self.guide_source.load_params(self.layout, model.dtype)
+        needs_initial = model.lora or rule.loss.needs_initial
+        initial = self.source.load_params(self.layout, model.dtype) if needs_initial else {}
+        return TrainState(rule, params, optimizer_state, initial, guide)
 
     @property
     def stored_keys(self) -> dict[str, Any]:
@@ -86,7 +89,7 @@ class Assembly(Blueprint):
     @property
     def fingerprints(self) -> dict[str, str]:
         """Of the models, by the keys that name them."""
-        sources = {"model.path": self.source, "loss.teacher_model": self.second}
+        sources = {"model.path": self.source, "loss.teacher_model": self.guide_source}
         return {key: source.fingerprint for key, source in sources.items() if source}
 
     def write_model(self, workdir: Workdir, state: TrainState) -> None:
@@ -153,14 +156,24 @@ def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Wo
     if tokenizer.inner.vocab_size > spec.vocab:
         raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
     prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
-    support, second = min(tokenizer.size, spec.vocab), _second_model(config, tokenizer)
-    sizes = spec, layout, memory.capacity_here(), support, stop_ids
-    parts = Assembly(config, *sizes, source, prompter, second, second_spec=second.spec if second else None)
+    guide_source = _guide_source(config, tokenizer)
+    parts = Assembly(
+        config=config,
+        spec=spec,
+        layout=layout,
+        capacity=memory.capacity_here(),
+        support=min(tokenizer.size, spec.vocab),
+        stop_ids=stop_ids,
+        source=source,
+        prompter=prompter,
+        guide_source=guide_source,
+        guide_spec=guide_source.spec if guide_source else None,
+    )
     stored = resuming.read_record().get("kernels", {}) if resuming and resuming.holds_run else {}
     return self_check.with_chosen_kernels(parts, stored)
 
 
-def _second_model(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:
+def _guide_source(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:
     if config.loss.teacher != "model":
         return None
     second = open_model(config.loss.teacher_model)

@@ -11,7 +11,8 @@ import jax
 from hintrl.assembly import memory
 from hintrl.assembly.blueprint import Blueprint
 from hintrl.learning.batches import Batcher
-from hintrl.learning.packing import Entry, Load, lay_out
+from hintrl.learning.buffers import lay_out
+from hintrl.learning.packing import Entry, Load
 from hintrl.learning.update import Rule, add_gradient, apply_gradient
 from hintrl.model import placement
 from hintrl.records import Prompt
@@ -29,15 +30,15 @@ class RunShapes:
     rule: Rule
     batcher: Batcher
     sampler: Sampler
-    hint_teacher: Sampler | None
+    teacher: Sampler | None
 
 
-def shapes_of(policy: Blueprint, hint_teacher: Blueprint | None = None) -> RunShapes:
+def shapes_of(policy: Blueprint, teacher: Blueprint | None = None) -> RunShapes:
     return RunShapes(
         rule=policy.rule,
         batcher=policy.batcher(_no_tokens),
-        sampler=Sampler(policy.engine, policy.paging(training=True, teacher=hint_teacher)),
-        hint_teacher=Sampler(hint_teacher.engine, hint_teacher.paging()) if hint_teacher else None,
+        sampler=Sampler(policy.engine, policy.paging(training=True, teacher=teacher)),
+        teacher=Sampler(teacher.engine, teacher.paging()) if teacher else None,
     )
 
 
@@ -60,8 +61,8 @@ class Compiled(NamedTuple):
 
 def phases(run: RunShapes) -> Iterator[Phase]:
     always = memory.trainer_bytes(run.rule)
-    if run.hint_teacher:
-        always += sampler_bytes(run.hint_teacher)
+    if run.teacher:
+        always += memory.sampler_bytes(run.teacher.engine.model, run.teacher.paging)
 
     model = run.sampler.engine.model
     weights = memory.trained_with(run.rule)
@@ -70,8 +71,8 @@ def phases(run: RunShapes) -> Iterator[Phase]:
 
     sampling = always + copies + memory.bytes_of(memory.abstract_caches(model, run.sampler.paging))
     yield from sampling_phases(run.sampler, sampling, weights)
-    if run.hint_teacher:
-        for phase in sampling_phases(run.hint_teacher, sampling):
+    if run.teacher:
+        for phase in sampling_phases(run.teacher, sampling):
             yield phase._replace(name=f"teacher {phase.name}")
 
     optimizer = run.rule.optimizer
@@ -94,12 +95,6 @@ def sampling_phases(sampler: Sampler, resident: float, weights: dict[str, Any] |
     yield Phase("prefill", resident, memory.prefill_bytes(model, paging), _jitted(engine.prefill), arguments)
     arguments = model, sampler.engine.rule, paging.page_tokens, params, caches, slots_of(paging, paging.slots, [])
     yield Phase("decode", resident, memory.decode_bytes(model, paging), _jitted(engine.decode_chunk), arguments)
-
-
-def sampler_bytes(sampler: Sampler) -> float:
-    """Its weights and its KV cache."""
-    model = sampler.engine.model
-    return memory.bytes_of((memory.abstract_weights(model), memory.abstract_caches(model, sampler.paging)))
 
 
 def lower_phase(phase: Phase, mesh: Any) -> str:
@@ -128,17 +123,15 @@ def _one_pass(run: RunShapes) -> tuple[Any, ...]:
     """The arguments of `add_gradient`, for the largest buffer."""
     rule = run.rule
     batcher = run.batcher
-    teaching = rule.policy.teaching
+    guide = rule.policy.guide
     weights = memory.trained_with(rule)
     terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens, rule.loss.data_names)
     load = Load(batcher.packer.sizes[-1], batcher.packer.kernel)
-    load.take(Entry((0,), (0,), 0, (0,) if teaching else ()))
+    load.take(Entry((0,), (0,), 0, (0,) if guide else ()))
     buffers = lay_out([load] * batcher.packer.shards)
     table = rule.policy.blank_scores(terms.old_log_probs_GT)
-    teacher = teaching and teaching.weights(
-        weights, memory.abstract_weights(rule.policy.model), memory.own_teacher(rule)
-    )
-    return rule, weights, rule.optimizer.abstract_params(), table, terms, buffers, teacher
+    guide_params = guide and guide.weights(weights, memory.abstract_weights(rule.policy.model), memory.own_guide(rule))
+    return rule, weights, rule.optimizer.abstract_params(), table, terms, buffers, guide_params
 
 
 def _no_tokens(prompt: Prompt) -> tuple[int, ...]:

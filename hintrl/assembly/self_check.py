@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hintrl.assembly import memory
 from hintrl.assembly.blueprint import Blueprint
-from hintrl.assembly.phases import Phase, RunShapes, compile_phase, phases, sampler_bytes, sampling_phases, shapes_of
+from hintrl.assembly.phases import Phase, RunShapes, compile_phase, phases, sampling_phases, shapes_of
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.attention import views
 from hintrl.model.attention.kernels import plain_kernels
@@ -47,18 +47,18 @@ def with_chosen_kernels(parts: B, stored: Mapping[str, Any]) -> B:
     return replace(parts, kernel_choices=choices)
 
 
-def rehearsed(parts: B, training: bool, hint_teacher: Blueprint | None = None) -> B:
+def rehearsed(parts: B, training: bool, teacher: Blueprint | None = None) -> B:
     """`parts`, once its programs have compiled and are known to fit. A kernel that does not compile is replaced."""
     if parts.layout.platform == "cpu" and not parts.kernel_choices:
         return parts
-    job = shapes_of(parts, hint_teacher) if training else Sampler(parts.engine, parts.paging(teacher=hint_teacher))
+    job = shapes_of(parts, teacher) if training else Sampler(parts.engine, parts.paging(teacher=teacher))
     for phase in _phases_of(job):
         _refuse_if_too_large(parts, phase.name, phase.resident)
 
     programs = _compile_all(job)
     for program in programs:
         if program.fault:
-            return rehearsed(_without_kernel_of(parts, program), training, hint_teacher)
+            return rehearsed(_without_kernel_of(parts, program), training, teacher)
         _refuse_if_too_large(parts, program.name, program.total_bytes)
     for program in programs:
         if program.copies_pool:
@@ -84,13 +84,13 @@ def _trials(parts: Blueprint, role: str) -> list[Trial]:
 
     if role == "paged":
         return [PagedTrial(*case(parts.spec), parts.device_sizes.page_tokens)]
-    return [PackedTrial(*case(spec)) for spec in (parts.spec, parts.second_spec) if spec]
+    return [PackedTrial(*case(spec)) for spec in (parts.spec, parts.guide_spec) if spec]
 
 
 def _phases_of(job: RunShapes | Sampler) -> list[Phase]:
     """A hint teacher's programs are left to its own rehearsal."""
     if isinstance(job, Sampler):
-        return list(sampling_phases(job, sampler_bytes(job)))
+        return list(sampling_phases(job, memory.sampler_bytes(job.engine.model, job.paging)))
     return [phase for phase in phases(job) if not phase.name.startswith("teacher")]
 
 

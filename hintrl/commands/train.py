@@ -53,7 +53,8 @@ def train(
     called with each row of `metrics.jsonl`. `method` is a preset or a function, for a recipe that is given by name.
     """
     show_logs()
-    config, folder = resolve_config(config, overrides, method), Workdir(workdir)
+    config = resolve_config(config, overrides, method)
+    folder = Workdir(workdir)
     config = with_overrides(config, kept_from_start(folder, flatten(config), overrides or {}))
     check_config(config)
     check_trackers(config.trackers.names)
@@ -96,25 +97,31 @@ def train(
             parts.write_model(folder, state)
         _announce(parts, problems, held_out)
 
-        given = {"method": steps_of, "options": config.method.to_dict(), "problems": problems, "actor": actor}
         collector = settings_from(
-            Collector, config.rollout, seed=config.seed, budget=settings_from(Budget, config), **given
+            Collector,
+            config.rollout,
+            method=steps_of,
+            options=config.method.to_dict(),
+            problems=problems,
+            runner=actor,
+            seed=config.seed,
+            budget=settings_from(Budget, config),
         )
         with Recorder(folder.metrics_file, history, Trackers(config.trackers.names, run), on_step) as recorder:
-            examiner, batcher = parts.examiner(actor), parts.batcher(parts.prompter.tokens)
-            return Trainer(
-                _schedule(config),
-                actor,
-                collector,
-                held_out,
-                examiner,
-                batcher,
-                state,
-                folder,
-                check_lock,
-                recorder,
-                progress,
-            ).run()
+            trainer = Trainer(
+                schedule=_schedule(config),
+                actor=actor,
+                collector=collector,
+                held_out=held_out,
+                examiner=parts.examiner(actor),
+                batcher=parts.batcher(parts.prompter.tokens),
+                state=state,
+                workdir=folder,
+                check_lock=check_lock,
+                recorder=recorder,
+                progress=progress,
+            )
+            return trainer.run()
 
 
 def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from hintrl.errors import HintRLError
 from hintrl.interface.method import Context, Request, Sample
 from hintrl.records import Group, Problem
 
@@ -21,6 +23,14 @@ class Episode:
     groups: list[Group] = field(default_factory=list)  # those that the method returned
     leaks: dict[str, str] = field(default_factory=dict)  # each hint that was checked, and why it leaks
     failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
+    follows: Episode | None = None  # an earlier visit of its problem, which must end before it starts
+
+    def memory_as_stored(self) -> dict[str, Any]:
+        """A copy that has been through JSON, so that a resumed run sees just what an unbroken one does."""
+        try:
+            return json.loads(json.dumps(self.context.memory))
+        except (TypeError, ValueError) as error:
+            raise HintRLError(f"context.memory is checkpointed as JSON, but {error}.") from error
 
     @property
     def sampled(self) -> list[Group]:

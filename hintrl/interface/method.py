@@ -148,14 +148,20 @@ def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
     return declare
 
 
+def refusal(prompt: Prompt, leak: str, context: Context) -> str:
+    """The metric that counts why a prompt's help may not be shown, or "" if it may. `leak` is the leak check's word."""
+    if leak and context.drops_leaks:
+        return "hints/dropped"
+    return "" if context.fits(prompt) else "hints/too_long"
+
+
 def admitted(prompt: Prompt, context: Context) -> Asking[bool]:
     """Whether a prompt's help passes the checks that `Sample` makes of it. It is counted as there."""
-    if (yield FindLeak(prompt.help)) and context.drops_leaks:
-        context.tally.add("hints/dropped")
-        return False
-    if not (fits := context.fits(prompt)):
-        context.tally.add("hints/too_long")
-    return fits
+    leak = yield FindLeak(prompt.help)
+    refused = refusal(prompt, leak, context)
+    if refused:
+        context.tally.add(refused)
+    return not refused
 
 
 def declaration_of(function: Callable[..., Any]) -> Declaration:

@@ -18,6 +18,7 @@ T = TypeVar("T")
 class Decode(NamedTuple):
     sampler: Sampler
     job: Job
+    is_graded: bool = False  # its completions go to a grader, so nothing follows from them until the verdict is due
 
 
 class Call(NamedTuple):
@@ -26,20 +27,18 @@ class Call(NamedTuple):
     future: Future
 
 
-class Together(NamedTuple):
-    """One call of `function` answers every `item` that is waiting for it."""
+class OnMainThread(NamedTuple):
+    """A verdict that must be made on the scheduler's thread. One call of `function` answers every waiting `item`."""
 
     function: Callable[[Sequence[Any]], Sequence[Any]]
     item: Any
 
 
-Service = Generator[Decode | Call | Together | Future, Any, T]
+Service = Generator[Decode | Call | OnMainThread | Future, Any, T]
 
 
-def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> Together | Future:
+def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> OnMainThread | Future:
     """A user's function runs on the scheduler's thread, and the built-in graders beside it."""
-    return (
-        Together(grader.grade_all, (problem, responses))
-        if grader.settings.function
-        else grader.submit(problem, responses)
-    )
+    if grader.settings.function:
+        return OnMainThread(grader.grade_all, (problem, responses))
+    return grader.submit(problem, responses)

@@ -64,8 +64,9 @@ class Optimizer:
         if self.max_grad_norm:
             grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(grads, optax.EmptyState())
         changes, new_state = self._transformation(learning_rate).update(self._view(grads), state, self._view(params))
-        new = optax.apply_updates(params, self._stacked(changes)), new_state
-        params, state = optax.tree.where(jnp.isfinite(norm), new, (params, state))
+        new_params = optax.apply_updates(params, self._stacked(changes))
+        params = optax.tree.where(jnp.isfinite(norm), new_params, params)
+        state = optax.tree.where(jnp.isfinite(norm), new_state, state)
         params = jax.lax.with_sharding_constraint(params, self.model.shardings(params))
         return params, self._constrain(state), self.model.layout.constrain(norm)
 
@@ -74,13 +75,15 @@ class Optimizer:
         return {name: self._abstract(weight, jnp.float32) for name, weight in self.model.trained_weights().items()}
 
     def abstract_state(self) -> Any:
-        """What has the name and the shape of a weight is sharded like it."""
+        """The state's shapes and shardings. What has the name and the shape of a weight is sharded like it."""
         weights = self._viewed_weights()
 
         def placed(path: tuple[Any, ...], leaf: Any) -> Any:
-            named = (weights.get(getattr(key, "key", "")) for key in path)
-            like = next((w for w in named if w and w.shape == leaf.shape), Weight(leaf.shape, ()))
-            return self._abstract(like, leaf.dtype)
+            for key in path:
+                weight = weights.get(getattr(key, "key", ""))
+                if weight and weight.shape == leaf.shape:
+                    return self._abstract(weight, leaf.dtype)
+            return self._abstract(Weight(leaf.shape), leaf.dtype)
 
         return jax.tree.map_with_path(placed, jax.eval_shape(self._init, self.abstract_params()))
 
@@ -120,13 +123,16 @@ class Optimizer:
     def _view(self, stacked: Params) -> Params:
         view = dict(stacked)
         for name, weight in self._unstacked().items():
-            view.update(zip(self._layers_of(name), jnp.unstack(view.pop(name).reshape(-1, *weight.shape)), strict=True))
+            layers = jnp.unstack(view.pop(name).reshape(-1, *weight.shape))
+            view.update(zip(self._layers_of(name), layers, strict=True))
         return view
 
     def _stacked(self, view: Any) -> Params:
-        stacked, weights = dict(view), self.model.trained_weights()
+        stacked = dict(view)
+        weights = self.model.trained_weights()
         for name in self._unstacked():
-            stacked[name] = jnp.stack([stacked.pop(one) for one in self._layers_of(name)]).reshape(weights[name].shape)
+            layers = [stacked.pop(one) for one in self._layers_of(name)]
+            stacked[name] = jnp.stack(layers).reshape(weights[name].shape)
         return stacked
 
 

@@ -9,13 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from hintrl.learning.packing import NO_CELL, Buffers, Entry, Inputs, Packer, lay_out
-from hintrl.learning.teacher import Teaching
+from hintrl.learning.buffers import NO_CELL, Buffers, Inputs, lay_out
+from hintrl.learning.guide import Guide
+from hintrl.learning.packing import Entry, Packer
 from hintrl.model.decoder import Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.rl.terms import Scores
+from hintrl.support import ladder
 
 
 @dataclass(frozen=True)
@@ -25,56 +27,69 @@ class Policy:
     model: Decoder
     temperature: float
     logit_chunk: int
-    teaching: Teaching | None = None
+    guide: Guide | None = None
     log_entropy: bool = False
 
     def blank_scores(self, blank: jax.Array) -> Scores:
         """`blank` in each field that its passes fill."""
-        taught = blank if self.teaching else None
-        return Scores(blank, blank, taught, taught, blank if self.log_entropy else None)
+        return Scores(
+            log_probs=blank,
+            entropy=blank,
+            divergence=blank if self.guide else None,
+            guide_log_probs=blank if self.guide else None,
+            untempered_entropy=blank if self.log_entropy else None,
+        )
 
 
 def read_buffers(
-    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, teacher: Params | None = None
+    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, guide_params: Params | None = None
 ) -> Scores:
-    """Scores [B, T] of the buffers' targets. The entropy and the teacher's are 0 unless they are asked for."""
-    model, teaching = policy.model, policy.teaching
-    buffers = jax.tree.map(lambda x: model.layout.constrain(jnp.asarray(x), "batch"), buffers)
-    hidden_BTD, logits_of = _read(model, params, Inputs(*buffers[:3]), policy.temperature)
-    teacher_hidden: list[jax.Array] = []
-    if teaching and teacher and buffers.teacher:
-        *teacher_hidden, teacher_logits_of = _read(teaching.model, teacher, buffers.teacher, policy.temperature)
+    """Scores [B, T] of the buffers' targets. The entropy and the guide's are 0 unless they are asked for."""
+    layout = policy.model.layout
+    guide = policy.guide
+    buffers = jax.tree.map(lambda x: layout.constrain(jnp.asarray(x), "batch"), buffers)
+    hidden_BTD, logits_of = _read(policy.model, params, buffers.inputs, policy.temperature)
+    guide_hidden_BTD = None
+    if guide and guide_params and buffers.guide_inputs:
+        guide_hidden_BTD, guide_logits_of = _read(guide.model, guide_params, buffers.guide_inputs, policy.temperature)
 
-    def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, *teacher_BCD: jax.Array) -> Scores:
+    def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, guide_hidden_BCD: jax.Array | None) -> Scores:
         logits_BCV = logits_of(hidden_BCD)
-        log_probs_BC = _picked(model.layout, logits_BCV, targets_BC)
+        log_probs_BC = _picked(layout, logits_BCV, targets_BC)
         scores = policy.blank_scores(jnp.zeros_like(log_probs_BC))._replace(log_probs=log_probs_BC)
         if with_entropy:
             scores = scores._replace(entropy=_entropy(logits_BCV))
         if policy.log_entropy:
             untempered_BCV = jax.lax.stop_gradient(logits_BCV) * policy.temperature
             scores = scores._replace(untempered_entropy=_entropy(untempered_BCV))
-        if not (teaching and teacher_BCD):
-            return scores
-        teacher_BCV = jax.lax.stop_gradient(teacher_logits_of(*teacher_BCD))
-        divergence_BC = teaching.divergence(logits_BCV, teacher_BCV)
-        return scores._replace(
-            divergence=divergence_BC, teacher_log_probs=_picked(model.layout, teacher_BCV, targets_BC)
-        )
+        if guide and guide_hidden_BCD is not None:
+            guide_logits_BCV = jax.lax.stop_gradient(guide_logits_of(guide_hidden_BCD))
+            scores = scores._replace(
+                divergence=guide.divergence(logits_BCV, guide_logits_BCV),
+                guide_log_probs=_picked(layout, guide_logits_BCV, targets_BC),
+            )
+        return scores
 
-    responses = (buffers.cells_BT != NO_CELL).sum(-1).max()
-    return in_chunks(score_chunk, policy.logit_chunk, responses, buffers.targets_BT, hidden_BTD, *teacher_hidden)
+    response_tokens = (buffers.cells_BT != NO_CELL).sum(-1).max()
+    arrays_BT = buffers.targets_BT, hidden_BTD, guide_hidden_BTD
+    return _in_chunks(score_chunk, policy.logit_chunk, response_tokens, arrays_BT)
 
 
 def _read(
     model: Decoder, params: Params, inputs: Inputs, temperature: float
-) -> tuple[jax.Array, Callable[..., jax.Array]]:
+) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """Hidden states [B, T, D], and the function from a chunk of them to its logits."""
-    apply = functools.partial(model.apply, {"params": params})
-    hidden_BTD, head_VD = apply(*inputs, method="read_packed"), apply(method="head")
+    bound = model.bind({"params": params})
+    hidden_BTD = bound.read_packed(*inputs)
+    head_VD = bound.head()
     # With a copy for each shard, the head is gathered once and its gradient summed once, and not for each chunk.
-    head_BVD = model.layout.constrain(jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape)), "batch", "vocab")
-    return hidden_BTD, lambda hidden_BCD: jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
+    head_BVD = jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape))
+    head_BVD = model.layout.constrain(head_BVD, "batch", "vocab")
+
+    def logits_of(hidden_BCD: jax.Array) -> jax.Array:
+        return jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
+
+    return hidden_BTD, logits_of
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -110,52 +125,70 @@ def _entropy(logits_BCV: jax.Array) -> jax.Array:
     return -(jnp.exp(log_probs_BCV) * log_probs_BCV).sum(-1)
 
 
-def in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, *arrays_BT: jax.Array) -> Scores:
-    """Applies `function` along T, to the chunks that hold any of the first `needed` tokens. The others give zeros.
+def _in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, arrays_BT: tuple[Any, ...]) -> Scores:
+    """`function` along T, for the chunks that hold any of the first `needed` tokens. The others give zeros.
 
     The gradient computes each chunk again but the first, whose intermediate results are kept.
     """
-    first = function(*(x[:, :chunk] for x in arrays_BT))
-    if (rest := arrays_BT[0].shape[1] - chunk) <= 0:
-        return first
-    count = -(-rest // chunk)
-    size = -(-rest // count)
+    first_BC = function(*jax.tree.map(lambda x: x[:, :chunk], arrays_BT))
+    B, T = arrays_BT[0].shape
+    rest = T - chunk
+    if rest <= 0:
+        return first_BC
+    count = ladder.parts(rest, chunk)
+    size = ladder.parts(rest, count)
 
-    def split(x: jax.Array) -> jax.Array:
-        x = jnp.pad(x[:, chunk:], [(0, count * size - rest if axis == 1 else 0) for axis in range(x.ndim)])
-        return x.reshape(len(x), count, size, *x.shape[2:]).swapaxes(0, 1)
+    def split(x_BT: jax.Array) -> jax.Array:
+        padding = [(0, 0), (0, count * size - rest)] + [(0, 0)] * (x_BT.ndim - 2)
+        padded = jnp.pad(x_BT[:, chunk:], padding)
+        return padded.reshape(B, count, size, *x_BT.shape[2:]).swapaxes(0, 1)
 
-    def join(head: jax.Array, later: jax.Array) -> jax.Array:
-        return jnp.concatenate([head, later.swapaxes(0, 1).reshape(len(head), -1)[:, :rest]], axis=1)
+    def join(head_BC: jax.Array, later_NBC: jax.Array) -> jax.Array:
+        later_BT = later_NBC.swapaxes(0, 1).reshape(B, -1)
+        return jnp.concatenate([head_BC, later_BT[:, :rest]], axis=1)
+
+    def zeros(*_: Any) -> Scores:
+        return jax.tree.map(lambda x: jnp.zeros((B, size), x.dtype), first_BC)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def if_needed(inputs: tuple[jax.Array, ...]) -> Scores:
-        zeros = jax.tree.map(lambda x: jnp.zeros((len(x), size), x.dtype), first)
-        return jax.lax.cond(inputs[0] < needed, function, lambda *_: zeros, *inputs[1:])
+    def if_needed(one: tuple[jax.Array, Any]) -> Scores:
+        start, arrays_BC = one
+        return jax.lax.cond(start < needed, function, zeros, *arrays_BC)
 
-    return jax.tree.map(join, first, jax.lax.map(if_needed, (chunk + size * jnp.arange(count), *map(split, arrays_BT))))
+    starts_N = chunk + size * jnp.arange(count)
+    later_NBC = jax.lax.map(if_needed, (starts_N, jax.tree.map(split, arrays_BT)))
+    return jax.tree.map(join, first_BC, later_NBC)
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=(0, 3))
 def score_buffers(
-    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, teacher: Params | None = None
+    policy: Policy, params: Params, buffers: Buffers, with_entropy: bool, guide_params: Params | None = None
 ) -> Scores:
-    """A pass without gradients."""
+    """The scores of one pass, without gradients."""
     with policy.model.precision():
-        scores = read_buffers(policy, params, buffers, with_entropy, teacher)
+        scores = read_buffers(policy, params, buffers, with_entropy, guide_params)
     return jax.tree.map(policy.model.layout.constrain, scores)
 
 
 def score(
-    policy: Policy, packer: Packer, params: Params, pairs: Sequence[tuple[Sequence[int], Sequence[int]]]
+    policy: Policy, packer: Packer, params: Params, pairs: Sequence[tuple[Sequence[int], Any]]
 ) -> list[np.ndarray]:
     """The log-prob of each token of each (prompt, response)."""
-    starts = np.cumsum([0, *(len(response) for _, response in pairs)]).tolist()
-    entries = [Entry(tuple(prompt), tuple(response), at) for (prompt, response), at in zip(pairs, starts, strict=False)]
-    passes = [lay_out(loads) for loads in packer.pack([entry for entry in entries if entry.response])]
-    results, table = [score_buffers(policy, params, buffers, False) for buffers in passes], np.zeros(starts[-1], "f4")
-    for buffers, scores in zip(passes, results, strict=True):
-        live = buffers.cells_BT != NO_CELL
-        table[buffers.cells_BT[live]] = np.asarray(scores.log_probs)[live]
-    return np.split(table, starts[1:])[:-1]
+    entries = []
+    cells = 0
+    for prompt, response in pairs:
+        entries.append(Entry(tuple(prompt), response, cells))
+        cells += len(response)
+
+    # Each pass is dispatched before the next is laid out, and none is read until all are under way.
+    dispatched = []
+    for loads in packer.pack([entry for entry in entries if len(entry.response)]):
+        buffers = lay_out(loads)
+        dispatched.append((buffers.cells_BT, score_buffers(policy, params, buffers, False)))
+
+    table = np.zeros(cells, np.float32)
+    for cells_BT, scores in dispatched:
+        is_response_BT = cells_BT != NO_CELL
+        table[cells_BT[is_response_BT]] = np.asarray(scores.log_probs)[is_response_BT]
+    return [table[entry.cell : entry.cell + len(entry.response)] for entry in entries]

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.errors import HintRLError
+from hintrl.learning.buffers import Buffers
+from hintrl.learning.guide import follow
 from hintrl.learning.optimizer import Optimizer
-from hintrl.learning.packing import Buffers
 from hintrl.learning.scoring import Policy, read_buffers, score_buffers
-from hintrl.learning.teacher import moved
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import command, everywhere
-from hintrl.rl.objective import Mean, group_loss
+from hintrl.rl.objective import group_loss
 from hintrl.rl.settings import LossSettings
 from hintrl.rl.terms import Scores, Terms
+from hintrl.support.tally import Mean
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,25 @@ class TrainState:
     params: Params  # those that are trained, in float32
     optimizer_state: Any
     initial: Params  # the first weights, if anything needs them: LoRA leaves them frozen, and KL refers to them
-    teacher: Params = field(default_factory=dict)  # a second model's weights, or a moving copy of `params`
+    guide: Params = field(default_factory=dict)  # for distillation: a second model, or a moving copy of `params`
 
     @property
     def weights(self) -> Params:
-        if any(not isinstance(w, jax.core.Tracer) and w.is_deleted() for w in self.params.values()):
+        """All of the model's weights, trained or not."""
+        if any(map(_is_donated, self.params.values())):
             raise HintRLError(
                 "This state was given to `update`, which reuses its memory. Use the state that it returned."
             )
         return {**self.initial, **self.params}
+
+    @property
+    def teacher(self) -> Params:
+        """`guide`, by the config's name for it."""
+        return self.guide
+
+
+def _is_donated(array: jax.Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and array.is_deleted()
 
 
 class Batch(NamedTuple):
@@ -51,36 +62,39 @@ class Batch(NamedTuple):
     passes: tuple[Buffers, ...]
     previews: tuple[Buffers, ...]  # rows of later passes that the loss of an earlier one depends on
     learning_rate: Any
-    teacher_rate: float = 0.0  # how far a moving teacher then goes toward the new weights
+    guide_rate: float = 0.0  # how far a moving guide then goes toward the new weights
 
 
 @command
 @everywhere
 def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
-    """One step of the optimiser. The arrays of `state` are donated: use the state that is returned.
+    """The state after one step of the optimiser, and metrics. The arrays of `state` are donated, so do not use it again.
 
     The model runs on packed buffers, and the loss on whole groups. A table of every token's score lies between.
     Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.
     By the chain rule their sum is the loss's gradient, however a group is spread over the passes.
     """
-    rule, layout, weights = state.rule, state.rule.policy.model.layout, state.weights
-    teaching = rule.policy.teaching
-    teacher = teaching.weights(weights, state.initial, state.teacher) if teaching else None
-    groups = jax.tree.map(layout.replicate, batch.groups)
+    rule = state.rule
+    model = rule.policy.model
+    weights = state.weights
+    guide = rule.policy.guide
+    guide_params = guide.weights(weights, state.initial, state.guide) if guide else None
+    groups = jax.tree.map(model.layout.replicate, batch.groups)
+
     grads, table = _start(rule, groups.old_log_probs_GT)
     for buffers in batch.previews:
-        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, teacher)
+        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, guide_params)
         table = _preview(rule, table, buffers.cells_BT, scores)
     for buffers in batch.passes:
-        grads, table = add_gradient(rule, weights, grads, table, groups, buffers, teacher)
+        grads, table = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
+
     params, optimizer_state, norm = apply_gradient(
         rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
     )
-    metrics = {**_measure(rule, table, groups), "optim/grad_norm": Mean(norm, 1)}
-    followed = (
-        moved(rule.policy.model, state.teacher, params, batch.teacher_rate) if batch.teacher_rate else state.teacher
-    )
-    return replace(state, params=params, optimizer_state=optimizer_state, teacher=followed), metrics
+    state = replace(state, params=params, optimizer_state=optimizer_state)
+    if batch.guide_rate:
+        state = replace(state, guide=follow(model, state.guide, params, batch.guide_rate))
+    return state, {**_measure(rule, table, groups), "optim/grad_norm": Mean(norm, 1)}
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
@@ -91,19 +105,20 @@ def add_gradient(
     table: Scores,
     groups: Terms,
     buffers: Buffers,
-    teacher: Params | None = None,
+    guide_params: Params | None = None,
 ) -> tuple[Params, Scores]:
-    """One pass. The weights that `grads` lacks are frozen."""
+    """`grads` with one pass's share added, and the table with its scores. The weights that `grads` lacks are frozen."""
     model = rule.policy.model
 
     def loss(trained: Params) -> tuple[jax.Array, Scores]:
-        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy, teacher)
+        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy, guide_params)
         filled = _fill(rule, table, buffers.cells_BT, scores)
         return _batch_loss(rule, filled, groups)[0], filled
 
     with model.precision():
         new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
-    return jax.lax.with_sharding_constraint(jax.tree.map(jnp.add, grads, new_grads), model.shardings(grads)), table
+    grads = jax.tree.map(jnp.add, grads, new_grads)
+    return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
@@ -114,10 +129,12 @@ def apply_gradient(
 
 
 def _batch_loss(rule: Rule, table: Scores, groups: Terms) -> tuple[jax.Array, dict[str, Mean]]:
-    return jax.tree.map(jnp.sum, jax.vmap(functools.partial(group_loss, rule.loss))(table, groups))
+    by_group = jax.vmap(functools.partial(group_loss, rule.loss))(table, groups)
+    return jax.tree.map(jnp.sum, by_group)
 
 
 def _fill(rule: Rule, table: Scores, cells_BT: jax.Array, scores: Scores) -> Scores:
+    """The table, with each score in its cell."""
     replicated = rule.policy.model.layout.constrain
 
     def fill(column_PGT: jax.Array, new_BT: jax.Array) -> jax.Array:
@@ -132,14 +149,16 @@ _preview = jax.jit(_fill, static_argnums=0, donate_argnums=1)
 
 @functools.partial(jax.jit, static_argnums=0)
 def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
-    """Until a token is scored, its ratio is 1."""
+    """A gradient of zeros, and a table in which a token's ratio is 1 until it is scored."""
     model = rule.policy.model
     zeros = {name: jnp.zeros(weight.shape) for name, weight in model.trained_weights().items()}
     table = rule.policy.blank_scores(jnp.zeros_like(old_log_probs_PGT))._replace(log_probs=old_log_probs_PGT + 0)
-    return jax.lax.with_sharding_constraint(zeros, model.shardings(zeros)), jax.tree.map(model.layout.constrain, table)
+    grads = jax.lax.with_sharding_constraint(zeros, model.shardings(zeros))
+    return grads, jax.tree.map(model.layout.constrain, table)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _measure(rule: Rule, table: Scores, groups: Terms) -> dict[str, Mean]:
     loss, metrics = _batch_loss(rule, table, groups)
-    return jax.tree.map(rule.policy.model.layout.constrain, {**metrics, "loss": Mean(loss, jnp.ones(()))})
+    metrics["loss"] = Mean(loss, jnp.ones(()))
+    return jax.tree.map(rule.policy.model.layout.constrain, metrics)

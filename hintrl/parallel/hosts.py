@@ -36,14 +36,15 @@ def everywhere(function: F) -> F:
     """For a module-level function. Its arguments are pickled, and its device arrays come from such functions."""
 
     @functools.wraps(function, updated=())
-    def call(*arguments: Any) -> Any:
+    def call(*arguments: Any, **keywords: Any) -> Any:
         global _channel
-        if not (channel := _channel):
-            return function(*arguments)
+        channel = _channel
+        if not channel:
+            return function(*arguments, **keywords)
         _channel = None
         try:
-            channel.send(("call", function.__module__, function.__name__, arguments))
-            result = function(*arguments)
+            channel.send(("call", function.__module__, function.__name__, arguments, keywords))
+            result = function(*arguments, **keywords)
             channel.register(result)
         except BaseException as error:
             _abort(error)
@@ -133,9 +134,12 @@ def _follow(channel: Channel) -> Any:
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, note) for number in numbers}
     try:
-        while (message := channel.receive())[0] == "call":
-            function = getattr(importlib.import_module(message[1]), message[2])
-            channel.register(function.on_this_host(*message[3]))
+        message = channel.receive()
+        while message[0] == "call":
+            _, module, name, arguments, keywords = message
+            function = getattr(importlib.import_module(module), name)
+            channel.register(function.on_this_host(*arguments, **keywords))
+            message = channel.receive()
     except BaseException as error:
         _abort(error)
     for number, handler in previous.items():

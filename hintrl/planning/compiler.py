@@ -51,9 +51,8 @@ def _compile(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
     bounds = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
     devices = topologies.get_topology_desc(platform="tpu", topology_name=tpu.topology, **bounds).devices
     found = {}
-    for phase in phases(
-        absent_run(config, make_layout(config.mesh.fsdp, config.mesh.tensor, devices), tpu.chip.memory)
-    ):
+    layout = make_layout(config.mesh.fsdp, config.mesh.tensor, devices)
+    for phase in phases(absent_run(config, layout, tpu.chip.memory)):
         found[phase.name], text = compile_phase(phase)
         if hlo:
             Path(hlo).mkdir(parents=True, exist_ok=True)

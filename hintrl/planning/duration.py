@@ -11,11 +11,13 @@ from hintrl.assembly.blueprint import rollout_settings
 from hintrl.assembly.phases import RunShapes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.errors import HintRLError
+from hintrl.interface.method import Method
 from hintrl.methods.grpo import grpo
 from hintrl.planning.simulation import Simulation
 from hintrl.planning.timing import Rates, seconds
 from hintrl.planning.workload import Workload, measured
 from hintrl.run.workdir import Workdir
+from hintrl.support import ladder
 from hintrl.support.plugins import describe, load_function
 from hintrl.teaching.teacher import POLICY
 
@@ -37,17 +39,23 @@ class Duration:
     assumptions: list[str]
 
     def __str__(self) -> str:
-        def span(ends: Range) -> str:
-            return " to ".join(
-                f"{end:,.0f}" if end >= 100 else f"{end:.2g}" if end < 1 else f"{end:.1f}" for end in ends
-            )
+        cost = f", which cost {_as_text(self.cost)}" if self.cost else ""
+        lines = [
+            f"A step takes {_as_text(self.step_seconds)} s. With evaluation, {self.steps:,} steps take "
+            f"{_as_text(self.hours)} hours: {_as_text(self.chip_hours)} chip-hours{cost}.",
+            "That is a simulation, which assumes:",
+            *(f"- {assumption}" for assumption in self.assumptions),
+        ]
+        return "\n".join(lines)
 
-        cost = f", which cost {span(self.cost)}" if self.cost else ""
-        return (
-            f"A step takes {span(self.step_seconds)} s. With evaluation, {self.steps:,} steps take {span(self.hours)} "
-            f"hours: {span(self.chip_hours)} chip-hours{cost}.\nThat is a simulation, which assumes:\n"
-            + "\n".join(f"- {assumption}" for assumption in self.assumptions)
-        )
+
+def _as_text(ends: Range) -> str:
+    def number(value: float) -> str:
+        if value >= 100:
+            return f"{value:,.0f}"
+        return f"{value:.1f}" if value >= 1 else f"{value:.2g}"
+
+    return " to ".join(map(number, ends))
 
 
 def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workload:
@@ -57,9 +65,8 @@ def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workloa
         workload = like
     elif like:
         workdir = Workdir(os.fspath(like))
-        workload = measured(
-            workdir.read_metrics()[-LAST_STEPS:], workdir.read_record()["config"]["rollout.max_new_tokens"]
-        )
+        its_cap = workdir.read_record()["config"]["rollout.max_new_tokens"]
+        workload = measured(workdir.read_metrics()[-LAST_STEPS:], its_cap)
     else:
         prompt = min(Workload.prompt_length, config.prompt.max_tokens)
         workload = Workload(MEDIAN_LENGTHS.get(config.model.path, cap / 2), prompt, COLLAPSED)
@@ -88,35 +95,35 @@ def duration(
     reached: tuple[Rates, Rates],
     price: float | None,
 ) -> Duration:
-    rollout, section, notes = config.rollout, config.eval, []
-    simulated = -(-PROBLEMS_TO_SIMULATE // rollout.problems_per_step) * (1 + rollout.look_ahead)
-    schedule = config.method.to_dict(), rollout, config.optim.updates_per_batch, simulated
-    method, training = load_function(config.method_function, "The method"), simulation_of(config, run, workload)
-    try:
-        training.train(method, *schedule)
-    except Exception as error:
-        notes.append(f"no retries, since stand-in problems did not suit the method. {describe(error)}")
-        (training := simulation_of(config, run, workload)).train(grpo, *schedule)
-    cap, held_out = section.max_new_tokens or rollout.max_new_tokens, config.data.eval_limit or config.data.hold_out_cap
-    (evaluation := simulation_of(config, run, workload, group_size=section.repeats, max_new_tokens=cap)).evaluate(
-        held_out
-    )
+    """The run's time and cost, on chips that reach between the worst and the best share of their `peak` rates."""
+    rollout = config.rollout
+    simulated_steps = ladder.parts(PROBLEMS_TO_SIMULATE, rollout.problems_per_step) * (1 + rollout.look_ahead)
+    training, notes = _simulate_training(config, run, workload, simulated_steps)
+    held_out = config.data.eval_limit or config.data.hold_out_cap
+    cap = config.eval.max_new_tokens or rollout.max_new_tokens
+    evaluation = simulation_of(config, run, workload, group_size=config.eval.repeats, max_new_tokens=cap)
+    evaluation.evaluate(held_out)
 
-    tokens = training.policy.work.sampled / simulated
-    steps = min(config.steps, math.ceil(config.max_sampled_tokens / max(tokens, 1)) or config.steps)
-    evaluations = 1 + (-(-steps // section.every_steps) if section.every_steps else 1)
-    step_seconds, hours = [], []
-    for share in reached[::-1]:
-        rates = Rates(peak.flops * share.flops, peak.bandwidth * share.bandwidth)
+    steps = config.steps
+    if config.max_sampled_tokens:
+        tokens_per_step = max(training.policy.work.sampled / simulated_steps, 1)
+        steps = min(steps, math.ceil(config.max_sampled_tokens / tokens_per_step))
+    evaluations = 1 + ladder.parts(steps, config.eval.every_steps or steps)
+
+    def step_seconds(rates: Rates) -> float:
         total = sum(seconds(training.policy.work, run.sampler, rates, run.rule.policy))
-        total += (
-            sum(seconds(training.teacher.work, run.hint_teacher, rates)) if training.teacher and run.hint_teacher else 0
-        )
-        step_seconds.append(total / simulated)
-        whole = steps * step_seconds[-1] + evaluations * sum(seconds(evaluation.policy.work, run.sampler, rates))
-        hours.append(min(whole / 3600, config.max_hours or math.inf))
+        if training.teacher and run.teacher:
+            total += sum(seconds(training.teacher.work, run.teacher, rates))
+        return total / simulated_steps
 
-    (worst, best), chips = reached, run.rule.policy.model.layout.mesh.size
+    def hours(rates: Rates) -> float:
+        evaluation_seconds = sum(seconds(evaluation.policy.work, run.sampler, rates))
+        whole = steps * step_seconds(rates) + evaluations * evaluation_seconds
+        return min(whole / 3600, config.max_hours or math.inf)
+
+    worst, best = reached
+    slow = Rates(peak.flops * worst.flops, peak.bandwidth * worst.bandwidth)
+    fast = Rates(peak.flops * best.flops, peak.bandwidth * best.bandwidth)
     notes += [
         f"prompts of {workload.prompt_length} tokens, and a steady median response of {workload.median_length:.0f}",
         f"{workload.collapsed:.0%} of groups collapse, and a retry rescues {workload.rescued:.0%} of those",
@@ -124,15 +131,36 @@ def duration(
         f"{best.bandwidth:.0%} of {peak.bandwidth / 1e9:,.0f} GB/s, on each chip",
         f"{evaluations} evaluations of {held_out} problems",
         "no time for compiling, saving, grading or a teacher's server",
-        *(
-            [f"max_hours ends the run after {config.max_hours:g} hours, before its last step"]
-            if config.max_hours == hours[1]
-            else []
-        ),
     ]
+    if hours(slow) == config.max_hours:
+        notes.append(f"max_hours ends the run after {config.max_hours:g} hours, before its last step")
 
-    def times(factor: float) -> Range:
-        return factor * hours[0], factor * hours[1]
+    def hours_times(factor: float) -> Range:
+        return factor * hours(fast), factor * hours(slow)
 
-    cost = None if price is None else times(chips * price)
-    return Duration((step_seconds[0], step_seconds[1]), steps, times(1), times(chips), cost, notes)
+    chips = run.rule.policy.model.layout.mesh.size
+    return Duration(
+        step_seconds=(step_seconds(fast), step_seconds(slow)),
+        steps=steps,
+        hours=hours_times(1),
+        chip_hours=hours_times(chips),
+        cost=None if price is None else hours_times(chips * price),
+        assumptions=notes,
+    )
+
+
+def _simulate_training(
+    config: ConfigDict, run: RunShapes, workload: Workload, steps: int
+) -> tuple[Simulation, list[str]]:
+    """The simulation, and a note if it had to take GRPO in the method's place."""
+
+    def simulate(method: Method) -> Simulation:
+        simulation = simulation_of(config, run, workload)
+        simulation.train(method, config.method.to_dict(), config.rollout, config.optim.updates_per_batch, steps)
+        return simulation
+
+    method = load_function(config.method_function, "The method")
+    try:
+        return simulate(method), []
+    except Exception as error:
+        return simulate(grpo), [f"no retries, since stand-in problems did not suit the method. {describe(error)}"]

@@ -9,7 +9,8 @@ from statistics import fmean
 
 from hintrl.errors import HintRLError
 
-PROBLEM_SPREAD, ROLLOUT_SPREAD = 0.45, 0.47
+PROBLEM_SPREAD = 0.45
+ROLLOUT_SPREAD = 0.47
 
 
 @dataclass(frozen=True)
@@ -27,28 +28,36 @@ class Workload:
         return self.median_length * math.exp(rng.gauss(0, PROBLEM_SPREAD))
 
     def draw(self, rng: random.Random, typical: float, count: int, cap: int) -> list[int]:
-        return [min(max(round(typical * math.exp(rng.gauss(0, ROLLOUT_SPREAD))), 1), cap) for _ in range(count)]
+        """The lengths of one group."""
+        lengths = [round(typical * math.exp(rng.gauss(0, ROLLOUT_SPREAD))) for _ in range(count)]
+        return [min(max(length, 1), cap) for length in lengths]
 
 
 def measured(rows: Sequence[Mapping[str, float]], cap: int) -> Workload:
-    """From the metrics of some steps, which were sampled under `cap`."""
-    if not (rows := [row for row in rows if "response/length" in row]):
+    """The workload of some steps, from their metrics. They were sampled under `cap`."""
+    rows = [row for row in rows if "response/length" in row]
+    if not rows:
         raise HintRLError("That run has not finished a step yet, so it says nothing of lengths.")
-    problems, collapsed, rescued = (
-        sum(row[f"groups/{x}"] for row in rows) for x in ("problems", "collapsed", "rescued")
-    )
-    mixed = sum(row.get("groups/trained", math.inf) for row in rows) - rescued
-
-    def mean_length(median: int) -> float:
-        rng, model = random.Random(0), Workload(median)
-        return fmean(n for _ in range(200) for n in model.draw(rng, model.typical(rng), 4, cap))
-
+    problems = sum(row["groups/problems"] for row in rows)
+    collapsed = sum(row["groups/collapsed"] for row in rows)
+    rescued = sum(row["groups/rescued"] for row in rows)
+    mixed = max(sum(row.get("groups/trained", math.inf) for row in rows) - rescued, 0)
     return Workload(
-        median_length=bisect.bisect_left(
-            range(4 * cap), fmean(row["response/length"] for row in rows), lo=1, key=mean_length
-        ),
+        median_length=_median_with_mean(fmean(row["response/length"] for row in rows), cap),
         prompt_length=round(fmean(row.get("prompt/length", Workload.prompt_length) for row in rows)),
         collapsed=collapsed / problems,
         rescued=rescued / collapsed if collapsed else 1.0,
-        solved=1 - min(max(mixed, 0) / (problems - collapsed), 1) if problems > collapsed else 0.0,
+        solved=1 - min(mixed / (problems - collapsed), 1) if problems > collapsed else 0.0,
     )
+
+
+def _median_with_mean(mean: float, cap: int) -> int:
+    """The median at which the length model, cut at `cap`, has that mean."""
+
+    def mean_at(median: int) -> float:
+        rng = random.Random(0)
+        model = Workload(median)
+        groups = [model.draw(rng, model.typical(rng), 4, cap) for _ in range(200)]
+        return fmean(length for group in groups for length in group)
+
+    return bisect.bisect_left(range(4 * cap), mean, lo=1, key=mean_at)

@@ -7,8 +7,9 @@ from hintrl.rl.advantages import group_advantages
 from hintrl.rl.affinity import Affinity, aapo_gate, measure_affinity
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rl.divergences import divergence
+from hintrl.rl.inputs import LossInputs
 from hintrl.rl.losses import cispo_loss, clipped_loss, kl_estimate, sequence_log_ratio, shaped_loss
-from hintrl.rl.objective import LossInputs, builtin_loss
+from hintrl.rl.objective import builtin_loss
 
 __all__ = [
     "Affinity",

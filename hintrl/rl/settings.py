@@ -7,7 +7,7 @@ from typing import Any
 
 @dataclass(frozen=True)
 class LossSettings:
-    """The config's `loss` section describes each field but the last four, which come from `function` itself."""
+    """The config's `loss` section describes the fields up to `function`. The rest follow from the user's functions."""
 
     objective: str = "ppo"
     clip: bool = True
@@ -36,19 +36,22 @@ class LossSettings:
     divergence_top_k: int = 0
     divergence_entry_cap: float = 0.0
     advantage: Callable[..., Any] | None = None
-    token_loss: Callable[..., Any] | None = None
-    gate: Callable[..., Any] | None = None
-    function: Callable[..., Any] | None = None
+    function: Callable[..., Any] | None = None  # with loss.token_loss and loss.gate in it
     options: tuple[tuple[str, Any], ...] = ()
     reads: frozenset[str] = frozenset()  # those fields of `LossInputs` that cost something
     data_names: tuple[str, ...] = ()
     zero_without_advantage: bool = False
     rowwise: bool = False
+    one_advantage_a_row: bool = False
+
+    @property
+    def distils(self) -> bool:
+        return self.teacher != "none" and self.divergence != "none"
 
     @property
     def needs_advantage(self) -> bool:
         """Whether a group with no advantage, and no taught or supervised row, has no gradient, and can be skipped."""
-        own = self.token_loss or (self.function and not self.zero_without_advantage)
+        own = self.function and not self.zero_without_advantage
         return not (self.kl_weight or self.entropy_weight or own)
 
     @property
@@ -64,10 +67,10 @@ class LossSettings:
         return self.needs_reference or self.teacher == "initial"
 
     @property
-    def teacher_moves(self) -> bool:
+    def guide_moves(self) -> bool:
         return self.teacher in ("average", "copy")
 
     @property
     def couples_rows(self) -> bool:
         """Whether one rollout's loss may depend on the log-probs of the others, beyond the gate."""
-        return bool(self.token_loss or (self.function and not self.rowwise))
+        return bool(self.function) and not self.rowwise

@@ -5,9 +5,10 @@ from typing import Any
 
 import jax
 
-from hintrl.rl.objective import loss_inputs, token_losses
+from hintrl.rl.inputs import loss_inputs
+from hintrl.rl.objective import reward_advantages, token_losses
 from hintrl.rl.settings import LossSettings
-from hintrl.rl.terms import Scores, empty_terms
+from hintrl.rl.terms import Scores, Terms, empty_terms
 
 COSTLY = ("entropy_GT", "reference_log_probs_GT")
 
@@ -27,16 +28,21 @@ class _AnyName(dict[str, Any]):
 
 def traced(settings: LossSettings, rollouts: int, tokens: int) -> LossSettings:
     """The settings, with the costly inputs and the names of the data that the loss uses."""
-    terms, names = jax.tree.map(lambda x: x[0], empty_terms(1, rollouts, tokens)), []
+    terms = jax.tree.map(lambda x: x[0], empty_terms(1, rollouts, tokens))
+    zeros_GT = terms.old_log_probs_GT
+    data_names: list[str] = []
 
-    def loss(costly: list[jax.Array], terms: Any) -> Any:
-        group = loss_inputs(settings, Scores(*[terms.old_log_probs_GT] * len(Scores._fields)), terms)
+    def loss(costly: list[jax.Array], terms: Terms) -> Any:
+        advantages_G = reward_advantages(settings, terms.rewards_G, terms.hinted_G)
+        scores = Scores(*[terms.old_log_probs_GT] * len(Scores._fields))
         data = _AnyName(terms.old_log_probs_GT)
-        result = token_losses(group.replace(data=data, **dict(zip(COSTLY, costly, strict=True))))
-        names.extend(sorted(data))
-        return result
+        group = loss_inputs(settings, scores, terms).replace(data=data, **dict(zip(COSTLY, costly, strict=True)))
+        result = token_losses(group)
+        data_names.extend(sorted(data))
+        return advantages_G, result
 
-    program = jax.make_jaxpr(loss)([terms.old_log_probs_GT] * len(COSTLY), terms).jaxpr
-    used = {id(variable) for step in program.eqns for variable in step.invars} | set(map(id, program.outvars))
+    program = jax.make_jaxpr(loss)([zeros_GT] * len(COSTLY), terms).jaxpr
+    used = {id(variable) for equation in program.eqns for variable in equation.invars}
+    used.update(map(id, program.outvars))
     reads = frozenset(name for name, variable in zip(COSTLY, program.invars, strict=False) if id(variable) in used)
-    return dataclasses.replace(settings, reads=reads, data_names=tuple(names))
+    return dataclasses.replace(settings, reads=reads, data_names=tuple(data_names))

@@ -1,15 +1,12 @@
 """The presets' own losses and advantages. Each is written as a user's would be."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from hintrl.interface.loss import loss
 from hintrl.rl.advantages import centred
-from hintrl.rl.objective import LossInputs, builtin_loss
-
-Result = tuple[jax.Array, dict[str, Any]]
+from hintrl.rl.inputs import LossInputs, LossResult
+from hintrl.rl.objective import builtin_loss
 
 
 def maxrl(rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:
@@ -19,16 +16,17 @@ def maxrl(rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:
 
 
 @loss(zero_without_advantage=True, rowwise=True, ratio_cap=2.0)
-def sdpo(group: LossInputs) -> Result:
+def sdpo(group: LossInputs) -> LossResult:
     """The divergence, weighted by the capped ratio (arXiv 2601.20802)."""
     weight_GT = jax.lax.stop_gradient(jnp.minimum(group.ratio_GT, group.options.ratio_cap))
     return builtin_loss(group.replace(divergence_GT=weight_GT * group.divergence_GT))
 
 
 @loss(zero_without_advantage=True, rowwise=True, mix=0.5, fading_steps=60, weight_clip=0.2)
-def rlsd(group: LossInputs) -> Result:
+def rlsd(group: LossInputs) -> LossResult:
     """Each token's advantage grows where the teacher agrees with its sign (arXiv 2604.03128)."""
-    options, advantages_GT = group.options, group.advantages_GT
+    options = group.options
+    advantages_GT = group.advantages_GT
     evidence_GT = jax.lax.stop_gradient(group.teacher_log_probs_GT - group.log_probs_GT) * group.taught_G[:, None]
     weight_GT = jnp.clip(
         jnp.exp(jnp.sign(advantages_GT) * evidence_GT), 1 - options.weight_clip, 1 + options.weight_clip
@@ -38,7 +36,7 @@ def rlsd(group: LossInputs) -> Result:
 
 
 @loss(zero_without_advantage=True, rowwise=True)
-def distil(group: LossInputs) -> Result:
+def distil(group: LossInputs) -> LossResult:
     """A token's advantage is log T - log p: one sample of the reverse KL."""
     advantages_GT = (group.teacher_log_probs_GT - group.sampler_log_probs_GT) * group.taught_G[:, None]
     loss_GT, metrics = builtin_loss(group.replace(advantages_GT=advantages_GT))

@@ -1,56 +1,68 @@
 """Drives many methods at once, so that their requests share the samplers.
 
-A sampler always gets the same jobs in the same order, however long anything else takes:
+A sampler always gets the same jobs in the same order, however long anything else takes. For that, time is counted in
+decode chunks, and a result is taken up at a time on that clock, not when it arrives:
 
-- Time is counted in decode chunks. A verdict is taken up a fixed number of chunks after it was asked for.
+- A verdict is taken up a fixed number of chunks after it was asked for, or when nothing else can move.
 - A problem that calls a teacher *drifts*: it goes on whenever its replies arrive, through any further calls, while the
   others are sampled. Its next job joins them a fixed number of chunks after its first call, or when nothing else can
-  move. If its teacher is not done by then, everything waits.
+  move.
+
+If a result is not there when its time has come, everything waits for it.
 """
 
 from __future__ import annotations
 
 import queue
+import threading
 from collections import deque
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hintrl.errors import HintRLError
 from hintrl.interface.episode import Episode
-from hintrl.interface.method import Method, Request, Steps
-from hintrl.interface.waits import Call, Decode, Service, Together
-from hintrl.records import Group
-from hintrl.support.plugins import users_code
-from hintrl.support.seeding import derive_seed
+from hintrl.interface.method import Method, Request
+from hintrl.interface.waits import Call, Decode, OnMainThread, Service
+from hintrl.rollouts.caller import Caller
 
 if TYPE_CHECKING:
     from hintrl.sampling.jobs import Job
     from hintrl.sampling.sampler import Sampler
 
-GRADING_CHUNKS = 1
 PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to stop is heard
+QUICK_SECONDS = 0.02  # a call on the main thread that ends within this gets no decoding beside it
 
 
-@dataclass(eq=False)
-class _Caller:
-    """A running method, and the requests that it is waiting on."""
+class Delays(NamedTuple):
+    """In decode chunks."""
 
-    episode: Episode
-    steps: Steps
-    requests: list[Request] = field(default_factory=list)
-    replies: dict[int, Any] = field(default_factory=dict)
-    asked: int = 0  # requests so far. An empty list counts as one
-    wants_list: bool = False
-    done: bool = False
+    verdict: int = 1
+    drift: int = 0
 
 
 @dataclass(eq=False)
 class _Task:
-    caller: _Caller
+    """One request of a method, as it is being served."""
+
+    caller: Caller
     index: int
     service: Service[Any]
+
+
+class _Ready(NamedTuple):
+    """A task that can go on with `value`."""
+
+    task: _Task
+    value: Any
+    since: int  # on the clock
+    only_asks_for_verdict: bool = False
+
+
+class _Pending(NamedTuple):
+    due: int  # on the clock
+    verdict: Future
+    task: _Task
 
 
 @dataclass
@@ -67,18 +79,22 @@ class Scheduler:
         self,
         serve: Callable[[Request, Episode, int], Service[Any]],
         max_requests: int,
-        drift_chunks: int = 0,
+        delays: Delays | None = None,
         on_done: Callable[[Episode], object] = lambda episode: None,
     ) -> None:
-        self._serve, self._drift_chunks, self._on_done = serve, drift_chunks, on_done
-        self._max_requests, self._clock = max_requests, 0
+        self._serve = serve
+        self._max_requests = max_requests
+        self._delays = delays or Delays()
+        self._on_done = on_done
+        self._clock = 0
         self._open: set[Episode] = set()
-        self._ready: deque[tuple[_Task, Any]] = deque()
+        self._followers: dict[Episode, tuple[Method, Episode]] = {}  # each starts when its key has ended
+        self._ready: deque[_Ready] = deque()
         self._samplers: list[Sampler] = []  # the busy ones
-        self._decoding: dict[Job, _Task] = {}
-        self._grading: deque[tuple[int, Future, _Task]] = deque()
-        self._together: dict[Callable[..., Any], list[tuple[_Task, Any]]] = {}
-        self._drifts: dict[_Caller, _Drift] = {}
+        self._decoding: dict[Job, tuple[_Task, Decode]] = {}
+        self._pending: deque[_Pending] = deque()  # in the order in which they fall due
+        self._calls: dict[Callable[..., Any], list[tuple[Any, Future]]] = {}  # to be made on the main thread
+        self._drifts: dict[Caller, _Drift] = {}
         self._arrived: queue.SimpleQueue[tuple[_Task, Future]] = queue.SimpleQueue()
 
     def run(self, method: Method, episodes: Sequence[Episode]) -> None:
@@ -87,12 +103,11 @@ class Scheduler:
 
     def start(self, method: Method, episodes: Sequence[Episode]) -> None:
         for episode in episodes:
-            with users_code("The method"):
-                steps = method(episode.problem, episode.context)
-            if not isinstance(steps, Generator):
-                raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
             self._open.add(episode)
-            self._resume_method(_Caller(episode, steps), None)
+            if episode.follows and episode.follows in self._open:
+                self._followers[episode.follows] = method, episode
+            else:
+                self._begin(method, episode)
 
     def finish(self, episodes: Sequence[Episode], on_chunk: Callable[[], None] = lambda: None) -> None:
         """Fills in their exchanges and groups. `on_chunk` is called between decode chunks, and may raise to stop."""
@@ -106,130 +121,153 @@ class Scheduler:
             raise
 
     def _advance(self, on_chunk: Callable[[], None]) -> None:
-        if self._ready:
-            self._resume_service(*self._ready.popleft())
-        elif not self._arrived.empty():
-            self._take_up(*self._arrived.get())
-        elif self._grading and self._grading[0][0] <= self._clock:
-            _, verdicts, task = self._grading.popleft()
-            self._ready.append((task, verdicts.result()))
-        elif self._together:
-            function, waiting = self._together.popitem()
-            tasks, items = zip(*waiting, strict=True)
-            self._ready += zip(tasks, function(items), strict=True)
-        elif not (due := self._due_to_rejoin()):
-            on_chunk()
-            self._tick()
-        elif not any(self._drifts[caller].awaited for caller in due):
-            self._rejoin(due)
-        else:
-            try:
-                self._take_up(*self._arrived.get(timeout=PATIENCE_SECONDS))
-            except queue.Empty:
-                on_chunk()
+        """Does one thing. The order of these cases is why timing changes no result.
 
-    def _tick(self) -> None:
+        The clock moves only when all that is due has been taken up. The second and third cases depend on timing, but
+        neither gives a sampler a job: a drifting problem's jobs are held, and a call only makes verdicts.
+        """
+        if self._ready:
+            self._resume_service(self._ready.popleft())
+        elif not self._arrived.empty():
+            self._take_up_arrival(*self._arrived.get())
+        elif self._calls:
+            self._call_beside_decoding()
+        elif self._verdict_is_due():
+            self._take_up_verdict()
+        elif self._due_to_rejoin():
+            self._rejoin_or_wait(on_chunk)
+        elif self._samplers:
+            on_chunk()
+            self._decode_chunk()
+        else:
+            on_chunk()
+            self._bring_verdicts_forward()
+
+    def _decode_chunk(self) -> None:
         self._clock += 1
         for sampler in self._samplers:
-            self._ready += [(self._decoding.pop(job), completions) for job, completions in sampler.advance()]
+            for job, completions in sampler.advance():
+                task, wait = self._decoding.pop(job)
+                self._ready.append(_Ready(task, completions, self._clock, wait.is_graded))
         self._samplers = [sampler for sampler in self._samplers if sampler.busy]
 
-    def _due_to_rejoin(self) -> list[_Caller]:
-        idle = not self._samplers and not self._grading
-        return [caller for caller, drift in self._drifts.items() if idle or drift.ends_at <= self._clock]
+    def _verdict_is_due(self) -> bool:
+        return bool(self._pending) and self._pending[0].due <= self._clock
 
-    def _rejoin(self, callers: Sequence[_Caller]) -> None:
-        for caller in callers:
-            for task, wait in sorted(self._drifts.pop(caller).held, key=lambda held: held[0].index):
-                self._decode(task, wait)
-            if caller.done:
-                self._open.remove(caller.episode)
+    def _take_up_verdict(self) -> None:
+        pending = self._pending.popleft()
+        self._ready.append(_Ready(pending.task, pending.verdict.result(), self._clock))
 
-    def _take_up(self, task: _Task, future: Future) -> None:
+    def _bring_verdicts_forward(self) -> None:
+        """Nothing else can move. All fall due at once, so that their retries are decoded together."""
+        assert self._pending, "an open episode waits for nothing"
+        self._pending = deque(pending._replace(due=self._clock) for pending in self._pending)
+
+    def _call_beside_decoding(self) -> None:
+        """Calls a reward function here, where its signals work, while another thread decodes."""
+        function, waiting = self._calls.popitem()
+        ended = threading.Event()
+        with ThreadPoolExecutor(1, thread_name_prefix="hintrl-decoding") as helper:
+            decoding = helper.submit(self._decode_until, ended)
+            try:
+                results = function([item for item, _ in waiting])
+            finally:
+                ended.set()
+        decoding.result()
+        for (_, future), result in zip(waiting, results, strict=True):
+            future.set_result(result)
+
+    def _decode_until(self, ended: threading.Event) -> None:
+        ended.wait(QUICK_SECONDS)
+        while not ended.is_set() and self._samplers and not self._a_job_may_be_due():
+            self._decode_chunk()
+
+    def _a_job_may_be_due(self) -> bool:
+        """Whether anything might give a sampler a job before the next chunk."""
+        for ready in self._ready:
+            if not ready.only_asks_for_verdict or ready.since + self._delays.verdict <= self._clock:
+                return True
+        return self._verdict_is_due() or bool(self._due_to_rejoin())
+
+    def _due_to_rejoin(self) -> list[Caller]:
+        nothing_else_moves = not self._samplers and not self._pending
+        return [caller for caller, drift in self._drifts.items() if nothing_else_moves or drift.ends_at <= self._clock]
+
+    def _rejoin_or_wait(self, on_chunk: Callable[[], None]) -> None:
+        callers = self._due_to_rejoin()
+        if not any(self._drifts[caller].awaited for caller in callers):
+            for caller in callers:
+                self._rejoin(caller)
+            return
+        try:
+            self._take_up_arrival(*self._arrived.get(timeout=PATIENCE_SECONDS))
+        except queue.Empty:
+            on_chunk()
+
+    def _rejoin(self, caller: Caller) -> None:
+        drift = self._drifts.pop(caller)
+        for task, wait in sorted(drift.held, key=lambda held: held[0].index):
+            self._submit(task, wait)
+        if caller.is_done:
+            self._close(caller.episode)
+
+    def _take_up_arrival(self, task: _Task, future: Future) -> None:
         self._drifts[task.caller].awaited -= 1
-        self._ready.append((task, future.result()))
+        self._ready.append(_Ready(task, future.result(), self._clock))
 
-    def _decode(self, task: _Task, wait: Decode) -> None:
-        self._decoding[wait.job] = task
+    def _submit(self, task: _Task, wait: Decode) -> None:
+        self._decoding[wait.job] = task, wait
         wait.sampler.submit(wait.job)
         if wait.sampler not in self._samplers:
             self._samplers.append(wait.sampler)
 
-    def _resume_service(self, task: _Task, value: Any) -> None:
+    def _resume_service(self, ready: _Ready) -> None:
+        """Runs a task up to the next thing that it waits for."""
+        task = ready.task
         try:
-            wait = task.service.send(value)
+            wait = task.service.send(ready.value)
         except StopIteration as done:
-            self._deliver(task, done.value)
+            task.caller.replies[task.index] = done.value
+            if task.caller.has_all_replies:
+                self._resume_method(task.caller)
             return
+
         if isinstance(wait, Call):
-            self._drifts.setdefault(task.caller, _Drift(self._clock + self._drift_chunks))
+            self._drifts.setdefault(task.caller, _Drift(self._clock + self._delays.drift))
             wait = wait.future
+        elif isinstance(wait, OnMainThread):
+            future: Future = Future()
+            self._calls.setdefault(wait.function, []).append((wait.item, future))
+            wait = future
+
         drift = self._drifts.get(task.caller)
-        if isinstance(wait, Together):
-            self._together.setdefault(wait.function, []).append((task, wait.item))
+        if isinstance(wait, Decode) and drift:
+            drift.held.append((task, wait))
         elif isinstance(wait, Decode):
-            drift.held.append((task, wait)) if drift else self._decode(task, wait)
+            self._submit(task, wait)
         elif drift:
             drift.awaited += 1
             wait.add_done_callback(lambda future: self._arrived.put((task, future)))
         else:
-            self._grading.append((self._clock + GRADING_CHUNKS, wait, task))
+            self._pending.append(_Pending(ready.since + self._delays.verdict, wait, task))
 
-    def _deliver(self, task: _Task, reply: Any) -> None:
-        caller = task.caller
-        caller.replies[task.index] = reply
-        if len(caller.replies) == len(caller.requests):
-            replies = [caller.replies[index] for index in range(len(caller.requests))]
-            caller.episode.exchanges += zip(caller.requests, replies, strict=True)
-            self._resume_method(caller, replies if caller.wants_list else replies[0])
+    def _begin(self, method: Method, episode: Episode) -> None:
+        if episode.follows:
+            episode.context.memory = episode.follows.memory_as_stored()
+            episode.follows = None  # else a chain of visits would keep every step's rollouts alive
+        self._resume_method(Caller(method, episode, self._max_requests))
 
-    def _resume_method(self, caller: _Caller, reply: Any) -> None:
-        episode = caller.episode
-        with users_code("The method"):
-            asked, returned = self._next_requests(caller, reply)
-        if asked is None:
-            episode.groups += _checked_groups(returned)
-            caller.done = True
-            if caller not in self._drifts:  # else the moment at which its step ends would depend on the teacher's speed
-                self._open.remove(episode)
-            self._on_done(episode)
-            return
-        caller.wants_list = isinstance(asked, list | tuple)
-        caller.requests, caller.replies = list(asked) if caller.wants_list else [asked], {}
-        for index, request in enumerate(caller.requests):
-            seed = derive_seed(episode.seed, len(episode.exchanges) + index)
-            self._ready.append((_Task(caller, index, self._serve(request, episode, seed)), None))
+    def _resume_method(self, caller: Caller) -> None:
+        for index, request in enumerate(caller.next_requests()):
+            service = self._serve(request, caller.episode, caller.seed_of(index))
+            self._ready.append(_Ready(_Task(caller, index, service), None, self._clock))
+        if caller.is_done:
+            self._on_done(caller.episode)
+            # A drifting episode ends when it rejoins. Else its step's end would depend on the teacher's speed.
+            if caller not in self._drifts:
+                self._close(caller.episode)
 
-    def _next_requests(self, caller: _Caller, reply: Any) -> tuple[Any, Any]:
-        """What the method asks next, or None and what it returned."""
-        try:
-            while True:
-                asked: Any = caller.steps.send(reply)
-                requests = asked if isinstance(asked, list | tuple) else [asked]
-                caller.asked += len(requests) or 1
-                if fault := self._fault(caller, requests):
-                    frame = caller.steps.gi_frame  # type: ignore[attr-defined]
-                    raise HintRLError(f"The method, at {frame.f_code.co_filename}, line {frame.f_lineno}, {fault}")
-                if requests:
-                    return asked, None
-                reply = []
-        except StopIteration as done:
-            return None, done.value
-
-    def _fault(self, caller: _Caller, requests: Sequence[Any]) -> str:
-        if strays := [type(request).__name__ for request in requests if not isinstance(request, Request)]:
-            return f"must yield Sample, Grade, Ask, FindLeak or a list of them, not {strays[0]}."
-        if caller.asked > self._max_requests:
-            return (
-                f"made more than {self._max_requests:,} requests for problem {caller.episode.problem.id}. "
-                "If its loop does end, raise rollout.max_requests."
-            )
-        return ""
-
-
-def _checked_groups(returned: Any) -> list[Group]:
-    if not isinstance(returned, list | tuple) or not all(isinstance(group, Group) for group in returned):
-        raise HintRLError(
-            f"A method must return a list of groups, such as [group] or [], not {type(returned).__name__}."
-        )
-    return list(returned)
+    def _close(self, episode: Episode) -> None:
+        self._open.remove(episode)
+        if episode in self._followers:
+            self._begin(*self._followers.pop(episode))

@@ -1,69 +1,97 @@
 """Metrics of a step's episodes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from hintrl.grading.grader import warn_of_checker_errors
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Sample
-from hintrl.records import Group, Outcome
+from hintrl.records import Group, Outcome, Rollout
 from hintrl.support.tally import Tally
+
+FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
 
 
 def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
-    for name in ("rollouts/unhinted", "rollouts/returned"):
-        tally.add(name, 0)
+    tally.add("rollouts/unhinted", 0)
+    tally.add("rollouts/returned", 0)
     for episode in episodes:
         tally.absorb(episode.context.tally)
-        tally.add("groups/problems")
-        tally.add("groups/collapsed", episode.collapsed)
-        tally.add("groups/rescued", episode.rescued)
         sampled = list({id(group): group for group in episode.sampled}.values())  # a skipped hint repeats a group
-        told = any(r.teacher_prompt and r.teacher_prompt.hinted for group in episode.groups for r in group.rollouts)
-        tally.average("hints/share", told or any(group.hinted for group in sampled))
+        _record_groups(episode, sampled, tally)
+        _record_hints(episode, sampled, tally)
+        _record_rewards(episode, sampled, tally)
+        for rollout in _rollouts_of(sampled):
+            _record_rollout(rollout, tally)
 
-        for request, reply in episode.exchanges:
-            if isinstance(request, Sample) and reply.hinted:
-                for name in filter(None, {"hints/rescue_rate", request.label and f"hints/rescue_rate/{request.label}"}):
-                    tally.average(name, reply.accuracy > 0)
 
-        if sampled:
-            p, G = sampled[-1].accuracy, len(sampled[-1].rollouts)
-            tally.average("groups/gradient_chance", 1 - p**G - (1 - p) ** G)
-        if labels := [x.label for x, reply in episode.exchanges if isinstance(x, Sample) and reply.hinted and x.label]:
-            tally.add(f"hints/used/{labels[-1]}")
+def _record_groups(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
+    tally.add("groups/problems")
+    tally.add("groups/collapsed", episode.collapsed)
+    tally.add("groups/rescued", episode.rescued)
+    if sampled:
+        p = sampled[-1].accuracy
+        G = len(sampled[-1].rollouts)
+        tally.average("groups/gradient_chance", 1 - p**G - (1 - p) ** G)
 
-        for rollout in sampled[0].rollouts if sampled else ():
-            if rollout.judged and not rollout.sampled_under.hinted:
-                tally.average("reward/unhinted", rollout.reward)
-                tally.add("rollouts/unhinted")
-        for rollout in (rollout for group in episode.groups for rollout in group.rollouts if rollout.judged):
+
+def _record_hints(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
+    guide_prompts = [rollout.guide_prompt for rollout in _rollouts_of(episode.groups)]
+    was_taught_a_hint = any(prompt and prompt.hinted for prompt in guide_prompts)
+    tally.average("hints/share", was_taught_a_hint or any(group.hinted for group in sampled))
+
+    last_label = ""
+    for request, reply in episode.exchanges:
+        if not (isinstance(request, Sample) and reply.hinted):
+            continue
+        tally.average("hints/rescue_rate", reply.accuracy > 0)
+        if request.label:
+            tally.average(f"hints/rescue_rate/{request.label}", reply.accuracy > 0)
+            last_label = request.label
+    if last_label:
+        tally.add(f"hints/used/{last_label}")
+
+
+def _record_rewards(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
+    for rollout in _rollouts_of(sampled[:1]):
+        if rollout.judged and not rollout.sampled_under.hinted:
+            tally.average("reward/unhinted", rollout.reward)
+            tally.add("rollouts/unhinted")
+    for rollout in _rollouts_of(episode.groups):
+        if rollout.judged:
             tally.average("reward/trained", rollout.reward)
             tally.add("rollouts/returned")
 
-        for rollout in (rollout for group in sampled for rollout in group.rollouts):
-            length = len(rollout.tokens)
-            tally.average("response/length", length)
-            tally.average("policy/entropy", rollout.entropy, length)
-            kind = "hinted" if rollout.sampled_under.hinted else "unhinted"
-            tally.average(f"policy/entropy_{kind}", rollout.entropy, length)
-            for outcome in Outcome:
-                tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
+
+def _record_rollout(rollout: Rollout, tally: Tally) -> None:
+    kind = "hinted" if rollout.sampled_under.hinted else "unhinted"
+    tally.average("response/length", rollout.length)
+    tally.average("policy/entropy", rollout.entropy, rollout.length)
+    tally.average(f"policy/entropy_{kind}", rollout.entropy, rollout.length)
+    for outcome in Outcome:
+        tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
 
 
 def evaluation_metrics(sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
     """Each set counts once in `eval/*`, whatever its size. Where there are several, each also has `eval/NAME/*`."""
-    tally, unscored = Tally(), []
+    tally = Tally()
+    unscored = set()
     for name, groups in sets.items():
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        rollouts = _rollouts_of(groups)
+        errors = [rollout.verdict.detail for rollout in rollouts if not rollout.judged]
+        if errors:
+            warn_of_checker_errors(name, errors, len(rollouts))
         prefixes = ["eval", f"eval/{name}"] if len(sets) > 1 else ["eval"]
-        if failed := [rollout.verdict.detail for rollout in rollouts if not rollout.judged]:
-            warn_of_checker_errors(name, failed, len(rollouts))
-            unscored += [f"{prefix}/accuracy" for prefix in prefixes] * (len(failed) == len(rollouts))
         for prefix in prefixes:
+            if len(errors) == len(rollouts):
+                unscored.add(f"{prefix}/accuracy")
             tally.add(f"{prefix}/problems", len(groups))
             tally.average(f"{prefix}/accuracy", fmean(rollout.correct for rollout in rollouts))
-            tally.average(f"{prefix}/length", fmean(len(rollout.tokens) for rollout in rollouts))
-            for outcome in (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR):
+            tally.average(f"{prefix}/length", fmean(rollout.length for rollout in rollouts))
+            for outcome in FAILURES:
                 tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))
     return {name: value for name, value in tally.values().items() if name not in unscored}
+
+
+def _rollouts_of(groups: Iterable[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]

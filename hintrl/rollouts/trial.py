@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.method import Ask, Asking, Context, FindLeak, Method, Request, Sample, Steps
+from hintrl.interface.method import Ask, Asking, Context, FindLeak, Method, Request, Sample, Steps, refusal
 from hintrl.records import Group, Problem, Prompt
 from hintrl.support.tally import Tally
 
@@ -22,17 +22,15 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool) ->
     control: Exchanges = []
 
     def blanked(request: Any) -> Asking[Any]:
-        for n, (earlier, reply) in enumerate(shared):
+        for number, (earlier, reply) in enumerate(shared):
             if earlier == request:
-                del shared[n]
+                del shared[number]
                 return reply
-        # A hint that would be skipped is asked for as it is, and so is skipped here too.
-        if (
-            _help(request)
-            and context.fits(request.prompt)
-            and not (context.drops_leaks and (yield FindLeak(_help(request))))
-        ):
-            request = replace(request, prompt=Prompt(request.prompt.problem, ""))
+        if _help(request):
+            leak = (yield FindLeak(_help(request))) if context.drops_leaks else ""
+            # A hint that would be refused is asked for as it is, and so is refused here too.
+            if not refusal(request.prompt, leak, context):
+                request = replace(request, prompt=Prompt(request.prompt.problem, ""))
         return (yield request)
 
     if first.collapsed:
@@ -44,13 +42,15 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool) ->
 
 def _with_fallback(method: Method, problem: Problem, context: Context, hint_all: bool) -> Asking[Group]:
     """Samples what the method did not: a bare group, which is returned, and a group with the stored hint."""
-    if not isinstance(steps := method(problem, context), Generator):
+    steps = method(problem, context)
+    if not isinstance(steps, Generator):
         raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
     seen: Exchanges = []
     yield from _relay(steps, seen, None)
     bare = (reply for request, reply in seen if isinstance(request, Sample) and not reply.hinted)
     first = next(bare, None) or (yield Sample(Prompt(problem)))
-    if problem.hints and (first.collapsed or hint_all) and not any(_help(request) for request, _ in seen):
+    tried_a_hint = any(_help(request) for request, _ in seen)
+    if problem.hints and (first.collapsed or hint_all) and not tried_a_hint:
         yield Sample(Prompt(problem, problem.hints[0]))
     return first
 
@@ -63,7 +63,8 @@ def _relay(steps: Asking[Any], seen: Exchanges, serve: Callable[[Any], Asking[An
             asked: Any = steps.send(reply)
         except StopIteration as done:
             return done.value
-        requests = asked if (many := isinstance(asked, list | tuple)) else [asked]
+        is_list = isinstance(asked, list | tuple)
+        requests = asked if is_list else [asked]
         if serve and requests:
             replies = []
             for request in requests:
@@ -71,7 +72,7 @@ def _relay(steps: Asking[Any], seen: Exchanges, serve: Callable[[Any], Asking[An
         else:
             replies = yield requests
         seen += zip(requests, replies, strict=True)
-        reply = replies if many else replies[0]
+        reply = replies if is_list else replies[0]
 
 
 def _help(request: Any) -> str:
@@ -79,5 +80,6 @@ def _help(request: Any) -> str:
 
 
 def _pass_rate(exchanges: Sequence[tuple[Request, Any]]) -> float | None:
-    rollouts = [r for request, group in exchanges if _help(request) and group.hinted for r in group.rollouts]
+    hinted = [group for request, group in exchanges if _help(request) and group.hinted]
+    rollouts = [rollout for group in hinted for rollout in group.rollouts]
     return Group(tuple(rollouts)).accuracy if rollouts else None

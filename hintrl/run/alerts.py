@@ -11,7 +11,8 @@ from hintrl.support.logs import log
 REPEAT_STEPS = 50
 NEARLY_ALL = 0.9
 ILLUSION_STEPS = 100  # hints take some time to show in the unhinted reward
-ILLUSION_CLIMB, ILLUSION_FLAT = 0.1, 0.02
+ILLUSION_CLIMB = 0.1
+ILLUSION_FLAT = 0.02
 
 
 class Alerts:
@@ -24,7 +25,8 @@ class Alerts:
         """`failure` is why the step's last failed call failed."""
         row = history[-1]
         step = int(row["step"])
-        findings = [*_findings(row, failure), *_illusion(history, min(ILLUSION_STEPS, max(total_steps // 2, 10)))]
+        patience = min(ILLUSION_STEPS, max(total_steps // 2, 10))
+        findings = [*_findings(row, failure), *_illusion(history, patience)]
         for kind, message in findings:
             if step - self._last_said.get(kind, -REPEAT_STEPS) >= REPEAT_STEPS:
                 self._last_said[kind] = step
@@ -65,23 +67,24 @@ def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
         yield "collapse", f"every group collapsed ({problems:.0f} problems), so there was nothing to train on."
 
 
-def _illusion(history: Sequence[Metrics], window: int) -> Iterator[tuple[str, str]]:
+def _illusion(history: Sequence[Metrics], patience: int) -> Iterator[tuple[str, str]]:
     """The illusion of high rewards (HINT, arXiv 2510.09388). It compares the first and last tenth of the run so far."""
     scores = [row["eval/accuracy"] for row in history if "eval/accuracy" in row]
-    if len(history) <= window or len(scores) < 2 or "eval/accuracy" not in history[-1]:
+    if len(history) <= patience or len(scores) < 2 or "eval/accuracy" not in history[-1]:
         return
     span = max(len(history) // 10, 3)
 
-    def rise(name: str) -> float:
-        late, early = (
-            [x[name] for x in map(measured, rows) if name in x] for rows in (history[-span:], history[1 : span + 1])
-        )
-        return fmean(late) - fmean(early) if late and early else 0.0
+    def mean_of(name: str, rows: Sequence[Metrics]) -> float | None:
+        values = [row[name] for row in map(measured, rows) if name in row]
+        return fmean(values) if values else None
 
-    if (
-        rise("reward/trained") >= ILLUSION_CLIMB
-        and max(rise("reward/unhinted"), scores[-1] - scores[0]) < ILLUSION_FLAT
-    ):
+    def rise(name: str) -> float:
+        early = mean_of(name, history[1 : span + 1])
+        late = mean_of(name, history[-span:])
+        return 0.0 if early is None or late is None else late - early
+
+    rise_without_hints = max(rise("reward/unhinted"), scores[-1] - scores[0])
+    if rise("reward/trained") >= ILLUSION_CLIMB and rise_without_hints < ILLUSION_FLAT:
         yield (
             "illusion",
             f"the illusion of high rewards: reward/trained rose by {rise('reward/trained'):.2f}, while reward/unhinted "

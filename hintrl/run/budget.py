@@ -13,10 +13,14 @@ class Budget:
     max_hours: float = 0.0
 
     def share(self, step: int, totals: Mapping[str, float]) -> float:
-        """Of whichever limit is nearest, after `step` steps that spent `totals`."""
+        """The share that is used of whichever limit is nearest, after `step` steps that spent `totals`."""
         hours = (totals.get("time/step", 0) + totals.get("time/eval", 0)) / 3600
-        spent = (totals.get("tokens/sampled", 0), self.max_sampled_tokens), (hours, self.max_hours), (step, self.steps)
-        return max(amount / limit for amount, limit in spent if limit) if step else 0.0
+        shares = [step / self.steps]
+        if self.max_sampled_tokens:
+            shares.append(totals.get("tokens/sampled", 0) / self.max_sampled_tokens)
+        if self.max_hours:
+            shares.append(hours / self.max_hours)
+        return max(shares) if step else 0.0
 
     def total_steps(self, step: int, totals: Mapping[str, float]) -> int:
         """How many the run will have, at its pace so far. Schedules go by this."""

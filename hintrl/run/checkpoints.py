@@ -19,6 +19,7 @@ from hintrl.run.orbax_errors import cause_of, quietly
 from hintrl.support import storage
 
 T = TypeVar("T")
+GUIDE_ITEM = "teacher"
 SUMS_FILE = "checksums.json"
 COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
@@ -61,16 +62,21 @@ def read_progress(folder: storage.Path, step: int) -> Progress:
 
 @everywhere
 def read_state(folder: storage.Path, step: int, rule: Rule) -> tuple[Params, Any, Params]:
-    """The trained params, the optimiser's state and any moving teacher, on the rule's mesh, whichever saved them."""
-    params, state = rule.optimizer.abstract_params(), rule.optimizer.abstract_state()
-    found = read_items(folder, step, _items(rule, params, state, params))
-    params, teacher = found.pop("params"), found.pop("teacher", {})
-    return params, jax.tree.unflatten(jax.tree.structure(state), jax.tree.leaves(found)), teacher
+    """The trained params, the optimiser's state and any moving guide, on the rule's mesh, whichever saved them."""
+    like_params = rule.optimizer.abstract_params()
+    like_state = rule.optimizer.abstract_state()
+    found = read_items(folder, step, _items(rule, like_params, like_state, like_params))
+    params = found.pop("params")
+    guide = found.pop(GUIDE_ITEM, {})
+    optimizer_state = jax.tree.unflatten(jax.tree.structure(like_state), jax.tree.leaves(found))
+    return params, optimizer_state, guide
 
 
-def _items(rule: Rule, params: Any, optimizer_state: Any, teacher: Any) -> dict[str, Any]:
-    moving = {"teacher": teacher} if rule.loss.teacher_moves else {}
-    return {"params": params, **_optimizer_items(rule.optimizer, optimizer_state), **moving}
+def _items(rule: Rule, params: Any, optimizer_state: Any, guide: Any) -> dict[str, Any]:
+    items = {"params": params, **_optimizer_items(rule.optimizer, optimizer_state)}
+    if rule.loss.guide_moves:
+        items[GUIDE_ITEM] = guide
+    return items
 
 
 def read_items(folder: storage.Path, step: int, like: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,14 +91,16 @@ def read_items(folder: storage.Path, step: int, like: Mapping[str, Any]) -> dict
 
 def read_frozen(path: storage.Path, like: Any) -> Params:
     try:
-        return _read_arrays(path, like, storage.read_json(path / SUMS_FILE) if (path / SUMS_FILE).exists() else None)
+        sums = storage.read_json(path / SUMS_FILE) if (path / SUMS_FILE).exists() else None
+        return _read_arrays(path, like, sums)
     except Exception as error:
         raise HintRLError(f"Cannot read the frozen weights {path} ({cause_of(error)}).") from error
 
 
 def _read_note(saved: storage.Path) -> tuple[dict[str, Any], dict[str, Checksums]]:
     note = json.loads((saved / "progress" / "metadata").read_bytes())
-    return note, note.pop("checksums", {})
+    sums = note.pop("checksums", {})
+    return note, sums
 
 
 def _or_name_an_earlier(folder: storage.Path, step: int, read: Callable[[int], T]) -> T:
@@ -119,8 +127,10 @@ def _optimizer_items(optimizer: Optimizer, state: Any) -> dict[str, Any]:
     """The state's leaves, in their order. An optimiser that keeps nothing has no item."""
     if not optimizer.function:
         return {"adam": state[0]._asdict()}
-    paths = enumerate(jax.tree.leaves_with_path(state))
-    named = {f"{n:06}_{jax.tree_util.keystr(path, simple=True, separator='_')}": leaf for n, (path, leaf) in paths}
+    named = {}
+    for number, (path, leaf) in enumerate(jax.tree.leaves_with_path(state)):
+        name = jax.tree_util.keystr(path, simple=True, separator="_")
+        named[f"{number:06}_{name}"] = leaf
     return {"optimizer": named} if named else {}
 
 
@@ -159,7 +169,8 @@ class _Retention(ocp.checkpoint_managers.PreservationPolicy):
         self.best_step: int | None = None
 
     def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        steps, period = [checkpoint.step for checkpoint in checkpoints], self.settings.keep_every_steps
+        steps = [checkpoint.step for checkpoint in checkpoints]
+        period = self.settings.keep_every_steps
         kept = {*sorted(steps)[-self.settings.keep_last :], self.best_step}
         return [step in kept or bool(period and step % period == 0) for step in steps]
 
@@ -177,7 +188,7 @@ def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: Tra
         _open[folder] = ocp.CheckpointManager(storage.absolute(folder), options=options), retention
     manager, retention = _open[folder]
     retention.best_step = progress.best_step
-    arrays = _items(state.rule, state.params, state.optimizer_state, state.teacher)
+    arrays = _items(state.rule, state.params, state.optimizer_state, state.guide)
     items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
     note = {**asdict(progress), "checksums": {name: checksums_of(tree) for name, tree in arrays.items()}}
     manager.save(progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(note)), force=True)
@@ -196,7 +207,9 @@ class CheckpointWriter:
     """Saves in the background. Old checkpoints go only once the new one is whole."""
 
     def __init__(self, folder: storage.Path, settings: CheckpointSettings) -> None:
-        self._folder, self._settings, self._exits = folder, settings, ExitStack()
+        self._folder = folder
+        self._settings = settings
+        self._exits = ExitStack()
         whole = saved_steps(folder)
         self.last_step = max(whole, default=0)
         for path in storage.children(folder):  # what a killed save left
@@ -225,11 +238,9 @@ class CheckpointWriter:
 
     def describe_last(self) -> str:
         steps = saved_steps(self._folder)
-        return (
-            f"The last whole checkpoint is {self._folder / str(steps[-1])}."
-            if steps
-            else "No checkpoint was saved yet."
-        )
+        if not steps:
+            return "No checkpoint was saved yet."
+        return f"The last whole checkpoint is {self._folder / str(steps[-1])}."
 
     @contextmanager
     def _saving(self) -> Iterator[None]:

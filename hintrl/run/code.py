@@ -8,7 +8,7 @@ from typing import Any
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log
-from hintrl.support.plugins import is_reference, load_function, source_of
+from hintrl.support.plugins import Source, is_reference, load_function, source_of
 
 MOST_LINES = 40
 KEYS = ("method_function", "method.", "loss.", "reward.function", "optim.function", "teacher.model")
@@ -20,23 +20,33 @@ def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Vers
     stored: Versions = workdir.read_record().get("source", {}) if workdir.holds_run else {}
     kept = {}
     for key, reference in config.items():
-        if key.startswith("method.") and not key.endswith("parser"):
-            continue
-        if not (key.startswith(KEYS) and isinstance(reference, str) and is_reference(reference)):
-            continue
-        if (key == "teacher.model" and config["teacher.url"]) or not (
-            source := source_of(load_function(reference, key))
-        ):
-            continue
-        versions, file = stored.get(key, []) if step > 1 else [], f"source/{key}.{_digest(source.whole)}.py"
-        if versions and versions[-1]["file"] != file:
-            _show_change(workdir, key, versions[-1]["file"], source.whole, step)
-        if not versions or versions[-1]["file"] != file:
-            (workdir.path / "source").mkdir(exist_ok=True)
-            storage.write_whole(workdir.path / file, source.whole)
-            versions = [*versions, {"from_step": step, "file": file, "function": _digest(source.own)}]
-        kept[key] = versions
+        source = source_of(load_function(reference, key)) if _names_a_function(key, config) else None
+        if source:
+            earlier = stored.get(key, []) if step > 1 else []
+            kept[key] = _with_version(workdir, key, source, earlier, step)
     return kept
+
+
+def _names_a_function(key: str, config: Mapping[str, Any]) -> bool:
+    if key.startswith("method.") and not key.endswith("parser"):
+        return False  # an option that only looks like one
+    if key == "teacher.model" and config["teacher.url"]:
+        return False  # a server's name for its model
+    return key.startswith(KEYS) and isinstance(config[key], str) and is_reference(config[key])
+
+
+def _with_version(
+    workdir: Workdir, key: str, source: Source, earlier: list[dict[str, Any]], step: int
+) -> list[dict[str, Any]]:
+    """The function's versions, with this one stored and added if it is new."""
+    file = f"source/{key}.{_digest(source.whole)}.py"
+    if earlier and earlier[-1]["file"] == file:
+        return earlier
+    if earlier:
+        _show_change(workdir, key, earlier[-1]["file"], source.whole, step)
+    (workdir.path / "source").mkdir(exist_ok=True)
+    storage.write_whole(workdir.path / file, source.whole)
+    return [*earlier, {"from_step": step, "file": file, "function": _digest(source.own)}]
 
 
 def _digest(text: str) -> str:
@@ -46,7 +56,9 @@ def _digest(text: str) -> str:
 def _show_change(workdir: Workdir, key: str, earlier: str, now: str, step: int) -> None:
     before = (workdir.path / earlier).read_bytes().decode() if (workdir.path / earlier).exists() else ""
     lines = list(difflib.unified_diff(before.splitlines(), now.splitlines(), earlier, "now", n=1, lineterm=""))
-    shown = "\n".join(lines[:MOST_LINES] + ["..."] * (len(lines) > MOST_LINES))
+    if len(lines) > MOST_LINES:
+        lines[MOST_LINES:] = ["..."]
+    shown = "\n".join(lines)
     log.warning(
         "The source of %s has changed. config.json records that the new one trains from step %d.\n%s", key, step, shown
     )

@@ -1,6 +1,6 @@
 """The sampling half of a step: draws problems, runs the method on each, and replaces those that return nothing."""
 
-import json
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from hintrl.data import order
-from hintrl.errors import HintRLError
 from hintrl.interface.episode import Episode
 from hintrl.interface.method import Method
-from hintrl.records import Problem
-from hintrl.rollouts.actor import Server
+from hintrl.records import Group, Problem
+from hintrl.rollouts.runner import Runner
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 
@@ -22,13 +21,18 @@ class Collected(NamedTuple):
     problems_drawn: int
     drawn_ahead_at: int | None
 
+    @property
+    def groups(self) -> list[Group]:
+        """Those to train on."""
+        return [group for episode in self.episodes for group in episode.groups if group.rollouts]
+
 
 @dataclass
 class Collector:
     method: Method
     options: Mapping[str, Any]
     problems: Sequence[Problem]
-    actor: Server
+    runner: Runner
     seed: int
     budget: Budget
     problems_per_step: int
@@ -36,69 +40,94 @@ class Collector:
     look_ahead: int
 
     def __post_init__(self) -> None:
-        self._scheduler = self.actor.scheduler()
+        self._scheduler = self.runner.scheduler()
         self._ahead: list[Episode] = []  # the next step's, in flight. A restart samples them afresh
+        self._last_visits: dict[str, Episode] = {}  # by problem, of the episodes that `progress` does not have yet
+        self._drawn = 0  # how far into the endless order of problems the run has come
 
     def collect(self, progress: Progress, on_chunk: Callable[[], None]) -> Collected:
         """The episodes of the next step. `progress` is only read, so a step that is abandoned has changed nothing."""
-        step, count, drawn, at = (
-            progress.step + 1,
-            self.problems_per_step,
-            progress.problems_drawn,
-            progress.drawn_ahead_at,
-        )
-        if at is None:
-            at, drawn = drawn, drawn + count
-        episodes = self._ahead or self._start(progress, step, at, count)
-        self._ahead, ahead_at = [], None
-        if self.look_ahead and step < self.budget.steps:
-            self._ahead, ahead_at, drawn = self._start(progress, step + 1, drawn, count), drawn, drawn + count
+        step = progress.step + 1
+        self._drawn = progress.problems_drawn
+        self._last_visits = {episode.problem.id: episode for episode in self._ahead}
+        episodes = self._ahead or self._start(progress, step, self._first_problems(progress))
+        drawn_ahead_at = self._look_ahead(progress)
 
         self._scheduler.finish(episodes, on_chunk)
         for _ in range(self.max_rounds - 1):
-            missing = count - sum(bool(episode.groups) for episode in episodes)
-            episodes, drawn = episodes + self._start(progress, step, drawn, missing, episodes), drawn + missing
+            missing = self.problems_per_step - sum(bool(episode.groups) for episode in episodes)
+            episodes = episodes + self._start(progress, step, self._draw(missing), earlier=episodes)
             self._scheduler.finish(episodes, on_chunk)
-        return Collected(episodes, drawn, ahead_at)
+        self._hand_memory_ahead()
+        return Collected(episodes, self._drawn, drawn_ahead_at)
+
+    def _first_problems(self, progress: Progress) -> list[Problem]:
+        """A run that resumes takes those that it had drawn ahead."""
+        if progress.drawn_ahead_at is None:
+            return self._draw(self.problems_per_step)
+        return order.take(self.problems, self.seed, progress.drawn_ahead_at, self.problems_per_step)
+
+    def _look_ahead(self, progress: Progress) -> int | None:
+        """Starts the step after the next, if the run looks ahead. Returns where in the order its problems are."""
+        step = progress.step + 2
+        self._ahead = []
+        if not self.look_ahead or step > self.budget.steps:
+            return None
+        drawn_at = self._drawn
+        self._ahead = self._start(progress, step, self._draw(self.problems_per_step))
+        return drawn_at
+
+    def _hand_memory_ahead(self) -> None:
+        """A replacement can visit a problem after the next step has. That step must not record the older memory."""
+        for episode in self._ahead:
+            last = self._last_visits[episode.problem.id]
+            if last.context.step < episode.context.step:
+                episode.context.memory = last.memory_as_stored()
+
+    def _draw(self, count: int) -> list[Problem]:
+        problems = order.take(self.problems, self.seed, self._drawn, count)
+        self._drawn += count
+        return problems
 
     def _start(
-        self, progress: Progress, step: int, at: int, count: int, earlier: Sequence[Episode] = ()
+        self, progress: Progress, step: int, problems: Sequence[Problem], earlier: Sequence[Episode] = ()
     ) -> list[Episode]:
-        seen = Counter(episode.problem.id for episode in earlier)  # a step that spans two epochs may hold one twice
+        visits = Counter(episode.problem.id for episode in earlier)  # a step that spans two epochs may hold one twice
         episodes = []
-        for problem in order.take(self.problems, self.seed, at, count):
-            seen[problem.id] += 1
-            episodes.append(self._episode(problem, progress, step, seen[problem.id]))
+        for problem in problems:
+            visits[problem.id] += 1
+            episode = self._episode(problem, progress, step, visits[problem.id])
+            episode.follows = self._last_visits.get(problem.id)
+            self._last_visits[problem.id] = episode
+            episodes.append(episode)
         self._scheduler.start(self.method, episodes)
         return episodes
 
     def _episode(self, problem: Problem, progress: Progress, step: int, visit: int) -> Episode:
-        return self.actor.episode(
+        return self.runner.episode(
             problem,
             [self.seed, step, visit],
             step=step,
             total_steps=max(self.budget.total_steps(progress.step, progress.totals), step),
             problems=self.problems,
             options=SimpleNamespace(**self.options),
-            memory=_through_json(progress.memory.get(problem.id, {})),
+            memory=copy.deepcopy(progress.memory.get(problem.id, {})),
         )
 
 
 def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:
-    episodes, progress.problems_drawn, progress.drawn_ahead_at = collected
-    memories = {episode.problem.id: _through_json(episode.context.memory) for episode in episodes}
-    progress.memory = {name: memory for name, memory in {**progress.memory, **memories}.items() if memory}
-    for episode in episodes:
-        if groups := episode.sampled:
-            name = episode.problem.id
-            progress.solved[name] = progress.solved.get(name, False) or any(group.accuracy for group in groups)
+    # First, since it raises for a memory that cannot be stored. Of a problem's visits, the last one counts.
+    memories = {episode.problem.id: episode.memory_as_stored() for episode in collected.episodes}
+    for name, memory in memories.items():
+        if memory:
+            progress.memory[name] = memory
+        else:
+            progress.memory.pop(name, None)
+    for episode in collected.episodes:
+        if episode.sampled:
+            was_solved = progress.solved.get(episode.problem.id, False)
+            progress.solved[episode.problem.id] = was_solved or any(group.accuracy for group in episode.sampled)
+    progress.problems_drawn = collected.problems_drawn
+    progress.drawn_ahead_at = collected.drawn_ahead_at
     progress.step += 1
     progress.tokens_sampled += tokens_sampled
-
-
-def _through_json(memory: dict[str, Any]) -> dict[str, Any]:
-    """So that a resumed run sees just what an unbroken one does."""
-    try:
-        return json.loads(json.dumps(memory))
-    except (TypeError, ValueError) as error:
-        raise HintRLError(f"context.memory is checkpointed as JSON, but {error}.") from error

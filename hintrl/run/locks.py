@@ -41,12 +41,16 @@ def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
     Two runs that start together may both take it. One then finds the other's name there, and the
     function that is yielded raises.
     """
-    file, owner, ended, lost = folder / ".lease", uuid.uuid4().hex, threading.Event(), threading.Event()
+    file = folder / ".lease"
+    owner = uuid.uuid4().hex
+    ended = threading.Event()
+    lost = threading.Event()
 
     def read() -> str:
         return file.read_text() if file.exists() else ""
 
-    if seen := read():
+    seen = read()
+    if seen:
         log.info("Waiting %.0f s, to see whether the run that holds %s is alive.", MISSED_BEATS * BEAT_SECONDS, folder)
         for _ in range(MISSED_BEATS):
             time.sleep(BEAT_SECONDS)
@@ -56,7 +60,8 @@ def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
     def beat() -> None:
         while not ended.wait(BEAT_SECONDS) and not lost.is_set():
             try:
-                if (holder := read()) and not holder.startswith(owner):
+                holder = read()
+                if holder and not holder.startswith(owner):
                     lost.set()
                 else:
                     file.write_text(f"{owner} {time.time()}")

@@ -19,8 +19,10 @@ class Recorder:
         trackers: Trackers,
         on_step: Callable[[Metrics], object] | None,
     ) -> None:
-        self.history, self.journal = history, storage.Journal(file, history)
-        self._trackers, self._on_step = trackers, on_step
+        self.history = history
+        self.journal = storage.Journal(file, history)
+        self._trackers = trackers
+        self._on_step = on_step
 
     def __enter__(self) -> Self:
         return self
@@ -30,8 +32,10 @@ class Recorder:
         self._trackers.close()
 
     def add(self, step: int, metrics: Mapping[str, float]) -> Metrics:
-        failures = {"trackers/failures": self._trackers.failures} if self._trackers.failures else {}
-        row = {"step": step, **dict(sorted({**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics, **failures}.items()))}
+        values = {**dict.fromkeys(ALWAYS_LOGGED, 0), **metrics}
+        if self._trackers.failures:
+            values["trackers/failures"] = self._trackers.failures
+        row = {"step": step, **dict(sorted(values.items()))}
         self.journal.add(row)
         self.history.append(row)
         self._trackers.log(measured(row))
@@ -46,12 +50,16 @@ class Recorder:
 
 def throughput(model: Decoder, metrics: Mapping[str, float]) -> Metrics:
     """Useful work only: response tokens through the matrices. Prompts, attention, padding and recomputation are not."""
-    sampled, trained = metrics.get("tokens/sampled", 0), metrics["tokens/trained"]
-    flops = model.spec.weights_per_token * (2 * sampled + (4 if model.lora else 6) * trained) / metrics["time/step"]
-    peak = slices.peak_flops(model.layout.mesh.devices.flat[0].device_kind)
-    return {
+    sampled = metrics.get("tokens/sampled", 0)
+    trained = metrics["tokens/trained"]
+    flops_per_weight = 2 * sampled + (4 if model.lora else 6) * trained
+    flops_per_second = model.spec.weights_per_token * flops_per_weight / metrics["time/step"]
+    rates = {
         "time/sampled_tokens_per_second": sampled / metrics["time/sample"],
         "time/trained_tokens_per_second": trained / metrics["time/update"],
-        "time/model_flops_per_second": flops,
-        **({"time/model_flop_utilisation": flops / peak / model.layout.mesh.size} if peak else {}),
+        "time/model_flops_per_second": flops_per_second,
     }
+    peak = slices.peak_flops(model.layout.mesh.devices.flat[0].device_kind)
+    if peak:
+        rates["time/model_flop_utilisation"] = flops_per_second / peak / model.layout.mesh.size
+    return rates

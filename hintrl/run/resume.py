@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Container, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.run.checkpoints import saved_steps
-from hintrl.run.workdir import DEFAULTS_VERSION, Workdir
+from hintrl.run.workdir import Workdir
 from hintrl.support.logs import log
 from hintrl.teaching import wording
 
@@ -43,6 +43,7 @@ FREE_TO_CHANGE = (
     "reward.unsafe_code",
     "reward.timeout_seconds",
     "reward.function_seconds",
+    "reward.wait_tokens",
     "rollout.max_requests",
     "rollout.slots",
     "rollout.pool_tokens",
@@ -54,52 +55,70 @@ FREE_TO_CHANGE = (
     "optim.max_skipped_updates",
 )
 ANY = object()
-# Defaults of a recipe or a method that have changed since a release, as (then, now).
-CHANGED_DEFAULTS: dict[str, tuple[Any, Any]] = {
-    "lora.rank": (0, 16),
-    "optim.learning_rate": (1e-6, 2e-5),
-    "optim.weight_decay": (0, 0.01),
-    "loss.dual_clip": (0, 3),
-    "rollout.group_size": (8, 4),
-    "data.train": ("hf:open-r1/OpenR1-Math-220k:default@train", "hf://datasets/baohao/sage_train/train.parquet"),
-    "method.diagnose_template": (ANY, wording.DIAGNOSE),
-    "method.draft_template": (ANY, wording.DRAFT),
-    "method.judge_template": (ANY, wording.JUDGE),
-    "method.repair_template": (ANY, wording.REPAIR),
+
+
+class Change(NamedTuple):
+    """Of a recipe's or a method's default."""
+
+    then: Any
+    now: Any
+    since: int = 2  # the first DEFAULTS_VERSION that has the new value
+
+
+CHANGED_DEFAULTS = {
+    "lora.rank": Change(0, 16),
+    "optim.learning_rate": Change(1e-6, 2e-5),
+    "optim.weight_decay": Change(0, 0.01),
+    "loss.dual_clip": Change(0, 3),
+    "rollout.group_size": Change(8, 4),
+    "data.train": Change("hf:open-r1/OpenR1-Math-220k:default@train", "hf://datasets/baohao/sage_train/train.parquet"),
+    "method.diagnose_template": Change(ANY, wording.DIAGNOSE),
+    "method.draft_template": Change(ANY, wording.DRAFT),
+    "method.judge_template": Change(ANY, wording.JUDGE),
+    "method.repair_template": Change(ANY, wording.REPAIR),
+    "reward.wait_tokens": Change(1, 256, since=3),
 }
 
 
 def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
-    """A run keeps the type that `auto` gave on its first machine, and one from release 1 the defaults of that time."""
+    """The stored values that a run keeps: the defaults that it began under, and the type that `auto` gave it."""
     if not workdir.holds_run:
         return {}
-    stored = (record := workdir.read_record())["config"]
-    keys = [
-        key
-        for key, (then, now) in CHANGED_DEFAULTS.items()
-        if key not in overridden and config.get(key) == now != stored.get(key, now) and then in (ANY, stored[key])
-        if record["defaults"] < DEFAULTS_VERSION
-    ]
-    if keys:
-        log.info("The run keeps the earlier defaults that it started with, for %s.", ", ".join(keys))
-    return {key: stored[key] for key in keys + ["model.dtype"] * (config["model.dtype"] == "auto")}
+    record = workdir.read_record()
+    stored = record["config"]
+    kept = {}
+    for key, change in CHANGED_DEFAULTS.items():
+        began_before = record["defaults"] < change.since
+        is_default_now = key not in overridden and config.get(key) == change.now
+        was_default_then = stored.get(key, change.now) != change.now and change.then in (ANY, stored[key])
+        if began_before and is_default_now and was_default_then:
+            kept[key] = stored[key]
+    if kept:
+        log.info("The run keeps the earlier defaults that it started with, for %s.", ", ".join(kept))
+    if config["model.dtype"] == "auto":
+        kept["model.dtype"] = stored["model.dtype"]
+    return kept
 
 
 def check_resumable(workdir: Workdir, config: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
     """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints."""
-    if not workdir.holds_run or not (saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1):
-        return  # no step was trained, so nothing can be mixed up
+    has_trained = workdir.holds_run and (saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1)
+    if not has_trained:
+        return  # nothing can be mixed up
     record = workdir.read_record()
-    stored, config = record["config"], json.loads(json.dumps(config))
-    differences = [
-        f"{key}: was {stored[key]!r} ({record['inputs'][key]}), now {config[key]!r} ({inputs[key]})"
-        for key in inputs
-        if record["inputs"].get(key, inputs[key]) != inputs[key]
-    ] + [
-        f"{key}: was {stored[key]!r}, now {config[key]!r}"
-        for key in stored
-        if config.get(key, stored[key]) != stored[key] and not key.startswith(FREE_TO_CHANGE)
-    ]
+    stored = record["config"]
+    config = json.loads(json.dumps(config))  # as it would be stored
+
+    differences = []
+    for key, fingerprint in inputs.items():
+        stored_fingerprint = record["inputs"].get(key, fingerprint)
+        if stored_fingerprint != fingerprint:
+            differences.append(
+                f"{key}: was {stored[key]!r} ({stored_fingerprint}), now {config[key]!r} ({fingerprint})"
+            )
+    for key, value in stored.items():
+        if config.get(key, value) != value and not key.startswith(FREE_TO_CHANGE):
+            differences.append(f"{key}: was {value!r}, now {config[key]!r}")
     if differences:
         raise HintRLError(
             f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"

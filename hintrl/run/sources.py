@@ -46,7 +46,9 @@ class ModelSource:
         return read_spec(self.config)
 
     def load_params(self, layout: Layout, dtype: str = "float32") -> Params:
-        return _load_everywhere(self.name, layout, dtype) if layout.mesh.is_multi_process else self._load(layout, dtype)
+        if layout.mesh.is_multi_process:
+            return _load_everywhere(self.name, layout, dtype)
+        return self._load(layout, dtype)
 
     def stop_ids(self, tokenizer: Tokenizer, chat_template: bool, more: Sequence[int] = ()) -> tuple[int, ...]:
         """The first is the one that ends supplied text."""
@@ -58,7 +60,8 @@ class ModelSource:
     ) -> None:
         """Everything but the weights."""
         config = {key: value for key, value in self.config.items() if key not in ("torch_dtype", "_name_or_path")}
-        generation = storage.read_json(file) if (file := self.folder / "generation_config.json").exists() else {}
+        generation_file = self.folder / "generation_config.json"
+        generation = storage.read_json(generation_file) if generation_file.exists() else {}
         if stop_ids:
             generation = {**generation, "eos_token_id": list(stop_ids), "_from_model_config": False}
         with tempfile.TemporaryDirectory() as scratch:
@@ -81,7 +84,8 @@ class ModelSource:
         if not self.lora:
             return self.read_trained(layout, dtype)
         base = _like(self.spec.weights(), layout, dtype)
-        params, adapters = checkpoints.read_frozen(split_step(self.name)[0].frozen, base), self.read_trained(layout)
+        params = checkpoints.read_frozen(split_step(self.name)[0].frozen, base)
+        adapters = self.read_trained(layout)
         for name in self.spec.matrices():
             weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
             params[name] = jax.device_put(weight, base[name].sharding)
@@ -109,8 +113,10 @@ def open_model(name: str, *overrides: Any) -> ModelSource:
 def open_checkpoint(name: str) -> ModelSource:
     """`name` is DIR (the last checkpoint), DIR@STEP or DIR@best."""
     workdir, which = split_step(name)
-    record, step = workdir.read_record(), _pick_step(workdir, which)
-    config, folder = record["config"], storage.download(workdir.model)
+    record = workdir.read_record()
+    step = _pick_step(workdir, which)
+    config = record["config"]
+    folder = storage.download(workdir.model)
     return ModelSource(
         name=f"{workdir.path}@{step}",
         folder=folder,

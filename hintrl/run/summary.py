@@ -1,5 +1,7 @@
 """What a run learnt, and where it is saved."""
 
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,36 +29,40 @@ class Summary:
     def __str__(self) -> str:
         if not self.step:
             return "Stopped before the first step, so there is nothing to save."
-        scores = {row["step"]: row["eval/accuracy"] for row in self.metrics if "eval/accuracy" in row}
-        problems, collapsed, rescued, tokens, seconds = (
-            self.totals.get(key, 0)
-            for key in ("groups/problems", "groups/collapsed", "groups/rescued", "tokens/sampled", "time/step")
-        )
-        state = (
-            "Stopped at" if self.stopped_by else "Finished at" if self.step == self.total_steps else "Budget spent at"
-        )
-        lines = [f"{state} step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."]
-        if self.accuracy is None:
-            lines.append("The last evaluation has no score.")
-        else:
-            best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
-            lines.append(f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{best}.")
-        lines.append(f"{collapsed:,} of {problems:,} groups collapsed, and {rescued:,} of those were rescued.")
-        trained, taught, calls, checked, leaked = (
-            self.totals.get(key, 0)
-            for key in ("tokens/trained", "teacher/tokens", "teacher/calls", "hints/checked", "hints/leaked")
-        )
-        lines.append(
-            f"{trained:,} tokens were trained on."
-            + (f" The teacher wrote {taught:,} in {calls:,} calls." if calls else "")
-        )
-        if leaked:
-            lines.append(f"{leaked:,} of {checked:,} hints leaked the answer or the solution.")
-        if not self.totals.get("groups/trained"):
-            lines.append("No group had a better and a worse rollout, so there was no gradient and nothing was learnt.")
+        lines = [self._ending(), self._scores(), *self._counts()]
         lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")
         if self.stopped_by:
             lines.append("The same command resumes the run.")
         else:
             lines.append(f"For a Hugging Face model: hintrl export --workdir {self.workdir} --out DIR")
         return "\n".join(lines)
+
+    def _ending(self) -> str:
+        how = "Finished" if self.step == self.total_steps else "Budget spent"
+        if self.stopped_by:
+            how = "Stopped"
+        seconds = self.totals.get("time/step", 0)
+        tokens = self.totals.get("tokens/sampled", 0)
+        return f"{how} at step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."
+
+    def _scores(self) -> str:
+        if self.accuracy is None:
+            return "The last evaluation has no score."
+        scores = {row["step"]: row["eval/accuracy"] for row in self.metrics if "eval/accuracy" in row}
+        best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
+        return f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{best}."
+
+    def _counts(self) -> Iterator[str]:
+        total = defaultdict(int, self.totals)
+        yield (
+            f"{total['groups/collapsed']:,} of {total['groups/problems']:,} groups collapsed, "
+            f"and {total['groups/rescued']:,} of those were rescued."
+        )
+        trained = f"{total['tokens/trained']:,} tokens were trained on."
+        if total["teacher/calls"]:
+            trained += f" The teacher wrote {total['teacher/tokens']:,} in {total['teacher/calls']:,} calls."
+        yield trained
+        if total["hints/leaked"]:
+            yield f"{total['hints/leaked']:,} of {total['hints/checked']:,} hints leaked the answer or the solution."
+        if not total["groups/trained"]:
+            yield "No group had a better and a worse rollout, so there was no gradient and nothing was learnt."

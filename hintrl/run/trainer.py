@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 
@@ -18,7 +19,7 @@ from hintrl.rollouts.statistics import evaluation_metrics, record_episodes
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
-from hintrl.run.collector import Collector, record_step
+from hintrl.run.collector import Collected, Collector, record_step
 from hintrl.run.metrics import Metrics, totals_after
 from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
@@ -59,64 +60,68 @@ class Trainer:
     saved_at: float = field(default_factory=time.monotonic)
     last_failure: str = ""  # of a call to the teacher or the policy
     failed_teacher_steps: int = 0
-    sampling: bool = False
+    is_sampling: bool = False  # nothing has changed since the last step, so a failure may still save that
 
     def finished(self, *unrecorded: Mapping[str, float]) -> bool:
-        return self.schedule.budget.share(self.progress.step, totals_after(self.progress.totals, unrecorded)) >= 1
+        totals = totals_after(self.progress.totals, unrecorded)
+        return self.schedule.budget.share(self.progress.step, totals) >= 1
 
     def run(self) -> Summary:
-        schedule, progress = self.schedule, self.progress
-        with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, schedule.checkpoint) as writer:
+        with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, self.schedule.checkpoint) as writer:
             try:
-                if progress.step == 0:
+                if self.progress.step == 0:
                     self._record({}, evaluate=True)
                 self._take_steps(stop, writer)
             except Stopped:
-                log.info("Asked to stop: saving step %d.", progress.step)
+                log.info("Asked to stop: saving step %d.", self.progress.step)
             except Exception as error:
-                if self.sampling and not isinstance(error, jax.errors.JaxRuntimeError):
+                if self.is_sampling and not isinstance(error, jax.errors.JaxRuntimeError):
                     self._save(writer)  # a method or a checker failed, and the last step is still whole
                 raise
             self._save(writer)
-        ending = self.recorder.history, None if self.finished() else stop.signal_number, progress.totals
-        return Summary(self.workdir.path, progress.step, schedule.budget.steps, progress.best_step, *ending)
+        return Summary(
+            workdir=self.workdir.path,
+            step=self.progress.step,
+            total_steps=self.schedule.budget.steps,
+            best_step=self.progress.best_step,
+            metrics=self.recorder.history,
+            stopped_by=None if self.finished() else stop.signal_number,
+            totals=self.progress.totals,
+        )
 
-    def step(self, stop: StopRequest) -> dict[str, float]:
-        """Sample, learn, and only then record progress: a step abandoned while sampling has changed nothing."""
-        schedule, progress, actor, tally = self.schedule, self.progress, self.actor, Tally()
-        step, started = progress.step + 1, time.perf_counter()
+    def step(self, stop: StopRequest) -> Metrics:
+        """The step's metrics. It samples, learns, and only then records progress, so sampling can be abandoned."""
+        tally = Tally()
+        started = time.perf_counter()
+        collected = self.sample(stop, tally)
+        sampled = time.perf_counter()
 
-        if teacher := actor.tutoring.called:
-            teacher.keep_in(self.workdir.replies / f"{step:06}.jsonl")
-        actor.sampler.use(self.state.weights, progress.step, tally)
-        self.sampling = True
-        collected = self.collector.collect(progress, on_chunk=stop.check)
-        actor.sampler.release()
-        episodes = collected.episodes
-        record_episodes(episodes, tally)
-        refuse_if_never_judged(episodes)
-        sampled, self.sampling = time.perf_counter(), False
-
-        groups = [group for episode in episodes for group in episode.groups if group.rollouts]
-        spent = totals_after(progress.totals, [{**tally.values(), "time/step": sampled - started}])
-        learning_rate = schedule.learning_rate.at(step, schedule.budget.total_steps(step, spent))
-        self.learn(groups, learning_rate, tally)
+        learning_rate = self._learning_rate({**tally.values(), "time/step": sampled - started})
+        self.learn(collected.groups, learning_rate, tally)
         learnt = time.perf_counter()
 
-        record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
-        if progress.solved:
-            tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
-        self.last_failure = next((reply.failure for e in episodes for reply in e.failures.values()), "")
-        if _due(step, schedule.transcripts.every_steps):
-            prompter = actor.prompter
-            write_transcripts(self.workdir.transcripts, step, episodes, prompter, schedule.transcripts.problems)
-        times = {
+        self._note_progress(collected, tally)
+        metrics = {
+            **tally.values(),
+            "optim/learning_rate": learning_rate,
             "time/sample": sampled - started,
             "time/update": learnt - sampled,
             "time/step": time.perf_counter() - started,
         }
-        metrics = {**tally.values(), "optim/learning_rate": learning_rate, **times}
         return {**metrics, **throughput(self.state.rule.policy.model, metrics)}
+
+    def sample(self, stop: StopRequest, tally: Tally) -> Collected:
+        teacher = self.actor.tutoring.called
+        if teacher:
+            teacher.keep_in(self.workdir.replies / f"{self.progress.step + 1:06}.jsonl")
+        self.actor.sampler.use(self.state.weights, self.progress.step, tally)
+        self.is_sampling = True
+        collected = self.collector.collect(self.progress, on_chunk=stop.check)
+        self.actor.sampler.release()
+        record_episodes(collected.episodes, tally)
+        refuse_if_never_judged(collected.episodes)
+        self.is_sampling = False
+        return collected
 
     def learn(self, groups: Sequence[Group], learning_rate: float, tally: Tally) -> None:
         for name in ("tokens/trained", "groups/trained", "optim/skipped_updates"):
@@ -124,58 +129,88 @@ class Trainer:
         updates = self.schedule.updates_per_batch
         batches = self.batcher.batches(self.state, groups, updates, learning_rate, tally, self.progress.step)
         # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
+        # Metrics are read only at the end, so that the host prepares each update while the last one runs.
+        all_metrics = []
         for batch in batches:
             self.state, metrics = update(self.state, batch)
-            metrics = jax.device_get(metrics)
+            all_metrics.append(metrics)
+        for batch, metrics in zip(batches, jax.device_get(all_metrics), strict=True):
             if not math.isfinite(metrics["optim/grad_norm"].total):
                 self.progress.skipped_in_a_row += 1
                 tally.add("optim/skipped_updates")
             elif batch.passes:
                 self.progress.skipped_in_a_row = 0
-            for name, (total, count) in metrics.items():
-                tally.average(name, total / max(count, 1), int(count))
+            for name, mean in metrics.items():
+                tally.pool(name, mean)
 
-    def evaluate(self) -> dict[str, float]:
-        started, self.sampling = time.perf_counter(), True
+    def evaluate(self) -> Metrics:
+        started = time.perf_counter()
+        self.is_sampling = True
         self.examiner.sampler.use(self.state.weights)
         sets = {name: self.examiner.attempt(problems, self.schedule.seed) for name, problems in self.held_out.items()}
         self.examiner.sampler.release()
-        self.sampling = False
+        self.is_sampling = False
         return {**evaluation_metrics(sets), "time/eval": time.perf_counter() - started}
 
+    def _learning_rate(self, spent_in_step: Metrics) -> float:
+        step = self.progress.step + 1
+        spent = totals_after(self.progress.totals, [spent_in_step])
+        return self.schedule.learning_rate.at(step, self.schedule.budget.total_steps(step, spent))
+
+    def _note_progress(self, collected: Collected, tally: Tally) -> None:
+        progress = self.progress
+        episodes = collected.episodes
+        record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
+        if progress.solved:
+            tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
+        failures = [reply.failure for episode in episodes for reply in episode.failures.values()]
+        self.last_failure = failures[0] if failures else ""
+        settings = self.schedule.transcripts
+        if _due(progress.step, settings.every_steps):
+            write_transcripts(self.workdir.transcripts, progress.step, episodes, self.actor.prompter, settings.problems)
+
     def _record(self, metrics: Metrics, evaluate: bool) -> Metrics:
-        """The step's row is written even if its evaluation is abandoned, since the step itself will be saved."""
+        """The step's row. It is written even if its evaluation is abandoned, since the step itself will be saved."""
+        metrics = {**metrics, "tokens/sampled_so_far": self.progress.tokens_sampled}
         try:
-            metrics = {**metrics, **(self.evaluate() if evaluate else {})}
+            if evaluate:
+                metrics.update(self.evaluate())
         finally:
             self.progress.totals = totals_after(self.progress.totals, [metrics])
-            row = self.recorder.add(
-                self.progress.step, {**metrics, "tokens/sampled_so_far": self.progress.tokens_sampled}
-            )
+            row = self.recorder.add(self.progress.step, metrics)
         return row
 
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
-        schedule, progress, alerts = self.schedule, self.progress, Alerts()
+        schedule = self.schedule
+        progress = self.progress
+        alerts = Alerts()
         with progress_bar("train", schedule.budget.steps, "step", progress.step) as bar:
             while not self.finished():
                 stop.check()
                 self.check_lock()
-                profiled = progress.step + 1 == schedule.profile_step
-                with jax.profiler.trace(str(self.workdir.path / "profile")) if profiled else nullcontext():
+                with self._profiler():
                     metrics = self.step(stop)
-                row = self._record(metrics, _due(progress.step, schedule.eval_every_steps) or self.finished(metrics))
+                evaluate = _due(progress.step, schedule.eval_every_steps) or self.finished(metrics)
+                row = self._record(metrics, evaluate)
+
                 bar.total = schedule.budget.total_steps(progress.step, progress.totals)
                 alerts.review(self.recorder.history, bar.total, self.last_failure)
                 self._stop_if_gradients_fail(writer)
-                if self._wants_checkpoint(row):
+                is_best = self._note_if_best(row)
+                if is_best or self._checkpoint_is_due():
                     self._save(writer)
                 self._stop_if_teacher_fails(row, writer)
-                shown = {"reward": f"{row['reward/unhinted']:.2f}", "collapsed": row["groups/collapsed"]}
-                bar.set_postfix({**shown, "rescued": row["groups/rescued"]}, refresh=False)
+                bar.set_postfix(_headline(row), refresh=False)
                 bar.update()
 
+    def _profiler(self) -> AbstractContextManager[Any]:
+        if self.progress.step + 1 == self.schedule.profile_step:
+            return jax.profiler.trace(str(self.workdir.path / "profile"))
+        return nullcontext()
+
     def _stop_if_gradients_fail(self, writer: CheckpointWriter) -> None:
-        if (count := self.progress.skipped_in_a_row) >= self.schedule.max_skipped_updates:
+        count = self.progress.skipped_in_a_row
+        if count >= self.schedule.max_skipped_updates:
             writer.wait()
             raise HintRLError(
                 f"The gradient was not finite in {count} updates in a row, up to step {self.progress.step}. "
@@ -183,8 +218,9 @@ class Trainer:
             )
 
     def _stop_if_teacher_fails(self, row: Mapping[str, float], writer: CheckpointWriter) -> None:
-        if calls := row.get("teacher/calls"):
-            self.failed_teacher_steps = self.failed_teacher_steps + 1 if row["teacher/failures"] == calls else 0
+        if row.get("teacher/calls"):
+            all_failed = row["teacher/failures"] == row["teacher/calls"]
+            self.failed_teacher_steps = self.failed_teacher_steps + 1 if all_failed else 0
         if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished():
             self._save(writer)
             raise HintRLError(
@@ -198,14 +234,26 @@ class Trainer:
         writer.save(self.state, self.progress)
         self.saved_at = time.monotonic()
 
-    def _wants_checkpoint(self, row: Mapping[str, float]) -> bool:
-        settings, progress = self.schedule.checkpoint, self.progress
-        if settings.keep_best and row.get("eval/accuracy", -1) > progress.best_accuracy:
-            progress.best_step, progress.best_accuracy = progress.step, row["eval/accuracy"]
+    def _note_if_best(self, row: Mapping[str, float]) -> bool:
+        """Whether this step is to be kept as the best so far."""
+        accuracy = row.get("eval/accuracy", -1)
+        if not self.schedule.checkpoint.keep_best or accuracy <= self.progress.best_accuracy:
+            return False
+        self.progress.best_step = self.progress.step
+        self.progress.best_accuracy = accuracy
+        return True
+
+    def _checkpoint_is_due(self) -> bool:
+        settings = self.schedule.checkpoint
+        minutes_unsaved = (time.monotonic() - self.saved_at) / 60
+        if 0 < settings.every_minutes <= minutes_unsaved:
             return True
-        if 0 < settings.every_minutes <= (time.monotonic() - self.saved_at) / 60:
-            return True
-        return _due(progress.step, settings.every_steps) or _due(progress.step, settings.keep_every_steps)
+        return _due(self.progress.step, settings.every_steps) or _due(self.progress.step, settings.keep_every_steps)
+
+
+def _headline(row: Mapping[str, float]) -> dict[str, Any]:
+    reward = f"{row['reward/unhinted']:.2f}"
+    return {"reward": reward, "collapsed": row["groups/collapsed"], "rescued": row["groups/rescued"]}
 
 
 def _due(step: int, period: int) -> bool:

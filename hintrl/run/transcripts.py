@@ -45,7 +45,7 @@ def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
                 "sampled_with_hint": r.sampled_under.hinted,
                 "trained_with_hint": r.trained_under.hinted,
                 "supervised": r.supervised,
-                "taught_under": r.teacher_prompt and r.teacher_prompt.help,
+                "taught_under": r.guide_prompt and r.guide_prompt.help,
             }
             for r in trained
         ],
@@ -78,38 +78,55 @@ def _rollout(rollout: Rollout) -> dict[str, Any]:
 
 
 def _as_text(record: dict[str, Any]) -> str:
-    state = "rescued" if record["rescued"] else "collapsed" if record["collapsed"] else "not collapsed"
+    state = "collapsed" if record["collapsed"] else "not collapsed"
+    if record["rescued"]:
+        state = "rescued"
     lines = [f"===== step {record['step']}, problem {record['id']}: {state}", f"answer: {record['answer']}"]
     for event in record["events"]:
         if event["kind"] == "ask":
-            heading = f"--- {event['label'] or 'reply'}" + (
-                f" (failed: {event['failure']})" if event["failure"] else ""
-            )
-            lines += ["", "--- asked", _indent(event["message"]), heading, _indent(event["reply"])]
-            continue
-        if event["kind"] == "leak_check":
+            lines += _ask_lines(event)
+        elif event["kind"] == "leak_check":
             lines += ["", f"--- leak check: {event['leak'] or 'clean'}"]
-            continue
-        lines += ["", "--- prompt", _indent(event["prompt"])]
-        if event["hint"]:
-            notes = [
-                "--- hint",
-                event["label"],
-                event["hint_skipped"] and "(skipped)",
-                event["leak"] and f"leaks: {event['leak']}",
-            ]
-            lines += [" ".join(filter(None, notes)), _indent(event["hint"])]
-        if event["hint_skipped"] and event["rollouts"] == record["events"][0].get("rollouts"):
-            continue
-        for number, rollout in enumerate(event["rollouts"], 1):
-            notes = [rollout["outcome"], rollout["extracted"] and f"answer {rollout['extracted']}", rollout["detail"]]
-            label = "supplied" if event["kind"] == "grade" else f"rollout {number}"
-            lines += [f"--- {label}: {', '.join(filter(None, notes))}", _indent(rollout["text"])]
+        else:
+            lines += _prompt_lines(event)
+            repeats_first_group = event["hint_skipped"] and event["rollouts"] == record["events"][0].get("rollouts")
+            if not repeats_first_group:
+                lines += _rollout_lines(event)
+
     trained = record["trained"]
     for hint in dict.fromkeys(row["taught_under"] for row in trained if row["taught_under"]):
         lines += ["", "--- taught under", _indent(hint)]
     under_hint = sum(row["trained_with_hint"] for row in trained)
     return "\n".join([*lines, "", f"trained: {len(trained)} rollouts, {under_hint} of them under a hint", ""])
+
+
+def _ask_lines(event: dict[str, Any]) -> list[str]:
+    heading = f"--- {event['label'] or 'reply'}"
+    if event["failure"]:
+        heading += f" (failed: {event['failure']})"
+    return ["", "--- asked", _indent(event["message"]), heading, _indent(event["reply"])]
+
+
+def _prompt_lines(event: dict[str, Any]) -> list[str]:
+    lines = ["", "--- prompt", _indent(event["prompt"])]
+    if not event["hint"]:
+        return lines
+    heading = f"--- hint {event['label']}".rstrip()
+    if event["hint_skipped"]:
+        heading += " (skipped)"
+    if event["leak"]:
+        heading += f" leaks: {event['leak']}"
+    return [*lines, heading, _indent(event["hint"])]
+
+
+def _rollout_lines(event: dict[str, Any]) -> list[str]:
+    lines = []
+    for number, rollout in enumerate(event["rollouts"], 1):
+        label = "supplied" if event["kind"] == "grade" else f"rollout {number}"
+        answer = f"answer {rollout['extracted']}" if rollout["extracted"] else ""
+        notes = ", ".join(filter(None, [rollout["outcome"], answer, rollout["detail"]]))
+        lines += [f"--- {label}: {notes}", _indent(rollout["text"])]
+    return lines
 
 
 def _indent(text: str) -> str:

@@ -23,7 +23,7 @@ from hintrl.teaching.teacher import without_secrets
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 2  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
+DEFAULTS_VERSION = 3  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
 # Keys that a stored config may lack, with the values that give its behaviour.
 LATER_KEYS: dict[str, Any] = {
     "optim.decay": "none",
@@ -34,13 +34,22 @@ LATER_KEYS: dict[str, Any] = {
     "rollout.pool_tokens": 0,
     "max_hours": 0.0,
     "loss.function": "",
-    **{"loss.objective": "ppo", "loss.dual_clip": 0.0, "loss.supervised_weight": 1.0},
-    **{"loss.teacher": "none", "loss.teacher_rate": 0.05, "loss.teacher_every_steps": 20, "loss.teacher_model": ""},
-    **{"loss.divergence": "forward", "loss.divergence_weight": 1.0, "loss.divergence_mix": 0.5},
-    **{"loss.divergence_top_k": 0, "loss.divergence_entry_cap": 0.0},
+    "loss.objective": "ppo",
+    "loss.dual_clip": 0.0,
+    "loss.supervised_weight": 1.0,
+    "loss.teacher": "none",
+    "loss.teacher_rate": 0.05,
+    "loss.teacher_every_steps": 20,
+    "loss.teacher_model": "",
+    "loss.divergence": "forward",
+    "loss.divergence_weight": 1.0,
+    "loss.divergence_mix": 0.5,
+    "loss.divergence_top_k": 0,
+    "loss.divergence_entry_cap": 0.0,
     "loss.log_entropy": False,
     "model.rope_scaling": "",
     "reward.function_seconds": 300.0,
+    "reward.wait_tokens": 1,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
@@ -77,7 +86,8 @@ class Workdir:
         taken = (self.record_file, self.metrics_file, self.model, self.frozen, self.checkpoints, self.transcripts)
         with ExitStack() as stack:
             try:
-                if not self.holds_run and (found := [path.name for path in taken if path.exists()]):
+                found = [] if self.holds_run else [path.name for path in taken if path.exists()]
+                if found:
                     raise HintRLError(f"{self.path} is not a hintrl workdir, and a run would overwrite its {found[0]}.")
                 self.path.mkdir(parents=True, exist_ok=True)
                 lock = locks.lease if storage.is_object_store(self.path) else locks.file_lock
@@ -94,7 +104,8 @@ class Workdir:
         if not self.holds_run:
             raise HintRLError(f"{self.path} is not a hintrl workdir: it has no config.json of a run.")
         record = storage.read_json(self.record_file)
-        if (found := record["hintrl_workdir_format"]) > FORMAT_VERSION:
+        found = record["hintrl_workdir_format"]
+        if found > FORMAT_VERSION:
             raise HintRLError(
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
@@ -120,11 +131,15 @@ class Workdir:
         """Those of the last checkpoint, plus any later `rows`. It warns if rows before the checkpoint are missing."""
         step = max(checkpoints.saved_steps(self.checkpoints), default=0)
         saved = checkpoints.read_progress(self.checkpoints, step) if step else checkpoints.Progress()
-        if missing := sorted(set(range(1, step + 1)) - {row["step"] for row in rows}):
+        missing = sorted(set(range(1, step + 1)) - {row["step"] for row in rows})
+        if missing:
             source = "Totals come" if saved.totals else "Other totals lack them, but the sampled tokens come"
             log.warning(
                 "%s lacks %d of its steps, from step %d on, so curves have a gap. %s from the checkpoint.",
-                *(self.metrics_file, len(missing), missing[0], source),
+                self.metrics_file,
+                len(missing),
+                missing[0],
+                source,
             )
         earlier = saved.totals or totals_after({}, [row for row in rows if step and row["step"] <= step])
         later = [row for row in rows if not step or row["step"] > step]
@@ -135,7 +150,8 @@ class Workdir:
         for path in storage.children(self.transcripts):
             if path.stem.isdigit() and int(path.stem) > step:
                 path.unlink()
-        rows, stored = self.read_metrics(), self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
+        rows = self.read_metrics()
+        stored = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
         if len(rows) < stored.count(b"\n"):  # the file is about to be written without its damaged lines
             storage.write_whole(self.path / f"metrics.damaged-{step}.jsonl", stored)
         return [row for row in rows if row["step"] <= step]

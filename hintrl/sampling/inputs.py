@@ -8,7 +8,7 @@ import numpy as np
 
 from hintrl.interface.method import MOST_CHOICES
 from hintrl.sampling import splice
-from hintrl.sampling.shard import Copy, Prefill, Row
+from hintrl.sampling.shard import Continuation, Copy, Prefill
 from hintrl.support import ladder
 
 FEWEST_SLOTS = 4
@@ -101,7 +101,7 @@ def copies_of(by_shard: Sequence[Sequence[Copy]]) -> tuple[np.ndarray, np.ndarra
     return source_BC, target_BC
 
 
-def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Row]]) -> Slots:
+def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Continuation]]) -> Slots:
     shape = paging.shards, width
     most_pages = max((len(row.pages) for rows in by_shard for row in rows), default=0)
     slots = Slots(

@@ -11,7 +11,7 @@ from hintrl.sampling.engine import Engine
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.pages import page_names
-from hintrl.sampling.shard import Age, Row, Shard
+from hintrl.sampling.shard import Age, Continuation, Shard
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import ladder
 from hintrl.support.seeding import derive_seed
@@ -34,7 +34,7 @@ class Sampler:
         self.stop_strings = stop_strings
         self.tally = Tally()
         self.shards: list[Shard] = []  # none while there is no pool
-        self.waiting: list[Row] = []  # a heap, with the oldest on top
+        self.waiting: list[Continuation] = []  # a heap, with the oldest on top
         self.out_of_pages: list[Shard] = []  # those that have a slot for the oldest, but no pages
         self._unfinished: dict[Job, _Unfinished] = {}
         self._homes: dict[tuple[int, ...], Shard] = {}  # where each bare prompt last started
@@ -62,7 +62,7 @@ class Sampler:
         rows = []
         for index, limit in enumerate(job.limits):
             key = divmod(derive_seed(job.seed, index), 2**32)
-            rows.append(Row(Age(job.step, self._submitted, index), job, names, seams, limit, key))
+            rows.append(Continuation(Age(job.step, self._submitted, index), job, names, seams, limit, key))
         self._submitted += 1
         self._unfinished[job] = _Unfinished([row.completion for row in rows], set(range(job.count)))
         self._wait(rows)
@@ -110,7 +110,7 @@ class Sampler:
     def _pages_needed(self, job: Job) -> int:
         return ladder.parts(len(job.prompt) + max(job.limits), self.paging.page_tokens) + 1
 
-    def _wait(self, rows: Iterable[Row]) -> None:
+    def _wait(self, rows: Iterable[Continuation]) -> None:
         for row in rows:
             heapq.heappush(self.waiting, row)
 
@@ -144,7 +144,7 @@ class Sampler:
             self.tally.add("sampler/reused_tokens", reused)
             self.tally.add("sampler/prefilled_tokens", row.cached - reused)
 
-    def _shards_with_a_slot(self, row: Row, earliest_step: int) -> list[Shard]:
+    def _shards_with_a_slot(self, row: Continuation, earliest_step: int) -> list[Shard]:
         """First the one where its prompt's pages are, and then the emptiest."""
         spare = self.paging.slots // SPARE_SHARE
         slots = self.paging.slots - spare if row.job.step > earliest_step else self.paging.slots
@@ -191,7 +191,7 @@ class Sampler:
                 self._unfinished[row.job].open_rows.remove(row.age.row)
         shard.rows = [row for row in shard.rows if row.pages]
 
-    def _extend(self, row: Row, tokens: list[int], log_probs: list[float], entropies: list[float]) -> None:
+    def _extend(self, row: Continuation, tokens: list[int], log_probs: list[float], entropies: list[float]) -> None:
         completion = row.completion
         before = len(completion.tokens)
         completion.tokens += tokens

@@ -20,7 +20,7 @@ class Age(NamedTuple):
 
 
 @dataclass(order=True)
-class Row:
+class Continuation:
     """One continuation. Its tokens are all its state, so it can be set aside and recomputed anywhere."""
 
     age: Age
@@ -57,7 +57,7 @@ class Row:
 class Prefill(NamedTuple):
     """A page to fill, with the tokens from `start` to `end` of the row whose pages are `table`."""
 
-    row: Row
+    row: Continuation
     start: int
     end: int
     table: list[int]
@@ -71,19 +71,19 @@ class Copy(NamedTuple):
 class Shard:
     def __init__(self, pages: int, page_tokens: int, chunk_tokens: int) -> None:
         self.pages = Pages(pages)
-        self.rows: list[Row] = []
+        self.rows: list[Continuation] = []
         self.prefills: list[Prefill] = []  # to be done before the next chunk, in this order
         self.copies: list[Copy] = []  # and then these
         self._page_tokens = page_tokens
         self._chunk_tokens = chunk_tokens
 
-    def has_room(self, row: Row) -> bool:
+    def has_room(self, row: Continuation) -> bool:
         """Whether the row may start here. In an empty shard it may, since the pool is never smaller than a row."""
         held = sum(self.pages.is_held(name) for name in row.names[: self._whole_prompt_pages(row)])
         needed = self._pages_for_next_chunk(row) - held + 1
         return not self.rows or self.pages.available - needed >= HEADROOM * self.pages.count
 
-    def admit(self, row: Row) -> int:
+    def admit(self, row: Continuation) -> int:
         """Gives the row pages for its text and its next chunk. Returns how many of its tokens were already cached."""
         whole_pages = self._whole_prompt_pages(row)
         # A row writes on from the middle of its prompt's last page. A group prefills that once, and each row copies it.
@@ -103,7 +103,7 @@ class Shard:
         self.prefills = []
         self.copies = []
 
-    def grow(self) -> list[Row]:
+    def grow(self) -> list[Continuation]:
         """Gives every row pages for its next chunk, oldest first. Returns the youngest, if they had to give way."""
         self.rows.sort()
         set_aside = []
@@ -117,11 +117,11 @@ class Shard:
                     set_aside.append(youngest)
         return set_aside
 
-    def release(self, row: Row) -> None:
+    def release(self, row: Continuation) -> None:
         self.pages.give_back(reversed(row.pages))  # a prompt's first pages are the likeliest to be wanted again
         row.pages = []
 
-    def _cached_pages(self, row: Row, names: list[bytes]) -> tuple[list[int], int]:
+    def _cached_pages(self, row: Continuation, names: list[bytes]) -> tuple[list[int], int]:
         """Pages for the row's text so far, and how many tokens the shared ones hold. The others are to be prefilled."""
         found = [self.pages.share(name) for name in names]  # first, so that taking a page evicts none of them
         table: list[int] = []
@@ -138,9 +138,9 @@ class Shard:
             table.append(page)
         return table, reused
 
-    def _whole_prompt_pages(self, row: Row) -> int:
+    def _whole_prompt_pages(self, row: Continuation) -> int:
         return (len(row.job.prompt) - 1) // self._page_tokens
 
-    def _pages_for_next_chunk(self, row: Row) -> int:
+    def _pages_for_next_chunk(self, row: Continuation) -> int:
         most_ever = len(row.job.prompt) + row.limit - 1
         return ladder.parts(min(row.cached + self._chunk_tokens, most_ever), self._page_tokens)

@@ -1,30 +1,46 @@
-"""Collects one step's metrics: sums and weighted means."""
+"""Collects one step's metrics: sums, and means that are pooled over tokens, rows, groups or updates."""
 
 import math
-from typing import SupportsFloat
+from typing import Any, NamedTuple, SupportsFloat
+
+
+class Mean(NamedTuple):
+    """A metric that can be pooled. `float` gives its value, or NaN if nothing was counted."""
+
+    total: Any
+    count: Any  # type: ignore[assignment]
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec)
+
+    def __float__(self) -> float:
+        return float(self.total) / float(self.count) if self.count else float("nan")
 
 
 class Tally:
     def __init__(self) -> None:
         self._sums: dict[str, float] = {}
-        self._means: dict[str, tuple[float, float]] = {}
+        self._means: dict[str, Mean] = {}
 
     def add(self, name: str, amount: float = 1) -> None:
         self._sums[name] = self._sums.get(name, 0) + amount
 
     def average(self, name: str, value: SupportsFloat, weight: float = 1) -> None:
+        self.pool(name, Mean(float(value) * weight, weight))
+
+    def pool(self, name: str, mean: Mean) -> None:
         """A value that is not finite has no place in JSON. It is counted instead."""
-        if not math.isfinite(value):
+        if not math.isfinite(mean.total):
             self.add("metrics/not_finite")
-        elif weight:
-            total, weights = self._means.get(name, (0.0, 0.0))
-            self._means[name] = total + float(value) * weight, weights + weight
+        elif mean.count:
+            so_far = self._means.get(name, Mean(0.0, 0.0))
+            self._means[name] = Mean(so_far.total + float(mean.total), so_far.count + float(mean.count))
 
     def absorb(self, other: "Tally") -> None:
         for name, amount in other._sums.items():
             self.add(name, amount)
-        for name, (total, weight) in other._means.items():
-            self.average(name, total / weight, weight)
+        for name, mean in other._means.items():
+            self.pool(name, mean)
 
     def values(self) -> dict[str, float]:
-        return {**self._sums, **{name: total / weight for name, (total, weight) in self._means.items()}}
+        return {**self._sums, **{name: float(mean) for name, mean in self._means.items()}}

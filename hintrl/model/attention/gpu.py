@@ -40,7 +40,7 @@ class Cudnn(PackedKernel):
         return GRID_PER_TOKEN * size
 
     def lay_out(self, size: int, spans_by_shard: Sequence[Sequence[Span]]) -> Grid:
-        lengths = [len(span.prompt) + len(span.own) for spans in spans_by_shard for span in spans]
+        lengths = [span.length for spans in spans_by_shard for span in spans]
         rows, length = _grid_shape(size, max(lengths, default=1))
         shards = len(spans_by_shard)
         grid = Grid(
@@ -50,10 +50,9 @@ class Cudnn(PackedKernel):
         )
         for shard, spans in enumerate(spans_by_shard):
             for row, span in enumerate(spans):
-                tokens = span.places
-                grid.source_RU[shard, row, : len(tokens)] = tokens
-                grid.lengths_R[shard, row] = len(tokens)
-                grid.place_T[shard, tokens] = row * length + np.arange(len(tokens))
+                grid.source_RU[shard, row, : span.length] = span.places
+                grid.lengths_R[shard, row] = span.length
+                span.write(grid.place_T[shard], row * length + np.arange(span.length))
         return grid
 
     def attend(self, q_TKQH: jax.Array, k_TKH: jax.Array, v_TKH: jax.Array, plan: Grid, window: int) -> jax.Array:

@@ -28,9 +28,18 @@ class Span(NamedTuple):
     own: range
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.own)
+
+    @property
     def places(self) -> np.ndarray:
         """Of the prompt's tokens, and then of its own."""
-        return np.r_[self.prompt.start : self.prompt.stop, self.own.start : self.own.stop]
+        return np.concatenate([np.arange(part.start, part.stop) for part in self])
+
+    def write(self, buffer_T: np.ndarray, values: np.ndarray) -> None:
+        """Puts one value in each of its places."""
+        buffer_T[self.prompt.start : self.prompt.stop] = values[: len(self.prompt)]
+        buffer_T[self.own.start : self.own.stop] = values[len(self.prompt) :]
 
 
 class Footprint(NamedTuple):

@@ -54,16 +54,16 @@ class Splash(PackedKernel):
         for shard, spans in enumerate(spans_by_shard):
             start = 0
             for span in spans:
-                tokens = span.places
-                end = start + len(tokens)
+                end = start + span.length
                 if end > MOST_KEYS:
                     raise HintRLError(
-                        f"Splash attention takes rows of up to {MOST_KEYS:,} tokens, and one has {len(tokens):,}. "
+                        f"Splash attention takes rows of up to {MOST_KEYS:,} tokens, and one has {span.length:,}. "
                         "Set model.attention=plain."
                     )
-                ranges.source_U[shard, start:end] = tokens
-                ranges.start_T[shard, tokens] = start  # a shared prompt's queries end up with its last copy
-                ranges.end_T[shard, tokens] = np.arange(start, end) + 1
+                ranges.source_U[shard, start:end] = span.places
+                # A shared prompt's queries end up seeing its last copy.
+                span.write(ranges.start_T[shard], np.full(span.length, start))
+                span.write(ranges.end_T[shard], np.arange(start + 1, end + 1))
                 start = end
         return ranges
 

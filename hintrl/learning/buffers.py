@@ -1,0 +1,82 @@
+"""A pass as the arrays that the model reads. Responses come first, end to end, then prompts, then padding."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hintrl.learning.packing import Entry, Load, Pass, entries_of
+from hintrl.model.attention.interface import Span
+
+NO_CELL = np.iinfo(np.int32).max
+PromptOf = Callable[[Entry], tuple[int, ...]]
+
+
+class Inputs(NamedTuple):
+    tokens_BT: Any
+    positions_BT: Any
+    places: Any  # of the rows, in the form that the attention kernel takes
+
+
+class Buffers(NamedTuple):
+    """One pass: a buffer for each shard."""
+
+    inputs: Inputs
+    targets_BT: Any  # the token that follows each input
+    cells_BT: Any  # where its score goes in the batch's table; NO_CELL outside the responses
+    guide_inputs: Inputs | None = None  # the taught responses in the same places, with the guide's prompts
+
+
+def lay_out(loads: Pass) -> Buffers:
+    shape = len(loads), loads[0].size
+    targets_BT = np.zeros(shape, np.int32)
+    cells_BT = np.full(shape, NO_CELL, np.int32)
+    for shard, load in enumerate(loads):
+        for entry, span in _spans(load, _student_prompt):
+            own = slice(span.own.start, span.own.stop)
+            targets_BT[shard, own] = entry.response
+            cells_BT[shard, own] = np.arange(entry.cell, entry.cell + len(entry.response))
+    is_taught = any(entry.guide_prompt for entry in entries_of(loads))
+    guide_inputs = _inputs(loads, _guide_prompt) if is_taught else None
+    return Buffers(_inputs(loads, _student_prompt), targets_BT, cells_BT, guide_inputs)
+
+
+def _inputs(loads: Pass, prompt_of: PromptOf) -> Inputs:
+    """A response without a prompt leaves its place as padding."""
+    size = loads[0].size
+    tokens_BT = np.zeros((len(loads), size), np.int32)
+    positions_BT = np.zeros((len(loads), size), np.int32)
+    spans_by_shard: list[list[Span]] = [[] for _ in loads]
+    for shard, load in enumerate(loads):
+        for entry, span in _spans(load, prompt_of):
+            text = np.concatenate([prompt_of(entry), entry.response])
+            span.write(tokens_BT[shard], text[:-1])
+            span.write(positions_BT[shard], np.arange(span.length))
+            spans_by_shard[shard].append(span)
+    return Inputs(tokens_BT, positions_BT, loads[0].kernel.lay_out(size, spans_by_shard))
+
+
+def _spans(load: Load, prompt_of: PromptOf) -> Iterator[tuple[Entry, Span]]:
+    """Where each entry that has a prompt lies. Its own tokens start with the prompt's last."""
+    entries = list(entries_of([load]))
+    prompts: dict[tuple[int, ...], range] = {}
+    next_response = 0
+    next_prompt = sum(len(entry.response) for entry in entries)
+    for entry in entries:
+        own = range(next_response, next_response + len(entry.response))
+        next_response = own.stop
+        prompt = prompt_of(entry)
+        if not prompt:
+            continue
+        if prompt not in prompts:
+            prompts[prompt] = range(next_prompt, next_prompt + len(prompt) - 1)
+            next_prompt = prompts[prompt].stop
+        yield entry, Span(prompts[prompt], own)
+
+
+def _student_prompt(entry: Entry) -> tuple[int, ...]:
+    return entry.prompt
+
+
+def _guide_prompt(entry: Entry) -> tuple[int, ...]:
+    return entry.guide_prompt

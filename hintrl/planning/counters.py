@@ -1,0 +1,71 @@
+"""An engine that counts what the devices would do, in place of doing it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hintrl.model.spec import Params
+from hintrl.sampling.choice import Choice
+from hintrl.sampling.engine import Decoded, Engine
+from hintrl.sampling.inputs import Prefills, Slots
+from hintrl.sampling.sampler import Sampler
+from hintrl.support import ladder
+
+
+@dataclass
+class Work:
+    """What one model's programs did. Shards move in step, so each figure is that of one shard, or of the busiest."""
+
+    decode_steps: Counter[int] = field(default_factory=Counter)  # by the number of slots
+    prefills: Counter[int] = field(default_factory=Counter)  # calls, by their tokens
+    cache_read: int = 0  # tokens
+    all_cache_read: int = 0  # over all shards, for the share that was needed
+    all_cache_needed: int = 0
+    sampled: int = 0  # over all shards
+    trained: int = 0  # tokens computed, padding included
+    scored: int = 0
+    taught: int = 0  # by the guide's weights
+    fullness: list[float] = field(default_factory=list)  # of the pool, whenever a row waited for pages
+
+
+class CountingEngine(Engine):
+    """Every row runs to its limit."""
+
+    def __init__(self, real: Sampler) -> None:
+        super().__init__(real.engine.model, real.engine.rule)
+        self.work = Work()
+        self.sampler = Sampler(self, real.paging)
+        self._read_at_once = self.model.paged_kernel.tokens_read_at_once(real.paging.page_tokens)
+
+    def use(self, params: Params) -> None:
+        pass
+
+    def allocate(self, pages: int, page_tokens: int) -> None:
+        pass
+
+    def copy(self, source_BC: Any, target_BC: Any) -> None:
+        pass
+
+    def prefill(self, prefills: Prefills) -> None:
+        self.work.prefills[prefills.pieces.bare_U[0].size] += 1
+
+    def decode(self, slots: Slots) -> Decoded:
+        gained_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
+        step_C11 = np.arange(gained_BS.max())[:, None, None]
+        needed_CBS = np.where(step_C11 < gained_BS, slots.position_BS + 1 + step_C11, 0)
+        read_CB = (ladder.parts(needed_CBS, self._read_at_once) * self._read_at_once).sum(-1)
+
+        work = self.work
+        work.decode_steps[gained_BS.shape[1]] += len(step_C11)
+        work.cache_read += int(read_CB.max(-1).sum())
+        work.all_cache_read += int(read_CB.sum())
+        work.all_cache_needed += int(needed_CBS.sum())
+        work.sampled += int(gained_BS.sum())
+        work.fullness += [1 - shard.pages.available / shard.pages.count for shard in self.sampler.out_of_pages]
+
+        # Tokens differ, as real ones do: equal responses would be scored only once.
+        tokens_CBS = 1 + np.random.default_rng(work.sampled).integers(255, size=needed_CBS.shape)
+        zeros_CBS = np.zeros(needed_CBS.shape, np.int32)
+        return Decoded(gained_BS, Choice(tokens_CBS, zeros_CBS, zeros_CBS))

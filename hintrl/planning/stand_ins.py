@@ -1,0 +1,126 @@
+"""Problems, lengths, verdicts and replies that are drawn from a workload, so that a method can run without a model."""
+
+import json
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Ask, Grade, Request, Sample
+from hintrl.interface.waits import Call, Decode, Service
+from hintrl.planning.workload import Workload
+from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
+from hintrl.rollouts.actor import rollout_of
+from hintrl.rollouts.runner import Runner
+from hintrl.sampling.jobs import Job
+from hintrl.sampling.sampler import Sampler
+from hintrl.support import ladder
+from hintrl.support.seeding import derive_rng, derive_seed
+from hintrl.teaching.parsing import LEVEL_KEYS
+
+HINT_TOKENS = 60
+REPLY_SHARE = 0.25  # of its limit, the median length of a teacher's reply
+REPLY = json.dumps({key: key for key in LEVEL_KEYS}) + " HIGH"  # it parses as SAGE's levels and as MENTOR's verdict
+
+
+def stand_in_problems(count: int) -> list[Problem]:
+    """Each has every kind of hint that a method may need."""
+    tiers = tuple((name, tuple("abcd")) for name in TIER_COLUMNS)
+    return [
+        Problem(str(number), "?", "!", solution="One step.\n" * 20, hints=("hint",), levels=LEVEL_KEYS, tiers=tiers)
+        for number in range(1, count + 1)
+    ]
+
+
+@dataclass(frozen=True)
+class StandIns(Runner):
+    """Serves requests as the `Actor` does, and waits for the same things."""
+
+    workload: Workload
+    teacher: Sampler | None
+    asks_policy: bool
+    reply_tokens: int
+
+    def fits(self, prompt: Prompt) -> bool:
+        return True
+
+    def tokens(self, prompt: Prompt) -> tuple[int, ...]:
+        question = (_token_for(prompt.problem.id),) * self.workload.prompt_length
+        hint = (_token_for(prompt.help),) * HINT_TOKENS if prompt.help else ()
+        return question + hint
+
+    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+        match request:
+            case Sample():
+                return self._sample(request, episode, seed)
+            case Grade():
+                return self._grade(request, episode, seed)
+            case Ask():
+                return self._ask(request, episode, seed)
+        return self._find_leak(request.hint, episode)
+
+    def _sample(self, request: Sample, episode: Episode, seed: int) -> Service[Group]:
+        prompt = request.prompt
+        if prompt.help:
+            yield from self._find_leak(prompt.help, episode)
+        lengths = self._lengths(episode, seed, request.count or self.settings.group_size)
+        job = Job(self.tokens(prompt), len(lengths), lengths, 1.0, seed, self.tokens(prompt.bare), episode.context.step)
+        completions = yield Decode(self.sampler, job, is_graded=True)
+        yield _ready()  # the verdicts
+
+        correct = self._correct(request, episode, len(lengths))
+        rollouts = []
+        for number, completion in enumerate(completions):
+            verdict = Verdict(Outcome.CORRECT if number < correct else Outcome.WRONG)
+            rollouts.append(rollout_of(prompt, completion, "", verdict))
+        return Group(tuple(rollouts))
+
+    def _grade(self, request: Grade, episode: Episode, seed: int) -> Service[Rollout]:
+        yield _ready()
+        (length,) = self._lengths(episode, seed, 1)
+        return Rollout(request.prompt, request.prompt, "", (1,) * length, None, Verdict(Outcome.CORRECT), 1.0)
+
+    def _ask(self, request: Ask, episode: Episode, seed: int) -> Service[str]:
+        sampler = self.sampler if request.policy or self.asks_policy else self.teacher
+        if not sampler:
+            yield Call(_ready())
+            return REPLY
+        limit = request.max_tokens or self.reply_tokens
+        message = (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
+        lengths = self.workload.draw(derive_rng(seed), REPLY_SHARE * limit, 1, limit)
+        yield Decode(sampler, Job(message, 1, lengths, 1.0, seed, step=episode.context.step))
+        return REPLY
+
+    def _find_leak(self, hint: str, episode: Episode) -> Service[str]:
+        if hint not in episode.leaks:
+            yield _ready()
+        return episode.leaks.setdefault(hint, "")
+
+    def _lengths(self, episode: Episode, seed: int, count: int) -> list[int]:
+        typical = self.workload.typical(derive_rng(episode.seed))
+        return self.workload.draw(derive_rng(seed), typical, count, self.settings.max_new_tokens)
+
+    def _correct(self, request: Sample, episode: Episode, count: int) -> int:
+        """How many rollouts of the group are. On a ladder of three levels, a third of the rescues come at each."""
+
+        def fraction(stride: float) -> float:
+            """Spread evenly over the problems, so that a few already have the workload's shares."""
+            return int(episode.problem.id) * stride % 1
+
+        half = ladder.parts(count, 2)
+        if fraction(0.618034) >= self.workload.collapsed:
+            return count if fraction(0.732051) < self.workload.solved else half
+        can_be_rescued = fraction(0.414214) < self.workload.rescued
+        weak_levels = int(3 * fraction(0.302776))
+        is_too_weak = request.label.startswith("level_") and int(request.label[-1]) <= weak_levels
+        return half if request.prompt.hinted and can_be_rescued and not is_too_weak else 0
+
+
+def _token_for(text: str) -> int:
+    return derive_seed(text) % 2**31
+
+
+def _ready() -> Future:
+    future: Future = Future()
+    future.set_result(None)
+    return future

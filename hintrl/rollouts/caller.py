@@ -1,0 +1,83 @@
+"""A method as it runs on one problem: what it asks for next, and the mistakes that it can make."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+from hintrl.errors import HintRLError
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Method, Request
+from hintrl.records import Group
+from hintrl.support.plugins import users_code
+from hintrl.support.seeding import derive_seed
+
+
+class Caller:
+    """Put a reply to each of `next_requests` in `replies`, by its index, before asking for more."""
+
+    def __init__(self, method: Method, episode: Episode, max_requests: int) -> None:
+        with users_code("The method"):
+            self._steps = method(episode.problem, episode.context)
+        if not isinstance(self._steps, Generator):
+            raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
+        self.episode = episode
+        self.replies: dict[int, Any] = {}
+        self.is_done = False
+        self._max_requests = max_requests
+        self._requests: list[Request] = []
+        self._asked = 0  # requests so far. An empty list counts as one
+        self._wants_list = False
+
+    @property
+    def has_all_replies(self) -> bool:
+        return len(self.replies) == len(self._requests)
+
+    def seed_of(self, index: int) -> int:
+        return derive_seed(self.episode.seed, len(self.episode.exchanges) + index)
+
+    def next_requests(self) -> list[Request]:
+        """What the method asks for, once it has its replies. If it returns, none, and its episode has its groups."""
+        replies = [self.replies[index] for index in range(len(self._requests))]
+        self.episode.exchanges += zip(self._requests, replies, strict=True)
+        self.replies = {}
+        with users_code("The method"):
+            returned = self._run(replies if self._wants_list else next(iter(replies), None))
+        if self.is_done:
+            self.episode.groups += _checked_groups(returned)
+        return self._requests
+
+    def _run(self, reply: Any) -> Any:
+        """Runs the method until it asks for something, or else gives what it returned."""
+        self._requests = []
+        try:
+            while not self._requests:
+                asked: Any = self._steps.send(reply)
+                self._wants_list = isinstance(asked, list | tuple)
+                self._requests = list(asked) if self._wants_list else [asked]
+                self._asked += len(self._requests) or 1
+                self._check(self._requests)
+                reply = []  # to an empty list
+        except StopIteration as done:
+            self.is_done = True
+            return done.value
+
+    def _check(self, requests: Sequence[Any]) -> None:
+        strays = [request for request in requests if not isinstance(request, Request)]
+        if strays:
+            fault = f"must yield Sample, Grade, Ask, FindLeak or a list of them, not {type(strays[0]).__name__}."
+        elif self._asked > self._max_requests:
+            fault = (
+                f"made more than {self._max_requests:,} requests for problem {self.episode.problem.id}. "
+                "If its loop does end, raise rollout.max_requests."
+            )
+        else:
+            return
+        frame = self._steps.gi_frame  # type: ignore[attr-defined]
+        raise HintRLError(f"The method, at {frame.f_code.co_filename}, line {frame.f_lineno}, {fault}")
+
+
+def _checked_groups(returned: Any) -> list[Group]:
+    if not isinstance(returned, list | tuple) or not all(isinstance(group, Group) for group in returned):
+        raise HintRLError(
+            f"A method must return a list of groups, such as [group] or [], not {type(returned).__name__}."
+        )
+    return list(returned)

@@ -1,0 +1,90 @@
+"""What runs methods on problems. `Actor` does so with a real policy, and `hintrl plan` with one that only counts."""
+
+import abc
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hintrl.interface.episode import Episode
+from hintrl.interface.method import Context, Grade, Request, Sample, Steps
+from hintrl.interface.waits import Service
+from hintrl.records import Group, Problem, Prompt
+from hintrl.rollouts.scheduler import Delays, Scheduler
+from hintrl.sampling.sampler import Sampler
+from hintrl.support.seeding import derive_rng, derive_seed
+
+OnDone = Callable[[Episode], object]
+
+
+@dataclass(frozen=True)
+class RolloutSettings:
+    """The config's `rollout` section describes each field but the last two."""
+
+    group_size: int
+    max_new_tokens: int
+    temperature: float
+    spare_cut_off_groups: bool
+    max_requests: int
+    drops_leaks: bool  # leaks.drop
+    delays: Delays  # reward.wait_tokens and teacher.wait_tokens
+
+
+@dataclass(frozen=True)
+class Runner(abc.ABC):
+    sampler: Sampler
+    settings: RolloutSettings
+    message_chars: int
+
+    @abc.abstractmethod
+    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+        """A generator that yields what the request waits for, and returns its reply."""
+
+    @abc.abstractmethod
+    def fits(self, prompt: Prompt) -> bool:
+        """Whether the prompt's hint and prefix have room."""
+
+    def episode(self, problem: Problem, names: Sequence[int | str], **known: Any) -> Episode:
+        """An episode whose randomness `names` and the problem fix. `known` are further fields of its `Context`."""
+        seed = derive_seed(*names, problem.id)
+        context = Context(
+            group_size=self.settings.group_size,
+            max_new_tokens=self.settings.max_new_tokens,
+            rng=derive_rng(seed),
+            fits=self.fits,
+            message_chars=self.message_chars,
+            drops_leaks=self.settings.drops_leaks,
+            **known,
+        )
+        return Episode(problem, context, seed)
+
+    def scheduler(self, on_done: OnDone = lambda episode: None) -> Scheduler:
+        return Scheduler(self.serve, self.settings.max_requests, self.settings.delays, on_done)
+
+    def serve_each(
+        self, requests: Sequence[Sample | Grade], names: Sequence[int | str], on_done: OnDone = lambda episode: None
+    ) -> list[Episode]:
+        """An episode for each request, which holds its reply. A problem that comes again gets a new seed."""
+        scheduler = self.scheduler(on_done)
+        episodes = []
+        visits = Counter[str]()
+        for request in requests:
+            problem = request.prompt.problem
+            repeat = [visits[problem.id]] if visits[problem.id] else []
+            visits[problem.id] += 1
+            episode = self.episode(problem, [*names, *repeat])
+            scheduler.start(functools.partial(_ask_once, request), [episode])
+            episodes.append(episode)
+        scheduler.finish(episodes)
+        return episodes
+
+    def attempt(self, problems: Sequence[Problem], seed: int, on_done: OnDone = lambda episode: None) -> list[Group]:
+        """Evaluation's groups: it never has hints."""
+        requests = [Sample(Prompt(problem)) for problem in problems]
+        return [episode.sampled[0] for episode in self.serve_each(requests, [seed, "eval"], on_done)]
+
+
+def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:
+    yield request
+    return []
