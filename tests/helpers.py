@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -29,6 +30,7 @@ from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng
 from hintrl.support.tally import Tally
 
+ROOT = Path(__file__).parents[1]
 PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
 BARE = Prompt(PROBLEM)
 # Rounding differs between CPUs, and gives the demo another course on each. A letter may stay wrong for long, which
@@ -82,8 +84,8 @@ def learn(state, groups, updates=1, learning_rate=1.0, buffer=256):
     tally = Tally()
     for batch in make_batches(state, groups, updates, learning_rate, buffer, tally):
         state, metrics = update(state, batch)
-        for name, (total, count) in jax.device_get(metrics).items():
-            tally.average(name, total / max(count, 1), int(count))
+        for name, mean in jax.device_get(metrics).items():
+            tally.pool(name, mean)
     return state, tally.values()
 
 

@@ -1,9 +1,11 @@
 """Runs the TPU's ragged paged kernel on a CPU."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax.numpy as jnp
+from jax.experimental import pallas
 from jax.experimental.pallas import tpu as pallas_tpu
 from jax.experimental.pallas.ops.tpu.ragged_paged_attention import kernel
 
@@ -32,10 +34,11 @@ def store_where(reference, value, mask):
 @contextlib.contextmanager
 def tpu_interpreter():
     wait = kernel.MultiPageAsyncCopyDescriptor.wait
-    pallas_tpu.reset_tpu_interpret_mode_state()
+    # The TPU's own interpreter calls back into Python, and on eight devices that runs out of threads and hangs.
+    interpreted = functools.partial(pallas.pallas_call, interpret=True)
     with (
         mock.patch.object(kernel.MultiPageAsyncCopyDescriptor, "wait", lambda copy: LoadedBuffer(wait(copy)[...])),
         mock.patch.object(kernel.pltpu, "store", store_where),
-        pallas_tpu.force_tpu_interpret_mode(),
+        mock.patch.object(kernel.pl, "pallas_call", interpreted),
     ):
         yield

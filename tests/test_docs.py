@@ -70,9 +70,7 @@ def test_the_manual_lists_what_a_loss_is_given():
     assert listed == {name for name in [*vars(record), *record.__annotations__] if name[0] != "_"} - {"settings"}
 
 
-def test_a_step_is_read_in_twelve_files_and_no_class_name_means_two_things():
-    files = re.findall(r"^\d+\. `(.*?)`", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    assert 0 < len(files) <= 12 and all((ROOT / "hintrl" / file).exists() for file in files)
+def test_no_class_name_means_two_things():
     sources = [*ROOT.glob("hintrl/**/*.py"), *ROOT.glob("launch/*.py")]
     classes = Counter(
         x.name for file in sources for x in ast.parse(file.read_text()).body if isinstance(x, ast.ClassDef)

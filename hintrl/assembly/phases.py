@@ -99,9 +99,9 @@ def sampling_phases(sampler: Sampler, resident: float, weights: dict[str, Any] |
 
 def lower_phase(phase: Phase, mesh: Any) -> str:
     """Its StableHLO, for the devices of a mesh that is not there. This needs no compiler."""
-    platform = {"gpu": "cuda"}.get(mesh.abstract_device.platform, mesh.abstract_device.platform)
     with jax.sharding.use_abstract_mesh(mesh):
-        return phase.function.trace(*phase.arguments).lower(lowering_platforms=(platform,)).as_text()
+        traced = phase.function.trace(*phase.arguments)
+        return traced.lower(lowering_platforms=(mesh.abstract_device.platform,)).as_text()
 
 
 def compile_phase(phase: Phase) -> Compiled:

@@ -12,7 +12,6 @@ from hintrl.assembly.phases import Phase, RunShapes, compile_phase, phases, samp
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.attention import views
 from hintrl.model.attention.kernels import plain_kernels
-from hintrl.model.spec import ModelSpec
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.slices import GIB
 from hintrl.sampling.sampler import Sampler
@@ -79,12 +78,18 @@ def copies_array(program_text: str, size: int) -> bool:
 
 
 def _trials(parts: Blueprint, role: str) -> list[Trial]:
-    def case(spec: ModelSpec) -> tuple[Any, ...]:
-        return parts.layout.platform, views.heads_on_device(parts.layout, spec.heads), parts.dtype, any(spec.windows)
-
-    if role == "paged":
-        return [PagedTrial(*case(parts.spec), parts.device_sizes.page_tokens)]
-    return [PackedTrial(*case(spec)) for spec in (parts.spec, parts.guide_spec) if spec]
+    platform = parts.layout.platform
+    specs = [parts.spec]
+    if role == "packed" and parts.guide_spec:
+        specs.append(parts.guide_spec)
+    trials: list[Trial] = []
+    for spec in specs:
+        heads = views.heads_on_device(parts.layout, spec.heads)
+        if role == "packed":
+            trials.append(PackedTrial(platform, heads, parts.dtype, any(spec.windows)))
+        else:
+            trials.append(PagedTrial(platform, heads, parts.dtype, any(spec.windows), parts.device_sizes.page_tokens))
+    return trials
 
 
 def _phases_of(job: RunShapes | Sampler) -> list[Phase]:
@@ -100,7 +105,7 @@ def _compile_all(job: RunShapes | Sampler) -> list[Rehearsed]:
     sampler = job if isinstance(job, Sampler) else job.sampler
     pool = memory.abstract_caches(sampler.engine.model, sampler.paging)[0]
     pool_size = math.prod(pool.sharding.shard_shape(pool.shape))
-    programs = []
+    programs: list[Rehearsed] = []
     for phase in _phases_of(job):
         try:
             compiled = compile_phase(phase)

@@ -68,7 +68,7 @@ class Batch(NamedTuple):
 @command
 @everywhere
 def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
-    """The state after one step of the optimiser, and metrics. The arrays of `state` are donated, so do not use it again.
+    """The state after one optimiser step, and metrics. The arrays of `state` are donated, so do not use it again.
 
     The model runs on packed buffers, and the loss on whole groups. A table of every token's score lies between.
     Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.

@@ -234,7 +234,7 @@ def _kind(scaling: Mapping[str, Any]) -> str:
 
 def _rope(config: Config) -> Rope:
     theta = float(config.get("rope_theta") or 10_000)
-    scaling = config["rope_scaling"] or {}
+    scaling: Any = config["rope_scaling"] or {}
     original = scaling.get("original_max_position_embeddings", config["max_position_embeddings"])
     kind = _kind(scaling)
     match kind:

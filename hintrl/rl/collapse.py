@@ -16,4 +16,5 @@ def is_collapsed(
     ran out of tokens is not collapsed: it needs a higher cap, not a hint.
     """
     flags_PG = [jnp.asarray(x, bool) for x in (correct_PG, counted_PG, cut_off_PG)]
-    return collapses(*jnp.broadcast_arrays(*flags_PG), jnp.asarray(spare_cut_off, bool))
+    correct, counted, cut_off = jnp.broadcast_arrays(*flags_PG)
+    return collapses(correct, counted, cut_off, jnp.asarray(spare_cut_off, bool))

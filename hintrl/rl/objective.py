@@ -84,7 +84,7 @@ def token_losses(group: LossInputs) -> tuple[jax.Array, dict[str, Mean]]:
     """Each token's loss, from the user's function if there is one, and that function's metrics as means."""
     function = group.settings.function or builtin_loss
     with users_code("The loss"):
-        result = function(group)
+        result: Any = function(group)
     has_metrics = isinstance(result, tuple) and len(result) == 2
     loss_GT, metrics = result if has_metrics else (result, {})
     if not isinstance(metrics, Mapping) or not hasattr(loss_GT, "shape"):

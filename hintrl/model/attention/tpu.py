@@ -25,7 +25,7 @@ VECTOR_MEMORY = 32 * 2**20
 
 
 class Ranges(NamedTuple):
-    """A buffer's keys, gathered so that each row has its prompt right before it. Then a query sees one range of them."""
+    """A buffer's keys, gathered so that each row has its prompt right before it. A query then sees one range."""
 
     source_U: Any  # the token of the buffer that each key is from
     start_T: Any
@@ -156,7 +156,7 @@ class Slabs(NamedTuple):
     heads are, and so scores its own keys alone. It also wants 1, 2, 4 or a multiple of 8 slabs: the rest are zeros.
     """
 
-    count: int
+    number: int
     heads_each: int
     width: int
 
@@ -164,26 +164,26 @@ class Slabs(NamedTuple):
     def of(cls, kv_heads: int, head_width: int) -> "Slabs":
         heads_each = min(max(LANES // head_width, 1), kv_heads)
         needed = ladder.parts(kv_heads, heads_each)
-        count = ladder.next_power_of_two(needed) if needed < 8 else ladder.round_up(needed, 8)
-        return cls(count, heads_each, ladder.round_up(head_width, LANES))
+        number = ladder.next_power_of_two(needed) if needed < 8 else ladder.round_up(needed, 8)
+        return cls(number, heads_each, ladder.round_up(head_width, LANES))
 
     def pack(self, x_KH: jax.Array) -> jax.Array:
         """[..., K, H] as [..., slabs, width]."""
-        filled = _pad_axis(x_KH, -2, self.count * self.heads_each)
-        side_by_side = filled.reshape(*x_KH.shape[:-2], self.count, -1)
+        filled = _pad_axis(x_KH, -2, self.number * self.heads_each)
+        side_by_side = filled.reshape(*x_KH.shape[:-2], self.number, -1)
         return _pad_axis(side_by_side, -1, self.width)
 
     def pack_queries(self, q_TKQH: jax.Array) -> jax.Array:
         """[T, query heads, width], with each query in the lanes of its own key."""
         T, _, Q, H = q_TKQH.shape
-        q = _pad_axis(q_TKQH, 1, self.count * self.heads_each).reshape(T, self.count, self.heads_each, Q, 1, H)
+        q = _pad_axis(q_TKQH, 1, self.number * self.heads_each).reshape(T, self.number, self.heads_each, Q, 1, H)
         is_own = jnp.eye(self.heads_each, dtype=bool)[:, None, :, None]
         spread = jnp.where(is_own, q, 0).reshape(T, -1, self.heads_each * H)
         return _pad_axis(spread, -1, self.width)
 
     def unpack_outputs(self, out: jax.Array, K: int, Q: int, H: int) -> jax.Array:
         """[T, K, Q, H], from the lanes of each query's own value."""
-        out = out.reshape(len(out), self.count, self.heads_each, Q, self.width)
+        out = out.reshape(len(out), self.number, self.heads_each, Q, self.width)
         own = [out[:, :, head, :, head * H : (head + 1) * H] for head in range(self.heads_each)]
         return jnp.stack(own, axis=2).reshape(len(out), -1, Q, H)[:, :K]
 
@@ -206,7 +206,7 @@ class RaggedPaged(PagedKernel):
 
     def page_shape(self, heads: Heads, page_tokens: int) -> tuple[int, ...]:
         slabs = Slabs.of(heads.kv, heads.width)
-        return page_tokens, 2 * slabs.count, slabs.width
+        return page_tokens, 2 * slabs.number, slabs.width
 
     def write(self, pool: jax.Array, k_NTKH: jax.Array, v_NTKH: jax.Array, blocks: Blocks) -> jax.Array:
         N, T, K, H = k_NTKH.shape
@@ -220,7 +220,7 @@ class RaggedPaged(PagedKernel):
         return pool.at[page_N, place_N].set(new[:, 0], mode="drop")
 
     def plan(self, blocks: Blocks, heads: Heads, page_tokens: int, window: int) -> tuple[jax.Array, jax.Array]:
-        """Each sequence's length, and its table. One of length 0 would corrupt its neighbours, so padding has a page."""
+        """Each sequence's length and table. A length of 0 would corrupt its neighbours, so padding has a page."""
         T = blocks.positions_NT.shape[1]
         lengths_N = jnp.maximum(blocks.positions_NT[:, 0], 0) + T
         return lengths_N, blocks.table_NM

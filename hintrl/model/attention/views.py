@@ -73,10 +73,13 @@ class Packed:
         plans = jax.vmap(lambda places: self.kernel.plan(places, window))(self.places)
         by_head, by_shard = _partitions(self.layout, heads, len(self.positions_BT))
 
-        def on_device(*arguments: Any) -> jax.Array:
+        def on_device(q_BTKQH: jax.Array, k_BTKH: jax.Array, v_BTKH: jax.Array, plans: Any) -> jax.Array:
             # Not `vmap`, since each buffer has its own number of blocks. A device usually has one buffer.
-            buffers = [_entry(arguments, number) for number in range(len(arguments[0]))]
-            return jnp.stack([self.kernel.attend(*buffer, window) for buffer in buffers])
+            outputs = [
+                self.kernel.attend(q_BTKQH[buffer], k_BTKH[buffer], v_BTKH[buffer], _entry(plans, buffer), window)
+                for buffer in range(len(q_BTKQH))
+            ]
+            return jnp.stack(outputs)
 
         sharded = _on_each_device(self.layout, on_device, (by_head, by_head, by_head, by_shard), by_head)
         return lambda q_BTKQH, k_BTKH, v_BTKH, cache: (sharded(q_BTKQH, k_BTKH, v_BTKH, plans), cache)

@@ -1,0 +1,126 @@
+"""Windows, Gemma's norms and YaRN against transformers, on every path; and adapters against PEFT."""
+
+import json
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import hintrl
+from hintrl import Problem
+from hintrl.model.decoder import Decoder
+from hintrl.parallel.layout import make_layout
+from hintrl.run.sources import open_model
+from tests.helpers import ROOT
+from tests.models import SIZES, byte_tokenizer, plain_logits, reference_logits, save_reference_model
+
+KEYS = {
+    **{"mesh.fsdp": 1, "model.dtype": "float32", "prompt.max_tokens": 96, "prompt.instruction": ""},
+    **{"rollout.max_new_tokens": 60, "rollout.group_size": 4, "rollout.slots": 4, "rollout.problems_per_step": 1},
+    **{"optim.updates_per_batch": 1, "optim.buffer_tokens": 256, "reward.grader": "exact"},
+}
+PROBLEM = Problem("1", "Which of these many different words was the quickest to type?", "7")
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+GEMMA = {
+    **{"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 40, "pad_token_id": None},
+    **{"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
+MODELS = {
+    "gemma": ({"family": "Gemma3", **GEMMA}, {}),
+    "mistral": ({"family": "Mistral", "sliding_window": 9}, {"model.attention": "cudnn"}),
+    "yarn": ({"family": "Qwen2", "head_dim": 16, "rope_parameters": {**YARN, "rope_theta": 1e4}}, {}),
+}
+
+
+def their_log_probs(logits, prompt, response):
+    table = np.asarray(jax.nn.log_softmax(logits[len(prompt) - 1 : -1]))
+    return table[np.arange(len(response)), list(response)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(tmp_path, name):
+    folder = save_reference_model(tmp_path / "model", **MODELS[name][0])
+    model, state = hintrl.load_model("base", {**KEYS, **MODELS[name][1], "model.path": folder})
+    (group,), prompt = model.sample(state, [PROBLEM]), model._parts.prompter.tokens(hintrl.Prompt(PROBLEM))
+    support = model._parts.support
+    assert len(prompt) > 40 and max(len(rollout.tokens) for rollout in group.rollouts) > 40
+    for rollout, scored in zip(group.rollouts, model.score(state, [(PROBLEM, r) for r in group.rollouts]), strict=True):
+        logits = reference_logits(folder, [tokens := [*prompt, *rollout.tokens]])[0]
+        for ours in (rollout.log_probs, scored):
+            np.testing.assert_allclose(ours, their_log_probs(logits[:, :support], prompt, rollout.tokens), atol=1e-3)
+    np.testing.assert_allclose(
+        plain_logits(model._parts.model, state.params, [tokens])[0, :, :302], logits[:, :302], atol=1e-3
+    )
+    exported = hintrl.export(model.save(state, tmp_path / "run", 1), tmp_path / "out")
+    np.testing.assert_allclose(reference_logits(exported, [tokens])[0], logits, atol=1e-5)
+    rewarded = group.with_rollouts(r.with_reward(n) for n, r in enumerate(group.rollouts))
+    metrics = hintrl.update(state, model.batches(state, [rewarded])[0])[1]
+    assert float(metrics["policy/sampler_gap"]) < 1e-4 < float(metrics["optim/grad_norm"])
+
+
+def test_yarn_can_be_switched_on_by_a_key_and_lengthens_the_context(tmp_path):
+    folder = save_reference_model(tmp_path, "Qwen2", max_position_embeddings=64)
+    source = open_model(str(folder), 0, 0, json.dumps(YARN))
+    (folder / "config.json").write_text(json.dumps(source.config))
+    ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(200)])
+    np.testing.assert_allclose(ours, reference_logits(folder, [range(200)]), atol=1e-3)
+    assert source.spec.context == 512
+
+
+def test_the_language_model_of_a_gemma_that_also_sees_images(tmp_path):
+    import torch
+    import transformers
+
+    vision = {
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "image_size": 32,
+    }
+    config = transformers.Gemma3Config(text_config={**SIZES, **GEMMA}, vision_config=vision, mm_tokens_per_image=4)
+    theirs = transformers.Gemma3ForConditionalGeneration(config)
+    theirs.save_pretrained(tmp_path), byte_tokenizer().save_pretrained(tmp_path)
+    source = open_model(str(tmp_path))
+    ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
+    np.testing.assert_allclose(ours, theirs(torch.arange(60)[None]).logits.detach(), atol=1e-3)
+
+
+def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tmp_path):
+    """Two turns of the pattern are scanned, and one layer is left over."""
+    kinds = ["sliding_attention", "full_attention"] * 2 + ["sliding_attention"]
+    folder = save_reference_model(tmp_path, "Gemma3", **{**GEMMA, "layer_types": kinds, "num_hidden_layers": 5})
+    source = open_model(str(folder))
+    ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
+    assert source.spec.period == 2
+    np.testing.assert_allclose(ours, reference_logits(folder, [range(60)]), atol=1e-3)
+
+
+def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path):
+    import peft
+    import torch
+
+    folder, tokens = save_reference_model(tmp_path / "model", "Qwen3", head_dim=8), np.arange(30)[None]
+    model, state = hintrl.load_model("base", {**KEYS, "model.path": folder, "lora.rank": 3, "lora.alpha": 5})
+    rng = np.random.default_rng(0)
+    state.params.update({name: x + 0.1 * rng.standard_normal(x.shape, "f4") for name, x in state.params.items()})
+    out = hintrl.export(model.save(state, tmp_path / "run", 1), tmp_path / "adapter", adapter=True)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(str(out))(torch.tensor(tokens)).logits.detach().numpy()
+    ours = plain_logits(model._parts.model, state.weights, tokens)
+    np.testing.assert_allclose(ours[..., :302], theirs[..., :302], atol=1e-3)
+    assert np.abs(ours - reference_logits(folder, tokens))[..., :302].max() > 0.1
+
+
+def test_the_accelerator_check_passes_on_a_cpu_at_a_tiny_size(demo_model):
+    script = ROOT / "benchmarks/accelerator_check.py"
+    command = [sys.executable, script, "--tiny", "--attention=cudnn"]
+    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    _, block, _ = done.stdout.split("```")
+    assert block.endswith("PASS\n")
+    assert block.count("of the roofline") == 2
+    assert block.count("PageList(keys_at_once=") == 3
+    assert block.count(" ms (chosen)") == 2

@@ -1,0 +1,131 @@
+"""Two real processes on loopback, with two devices each."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import hintrl
+from hintrl.run.checkpoints import saved_steps
+from tests.helpers import SHORT_RUN, metrics_of, read_rows, steps_logged, wait_until, weights_of
+
+# A large epsilon keeps Adam from blowing a rounding up into a whole step.
+KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
+SHARDED = {
+    **KEYS,
+    "mesh.fsdp": 2,
+    "mesh.tensor": 2,
+    "rollout.slots": 4,
+    "rollout.pool_tokens": 96,
+}
+
+OWN_LOOP = """
+def scaled(factor):
+    return lambda group: factor * hintrl.rl.builtin_loss(group)[0]
+# Two lambdas have one name, and so have two closures. Were one taken for the other, the loss would differ.
+hooks = {"loss.gate": lambda ratio, *_: 0.5 + 0 * ratio.sum(), "loss.advantage": lambda rewards, _: rewards - 0.25}
+model, state = hintrl.load_model("demo:hint", {**KEYS, **hooks, "loss.function": scaled(2)})
+hintrl.load_config("demo:hint", {"loss.function": scaled(-7)})
+problems = hintrl.read_data(model.config.data.train)[:4]
+for step in (1, 2):
+    groups = model.sample(state, [hintrl.Prompt(problem, problem.hints[0]) for problem in problems])
+    for batch in model.batches(state, groups, step):
+        state, metrics = hintrl.update(state=state, batch=batch)
+model.save(state, "../own", step)
+print("scored", model.score(state, [(problems[0], problems[0].answer)])[0].sum(), float(metrics["loss"]))
+"""
+
+pytestmark = pytest.mark.usefixtures("demo_model")
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    started = []
+
+    def start(code):
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        for index in "01":
+            (tmp_path / index).mkdir(exist_ok=True)
+            cluster = {"HINTRL_COORDINATOR": f"127.0.0.1:{port}", "HINTRL_PROCESSES": "2", "HINTRL_PROCESS": index}
+            started.append(
+                subprocess.Popen(
+                    [sys.executable, "-c", f"import hintrl\nKEYS = {SHARDED!r}\n{code}"],
+                    env={**os.environ, **cluster, "JAX_NUM_CPU_DEVICES": "2"},
+                    cwd=tmp_path / index,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    text=True,
+                )
+            )
+        return started[-2:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.wait()
+
+
+def assert_close(first, second):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), weights_of(first), weights_of(second))
+    for ours, theirs in zip(metrics_of(first), metrics_of(second), strict=True):
+        compared = [name for name in ours if not name.startswith(("sampler/", "update/"))]
+        assert [ours[name] for name in compared] == pytest.approx([theirs[name] for name in compared], abs=2e-3)
+
+
+def test_two_hosts_equal_one_and_after_sigterm_one_resumes(hosts, tmp_path, monkeypatch):
+    processes = hosts(
+        """
+try:
+    hintrl.train("demo:hint", "not-shared", KEYS)
+except hintrl.HintRLError as error:
+    print(error)
+for method in ("hint", "mentor"):
+    hintrl.train(f"demo:{method}", f"../{method}", KEYS)
+hintrl.export("../hint", "../export")
+mesh = {key: KEYS[key] for key in ("mesh.fsdp", "mesh.tensor", "rollout.slots")}
+print(hintrl.evaluate("../hint", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
+"""
+        + OWN_LOOP
+        + """
+print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10_000}).stopped_by)
+"""
+    )
+    wait_until(lambda: steps_logged(tmp_path / "stopped") >= 1, processes[0], 500)
+    processes[1].send_signal(signal.SIGTERM)
+    for process in processes:
+        out, err = process.communicate(timeout=120)
+        assert process.returncode == 0, err
+        assert "do not share the workdir" in out and "eval_rows" in out and "stopped by 15" in out and "scored -" in out
+    assert "hint-free accuracy" not in err  # only process 0 logs
+
+    for method in ("hint", "mentor"):
+        assert_close(tmp_path / method, hintrl.train(f"demo:{method}", tmp_path / f"one-{method}", KEYS).workdir)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(tmp_path / "export"), weights_of(tmp_path / "hint"))
+    (tmp_path / "one/0").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "one/0")
+    exec(OWN_LOOP, {"hintrl": hintrl, "KEYS": KEYS, "__name__": __name__})
+    ours, theirs = weights_of(tmp_path / "own"), weights_of(tmp_path / "one/own")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
+    assert len(read_rows(tmp_path / "eval/generations.jsonl")) == 8
+
+    keys = {**KEYS, "steps": steps_logged(tmp_path / "stopped") + 1}
+    assert saved_steps(tmp_path / "stopped/checkpoints")[-1] == keys["steps"] - 1
+    for name in ("stopped", "unbroken"):
+        hintrl.train("demo:hint", tmp_path / name, keys)
+    assert_close(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
+    processes = hosts('hintrl.train("demo:hint", "../run", {**KEYS, "steps": 10_000})')
+    wait_until(lambda: steps_logged(tmp_path / "run") >= 0, processes[0])
+    processes[victim].kill()
+    _, err = processes[1 - victim].communicate(timeout=90)
+    status = processes[1 - victim].returncode
+    assert status == 42 or status < 0, err  # XPK restarts on 42, and on a signal's 128 + N

@@ -1,0 +1,153 @@
+"""The sweep, and the report in a real browser."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import hintrl
+from hintrl import HintRLError, Prompt, Sample, cli
+from tests.helpers import SHORT_RUN, read_rows, write_rows
+
+KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8}
+TASK = "words=hintrl.demo.cipher:eval_rows"
+HOSTILE = "</script><script>window.ran = true</script><img src=x onerror='window.ran = true'>"
+
+
+def breaks(problem, context):
+    yield Sample(Prompt(problem))
+    raise RuntimeError("a bug")
+
+
+def run_sweep(folder, **overrides):
+    methods = ["grpo", "tests.reporting.test_report:breaks", "mentor"]
+    return hintrl.sweep("demo", folder, methods, [0, 1], overrides={**KEYS, **overrides}, tasks=[TASK], limit=8)
+
+
+@pytest.fixture(scope="module")
+def swept(demo_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sweep")
+    return folder, run_sweep(folder)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("Chromium is not installed")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)
+
+
+def visit(browser, file):
+    page, trouble = browser.new_page(offline=True), []
+    page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
+    page.on("pageerror", lambda error: trouble.append(str(error)))
+    page.on("request", lambda request: request.url != f"file://{file}" and trouble.append(request.url))
+    page.goto(f"file://{file}")
+    return page, trouble
+
+
+def test_a_failed_run_does_not_end_the_sweep_and_the_rest_are_evaluated(swept):
+    folder, sweep = swept
+    assert ["RuntimeError: a bug (at " in cause for cause in sweep.failed.values()] == [True] * 2
+    assert {row[0]: row[1:3] for row in sweep.report.summary}["mentor"] == ["2", "2"]
+    rows = list(csv.DictReader((folder / "report.csv").open()))
+    assert [(row["method"], row["seeds"], row["difference"]) for row in rows] == [
+        ("untrained", "1", "0.0"),
+        ("grpo", "2", ""),
+        ("mentor", "2", "0.0"),
+    ]
+
+
+def test_a_sweep_resumes_and_extends(swept, tmp_path):
+    shutil.copytree(swept[0], tmp_path / "sweep")
+    before = read_rows(tmp_path / "sweep/mentor-seed1/metrics.jsonl")
+    assert len(run_sweep(tmp_path / "sweep", steps=3).failed) == 2
+    assert read_rows(tmp_path / "sweep/mentor-seed1/metrics.jsonl")[:-1] == before
+    assert "step 3 of" in (tmp_path / "sweep/mentor-seed1/eval/results.json").read_text()
+    assert (tmp_path / "sweep/mentor-seed1/eval-2/results.json").exists()
+
+
+def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
+    keys = [f"--config.{key}={value}" for key, value in {**KEYS, "steps": 1}.items()]
+    command = ["sweep", "--config=demo", f"--out={tmp_path}", "--methods", "grpo", "mentor", *keys, "--grid"]
+    assert cli.main([*command, "method.repairs=0,1"]) == 0 and "mentor method.repairs=1" in capsys.readouterr().out
+    assert len(list(tmp_path.glob("*seed0"))) == 3
+    assert cli.main([*command, "method.repair=0,1"]) == 1 and "No method or loss declares" in capsys.readouterr().err
+
+
+def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept, tmp_path, capsys):
+    command = [
+        "sweep",
+        "--config=demo",
+        f"--out={swept[0]}",
+        "--methods",
+        "grpo",
+        "hint",
+        "--seeds",
+        "0",
+        "1",
+        "--dry_run",
+    ]
+    assert [cli.main([*command, f"--share={n}/3"]) for n in (1, 2, 3, 4)] == [0, 0, 0, 1]
+    listed = ["grpo-seed0: at step 2", "grpo-seed1: at step 2", "hint-seed0: at step 0", "hint-seed1: at step 0"]
+    assert sorted(capsys.readouterr().out.splitlines()) == listed and not (swept[0] / "hint-seed0").exists()
+
+
+def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):
+    shutil.copytree(swept[0], tmp_path / "runs")
+    file = tmp_path / "runs/mentor-seed0/transcripts/000001.jsonl"
+    records = read_rows(file)
+    records[0]["question"] = records[0]["events"][0]["rollouts"][0]["text"] = HOSTILE
+    write_rows(file, records)
+    with (tmp_path / "runs/mentor-seed0/metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 3, "lo')  # a run in progress
+    report = hintrl.report(tmp_path / "runs", tmp_path / "report.html")
+    page, trouble = visit(browser, report.out)
+
+    def lines():
+        return page.locator(".plot").first.locator(".scatterlayer .trace").count()
+
+    assert page.locator(".plot .main-svg .scatterlayer").count() >= 8 and (drawn := lines())
+    page.get_by_label("mentor", exact=True).uncheck()
+    assert lines() == drawn - 3
+    page.select_option("#run", "mentor-seed0")
+    text = page.inner_text("#transcript")
+    assert text.count(HOSTILE) == 2 and text.index("diagnosis") < text.index("verdict") < text.index("With a hint")
+    page.select_option("#problem", index=1)
+    assert HOSTILE not in page.inner_text("#transcript") and page.evaluate("window.ran") is None
+    page.set_viewport_size({"width": 380, "height": 700})
+    page.wait_for_function("document.documentElement.scrollWidth <= 380")
+    assert trouble == []
+
+    notebook = browser.new_page(offline=True)
+    notebook.set_content(report._repr_html_())
+    notebook.frame_locator("iframe").locator(".plot .scatterlayer .trace").first.wait_for(state="attached")
+
+
+def test_twenty_long_runs_stay_under_20_mb(swept, browser, tmp_path):
+    source = swept[0] / "mentor-seed0"
+    record, row = json.loads((source / "config.json").read_text()), read_rows(source / "metrics.jsonl")[-1]
+    transcript = read_rows(source / "transcripts/000001.jsonl")[0]
+    for rollout in transcript["events"][0]["rollouts"]:
+        rollout["text"] = "word " * 2000
+    for n in range(20):
+        (run := tmp_path / f"runs/{n}/transcripts").mkdir(parents=True)
+        record["config"] |= {"seed": n % 2, "method_name": f"method_{n // 2}"}
+        (run.parent / "config.json").write_text(json.dumps(record))
+        rows = [{**{name: x + (step * n) % 97 / 97 for name, x in row.items()}, "step": step} for step in range(2001)]
+        write_rows(run.parent / "metrics.jsonl", rows)
+        for step in range(0, 2000, 50):
+            write_rows(run / f"{step:06}.jsonl", [{**transcript, "step": step}])
+    out = hintrl.report(tmp_path / "runs", tmp_path / "report.html").out
+    page, trouble = visit(browser, out)
+    assert out.stat().length < 20e6 and page.locator("#arms input").count() == 10 and trouble == []
+    assert "1950" in page.inner_text("#step") and "of the run's 40" in page.inner_text("#kept")
+
+
+def test_a_folder_without_runs_is_refused(tmp_path):
+    with pytest.raises(HintRLError, match="holds none"):
+        hintrl.report(tmp_path, tmp_path / "report.html")
