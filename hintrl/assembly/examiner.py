@@ -33,7 +33,8 @@ class Exam(NamedTuple):
 
 class Examiner:
     def __init__(self, model: str, config: ConfigDict, overrides: Mapping[str, Any], choose_dtype: bool) -> None:
-        self.model, self.overrides = model, overrides
+        self.model = model
+        self.overrides = overrides
         check_config(config, required="")
         self.source = open_model(model, *model_overrides(config))
         keys = {**self.source.settings, **overrides, "model.path": model}
@@ -47,7 +48,8 @@ class Examiner:
 
     def plan(self, task: Task, store: Store, limit: int) -> Exam:
         """Fixes how `task` is sampled. The prompt limit of training does not apply: only the context does."""
-        config, context = self.config, self.source.spec.context
+        config = self.config
+        context = self.source.spec.context
         asked = task.settings.get("max_new_tokens") or config.eval.max_new_tokens
         if not asked and "rollout.max_new_tokens" in self.overrides:
             asked = config.rollout.max_new_tokens

@@ -39,8 +39,11 @@ class Model:
     """
 
     def __init__(self, config: ConfigDict, step: int, parts: Assembly | None = None, run_id: str = "") -> None:
-        self.config, self.step = config, step  # the step of the checkpoint that it was loaded from, or 0
-        self._assembly, self._run_ids, self._calls = parts, {run_id}, 0
+        self.config = config
+        self.step = step  # the step of the checkpoint that it was loaded from, or 0
+        self._assembly = parts
+        self._run_ids = {run_id}
+        self._calls = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The other hosts only follow, so they need none of the parts."""
@@ -61,7 +64,8 @@ class Model:
         settings = replace(self._actor.settings, **{name: x for name, x in given.items() if x is not None})
         if min(settings.group_size, settings.max_new_tokens) < 1 or not 0 <= settings.temperature < np.inf:
             raise HintRLError("count and max_new_tokens must be at least 1, and the temperature 0 or more.")
-        actor, asked = replace(self._actor, settings=settings), [self._prompt(prompt) for prompt in prompts]
+        actor = replace(self._actor, settings=settings)
+        asked = [self._prompt(prompt) for prompt in prompts]
         for prompt in asked:
             self._check_context(prompt.with_prefix(""), settings.max_new_tokens)
             if not actor.fits(prompt):
@@ -89,7 +93,8 @@ class Model:
         """The log-prob of each token of each (prompt, response), at `rollout.temperature`. Text gets no stop token."""
         tokenized = []
         for asked, response in pairs:
-            prompt, tokens = self._prompt(asked), self._tokens(response)
+            prompt = self._prompt(asked)
+            tokens = self._tokens(response)
             self._check_context(prompt, len(tokens))
             tokenized.append((self._parts.prompter.tokens(prompt), tokens))
         return score(state.rule.policy, self._parts.packer, state.weights, tokenized)
@@ -97,7 +102,8 @@ class Model:
     @hosts.command
     def grade(self, pairs: Iterable[tuple[Prompt | Problem, str]]) -> list[Rollout]:
         """A rollout for each (prompt, text), graded as if the model had written it and stopped. It can join a group."""
-        requests, actor = [Grade(self._prompt(prompt), text) for prompt, text in pairs], self._actor
+        requests = [Grade(self._prompt(prompt), text) for prompt, text in pairs]
+        actor = self._actor
         actor.grader.check(request.prompt.problem for request in requests)
         return [episode.exchanges[0][1] for episode in actor.serve_each(requests, [0])]
 
@@ -115,7 +121,8 @@ class Model:
             raise HintRLError("This model was loaded with trainable=False, so it cannot be updated.")
         if learning_rate is None:
             learning_rate = settings_from(LearningRate, self.config.optim).at(step, max(self.config.steps, step))
-        batcher, kept = self._parts.batcher(self._parts.prompter.tokens), [group for group in groups if group.rollouts]
+        batcher = self._parts.batcher(self._parts.prompter.tokens)
+        kept = [group for group in groups if group.rollouts]
         return batcher.batches(state, kept, self.config.optim.updates_per_batch, learning_rate, Tally(), step - 1)
 
     @hosts.command
@@ -182,15 +189,20 @@ def load_model(
     which brings its own config and its optimiser's state. Without `trainable`, only the weights are loaded.
     """
     show_logs()
-    overrides, name = dict(overrides or {}), "" if isinstance(config, ConfigDict) else str(config)
-    workdir, step, run_id = None, 0, ""
+    overrides = dict(overrides or {})
+    name = "" if isinstance(config, ConfigDict) else str(config)
+    workdir = None
+    step = 0
+    run_id = ""
     if name and not is_recipe(name):
         source = open_model(name)
         if source.step is None:
             config = resolve_config("base", {"model.dtype": "auto", **source.settings, "model.path": name})
         else:
-            workdir, step = split_step(name)[0], source.step
-            config, run_id = unflatten(workdir.read_record()["config"]), workdir.read_record()["run_id"]
+            workdir = split_step(name)[0]
+            step = source.step
+            config = unflatten(workdir.read_record()["config"])
+            run_id = workdir.read_record()["run_id"]
             if not trainable:
                 overrides = {"model.path": source.name, "lora.rank": 0, **overrides}
     resolved = resolve_config(config if isinstance(config, ConfigDict) else name, overrides)

@@ -67,7 +67,8 @@ def resolve_config(
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
     """A locked copy. A key that hintrl does not read is an error, whether a recipe or an override set it."""
-    values, defaults = flatten(config), flatten(base.get_config())
+    values = flatten(config)
+    defaults = flatten(base.get_config())
     defaults.update({key: value for key, value in values.items() if key.startswith("method.")})
     for key in ("method_name", "method_function"):
         if key in overrides:

@@ -100,7 +100,8 @@ class Assembly(Blueprint):
 
     def actor(self, grader: Grader, tutoring: Tutoring | None = None, paging: Paging | None = None) -> Actor:
         """Without `tutoring` it has no teacher. With it, it also gets the config's teacher that needs a device."""
-        config, strings = self.config, self.config.rollout.stop_strings
+        config = self.config
+        strings = self.config.rollout.stop_strings
         paging = paging or self.paging(teacher=self.teacher if tutoring else None)
         sampler = Sampler(
             self.engine, paging, StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
@@ -112,7 +113,8 @@ class Assembly(Blueprint):
         elif config.teacher.model == POLICY and not config.teacher.url:
             teacher = ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens)
             tutoring = replace(tutoring, teacher=teacher.reply)
-        settings, end_token = rollout_settings(config), self.stop_ids[0]
+        settings = rollout_settings(config)
+        end_token = self.stop_ids[0]
         return Actor(sampler, settings, tutoring.message_chars, self.prompter, grader, tutoring, end_token)
 
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:

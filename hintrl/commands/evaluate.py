@@ -62,7 +62,8 @@ def evaluate(
     """
     show_logs()
     overrides = dict(overrides or {})
-    store, entries = Store(out), [tasks] if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
+    store = Store(out)
+    entries = [tasks] if isinstance(tasks, str) else [os.fspath(task) for task in tasks]
     if regrade and not store.done:
         raise HintRLError(f"{store.folder} holds no generations to grade again.")
     _check_arguments(model, limit, overrides, regrade)

@@ -28,7 +28,8 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
         raise HintRLError(f"dtype must be float32 or bfloat16, not {dtype!r}.")
     if target.exists() and (not target.is_dir() or storage.children(target)):
         raise HintRLError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
-    source, remote = open_checkpoint(os.fspath(workdir)), storage.is_object_store(target)
+    source = open_checkpoint(os.fspath(workdir))
+    remote = storage.is_object_store(target)
     if adapter and not source.lora:
         raise HintRLError(f"{workdir} was trained in full, so it has no adapter to export.")
     in_host_memory = make_layout(1, devices=jax.local_devices(backend="cpu")[:1])
@@ -36,7 +37,8 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
         target.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=None if remote else target.parent, prefix=".export-") as scratch:
             draft = pathlib.Path(scratch) / "model"
-            tokenizer, trained = Tokenizer.load(source.folder), source.settings
+            tokenizer = Tokenizer.load(source.folder)
+            trained = source.settings
             stop_ids = source.stop_ids(tokenizer, trained["prompt.chat_template"], trained["rollout.stop_ids"])
             source.write_description(draft, tokenizer, dtype, stop_ids)
             if adapter and source.lora:

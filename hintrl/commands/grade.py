@@ -24,9 +24,11 @@ def grade(
         raise HintRLError(f"extract must be boxed or last_number, not {extract!r}.")
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
-        name, rows = os.fspath(source), read_rows(os.fspath(source), {}, "", notes)
+        name = os.fspath(source)
+        rows = read_rows(os.fspath(source), {}, "", notes)
     else:
-        name, rows = "the rows", numbered(source)
+        name = "the rows"
+        rows = numbered(source)
     pairs = [_pair(name, place, row) for place, row in rows]
     for note in notes:
         log.warning("%s: %s.", name, note)

@@ -87,7 +87,9 @@ def write_hints(
     dataset = read_named(os.fspath(source), config.data.root, columns=columns, encoding=encoding)
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
-    wanted, target, work = lacking[: limit or None], storage.locate(out), storage.locate(f"{os.fspath(out)}.work")
+    wanted = lacking[: limit or None]
+    target = storage.locate(out)
+    work = storage.locate(f"{os.fspath(out)}.work")
     writer.check_rows(target, dataset.rows)
     done = _resume(target, work, {"kind": kind, "problems": fingerprint(dataset.problems)})
 
@@ -150,7 +152,8 @@ def _write(
     journal: storage.Journal,
 ) -> dict[str, dict[str, Any]]:
     """Returns the rows of those that got nothing because the teacher could not be reached. They are not stored."""
-    method, options = load_function(config.method_function, "The writer"), SimpleNamespace(**config.method.to_dict())
+    method = load_function(config.method_function, "The writer")
+    options = SimpleNamespace(**config.method.to_dict())
     if tutoring.called:
         tutoring.called.keep_in(work / "replies.jsonl")
     unreached: dict[str, dict[str, Any]] = {}
@@ -163,9 +166,11 @@ def _write(
         return Episode(problem, context, seed)
 
     def keep(episode: Episode) -> None:
-        memory, failures = episode.context.memory, list(episode.failures.values())
+        memory = episode.context.memory
+        failures = list(episode.failures.values())
         bar.update()
-        name, columns = episode.problem.id, memory.get("columns", {})
+        name = episode.problem.id
+        columns = memory.get("columns", {})
         excuse = "" if columns else memory["excuse"] + "".join(f" ({reply.failure})" for reply in failures[-1:])
         row = {"id": name, "columns": columns, "excuse": excuse, "counts": episode.context.tally.values()}
         if not columns and any(reply.unreachable for reply in failures):
@@ -176,7 +181,8 @@ def _write(
 
     with progress_bar("hints", len(done) + len(problems), "problem", len(done)) as bar:
         for at in range(0, len(problems), BATCH):
-            batch, before = problems[at : at + BATCH], len(unreached)
+            batch = problems[at : at + BATCH]
+            before = len(unreached)
             Scheduler(tutoring.serve, config.rollout.max_requests, on_done=keep).run(
                 method, [start(problem) for problem in batch]
             )

@@ -109,12 +109,15 @@ def plan(
         _write_lowered(run_on(config, one), Path(hlo))
 
     if one:
-        run, found = run_on(config, one), _confirmed(config, one, os.fspath(hlo))
-        rates, reached = timing.Rates(one.chip.flops, one.chip.bandwidth), timing.ON_TPU
+        run = run_on(config, one)
+        found = _confirmed(config, one, os.fspath(hlo))
+        rates = timing.Rates(one.chip.flops, one.chip.bandwidth)
+        reached = timing.ON_TPU
     else:
         run = absent_run(config, make_layout(config.mesh.fsdp, config.mesh.tensor), memory.capacity_here())
         found = _estimate(run, THIS_CPU, memory.capacity_here())
-        rates, reached = timing.rates_here(run.rule.policy.model), timing.ON_CPU
+        rates = timing.rates_here(run.rule.policy.model)
+        reached = timing.ON_CPU
     if not found.fits:
         return replace(found, advice=_advise(config, one) if one else "Try --config.lora.rank=16, or a smaller model.")
     return replace(found, duration=duration(config, run, workload, rates, reached, price))

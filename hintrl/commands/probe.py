@@ -90,7 +90,8 @@ def probe(
         raise HintRLError("Pass rates lie between 0 and 1, the lower bound first, and the limit is not negative.")
     if out:
         writer.check_target(storage.locate(out))
-    steps_of, problems = load_function(config.method_function, "The method"), read_problems(config, config.data.train)
+    steps_of = load_function(config.method_function, "The method")
+    problems = read_problems(config, config.data.train)
     check_needs(config, steps_of, problems)
     if out:
         writer.check_rows(storage.locate(out), [problem.columns for problem in problems])

@@ -72,7 +72,8 @@ def sweep(
     `share="2/3"` takes the second of every three runs, for one of three slices. `dry_run` only checks and lists.
     """
     show_logs()
-    folder, configs = storage.locate(out), sweep_configs(config, methods, seeds, grid or {}, overrides or {})
+    folder = storage.locate(out)
+    configs = sweep_configs(config, methods, seeds, grid or {}, overrides or {})
     first = next(iter(configs.values()))
     number, count = _parse_share(share)
     configs = dict(list(configs.items())[number - 1 :: count])

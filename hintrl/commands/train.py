@@ -125,8 +125,9 @@ def train(
 
 
 def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
-    """With its record. A pool's size decides the rounding, so a run keeps it on the same devices and shapes."""
-    paging, mesh = parts.paging(training=True, teacher=parts.teacher), parts.layout.mesh
+    """The paging, and its record. A pool's size decides the rounding, so a run keeps it on the same devices and shapes."""
+    paging = parts.paging(training=True, teacher=parts.teacher)
+    mesh = parts.layout.mesh
     devices = {"device": mesh.devices.flat[0].device_kind, "mesh": list(mesh.shape.values())}
     pool = {**devices, **asdict(paging), "fitted": not parts.config.rollout.pool_tokens}
     stored = workdir.read_record().get("pool", {}) if workdir.holds_run else {}
@@ -136,12 +137,14 @@ def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
 
 
 def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Progress, list[Metrics]]:
-    if not (step := max(checkpoints.saved_steps(workdir.checkpoints), default=0)):
+    step = max(checkpoints.saved_steps(workdir.checkpoints), default=0)
+    if not step:
         return parts.load_state(), Progress(), workdir.rewind(-1)
     if step > parts.config.steps:
         raise HintRLError(f"{workdir.path} is already at step {step}, beyond steps={parts.config.steps}.")
     log.info("Resuming from step %d.", step)
-    state, history = parts.load_state(workdir, step), workdir.rewind(step)
+    state = parts.load_state(workdir, step)
+    history = workdir.rewind(step)
     progress = replace(checkpoints.read_progress(workdir.checkpoints, step), totals=workdir.totals(history))
     configs = unflatten(workdir.read_record()["config"]), parts.config
     before, now = (min(settings_from(Budget, config).share(step, progress.totals), 1) for config in configs)
@@ -149,7 +152,9 @@ def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Prog
         log.warning(
             "The run's length has changed, so its schedules %s from %.0f%% of the way to %.0f%%. That moves the "
             "learning rate's warm-up and decay, and a method's own schedule, if the run has any.",
-            *("rewind" if now < before else "jump", 100 * before, 100 * now),
+            "rewind" if now < before else "jump",
+            100 * before,
+            100 * now,
         )
     return state, progress, history
 

@@ -79,7 +79,8 @@ def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> 
 
 def absent_layout(fsdp: int, tensor: int, tpu: Slice) -> Layout:
     """For shapes and for lowering. It starts no backend."""
-    shape, device = _mesh_shape(fsdp, tensor, tpu.chips, tpu.chips > 8), AbstractDevice(tpu.chip.kinds[0], 1, "tpu")
+    shape = _mesh_shape(fsdp, tensor, tpu.chips, tpu.chips > 8)
+    device = AbstractDevice(tpu.chip.kinds[0], 1, "tpu")
     return Layout(AbstractMesh(shape, ("fsdp", "tensor"), (AxisType.Auto,) * 2, abstract_device=device))
 
 

@@ -31,7 +31,8 @@ def measure_affinity(
     mask_GT = jnp.broadcast_to(jnp.asarray(mask_GT, bool), log_ratio_GT.shape)
     weight_GT = jnp.where(mask_GT, jnp.abs(per_token(advantages, log_ratio_GT)), 0)
     inside_GT = mask_GT & (log_ratio_GT >= math.log1p(-epsilon)) & (log_ratio_GT <= math.log1p(epsilon))
-    inside_weight_GT, log_ratio_GT = jnp.where(inside_GT, weight_GT, 0), jnp.where(inside_GT, log_ratio_GT, 0)
+    inside_weight_GT = jnp.where(inside_GT, weight_GT, 0)
+    log_ratio_GT = jnp.where(inside_GT, log_ratio_GT, 0)
     inside = inside_weight_GT.sum()
 
     def per(total: jax.Array, weight: jax.Array) -> jax.Array:

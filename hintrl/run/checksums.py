@@ -23,7 +23,11 @@ def _sums(leaves: list[jax.Array]) -> list[tuple[jax.Array, jax.Array]]:
     """In integers throughout, so that every kind of device agrees."""
 
     def pair(leaf: jax.Array) -> tuple[jax.Array, jax.Array]:
-        bits = leaf.view(f"uint{8 * leaf.dtype.itemsize}").astype(jnp.uint32) << (16 * (leaf.dtype == jnp.bfloat16))
-        return bits.sum(), ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).sum()
+        bits = leaf.view(f"uint{8 * leaf.dtype.itemsize}").astype(jnp.uint32)
+        if leaf.dtype == jnp.bfloat16:
+            bits <<= 16  # as the same value in float32
+        to_even = (bits >> 16) & 1
+        bfloat16_bits = (bits + 0x7FFF + to_even) >> 16
+        return bits.sum(), bfloat16_bits.sum()
 
     return [pair(leaf) for leaf in leaves]

@@ -16,7 +16,9 @@ from hintrl.errors import first_line
 def quietly() -> Iterator[None]:
     """$HINTRL_DEBUG keeps it all."""
     logger = logging.getLogger("absl")
-    level, in_thread, unraisable = logger.level, threading.excepthook, sys.unraisablehook
+    level = logger.level
+    in_thread = threading.excepthook
+    unraisable = sys.unraisablehook
 
     def unless_orbax(raised: Any) -> None:
         if not type(raised.thread).__module__.startswith("orbax"):
@@ -27,13 +29,15 @@ def quietly() -> Iterator[None]:
             unraisable(raised)
 
     if not os.environ.get("HINTRL_DEBUG"):
-        threading.excepthook, sys.unraisablehook = unless_orbax, unless_late
+        threading.excepthook = unless_orbax
+        sys.unraisablehook = unless_late
         logger.setLevel(logging.CRITICAL)
         logging.getLogger("asyncio").addFilter(_is_not_tensorstores)  # it stays: tasks are logged when they are freed
     try:
         yield
     finally:
-        threading.excepthook, sys.unraisablehook = in_thread, unraisable
+        threading.excepthook = in_thread
+        sys.unraisablehook = unraisable
         logger.setLevel(level)
 
 

@@ -129,12 +129,9 @@ class Trainer:
         updates = self.schedule.updates_per_batch
         batches = self.batcher.batches(self.state, groups, updates, learning_rate, tally, self.progress.step)
         # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
-        # Metrics are read only at the end, so that the host prepares each update while the last one runs.
-        all_metrics = []
         for batch in batches:
             self.state, metrics = update(self.state, batch)
-            all_metrics.append(metrics)
-        for batch, metrics in zip(batches, jax.device_get(all_metrics), strict=True):
+            metrics = jax.device_get(metrics)
             if not math.isfinite(metrics["optim/grad_norm"].total):
                 self.progress.skipped_in_a_row += 1
                 tally.add("optim/skipped_updates")

@@ -24,7 +24,9 @@ def deadline(seconds: float) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    done, started, main = threading.Event(), time.monotonic(), threading.get_ident()
+    done = threading.Event()
+    started = time.monotonic()
+    main = threading.get_ident()
 
     def is_due() -> bool:
         return time.monotonic() - started > (min(seconds, GRACE_SECONDS) if stopping.is_set() else seconds)

@@ -92,7 +92,8 @@ def source_of(function: Callable[..., Any]) -> Source | None:
     defined = inspect.unwrap(getattr(function, "func", function))
     defined = defined if inspect.isroutine(defined) else type(defined).__call__
     try:
-        file, own = inspect.getfile(defined), inspect.getsource(defined)
+        file = inspect.getfile(defined)
+        own = inspect.getsource(defined)
     except (OSError, TypeError):
         return None
     if file.startswith((_OURS, *_LIBRARIES)):
@@ -123,7 +124,8 @@ def users_code(role: str) -> Iterator[None]:
 def _find(reference: str, role: str) -> Callable[..., Any]:
     if not (match := _REFERENCE.fullmatch(reference)):
         raise HintRLError(f"{role} must be a function, module:function or file.py:function, not {reference!r}.")
-    module, name = _load_module(match["module"], role), match["function"]
+    module = _load_module(match["module"], role)
+    name = match["function"]
     function = getattr(module, name, None)
     if reference in _passed and (function is None or isinstance(function, type)):
         return _passed[reference]

@@ -127,7 +127,8 @@ def read_versioned(path: Path | pathlib.Path, newest: int) -> dict[str, Any]:
 
 def read_journal(path: Path, key: str = "") -> list[dict[str, Any]]:
     """Whole lines only: the last may be half written. A damaged one, or one without `key`, is skipped."""
-    rows, damaged = [], []
+    rows = []
+    damaged = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1] if path.exists() else [], 1):
         try:
             row = json.loads(line)
@@ -150,7 +151,8 @@ class Journal:
         lines = [_line(row) for row in rows]
         write_whole(path, "".join(lines))
         self._lines = lines if is_object_store(path) else None
-        self._written, self._next_write = len(lines), 0.0
+        self._written = len(lines)
+        self._next_write = 0.0
 
     def __enter__(self) -> Self:
         return self

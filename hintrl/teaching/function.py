@@ -15,7 +15,8 @@ _OFFERED = ("seed", "temperature", "max_tokens")
 
 class FunctionTeacher:
     def __init__(self, settings: TeacherSettings) -> None:
-        self._function, self._deadline = load_function(settings.model, "teacher.model"), settings.deadline_seconds
+        self._function = load_function(settings.model, "teacher.model")
+        self._deadline = settings.deadline_seconds
         signature = inspect.signature(self._function)
         self._keywords = [name for name in _OFFERED if name in signature.parameters]
         try:
@@ -33,10 +34,8 @@ class FunctionTeacher:
     def _call_in_time(self, query: Query) -> Reply:
         """A function cannot be stopped. Past the deadline it is left behind, on a thread that will not block exit."""
         replies: list[Reply] = []
-        started, call = (
-            time.monotonic(),
-            threading.Thread(target=lambda: replies.append(self._call(query)), daemon=True),
-        )
+        started = time.monotonic()
+        call = threading.Thread(target=lambda: replies.append(self._call(query)), daemon=True)
         call.start()
         call.join(self._deadline)
         late = Reply(failure=f"no reply within teacher.deadline_seconds ({self._deadline:g})", unreachable=True)

@@ -61,13 +61,16 @@ class ModelTeacher:
         """We write the JSON, and the model only the text under each key, with an equal share of the tokens."""
         stops = StopStrings(VALUE_ENDS, self.prompter.tokenizer.decode)
         job = replace(job, max_new_tokens=max(job.limits[0] // len(keys), 1), stop_strings=stops)
-        text, tokens, shortened = "{", 0, False
+        text = "{"
+        tokens = 0
+        shortened = False
         for number, key in enumerate(keys):
             text += f'{", " * bool(number)}{json.dumps(key)}: "'
             part = yield from self._free(replace(job, seed=derive_seed(job.seed, key)), text)
             value = (part.failure and whole_sentences(part.text)) or part.text
             text += _QUOTE.sub(lambda found: found[1] or r"\"", value.strip().rstrip('"\\')) + '"'
-            tokens, shortened = tokens + part.reply_tokens, shortened or bool(part.failure)
+            tokens = tokens + part.reply_tokens
+            shortened = shortened or bool(part.failure)
         return Reply(text + "}", reply_tokens=tokens, shortened=shortened)
 
     def _choice(self, job: Job, choices: Sequence[str]) -> Service[Reply]:
@@ -76,7 +79,8 @@ class ModelTeacher:
         if len(by_token) < len(choices):
             raise HintRLError(f"The choices {', '.join(choices)} must differ in their first token.")
         (chosen,) = yield Decode(self.sampler, replace(job, max_new_tokens=1, choices=list(by_token)))
-        label, stops = by_token[chosen.tokens[0]], StopStrings(LINE_ENDS, self.prompter.tokenizer.decode)
+        label = by_token[chosen.tokens[0]]
+        stops = StopStrings(LINE_ENDS, self.prompter.tokenizer.decode)
         rest = yield from self._free(replace(job, stop_strings=stops), f"{label}:")
         return replace(rest, text=f"{label}: {rest.text.strip()}", reply_tokens=1 + rest.reply_tokens)
 

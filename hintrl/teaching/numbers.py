@@ -39,7 +39,8 @@ def value_of(text: str) -> Fraction | None:
 def stated_values(text: str) -> Iterator[tuple[Fraction, str]]:
     """Each value, with its spelling. Labels, list numbers, exponents and coefficients state none."""
     for match in _NUMERAL.finditer(text):
-        before, after = text[max(match.start() - 20, 0) : match.start()], text[match.end() : match.end() + 8]
+        before = text[max(match.start() - 20, 0) : match.start()]
+        after = text[match.end() : match.end() + 8]
         lists = re.search(r"(^|\n|[.:] )[ *(]*$", before) and re.match(r"[.):] ", after)
         if (
             not (lists or _LABEL_BEFORE.search(before) or _TERM_AFTER.match(after))
@@ -65,7 +66,8 @@ def all_values(text: str) -> set[Fraction]:
 
 
 def _value(match: re.Match[str]) -> Fraction | None:
-    top, bottom = match["top"] or match["t"] or match["plain"], match["bottom"] or match["b"] or match["under"] or "1"
+    top = match["top"] or match["t"] or match["plain"]
+    bottom = match["bottom"] or match["b"] or match["under"] or "1"
     if not (divisor := Fraction(bottom.replace(",", ""))):
         return None
     value = Fraction(top.replace(",", "")) / divisor * Fraction(10) ** int(match["power"] or match["tens"] or 0)

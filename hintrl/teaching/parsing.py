@@ -20,7 +20,8 @@ _PAIRS = ((r"\(", r"\)"), (r"\[", r"\]"), ("{", "}"))
 def json_objects(reply: str) -> list[dict[str, Any]]:
     """The JSON objects among a reply's prose and code fences, last first. LaTeX in them keeps its backslashes."""
     text = _ESCAPE.sub(lambda match: match[1] or "\\\\", after_thinking(reply))
-    decoder, found = json.JSONDecoder(strict=False), []
+    decoder = json.JSONDecoder(strict=False)
+    found = []
     for start in re.finditer(r'\{\s*"', text):
         try:
             found.append(decoder.raw_decode(text, start.start())[0])

@@ -16,7 +16,8 @@ class RememberingTeacher:
     """The key holds the query's seed, so a retry or a later step gets a fresh reply to the same message."""
 
     def __init__(self, teacher: CalledTeacher, name: str) -> None:
-        self._teacher, self._name = teacher, name
+        self._teacher = teacher
+        self._name = name
         self._lock = threading.RLock()
         self._file: storage.Path | None = None
         self._journal: storage.Journal | None = None
@@ -29,7 +30,9 @@ class RememberingTeacher:
             rows = storage.read_journal(file, "key")
             if any(row["format"] > FORMAT for row in rows):
                 raise HintRLError(f"{file} was written by a newer hintrl. Upgrade to read it.")
-            self._file, self._journal, self._rows = file, None, {row["key"]: row for row in rows}
+            self._file = file
+            self._journal = None
+            self._rows = {row["key"]: row for row in rows}
 
     def submit(self, query: Query) -> Future[Reply]:
         key = f"{derive_seed(self._name, query.message, query.temperature, query.max_tokens, query.seed):016x}"

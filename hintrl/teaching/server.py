@@ -31,10 +31,13 @@ class ServerTeacher:
     """Calls run on an event loop of their own, where one that passes its deadline can be cancelled."""
 
     def __init__(self, settings: TeacherSettings) -> None:
-        self._settings, self._model = settings, settings.model
+        self._settings = settings
+        self._model = settings.model
         self._key = os.environ.get(settings.api_key_env, "").strip()
         self._extra_body = json.loads(settings.extra_body or "{}")
-        self._length_field, self._takes_temperature, self._thinking_tokens = "max_tokens", True, 0
+        self._length_field = "max_tokens"
+        self._takes_temperature = True
+        self._thinking_tokens = 0
         self._client = openai.AsyncOpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
@@ -61,7 +64,8 @@ class ServerTeacher:
             self._length_field = "max_completion_tokens"
         elif "temperature" in failure and self._takes_temperature:
             log.info("The teacher refuses a temperature, so it uses its own.")
-            self._takes_temperature, self._thinking_tokens = False, THINKING_TOKENS
+            self._takes_temperature = False
+            self._thinking_tokens = THINKING_TOKENS
         elif (SPENT_ON_THINKING in failure or "output limit" in failure) and not self._thinking_tokens:
             self._thinking_tokens = THINKING_TOKENS
         else:
@@ -137,8 +141,10 @@ class ServerTeacher:
 def _read(body: str) -> Reply:
     try:
         parsed = json.loads(body)
-        choice, usage = parsed["choices"][0], parsed.get("usage") or {}
-        text, finish = choice["message"].get("content"), choice.get("finish_reason")
+        choice = parsed["choices"][0]
+        usage = parsed.get("usage") or {}
+        text = choice["message"].get("content")
+        finish = choice.get("finish_reason")
         tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
         thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     except (ValueError, LookupError, TypeError, AttributeError):

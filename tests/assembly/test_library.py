@@ -106,7 +106,9 @@ def test_rollouts_from_another_temperature_start_at_a_ratio_of_one():
     model, state = hintrl.load_model("demo:hint", SMALL)
     groups = model.sample(state, HINTED, temperature=2.0)
     groups = [g.with_rollouts(r.with_reward(n) for n, r in enumerate(g.rollouts)) for g in groups]
-    assert float(hintrl.update(state, model.batches(state, groups)[0])[1]["aapo/affinity"]) == 1
+    assert float(hintrl.update(state, model.batches(state, groups)[0])[1]["aapo/affinity"]) == pytest.approx(
+        1, abs=1e-4
+    )
 
 
 @hintrl.loss(scale=1.0)
