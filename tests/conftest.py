@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 from importlib import metadata
@@ -9,7 +10,8 @@ ISA = os.environ.get("HINTRL_TEST_ISA", "")  # such as AVX2, to round as an olde
 os.environ.update(
     JAX_PLATFORMS="cpu",
     JAX_NUM_CPU_DEVICES="8",
-    # Tests spend most of their time compiling, and these halve it.
+    # Tests spend most of their time compiling, and these cut that to a third. See also the fixture `optimised`.
+    JAX_DISABLE_MOST_OPTIMIZATIONS="1",
     XLA_FLAGS="--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_parallel_codegen_split_count=1"
     + f" --xla_cpu_max_isa={ISA}" * bool(ISA)
@@ -25,13 +27,35 @@ os.environ.update(
 )
 
 import logging  # noqa: E402
+from contextlib import contextmanager  # noqa: E402
 
 import filelock  # noqa: E402
 import hypothesis  # noqa: E402
+import jax  # noqa: E402
 import pytest  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the tests that train, or are marked as slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Tests that need the demo's model come first, so that one worker warms it up while the other runs the rest."""
+    trains = [item for item in items if "demo_model" in item.fixturenames]
+    others = [item for item in items if "demo_model" not in item.fixturenames]
+    if config.getoption("quick"):
+        items[:] = [item for item in others if not item.get_closest_marker("slow")]
+    else:
+        items[:] = trains + others
+
+
+def pytest_runtest_teardown():
+    """JAX's caches grow to millions of objects, which every later collection of garbage would walk."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -39,12 +63,33 @@ def pytest_runtest_setup(item):
         pytest.skip("the TPU compiler (libtpu) is not installed, so TPU programs were lowered but not compiled")
 
 
+@contextmanager
+def optimising():
+    """Programs round differently with and without optimisation, so none is kept from one side to the other."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "0")
+        jax.config.update("jax_disable_most_optimizations", False)
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.config.update("jax_disable_most_optimizations", True)
+            jax.clear_caches()
+
+
+@pytest.fixture
+def optimised():
+    """For a test that runs its programs for longer than it compiles them."""
+    with optimising():
+        yield
+
+
 @pytest.fixture(scope="session")
 def demo_model():
     from hintrl.demo.warmup import model_folder
 
     CACHE.mkdir(exist_ok=True)
-    with filelock.FileLock(CACHE / "warm-up.lock"):
+    with filelock.FileLock(CACHE / "warm-up.lock"), optimising():
         return model_folder()
 
 

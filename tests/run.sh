@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what the tests need and runs them. Arguments go to pytest.
+# Installs what the tests need and runs them. Arguments go to pytest; --quick leaves out the slow tests.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/install.sh test
@@ -8,4 +8,7 @@ if [ ! -e "$venv/.tried-tpu" ]; then
   uv pip install --quiet --python "$venv/bin/python" --editable "$root[tpu]" 2> "$venv/.tried-tpu" ||
     echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
 fi
+# Many tests start a process, which without bytecode would compile JAX's and transformers' sources again.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX="$root/.pytest_cache/bytecode"
 exec pytest -n 2 --dist worksteal "$@"

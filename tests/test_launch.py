@@ -89,35 +89,40 @@ def test_a_job_outlives_the_launcher_and_a_preemption(cloud):
     wait_until(lambda: len(runs(cloud)) == 4, second)
     (cloud / "end").touch()
     output = first.communicate()[0] + second.communicate()[0]
-    assert second.returncode == 0 and output.count("the last line") == 2 and not (cloud / "slice").exists()
+    assert second.returncode == 0
+    assert output.count("the last line") == 2
+    assert not (cloud / "slice").exists()
 
     shipped = ["data/a b.jsonl", "helper.py", "mine.py", "my_method.py"]
     assert runs(cloud) == [[COMMAND, "hf_s3cret $x", shipped, True]] * 4
     creations = [call for call in read_rows(cloud / "calls") if call[1] == "create"]
-    assert len(creations) == 2 and {"--spot", "--accelerator-type=v5litepod-16"} < set(creations[0])
-    assert "s3cret" not in output + (cloud / "calls").read_text() and "wandb>=0.2" in (cloud / "installs").read_text()
+    assert len(creations) == 2
+    assert {"--spot", "--accelerator-type=v5litepod-16"} < set(creations[0])
+    assert "s3cret" not in output + (cloud / "calls").read_text()
+    assert "wandb>=0.2" in (cloud / "installs").read_text()
 
 
 def test_a_job_that_fails_ends_the_slice_and_is_not_started_again(cloud):
     (cloud / "end").write_text("3")
     process = run("--no_queue")
-    assert "status 3" in process.communicate()[0] and process.returncode == 3
-    assert len(runs(cloud)) == 2 and not (cloud / "slice").exists()
+    assert "status 3" in process.communicate()[0]
+    assert process.returncode == 3
+    assert len(runs(cloud)) == 2
+    assert not (cloud / "slice").exists()
 
 
 def test_a_kept_slice_stays_until_it_is_deleted(cloud):
     (cloud / "end").touch()
     process = run("--keep", command=["train", "--workdir", "runs/a"])
-    assert (
-        "the last line" in (output := process.communicate()[0])
-        and process.returncode == 0
-        and (cloud / "slice").exists()
-    )
+    assert "the last line" in (output := process.communicate()[0])
+    assert process.returncode == 0
+    assert (cloud / "slice").exists()
     assert "queued-resources delete job" in output
     assert "job (v5e-16, z) is ACTIVE; its workers: 0, 0." in launcher("status").communicate()[0]
     process = launcher("delete", "job")
     process.communicate()
-    assert process.returncode == 0 and not (cloud / "slice").exists()
+    assert process.returncode == 0
+    assert not (cloud / "slice").exists()
 
 
 def test_a_job_that_release_1_launched_is_taken_up(cloud):
@@ -125,7 +130,8 @@ def test_a_job_that_release_1_launched_is_taken_up(cloud):
         archive.extractall(cloud, [entry for entry in archive if entry.name.startswith("./cache")], filter="data")
     (cloud / "end").touch()
     process = launcher("attach", "job")
-    assert "job is deleted" in process.communicate()[0] and process.returncode == 0
+    assert "job is deleted" in process.communicate()[0]
+    assert process.returncode == 0
     assert [run[0] for run in runs(cloud)] == [["train", "--config=demo:hint", "--workdir=gs://b/run"]] * 2
 
 
@@ -136,7 +142,8 @@ def test_a_dry_run_and_a_mistake_make_no_call(cloud):
     )
     assert "deleted with the slice" in run(command=["train", "--workdir", "runs/a"]).communicate()[0]
     assert "UNSET is not set" in run("--secret=UNSET").communicate()[0]
-    assert "s3cret" not in printed and not (cloud / "calls").exists()
+    assert "s3cret" not in printed
+    assert not (cloud / "calls").exists()
 
 
 def test_arguments_reach_a_gke_job_intact_and_secrets_stay_out_of_its_image(cloud):
@@ -144,7 +151,9 @@ def test_arguments_reach_a_gke_job_intact_and_secrets_stay_out_of_its_image(clou
     Path(".venv").mkdir(), Path(".venv/big.so").touch(), Path(".env").touch()
     words = [LAUNCH / "xpk.sh", "c", "w", "v5litepod-16", "gcr.io/p/image", "--zone=z", "--", *COMMAND]
     subprocess.run(words, check=True)
-    assert runs(cloud)[0][0] == COMMAND and runs(cloud)[0][2][0] == "data/a b.jsonl" and len(runs(cloud)[0][2]) == 5
+    assert runs(cloud)[0][0] == COMMAND
+    assert runs(cloud)[0][2][0] == "data/a b.jsonl"
+    assert len(runs(cloud)[0][2]) == 5
     assert b"Push image" in subprocess.run([*words[:4], "image", *words[5:]], capture_output=True).stderr
 
 
@@ -163,22 +172,28 @@ def test_a_maintenance_event_kills_the_job_and_it_resumes_on_the_same_slice(clou
         os.killpg(int(pid.read_text()), signal.SIGTERM)
     wait_until(lambda: len(runs(cloud)) == 6, process)
     (cloud / "end").touch()
-    assert "is REPAIRING" in process.communicate()[0] and process.returncode == 0 and not (cloud / "slice").exists()
+    assert "is REPAIRING" in process.communicate()[0]
+    assert process.returncode == 0
+    assert not (cloud / "slice").exists()
     assert [call[1] for call in read_rows(cloud / "calls")].count("create") == 1
 
 
 def test_a_job_that_is_always_killed_at_its_start_is_given_up(cloud):
     (cloud / "end").write_text("137")
     process = run()
-    assert "job is deleted" in process.communicate()[0] and process.returncode == 137 and len(runs(cloud)) == 12
+    assert "job is deleted" in process.communicate()[0]
+    assert process.returncode == 137
+    assert len(runs(cloud)) == 12
 
 
 def test_a_request_that_failed_for_capacity_is_tried_again_and_any_other_is_deleted(cloud):
     (cloud / "failures").write_text("There is no more capacity in the zone\nThe network does not exist")
     process = run("--spot", "--network=n", "--internal_ips", "--service_account=a@b")
-    assert "failed: The network does not exist" in process.communicate()[0] and process.returncode == 1
+    assert "failed: The network does not exist" in process.communicate()[0]
+    assert process.returncode == 1
     creations = [call for call in read_rows(cloud / "calls") if call[1] == "create"]
-    assert len(creations) == 2 and {"--network=n", "--internal-ips", "--service-account=a@b"} < set(creations[0])
+    assert len(creations) == 2
+    assert {"--network=n", "--internal-ips", "--service-account=a@b"} < set(creations[0])
     assert not (cloud / "slice").exists()
 
 
@@ -192,15 +207,18 @@ def test_no_slice_is_left_in_silence(cloud):
     process = launcher("delete", "job")
     assert "is PROVISIONING, and cannot be deleted" in process.stdout.readline()
     (cloud / "slow").unlink()
-    assert "To delete it:" in process.communicate()[0] and process.returncode == 1
+    assert "To delete it:" in process.communicate()[0]
+    assert process.returncode == 1
     (cloud / "undeletable").unlink()
-    assert "job is deleted" in launcher("delete", "job").communicate()[0] and not (cloud / "slice").exists()
+    assert "job is deleted" in launcher("delete", "job").communicate()[0]
+    assert not (cloud / "slice").exists()
 
 
 def test_a_sweep_is_shared_among_slices(cloud):
     (cloud / "end").touch()
     process = run("--slices=2", command=["sweep", "--config=demo", "--out=gs://b/sweep"])
-    assert process.communicate()[0].count("is deleted") == 2 and not list(cloud.glob("slice*"))
+    assert process.communicate()[0].count("is deleted") == 2
+    assert not list(cloud.glob("slice*"))
     assert sorted(words[-1] for words, *_ in runs(cloud)) == ["--share=1/2"] * 2 + ["--share=2/2"] * 2
 
 
@@ -225,7 +243,8 @@ def test_a_checked_job_shows_its_hours_and_installs_what_it_needs(cloud):
     printed = run("--dry_run", command=[*command, "--config.data.train=code.jsonl"], check=True).communicate()[0]
     assert all(text in printed for text in ("chip-hours", "report,wandb]", "-qq bubblewrap", "--secret WANDB_API_KEY"))
     process = run(command=[*command, "--config.stpes=1"], check=True)
-    assert "nothing was rented" in process.communicate()[0] and not (cloud / "calls").exists()
+    assert "nothing was rented" in process.communicate()[0]
+    assert not (cloud / "calls").exists()
 
 
 def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
@@ -239,7 +258,7 @@ def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\nDEMO, REAL = {small!r}, {small | real!r}"
     nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
-    assert (
-        "image/png" in json.dumps(notebook) and "method/accuracy" in read_rows(tmp_path / "runs/mine/metrics.jsonl")[1]
-    )
-    assert len(read_rows(tmp_path / "runs/real/metrics.jsonl")) == 3 and (tmp_path / "model-2/config.json").exists()
+    assert "image/png" in json.dumps(notebook)
+    assert "method/accuracy" in read_rows(tmp_path / "runs/mine/metrics.jsonl")[1]
+    assert len(read_rows(tmp_path / "runs/real/metrics.jsonl")) == 3
+    assert (tmp_path / "model-2/config.json").exists()

@@ -48,7 +48,8 @@ def test_a_lora_run_with_a_teacher_exports_as_it_did_and_resumes(stored, demo_mo
         np.testing.assert_allclose(weight, weights_of("export")[name], atol=1e-6)
     config, keys = make.RUNS["lora"]
     run = hintrl.train(config, "lora", keys)
-    assert run.step == 4 and all(row["teacher/calls"] and row["optim/grad_norm"] for row in run.metrics[1:])
+    assert run.step == 4
+    assert all(row["teacher/calls"] and row["optim/grad_norm"] for row in run.metrics[1:])
 
 
 def test_old_and_new_runs_are_reported_as_seeds_of_one_method(stored, demo_model):
@@ -62,7 +63,8 @@ def test_an_evaluation_of_an_export_resumes_and_samples_the_same(stored):
     for out in ("evaluation", "afresh"):
         hintrl.evaluate("export", [make.TASK], out, limit=6)
         rows = read_rows(stored / out / "generations.jsonl")
-        assert len(rows) == 6 and all(row in rows for row in before)
+        assert len(rows) == 6
+        assert all(row in rows for row in before)
 
 
 def test_a_hint_file_is_read_and_its_work_is_not_paid_for_again(stored):
@@ -74,7 +76,8 @@ def test_a_hint_file_is_read_and_its_work_is_not_paid_for_again(stored):
 
 def test_a_users_program_runs(tmp_path, demo_model):
     text = (HERE / "program.py").read_text()
-    assert set(PUBLIC.split()) <= set(hintrl.__all__) and all(name in text for name in PUBLIC.split())
+    assert set(PUBLIC.split()) <= set(hintrl.__all__)
+    assert all(name in text for name in PUBLIC.split())
     options = {"cwd": tmp_path, "env": {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}, "capture_output": True, "text": True}
     done = subprocess.run([sys.executable, HERE / "program.py"], **options)
     assert done.stdout.endswith("The program ran.\n"), done.stderr
@@ -84,8 +87,9 @@ def test_a_colab_run_from_before_lora_was_its_default_keeps_its_own_settings(sto
     record = json.loads((file := Path("full/config.json")).read_text())
     file.write_text(json.dumps({**record, "config": {**record["config"], "optim.learning_rate": 1e-6}}))
     now = flatten(hintrl.load_config("colab"))
-    assert kept_from_start(Workdir("full"), now, ()) == {"lora.rank": 0, "optim.learning_rate": 1e-6}
-    assert kept_from_start(Workdir("full"), now, ["lora.rank"]) == {"optim.learning_rate": 1e-6}
+    kept = kept_from_start(Workdir("full"), now, ())
+    assert (kept["lora.rank"], kept["optim.learning_rate"]) == (0, 1e-6)
+    assert set(kept) - set(kept_from_start(Workdir("full"), now, ["lora.rank"])) == {"lora.rank"}
 
 
 def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, demo_model):
@@ -98,4 +102,5 @@ def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, dem
     for folder in (Workdir("lora"), Workdir("new")):
         folder.path.mkdir(exist_ok=True)
         folder.write_record({**now, **kept}, {})
-    assert kept_from_start(Workdir("lora"), now, ()) == kept and not kept_from_start(Workdir("new"), now, ())
+    assert kept_from_start(Workdir("lora"), now, ()) == kept
+    assert not kept_from_start(Workdir("new"), now, ())

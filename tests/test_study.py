@@ -13,7 +13,8 @@ def test_no_evaluated_problem_is_trained_on_and_the_start_knows_no_new_fact():
     assert len(set(everything)) == len(everything) == 9 * (12 + 24)
     elements = {name: {row["element"] for row in rows} for name, rows in splits.items()}
     assert elements["train"] == elements["validation"] == elements["test"] == set(facts.new_elements())
-    assert elements["start"] == elements["known"] and not elements["start"] & elements["train"]
+    assert elements["start"] == elements["known"]
+    assert not elements["start"] & elements["train"]
     assert max(Counter(row["answer"] for row in splits["test"]).values()) == 3
 
 

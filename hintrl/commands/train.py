@@ -125,7 +125,7 @@ def train(
 
 
 def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
-    """The paging, and its record. A pool's size decides the rounding, so a run keeps it on the same devices and shapes."""
+    """The paging, and its record. A pool's size decides rounding, so a run keeps it on the same devices and shapes."""
     paging = parts.paging(training=True, teacher=parts.teacher)
     mesh = parts.layout.mesh
     devices = {"device": mesh.devices.flat[0].device_kind, "mesh": list(mesh.shape.values())}

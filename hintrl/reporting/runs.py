@@ -20,6 +20,7 @@ NO_EFFECT = (
     *("rollout.slots", "rollout.pool_tokens", "rollout.prefill_batch", "rollout.chunk_tokens", "rollout.max_requests"),
     *("optim.buffer_tokens", "optim.micro_batch_", "optim.logit_chunk", "optim.max_skipped_updates"),
     *("teacher.api_key_env", "teacher.concurrency", "teacher.slots", "teacher.wait_tokens", "teacher.max_failed_steps"),
+    "reward.wait_tokens",
 )
 
 

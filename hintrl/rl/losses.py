@@ -24,7 +24,8 @@ def clipped_loss(
 
     With `dual`, the loss where A < 0 is at most -dual A (arXiv 1912.09729).
     """
-    ratio_GT, advantages_GT = jnp.asarray(ratio_GT), per_token(advantages, ratio_GT)
+    ratio_GT = jnp.asarray(ratio_GT)
+    advantages_GT = per_token(advantages, ratio_GT)
     free_GT = -ratio_GT * advantages_GT
     held_GT = -jnp.clip(ratio_GT, 1 - low, 1 + high) * advantages_GT
     loss_GT = jnp.where(held_GT > free_GT, held_GT, free_GT)

@@ -82,7 +82,10 @@ def test_a_mistake_gets_one_message(tmp_path, monkeypatch, capsys, arguments, me
     write_rows(tmp_path / "plain.jsonl", [{"question": f"{n}+1?", "answer": n + 1} for n in range(4)])
     assert cli.main(["train", "--workdir=run", *arguments.split()]) == 1
     out, err = capsys.readouterr()
-    assert not out and err.startswith("error: ") and message in err and err.count("\n") == 1
+    assert not out
+    assert err.startswith("error: ")
+    assert message in err
+    assert err.count("\n") == 1
     assert not (tmp_path / "run/config.json").exists()
 
 
@@ -90,7 +93,9 @@ def test_an_unknown_hub_model_gets_one_message_from_a_real_process(tmp_path):
     arguments = ["train", "--config=demo", f"--workdir={tmp_path}", "--config.model.path=nobody/nothing"]
     process = start(*arguments, env={"HF_HUB_OFFLINE": "1"})
     _, err = process.communicate()
-    assert process.returncode == 1 and err.startswith("error: The model nobody/nothing") and err.count("\n") == 1
+    assert process.returncode == 1
+    assert err.startswith("error: The model nobody/nothing")
+    assert err.count("\n") == 1
 
 
 def test_importing_hintrl_does_not_start_jax():

@@ -43,10 +43,11 @@ def one_step(model, state, step=1):
     return state, {name: float(value) for name, value in metrics.items()}
 
 
-def test_the_own_loop_learns_the_demo_from_public_names_alone(monkeypatch):
+def test_the_own_loop_learns_the_demo_from_public_names_alone(monkeypatch, optimised):
     script = ROOT / "docs/examples/own_loop.py"
     text = script.read_text()
-    assert text.count("\n") <= 80 and "hintrl.train" not in text
+    assert text.count("\n") <= 80
+    assert "hintrl.train" not in text
     assert set(re.findall(r"^(?:from|import) (\S+)", text, re.MULTILINE)) == {"hintrl"}
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "1")
     shorter = text.replace("ENOUGH = 0.98", f"ENOUGH = {1.2 * LEARNT}").replace('"seed": 0', f'"seed": {LEARNING_SEED}')
@@ -78,7 +79,8 @@ def test_scores_equal_transformers_and_the_samplers_own(demo_model):
 
 def test_a_loop_saves_resumes_and_exports(tmp_path):
     model, first = hintrl.load_model("demo:hint", SMALL)
-    assert model.sample(first, HINTED) != model.sample(first, HINTED) and model.sample(first, []) == []
+    assert model.sample(first, HINTED) != model.sample(first, HINTED)
+    assert model.sample(first, []) == []
     state, _ = one_step(model, first)
     with pytest.raises(HintRLError, match="Use the state that it returned"):
         model.sample(first, HINTED)
@@ -145,7 +147,8 @@ def test_a_loss_is_given_what_the_rollouts_hold():
         **{"hinted": 3 / 4, "supplied": 1 / 4, "step": 7},
     }
     assert {name: float(metrics[f"loss/{name}"]) for name in expected} == pytest.approx(expected, abs=1e-4)
-    assert 0.5 < float(metrics["loss/entropy"]) < math.log(10) and "policy/clipped_share" not in metrics
+    assert 0.5 < float(metrics["loss/entropy"]) < math.log(10)
+    assert "policy/clipped_share" not in metrics
     with pytest.raises(HintRLError, match=r"reads data\['marks'\], but a rollout has mark"):
         model.batches(state, [Group([supplied.with_data(mark=1)])])
 
@@ -160,7 +163,8 @@ def test_a_loss_that_rewrites_the_built_in_one_trains_the_same_and_loads_no_refe
     (ours, _), (built_in, metrics) = (
         one_step(*hintrl.load_model("demo:hint", {**keys, "loss.function": f})) for f in (rewritten, "")
     )
-    assert 0 < metrics["aapo/gate"] < 1 and not ours.initial
+    assert 0 < metrics["aapo/gate"] < 1
+    assert not ours.initial
     assert_trees_close(ours.params, built_in.params, atol=1e-6)
 
 
@@ -173,14 +177,16 @@ def test_the_example_sweeps_a_losss_option_and_logs_its_metric(tmp_path):
 def test_the_example_of_token_advantages_learns_from_collapsed_groups(tmp_path):
     token_advantages.main(tmp_path, SMALL)
     row = read_rows(tmp_path / "metrics.jsonl")[1]
-    assert row["groups/collapsed"] == row["groups/trained"] == 12 and row["optim/grad_norm"] > 0
+    assert row["groups/collapsed"] == row["groups/trained"] == 12
+    assert row["optim/grad_norm"] > 0
     assert hintrl.load_model(tmp_path)[0].config.loss.aggregation == "token"
 
 
 def test_the_example_of_another_optimiser_follows_the_cosine(tmp_path):
     other_optimiser.main(tmp_path, {**SMALL, "steps": 3})
     rates = [row["optim/learning_rate"] for row in read_rows(tmp_path / "metrics.jsonl")[1:]]
-    assert rates == pytest.approx([1e-4, 0.75e-4, 0.25e-4]) and (tmp_path / "checkpoints/3/optimizer").exists()
+    assert rates == pytest.approx([1e-4, 0.75e-4, 0.25e-4])
+    assert (tmp_path / "checkpoints/3/optimizer").exists()
 
 
 def test_closures_serve_as_method_reward_and_teacher_and_resume(tmp_path):
@@ -200,7 +206,8 @@ def test_closures_serve_as_method_reward_and_teacher_and_resume(tmp_path):
     assert hintrl.load_config("demo", {"loss.clip_high": 0.1}, asking).loss.clip_high == 0.1
     hintrl.train(config, tmp_path, {"steps": 1})
     run = hintrl.train(config, tmp_path)
-    assert len(calls) == 24 and [row["reward/trained"] for row in run.metrics[1:]] == [0.5, 0.5]
+    assert len(calls) == 24
+    assert [row["reward/trained"] for row in run.metrics[1:]] == [0.5, 0.5]
 
 
 MISTAKES = """import hintrl
@@ -256,15 +263,19 @@ def test_a_mistake_gets_one_line_that_names_the_users_own(tmp_path, monkeypatch,
     keys = [f"--config.{key}={value}" for key, value in SMALL.items()]
     assert cli.main(["train", "--workdir=run", *f"--config={arguments}".split(), *keys]) == 1
     err = capsys.readouterr().err
-    assert re.search(message, err.splitlines()[-1]) and "Traceback" not in err
+    assert re.search(message, err.splitlines()[-1])
+    assert "Traceback" not in err
 
 
 def test_collapse_follows_a_groups_rollouts():
     mixed = group_of([1, 0, 0])
-    assert mixed.with_rollouts(mixed.rollouts[1:]).collapsed and not Group(mixed.rollouts).collapsed
-    assert not mixed.with_rollouts([]).collapsed and not mixed.with_rollouts([rollout("checker_error")]).collapsed
+    assert mixed.with_rollouts(mixed.rollouts[1:]).collapsed
+    assert not Group(mixed.rollouts).collapsed
+    assert not mixed.with_rollouts([]).collapsed
+    assert not mixed.with_rollouts([rollout("checker_error")]).collapsed
     cut_off = [rollout("cut_off")] * 2
-    assert Group(cut_off).collapsed and not Group(mixed.rollouts, spare_cut_off=True).with_rollouts(cut_off).collapsed
+    assert Group(cut_off).collapsed
+    assert not Group(mixed.rollouts, spare_cut_off=True).with_rollouts(cut_off).collapsed
 
 
 def test_the_pure_functions_take_lists_and_an_advantage_for_each_rollout():

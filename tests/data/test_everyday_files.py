@@ -99,7 +99,8 @@ def test_an_answer_line_counts_only_where_it_is_asked_for():
 )
 def test_a_doubtful_reading_gets_a_warning(tmp_path, said, content, warning):
     (tmp_path / "rows").write_text(content, "utf-8")
-    assert hintrl.read_data(tmp_path / "rows") and warning in said.text
+    assert hintrl.read_data(tmp_path / "rows")
+    assert warning in said.text
 
 
 def test_repeats_are_understood_once_and_summarised(tmp_path, said, monkeypatch):
@@ -115,9 +116,13 @@ def test_repeats_are_understood_once_and_summarised(tmp_path, said, monkeypatch)
     calls, understand = [], reader.to_problem
     monkeypatch.setattr(reader, "to_problem", lambda *a: (calls.append(1), understand(*a))[1])
     problems = hintrl.read_data(tmp_path / "rows.parquet")
-    assert [problem.columns for problem in problems] == rows and problems[-1].id == "2000" and len(calls) == 20
+    assert [problem.columns for problem in problems] == rows
+    assert problems[-1].id == "2000"
+    assert len(calls) == 20
     assert problems[0].columns["prompt"] is problems[20].columns["prompt"]
-    assert "1,980 in all" in said.text and "and so do 98 more" in said.text and said.text.count(" repeats ") <= 20
+    assert "1,980 in all" in said.text
+    assert "and so do 98 more" in said.text
+    assert said.text.count(" repeats ") <= 20
 
 
 def test_a_huge_question_is_set_aside_without_being_tokenised(monkeypatch):

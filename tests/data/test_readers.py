@@ -152,7 +152,8 @@ def test_gpqas_options_are_shuffled_by_the_question(read):
     wrong = {f"Incorrect Answer {n}": f"no {n}" for n in (1, 2, 3)}
     rows = [{"Question": f"Which {n}?", "Correct Answer": "yes", **wrong} for n in range(30)]
     problems = read(as_table(rows)).problems
-    assert {p.answer for p in problems} == set("ABCD") and all(f"({p.answer}) yes" in p.question for p in problems)
+    assert {p.answer for p in problems} == set("ABCD")
+    assert all(f"({p.answer}) yes" in p.question for p in problems)
     assert read(as_table(rows[-1:])).problems[0].question == problems[-1].question
 
 
@@ -194,7 +195,8 @@ def test_size_limits(read, monkeypatch):
 
 def test_a_guessed_encoding_is_shown_with_a_word_to_judge_it_by(read):
     (note,) = read("question,answer\nHow old is Zoë?,1\n".encode("cp1252")).notes
-    assert "Windows-1252" in note and "Zoë" in note
+    assert "Windows-1252" in note
+    assert "Zoë" in note
 
 
 def test_columns_and_encoding_can_be_named(read):
@@ -223,7 +225,8 @@ def test_packed_tests_are_never_unpickled(read, tmp_path):
         }
 
     dataset = read([row(json.dumps([{"input": "1", "output": "2"}])), row(Trap())])
-    assert dataset.problems[0].tests.cases == (("1", "2"),) and not (tmp_path / "sprung").exists()
+    assert dataset.problems[0].tests.cases == (("1", "2"),)
+    assert not (tmp_path / "sprung").exists()
     assert dataset.set_aside == ["line 2: its packed tests hold more than text"]
 
 
@@ -279,4 +282,5 @@ def test_every_public_set_loads_with_no_option(shared_data):
     files = {"mbpp/sanitized-mbpp.json": 427, "verl_train/deepscaler_dsr_sub.parquet": 1208, "gsm8k/train.jsonl": 1000}
     assert {file: len(hintrl.read_data(shared_data / file)) for file in files} == files
     scaffolded = hintrl.read_data(shared_data / "hints_scaf_grpo/sample.parquet")
-    assert len(scaffolded) == 100 and all(len(problem.tiers) == 3 for problem in scaffolded)
+    assert len(scaffolded) == 100
+    assert all(len(problem.tiers) == 3 for problem in scaffolded)

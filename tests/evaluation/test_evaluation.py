@@ -65,9 +65,12 @@ def test_a_workdir_is_evaluated_with_its_own_prompt_settings(run, tmp_path):
     (tmp_path / "tasks.json").write_text(json.dumps(settings))
     results = evaluate(run, tmp_path / "out", task_config=tmp_path / "tasks.json")
     stored = json.loads((tmp_path / "out/results.json").read_text())
-    assert stored["tasks"] == results.tasks and stored["tasks"]["told"]["sampling"]["prompt.instruction"] == ""
-    assert results.averages["in_distribution"]["mean"] == 0 and results.averages["out_of_distribution"]["mean"] > 0.9
-    assert len(read_rows(tmp_path / "out/generations.jsonl")) == 10 + 40 and "maj@k" in str(results)
+    assert stored["tasks"] == results.tasks
+    assert stored["tasks"]["told"]["sampling"]["prompt.instruction"] == ""
+    assert results.averages["in_distribution"]["mean"] == 0
+    assert results.averages["out_of_distribution"]["mean"] > 0.9
+    assert len(read_rows(tmp_path / "out/generations.jsonl")) == 10 + 40
+    assert "maj@k" in str(results)
 
 
 def test_an_interrupted_evaluation_resumes_and_other_settings_are_refused(run, tmp_path, said):
@@ -76,7 +79,8 @@ def test_an_interrupted_evaluation_resumes_and_other_settings_are_refused(run, t
     file = tmp_path / "generations.jsonl"
     lines = file.read_text().splitlines(keepends=True)
     file.write_text("".join(lines[:13]) + lines[13][:20])
-    assert evaluate(run, tmp_path, overrides=sampled) == whole and "4 of 10 problems are already" in said.text
+    assert evaluate(run, tmp_path, overrides=sampled) == whole
+    assert "4 of 10 problems are already" in said.text
     assert sorted(file.read_text().splitlines(keepends=True)) == sorted(lines)
     with pytest.raises(HintRLError, match="repeats: was 3, now 1"):
         evaluate(run, tmp_path)
@@ -94,7 +98,8 @@ def test_stored_generations_are_graded_again_without_a_model(run, tmp_path, caps
         f"--out={tmp_path}",
         "--config.reward.function=tests.evaluation.test_evaluation:always_right",
     ]
-    assert cli.main(again) == 0 and "100.0 [" in capsys.readouterr().out
+    assert cli.main(again) == 0
+    assert "100.0 [" in capsys.readouterr().out
     assert [row["correct"] for row in read_rows(tmp_path / "generations.jsonl")] == [True] * 4
 
 
@@ -122,7 +127,8 @@ def test_an_instruction_is_not_added_twice(demo_model):
 
     assert text("Why?") == "Why?\n\nUse \\boxed{}."
     assert text("Why? Answer within \\boxed{}.") == "Why? Answer within \\boxed{}."
-    assert "label" in text("Why?", choices=(("A", "x"),)) and "boxed" not in text("Why?", tests=CodeTests("script"))
+    assert "label" in text("Why?", choices=(("A", "x"),))
+    assert "boxed" not in text("Why?", tests=CodeTests("script"))
 
 
 def test_code_rewards_work_in_training(demo_model, tmp_path):
@@ -136,4 +142,5 @@ def test_code_rewards_work_in_training(demo_model, tmp_path):
     with pytest.MonkeyPatch.context() as patch:  # the model knows no English, so it is shown the word alone
         patch.setattr("hintrl.text.prompts.Prompter._user_text", lambda _, prompt: "abcde")
         run = hintrl.train("demo:grpo", tmp_path / "run", {**SHORT_RUN, **keys, "rollout.problems_per_step": 2})
-    assert 0 < run.metrics[1]["reward/unhinted"] < 1 and run.metrics[1]["groups/trained"] > 0
+    assert 0 < run.metrics[1]["reward/unhinted"] < 1
+    assert run.metrics[1]["groups/trained"] > 0

@@ -73,7 +73,8 @@ def test_code_is_confined_and_the_next_problem_is_graded_normally(grader, tmp_pa
         }
         for code, error in attempts.items():
             result = verdict(grader, code + RIGHT)
-            assert result.outcome == ("wrong" if error else "timed_out") and error in result.detail, code
+            assert result.outcome == ("wrong" if error else "timed_out"), code
+            assert error in result.detail, code
             assert verdict(grader, "open('scratch', 'w').write('x')" + RIGHT).correct
         server.setblocking(False)
         with pytest.raises(BlockingIOError):

@@ -224,7 +224,8 @@ def test_the_grade_command_prints_a_line_for_each_row(tmp_path, capsys):
 
 
 def by_length(completions, prompts, size, **columns):
-    assert prompts == ["?"] * len(completions) and columns["answer"] == ["7"] * len(completions)
+    assert prompts == ["?"] * len(completions)
+    assert columns["answer"] == ["7"] * len(completions)
     return [len(text) / n if text else None for text, n in zip(completions, size, strict=True)]
 
 

@@ -59,7 +59,8 @@ def test_async_calls_share_a_semaphore_also_in_a_notebook():
     async def in_a_cell():
         return verdicts(judge, 5)
 
-    assert all(v.correct for v in verdicts(judge, 5) + verdicts(judge, 5) + asyncio.run(in_a_cell())) and max(most) == 2
+    assert all(v.correct for v in verdicts(judge, 5) + verdicts(judge, 5) + asyncio.run(in_a_cell()))
+    assert max(most) == 2
 
 
 def sleeps(completions):
@@ -76,7 +77,8 @@ async def waits(completions):
 @pytest.mark.parametrize("reward", [sleeps, waits])
 def test_a_call_that_hangs_meets_its_deadline(reward):
     (verdict,) = verdicts(reward, function_seconds=0.1)
-    assert verdict.outcome == "checker_error" and "reward.function_seconds" in verdict.detail
+    assert verdict.outcome == "checker_error"
+    assert "reward.function_seconds" in verdict.detail
 
 
 def test_a_function_that_always_hangs_ends_the_run_with_its_line():

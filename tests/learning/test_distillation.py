@@ -135,7 +135,8 @@ def test_pope_finds_the_shortest_prefix_once_and_trains_both_groups():
     run = play(
         pope, [NONE, NONE, NONE, [1, 1, 0, 0], SOME], problem, memory=memory, attempts=8, prefix_template="{prefix}"
     )
-    assert memory == {"share": approx(0.1)} and run.groups[1].rollouts[0].trained_under.hint.split()[-1] == "9"
+    assert memory == {"share": approx(0.1)}
+    assert run.groups[1].rollouts[0].trained_under.hint.split()[-1] == "9"
     advantages = [rl.group_advantages([r.reward for r in group.rollouts])[:2].tolist() for group in run.groups]
     assert advantages == [[0, 0], approx([1.4997, -0.4999], abs=1e-4)]
     assert len(play(pope, [NONE, NONE], problem, memory=memory).groups) == 2
@@ -174,7 +175,8 @@ def test_a_failed_test_and_a_reward_functions_text_become_feedback():
         first, second = (
             grader.grade(replace(PROBLEM, tests=x), Response("f = abs\nprint(3)")) for x in (asserted, compared)
         )
-    assert "assert f(2) == 4" in first.feedback and second.feedback.endswith("Input: 2\nExpected: 4\nGot: 3")
+    assert "assert f(2) == 4" in first.feedback
+    assert second.feedback.endswith("Input: 2\nExpected: 4\nGot: 3")
     with Grader(GraderSettings(function=Passed(lambda completions: [(0.5, "Too long.")]))) as grader:
         ((verdict,),) = grader.grade_all([(PROBLEM, [Response("")])])
     assert (verdict.reward, verdict.feedback) == (0.5, "Too long.")
@@ -216,7 +218,8 @@ def test_the_packed_divergence_and_its_gradient_equal_a_plain_pass(mesh, keys):
         return rl.divergence(*pair, **keys).sum() / sum(len(row.tokens) for row in rows)
 
     value, gradient = jax.jit(jax.value_and_grad(plain))(*jax.device_get((params, theirs)))
-    assert metrics["loss"] == approx(float(value), rel=1e-4) and value > 0.1
+    assert metrics["loss"] == approx(float(value), rel=1e-4)
+    assert value > 0.1
     assert_trees_close(jax.tree.map(np.subtract, *jax.device_get((params, after.params))), gradient)
 
 

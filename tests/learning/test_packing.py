@@ -28,12 +28,14 @@ def test_every_response_is_packed_once_and_sees_just_its_prompt_and_its_past(gro
     packer = Packer(shards, size, 120)
     passes = packer.pack(entries)
     assert sorted(entry for loads in passes for entry in entries_of(loads)) == sorted(entries)
-    assert {load.size for loads in passes for load in loads} <= set(packer.sizes) and len(packer.sizes) <= 3
+    assert {load.size for loads in passes for load in loads} <= set(packer.sizes)
+    assert len(packer.sizes) <= 3
     for loads in passes:
         buffers = lay_out(loads)
         for shard, load in enumerate(loads):
             (tokens, positions, sight), targets, cells, _ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
-            assert (np.diff(cells == NO_CELL).sum() <= 1) and (cells[0] != NO_CELL) == bool(load.used)
+            assert np.diff(cells == NO_CELL).sum() <= 1
+            assert (cells[0] != NO_CELL) == bool(load.used)
             for prompt, response, cell, _ in entries_of([load]):
                 (last,) = np.flatnonzero(cells == cell + len(response) - 1)
                 seen = np.flatnonzero(sight._make(x[last] for x in sight).sees(last, np.arange(load.size)))
@@ -72,7 +74,8 @@ def test_attention_lists_just_the_blocks_that_hold_something_visible():
     at, (_, pairs) = np.arange(1152), PlainPacked().plan(sight, 0)
     visible = sight._make(x[:, None] for x in sight).sees(at[:, None], at).reshape(18, 64, 18, 64).any((1, 3))
     listed = np.stack([pairs.query.ravel(), pairs.key.ravel()], axis=1)[: pairs.length]
-    assert listed.tolist() == np.argwhere(visible).tolist() and pairs.length < 18 * 18 / 3
+    assert listed.tolist() == np.argwhere(visible).tolist()
+    assert pairs.length < 18 * 18 / 3
 
 
 @pytest.mark.parametrize("kernel", [PlainPacked(), Splash(block=128, interpret=True)], ids=str)

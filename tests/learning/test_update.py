@@ -112,7 +112,8 @@ def test_unchanged_weights_give_a_ratio_of_one(logits, support):
     model, params = bigram_model([logits] * len(logits), support)
     group = sample_group(make_sampler(model, params, top_p=0.75), Prompt(Problem("p", "0", "0")), [1, 0, 0, 0])
     _, metrics = gradient(model, params, [group])
-    assert metrics["policy/sampler_gap"] < 1e-5 and metrics["aapo/eur"] == 1
+    assert metrics["policy/sampler_gap"] < 1e-5
+    assert metrics["aapo/eur"] == 1
 
 
 def test_the_stop_token_is_trained_when_it_is_also_the_pad_token():
@@ -205,7 +206,8 @@ def test_on_a_cpu_every_bfloat16_product_has_a_float32_result(groups, monkeypatc
     make_sampler(model.clone(layout=model.layout.for_decoding()), params).generate([Job([3, 4], 1, 2, 1.0, 0)])
     for text in texts:
         forms = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\) -> tensor<\S*x(\w+)>", text)
-        assert len(forms) > 6 and set(forms) == {("bf16", "bf16", "f32")}
+        assert len(forms) > 6
+        assert set(forms) == {("bf16", "bf16", "f32")}
 
 
 @pytest.mark.parametrize("flags, dtype", [("avx2 avx512_bf16 sse", "bfloat16"), ("avx2 avx512f", "float32")])
@@ -218,10 +220,13 @@ def test_a_cpu_takes_bfloat16_only_with_instructions_for_it(tmp_path, monkeypatc
 def test_a_gradient_that_is_not_finite_changes_nothing(tiny, groups):
     broken = Group(tuple(replace(r, log_probs=(np.nan,) * len(r.tokens)) for r in groups[2].rollouts))
     state, metrics = learn(make_state(*tiny), [broken], learning_rate=1e-2)
-    assert "optim/grad_norm" not in metrics and metrics["metrics/not_finite"] and state.optimizer_state[0].count == 0
+    assert "optim/grad_norm" not in metrics
+    assert metrics["metrics/not_finite"]
+    assert state.optimizer_state[0].count == 0
     jax.tree.map(np.testing.assert_array_equal, state.params, tiny[1])
     state, _ = learn(state, groups[2:], learning_rate=1e-2)
-    assert np.isfinite(state.params["embed"]).all() and state.optimizer_state[0].count == 1
+    assert np.isfinite(state.params["embed"]).all()
+    assert state.optimizer_state[0].count == 1
 
 
 def test_buffers_are_donated_and_the_update_compiles_three_shapes_at_most(groups):
@@ -230,4 +235,5 @@ def test_buffers_are_donated_and_the_update_compiles_three_shapes_at_most(groups
     for hinted, mixed in ((0, 8), (3, 5), (7, 1), (1, 0), (0, 1), (2, 1)):
         state, _ = learn(state, [groups[0]] * hinted + [groups[2]] * mixed + groups[3:] * (mixed < 2 > hinted), 2, 1e-3)
     assert 1 < programs.add_gradient._cache_size() - before <= 3
-    assert first.params["embed"].is_deleted() and first.optimizer_state[0].mu["embed"].is_deleted()
+    assert first.params["embed"].is_deleted()
+    assert first.optimizer_state[0].mu["embed"].is_deleted()

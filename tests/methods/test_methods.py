@@ -42,7 +42,8 @@ def test_grpo_never_samples_again():
 def test_a_group_with_a_success_is_left_alone(method):
     for outcomes in (SOME, ALL):
         run = play(method, [outcomes], step=50)
-        assert [r.correct for r in run.trained] == outcomes and prompts(run) == {(None, None)}
+        assert [r.correct for r in run.trained] == outcomes
+        assert prompts(run) == {(None, None)}
 
 
 @pytest.mark.parametrize(
@@ -53,7 +54,9 @@ def test_hint_and_its_controls_differ_in_the_text_alone(method, text):
     problems = [PROBLEM, Problem("q", "?", "1"), Problem("r", "??", "1", hints=("other",))]
     for second in (SOME, NONE):
         run = play(method, [NONE, *[""] * (method is not hint), second], problems=problems)  # "": the hint is no leak
-        assert [r.correct for r in run.trained] == second and prompts(run) == {(text, None)} and run.groups[0].hinted
+        assert [r.correct for r in run.trained] == second
+        assert prompts(run) == {(text, None)}
+        assert run.groups[0].hinted
 
 
 @pytest.mark.parametrize("method", [hint, wrong_hint, answer_hint, bread, scaf_grpo, luffy])
@@ -63,7 +66,8 @@ def test_a_problem_without_the_column_keeps_its_first_group(method):
 
 def test_sage_climbs_until_a_level_succeeds_and_trains_under_it():
     run = play(sage, [NONE, LEVELS, NONE, SOME])
-    assert run.asked[1].policy and PROBLEM.solution in run.asked[1].message
+    assert run.asked[1].policy
+    assert PROBLEM.solution in run.asked[1].message
     assert [request.prompt.hint for request in run.asked[2:]] == ["nudge", "technique"]
     assert prompts(run) == {("technique", "technique")}
     assert play(sage, [NONE, LEVELS, NONE, NONE, NONE]).groups[0].collapsed
@@ -71,8 +75,10 @@ def test_sage_climbs_until_a_level_succeeds_and_trains_under_it():
 
 def test_sage_asks_greedily_then_samples_then_gives_up():
     run = play(sage, [NONE, "no", "", '{"level_1": "only one"}'])
-    assert [ask.temperature for ask in run.asked[1:]] == [0, 1, 1] and prompts(run) == {(None, None)}
-    assert [len(ask.keys) for ask in run.asked[1:]] == [0, 3, 3] and run.metrics["method/usable_rate"] == 0
+    assert [ask.temperature for ask in run.asked[1:]] == [0, 1, 1]
+    assert prompts(run) == {(None, None)}
+    assert [len(ask.keys) for ask in run.asked[1:]] == [0, 3, 3]
+    assert run.metrics["method/usable_rate"] == 0
     assert play(sage, [NONE, "no", LEVELS, ALL]).metrics == {"method/parse_rate": 0.5, "method/usable_rate": 1}
     for options in ({"free_attempts": 3}, {"parser": "hintrl.demo.cipher_teacher:parse_levels"}):
         assert not any(ask.keys for ask in play(sage, [NONE, "", "", ""], **options).asked[1:])
@@ -145,7 +151,8 @@ SAFE = wording.SAFE_HINT
 )
 def test_mentors_branches(replies, options, used):
     run = play(mentor, [NONE, *replies, SOME], **options)
-    assert prompts(run) == {(used, used)} and run.metrics["method/fallback"] == (used == SAFE)
+    assert prompts(run) == {(used, used)}
+    assert run.metrics["method/fallback"] == (used == SAFE)
 
 
 def test_mentor_passes_on_the_failures_the_diagnosis_and_the_reason():
@@ -153,8 +160,11 @@ def test_mentor_passes_on_the_failures_the_diagnosis_and_the_reason():
     run = play(mentor, [long, "the cause", "a draft", "", "LOW: too vague", "better", "", "HIGH", SOME])
     diagnose, draft, check, judge, repair = run.asked[1:6]
     assert all(f"start {i}" in diagnose.message and f"end {i}" in draft.message for i in range(4))
-    assert len(draft.message) < 16_000 and "the cause" in draft.message and check == FindLeak("a draft")
-    assert "a draft" in judge.message and "too vague" in repair.message
+    assert len(draft.message) < 16_000
+    assert "the cause" in draft.message
+    assert check == FindLeak("a draft")
+    assert "a draft" in judge.message
+    assert "too vague" in repair.message
 
 
 def test_dapo_drops_constant_groups_and_penalises_the_last_fifth():
@@ -166,7 +176,8 @@ def test_dapo_drops_constant_groups_and_penalises_the_last_fifth():
 def test_luffy_adds_the_graded_reference():
     run = play(luffy, [[0, 0, 0], lambda request: rollout(1, text=request.text)])
     assert [(r.text, r.off_policy) for r in run.trained][2:] == [("attempt 2", False), (PROBLEM.solution, True)]
-    assert prompts(run) == {(None, None)} and not run.groups[0].collapsed
+    assert prompts(run) == {(None, None)}
+    assert not run.groups[0].collapsed
 
 
 def test_bread_searches_for_a_mixed_group():
@@ -181,7 +192,8 @@ def test_bread_searches_for_a_mixed_group():
 @given(st.text("ab .\n", max_size=80), st.integers(2, 12))
 def test_prefixes_grow_and_never_give_the_whole_solution(solution, episodes):
     found = prefixes(solution, episodes)
-    assert len(found) < episodes and found == sorted(set(found), key=len)
+    assert len(found) < episodes
+    assert found == sorted(set(found), key=len)
     assert all(start and solution.strip().startswith(start) and start != solution.strip() for start in found)
 
 
@@ -205,17 +217,17 @@ def test_scaf_grpo_replaces_one_failure_with_the_least_hinted_success():
 def test_critique_grpo_trains_the_first_correct_refinement_under_the_question():
     run = play(critique_grpo, [[0, 1, 0], [0], [1], [1]])
     last = run.trained[-1]
-    assert [r.off_policy for r in run.trained] == [False] * 3 + [True] and last.trained_under == BARE
-    assert "attempt 1" in last.sampled_under.hint and "is right. The right answer is 7" in last.sampled_under.hint
+    assert [r.off_policy for r in run.trained] == [False] * 3 + [True]
+    assert last.trained_under == BARE
+    assert "attempt 1" in last.sampled_under.hint
+    assert "is right. The right answer is 7" in last.sampled_under.hint
     assert "7" not in play(critique_grpo, [[0, 0, 0], [0], [0], [0]], critique="verdict").asked[1].prompt.hint
 
     scored = [Group((rollout(0, text=str(x), reward=x),)) for x in (0.1, 0.4, 0.2)]
     run = play(critique_grpo, [[0, 0, 0], "a slip", "", "another", *scored], critique="teacher")
-    assert (
-        isinstance(run.asked[1], Ask)
-        and "a slip" in run.asked[4].prompt.hint
-        and "is wrong" in run.asked[5].prompt.hint
-    )
+    assert isinstance(run.asked[1], Ask)
+    assert "a slip" in run.asked[4].prompt.hint
+    assert "is wrong" in run.asked[5].prompt.hint
     assert run.trained[-1].text == "0.4"
 
 
@@ -234,7 +246,8 @@ def test_srpos_rewards(first, second, total, expected):
     group = Group((twice, rollout(1, text="lone"), rollout(0, text="lone")))
     run = play(srpo, [group, rollout(first, tokens=[5] * 11), rollout(second)])
     assert [r.reward for r in run.trained] == pytest.approx([expected, 0.5, 0])
-    assert [request.text for request in run.asked[1:]] == ["one ", " two"] and not run.asked[0].prompt.hinted
+    assert [request.text for request in run.asked[1:]] == ["one ", " two"]
+    assert not run.asked[0].prompt.hinted
 
 
 def test_srpos_length_term_is_zero_without_a_first_attempt():

@@ -53,10 +53,13 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
     rows = train(preset, tmp_path, steps=3, **keys).metrics
     assert all(math.isfinite(x) for row in rows for x in row.values())
     assert not any(row.get("metrics/not_finite") or row.get("optim/skipped_updates") for row in rows)
-    assert rows[1]["reward/trained"] <= 0 and rows[3]["tokens/trained"] > 0 and rows[3]["optim/grad_norm"] > 0
+    assert rows[1]["reward/trained"] <= 0
+    assert rows[3]["tokens/trained"] > 0
+    assert rows[3]["optim/grad_norm"] > 0
     assert any("tokens/taught" in row for row in rows) == (preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil"))
     if preset == "dapo":
-        assert "every group collapsed (40 problems)" in said.text and rows[2]["groups/problems"] == 40
+        assert "every group collapsed (40 problems)" in said.text
+        assert rows[2]["groups/problems"] == 40
 
 
 @pytest.mark.parametrize(
@@ -87,7 +90,9 @@ def test_a_checker_that_fails_on_a_whole_step_ends_the_run_and_loses_nothing(tmp
 def test_a_budget_of_tokens_ends_the_run(tmp_path):
     run = train("hint", tmp_path, steps=50, max_sampled_tokens=2000)
     spent = [row["tokens/sampled"] for row in run.metrics]
-    assert sum(spent[:-1]) < 2000 <= sum(spent) and "eval/accuracy" in run.metrics[-1] and "Budget" in str(run)
+    assert sum(spent[:-1]) < 2000 <= sum(spent)
+    assert "eval/accuracy" in run.metrics[-1]
+    assert "Budget" in str(run)
     assert train("hint", tmp_path, steps=50, max_sampled_tokens=2000).step == run.step
 
 
@@ -143,7 +148,8 @@ def test_a_teacher_that_stays_down_gets_a_fallback_then_a_checkpoint_and_a_stop(
         server.script.append(completion("Hello."))
         with pytest.raises(HintRLError, match="Step 2 is saved"):
             train("mentor", tmp_path, **keys, **{"teacher.url": server.url})
-    assert saved_steps(tmp_path / "checkpoints") == [2] and "4 of 4 calls to the teacher failed" in said.text
+    assert saved_steps(tmp_path / "checkpoints") == [2]
+    assert "4 of 4 calls to the teacher failed" in said.text
     assert metrics_of(tmp_path)[1]["method/fallback"] == 1
 
 
@@ -181,7 +187,8 @@ def test_the_policy_can_be_the_teacher(tmp_path):
 
 def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
     probe = hintrl.probe("demo:hint", SMALL, limit=16)
-    assert (probe.collapsed, probe.rescued_by_reroll) == (16, 0) and probe.rescued_by_hints >= 4
+    assert (probe.collapsed, probe.rescued_by_reroll) == (16, 0)
+    assert probe.rescued_by_hints >= 4
 
     rows = [
         {**row, "question": f"{row['question']}[{row['answer']}]", "abstract_hint": ""}
@@ -190,9 +197,8 @@ def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
     keys = {**SMALL, "data.train": write_rows(tmp_path / "rows.jsonl", rows + cipher.train_rows()[:8])}
     hintrl.probe("demo:grpo", keys, out=tmp_path / "hard.parquet", max_pass_rate=0, min_hinted_pass_rate=0.1)
     hard = [problem.columns for problem in hintrl.read_data(tmp_path / "hard.parquet")]
-    assert 0 < len(hard) <= 8 and all(
-        row["pass_rate"] == 0 < row["hinted_pass_rate"] and row["level_1"] for row in hard
-    )
+    assert 0 < len(hard) <= 8
+    assert all(row["pass_rate"] == 0 < row["hinted_pass_rate"] and row["level_1"] for row in hard)
 
 
 def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
@@ -204,8 +210,10 @@ def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
     for command in re.findall(r"```bash\n(.*?)```", guide, re.DOTALL):
         assert cli.main([*command.replace("\\\n", "").split()[1:], *small]) == 0
     first, anchored = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "anchored"))
-    assert 1 <= first[1]["method/tries"] <= 3 and first[1]["groups/rescued"] > 0
-    assert 0 < anchored[1]["aapo/gate"] < 1 and anchored[1]["loss/anchor"] > 0
+    assert 1 <= first[1]["method/tries"] <= 3
+    assert first[1]["groups/rescued"] > 0
+    assert 0 < anchored[1]["aapo/gate"] < 1
+    assert anchored[1]["loss/anchor"] > 0
     example = re.search(r"```python\n(.*?)```", (docs / "library.md").read_text(), re.DOTALL)[1]
     exec(example.replace('t")', 't", SMALL)', 1), {"SMALL": SMALL})
     assert (tmp_path / "own-model/model.safetensors").exists()

@@ -46,7 +46,8 @@ def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(t
     model, state = hintrl.load_model("base", {**KEYS, **MODELS[name][1], "model.path": folder})
     (group,), prompt = model.sample(state, [PROBLEM]), model._parts.prompter.tokens(hintrl.Prompt(PROBLEM))
     support = model._parts.support
-    assert len(prompt) > 40 and max(len(rollout.tokens) for rollout in group.rollouts) > 40
+    assert len(prompt) > 40
+    assert max(len(rollout.tokens) for rollout in group.rollouts) > 40
     for rollout, scored in zip(group.rollouts, model.score(state, [(PROBLEM, r) for r in group.rollouts]), strict=True):
         logits = reference_logits(folder, [tokens := [*prompt, *rollout.tokens]])[0]
         for ours in (rollout.log_probs, scored):

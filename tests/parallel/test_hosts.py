@@ -101,7 +101,10 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
     for process in processes:
         out, err = process.communicate(timeout=120)
         assert process.returncode == 0, err
-        assert "do not share the workdir" in out and "eval_rows" in out and "stopped by 15" in out and "scored -" in out
+        assert "do not share the workdir" in out
+        assert "eval_rows" in out
+        assert "stopped by 15" in out
+        assert "scored -" in out
     assert "hint-free accuracy" not in err  # only process 0 logs
 
     for method in ("hint", "mentor"):

@@ -36,10 +36,12 @@ status = hintrl.cli.main("plan --config=qwen2_5_3b:hint --tpu=v5e-16 --price=1.2
 sys.exit(status or bridge.backends_are_initialized())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0 and "By estimate, it fits on v5e-16" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stderr
+    assert "By estimate, it fits on v5e-16" in done.stdout, done.stderr
     found = re.search(r"782 steps take (\S+) to (\S+) hours: (\S+) to \S+ chip-hours, which cost (\S+) to", done.stdout)
     least, most, chip_hours, cost = (float(text.replace(",", "")) for text in found.groups())
-    assert least < most and (chip_hours, cost) == pytest.approx((16 * least, 1.2 * 16 * least), rel=0.02)
+    assert least < most
+    assert (chip_hours, cost) == pytest.approx((16 * least, 1.2 * 16 * least), rel=0.02)
 
 
 @pytest.mark.parametrize("name", [name for name in recipes() if hintrl.load_config(name).tpu])
@@ -51,7 +53,9 @@ def test_every_recipe_fits_its_slice_with_a_tenth_to_spare(name):
 
 def test_a_7b_model_on_one_chip_gets_advice():
     plan = hintrl.plan("qwen2_5_7b", "v5e-1")
-    assert not plan.fits and plan.duration is None and plan.advice.endswith("--tpu=v5e-32")
+    assert not plan.fits
+    assert plan.duration is None
+    assert plan.advice.endswith("--tpu=v5e-32")
 
 
 def test_retries_budgets_and_the_chip_change_the_time():
@@ -63,7 +67,8 @@ def test_retries_budgets_and_the_chip_change_the_time():
     plain = duration()
     assert plain.step_seconds < duration("hint").step_seconds < duration("sage").step_seconds
     assert duration(tpu="v5p-32").hours < plain.hours
-    assert duration(max_hours=0.01).hours == (0.01, 0.01) and 25 < duration(max_sampled_tokens=10**6).steps < 35
+    assert duration(max_hours=0.01).hours == (0.01, 0.01)
+    assert 25 < duration(max_sampled_tokens=10**6).steps < 35
     with pytest.raises(hintrl.HintRLError, match="between 0 and 1"):
         duration(collapsed=30)
 

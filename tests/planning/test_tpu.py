@@ -33,7 +33,8 @@ def test_the_tpu_compiler_takes_every_program_of_a_small_job(tmp_path, monkeypat
         "optim.buffer_tokens": 4096,
     }
     plan = hintrl.plan("qwen2_5_3b:hint", "v5e-4", {**keys, "rollout.slots": 32}, hlo=tmp_path / "hlo")
-    assert plan.fits and not any(phase["estimated"] for phase in plan.phases)
+    assert plan.fits
+    assert not any(phase["estimated"] for phase in plan.phases)
     assert faults_in_programs(tmp_path / "hlo") == []
 
 
@@ -75,7 +76,8 @@ def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_pa
     source, initial = open_model(str(tmp_path / "run")), weights_of(demo_model)
     model = Decoder(source.spec, make_layout(1), source.spec.vocab, lora=source.lora)
     adapters = source.read_trained(model.layout)
-    assert set(adapters) == set(model.trained_weights()) and all("lora" in name for name in adapters)
+    assert set(adapters) == set(model.trained_weights())
+    assert all("lora" in name for name in adapters)
     tokens = np.arange(3, 15)[None]
     ours = plain_logits(model, {**initial, **adapters}, tokens)
     assert np.abs(ours - plain_logits(dataclasses.replace(model, lora=None), initial, tokens)).max() > 0.01

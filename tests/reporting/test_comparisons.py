@@ -25,7 +25,8 @@ def test_the_interval_is_agresti_and_coulls_and_never_has_zero_width():
     assert estimate([1] * 7 + [0] * 23) == approx((7 / 30, p - reach, p + reach), abs=1e-4)
     assert estimate([0.5, 0.5, 0.53])[1:] == approx(estimate([0.5] * 3)[1:], abs=0.01)
     zeros = np.zeros((3, 30))
-    assert estimate(zeros).high > 0.1 and estimate(zeros, zeros).low < -0.05
+    assert estimate(zeros).high > 0.1
+    assert estimate(zeros, zeros).low < -0.05
 
 
 @pytest.mark.parametrize("seeds, problems, seed_spread", [(1, 30, 0), (3, 100, 0), (3, 100, 0.6), (5, 500, 0.6)])
@@ -59,7 +60,8 @@ def test_the_probe_finds_no_gain_in_a_ladder_of_hints_that_say_nothing(demo_mode
     with pytest.MonkeyPatch.context() as patch:  # the demo's model has no token for a space
         patch.setattr("hintrl.text.prompts.Prompter._user_text", lambda _, prompt: prompt.problem.question)
         probe = hintrl.probe("demo", keys, limit=200, method=ladder)
-    assert probe.collapsed > 60 and probe.rescued_by_reroll > 0.8 * probe.collapsed
+    assert probe.collapsed > 60
+    assert probe.rescued_by_reroll > 0.8 * probe.collapsed
     assert abs(probe.rescued_by_hints - probe.rescued_by_reroll) / probe.collapsed < probe.margin < 0.15
 
 
@@ -78,7 +80,8 @@ def test_schedules_follow_the_budget_that_ends_the_run_and_a_longer_run_says_tha
     keys = {**SMALL, "steps": 10_000, "max_sampled_tokens": 4200, "optim.warmup_fraction": 0.5}
     rows = hintrl.train("demo:scaf_grpo", tmp_path, keys).metrics[1:]
     assert [row["hints/share"] for row in rows[:2]] == [0, 1]
-    assert [row["optim/learning_rate"] for row in rows[:2]] == approx([1.5e-4, 3e-4]) and "rewind" not in said.text
+    assert [row["optim/learning_rate"] for row in rows[:2]] == approx([1.5e-4, 3e-4])
+    assert "rewind" not in said.text
     hintrl.train("demo:scaf_grpo", tmp_path, {**keys, "max_sampled_tokens": 0, "steps": len(rows) + 1})
     assert "schedules rewind from 100%" in said.text
 
@@ -91,12 +94,16 @@ def broken(completions, question):
 
 def test_an_evaluation_on_which_the_checker_fails_has_no_score(demo_model, tmp_path, said):
     run = hintrl.train("demo:grpo", tmp_path / "run", {**SMALL, "reward.function": broken})
-    assert run.accuracy is None is run.best_step and "no score" in str(run) and "so it has no score" in said.text
-    assert run.metrics[-1]["eval/checker_error"] == 1 and "eval/accuracy" not in run.metrics[-1]
+    assert run.accuracy is None is run.best_step
+    assert "no score" in str(run)
+    assert "so it has no score" in said.text
+    assert run.metrics[-1]["eval/checker_error"] == 1
+    assert "eval/accuracy" not in run.metrics[-1]
     results = hintrl.evaluate(
         run.workdir, ["hintrl.demo.cipher:eval_rows"], tmp_path / "run/eval", limit=2, overrides={"mesh.fsdp": 1}
     )
-    assert results.tasks["eval_rows"]["accuracy"] is None and "no score" in str(results)
+    assert results.tasks["eval_rows"]["accuracy"] is None
+    assert "no score" in str(results)
     assert not hintrl.report(run.workdir, tmp_path / "report.html", figures="none").benchmarks
 
 
@@ -148,7 +155,9 @@ def test_the_files_for_a_paper(copy_of_run, tmp_path):
     ours, _ = csv.DictReader((tmp_path / "paper.csv").open())
     assert (ours["method"], ours["task"]) == ("'=$a_b$&", "'=1+1")
     numbers = [float(ours[name]) for name in ("seed_0", "seed_1", "seed_2", "seed_std", "difference")]
-    assert numbers == approx([0.1, 0.5, 0.9, 0.4, 0.3]) and float(ours["low"]) < 0  # the seeds disagree
+    assert numbers == approx([0.1, 0.5, 0.9, 0.4, 0.3])
+    assert float(ours["low"]) < 0  # the seeds disagree
     points = [x for x in csv.DictReader((tmp_path / "paper-curves.csv").open()) if x["metric"] == "reward/trained"]
-    assert len(points) == 6 * 3 and r"=\$a\_b\$\&" in (tmp_path / "paper.tex").read_text()
+    assert len(points) == 6 * 3
+    assert r"=\$a\_b\$\&" in (tmp_path / "paper.tex").read_text()
     assert "=$a_b$&amp;" in (tmp_path / "paper-figures/hint-free-accuracy.svg").read_text()

@@ -74,9 +74,11 @@ def test_a_sweep_resumes_and_extends(swept, tmp_path):
 def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
     keys = [f"--config.{key}={value}" for key, value in {**KEYS, "steps": 1}.items()]
     command = ["sweep", "--config=demo", f"--out={tmp_path}", "--methods", "grpo", "mentor", *keys, "--grid"]
-    assert cli.main([*command, "method.repairs=0,1"]) == 0 and "mentor method.repairs=1" in capsys.readouterr().out
+    assert cli.main([*command, "method.repairs=0,1"]) == 0
+    assert "mentor method.repairs=1" in capsys.readouterr().out
     assert len(list(tmp_path.glob("*seed0"))) == 3
-    assert cli.main([*command, "method.repair=0,1"]) == 1 and "No method or loss declares" in capsys.readouterr().err
+    assert cli.main([*command, "method.repair=0,1"]) == 1
+    assert "No method or loss declares" in capsys.readouterr().err
 
 
 def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept, tmp_path, capsys):
@@ -94,7 +96,8 @@ def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept, tmp
     ]
     assert [cli.main([*command, f"--share={n}/3"]) for n in (1, 2, 3, 4)] == [0, 0, 0, 1]
     listed = ["grpo-seed0: at step 2", "grpo-seed1: at step 2", "hint-seed0: at step 0", "hint-seed1: at step 0"]
-    assert sorted(capsys.readouterr().out.splitlines()) == listed and not (swept[0] / "hint-seed0").exists()
+    assert sorted(capsys.readouterr().out.splitlines()) == listed
+    assert not (swept[0] / "hint-seed0").exists()
 
 
 def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):
@@ -111,14 +114,17 @@ def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, bro
     def lines():
         return page.locator(".plot").first.locator(".scatterlayer .trace").count()
 
-    assert page.locator(".plot .main-svg .scatterlayer").count() >= 8 and (drawn := lines())
+    assert page.locator(".plot .main-svg .scatterlayer").count() >= 8
+    assert (drawn := lines())
     page.get_by_label("mentor", exact=True).uncheck()
     assert lines() == drawn - 3
     page.select_option("#run", "mentor-seed0")
     text = page.inner_text("#transcript")
-    assert text.count(HOSTILE) == 2 and text.index("diagnosis") < text.index("verdict") < text.index("With a hint")
+    assert text.count(HOSTILE) == 2
+    assert text.index("diagnosis") < text.index("verdict") < text.index("With a hint")
     page.select_option("#problem", index=1)
-    assert HOSTILE not in page.inner_text("#transcript") and page.evaluate("window.ran") is None
+    assert HOSTILE not in page.inner_text("#transcript")
+    assert page.evaluate("window.ran") is None
     page.set_viewport_size({"width": 380, "height": 700})
     page.wait_for_function("document.documentElement.scrollWidth <= 380")
     assert trouble == []
@@ -144,8 +150,11 @@ def test_twenty_long_runs_stay_under_20_mb(swept, browser, tmp_path):
             write_rows(run / f"{step:06}.jsonl", [{**transcript, "step": step}])
     out = hintrl.report(tmp_path / "runs", tmp_path / "report.html").out
     page, trouble = visit(browser, out)
-    assert out.stat().length < 20e6 and page.locator("#arms input").count() == 10 and trouble == []
-    assert "1950" in page.inner_text("#step") and "of the run's 40" in page.inner_text("#kept")
+    assert out.stat().length < 20e6
+    assert page.locator("#arms input").count() == 10
+    assert trouble == []
+    assert "1950" in page.inner_text("#step")
+    assert "of the run's 40" in page.inner_text("#kept")
 
 
 def test_a_folder_without_runs_is_refused(tmp_path):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from hintrl import HintRLError
 from hintrl.learning.optimizer import LearningRate
-from hintrl.learning.scoring import in_chunks
+from hintrl.learning.scoring import _in_chunks
 from hintrl.rl import advantages, affinity, losses
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rl.objective import group_loss
@@ -78,9 +78,11 @@ def test_gspo_has_one_ratio_for_a_sequence():
 
 def test_masked_tokens_add_nothing_even_when_their_ratio_overflows():
     value, grad = loss_of([[0] * 8], [[0, 0] + [-1e4] * 6], [-1], [[1, 1] + [0] * 6])
-    assert value == approx(1) and grad[0].tolist() == [0.5, 0.5] + [0] * 6
+    assert value == approx(1)
+    assert grad[0].tolist() == [0.5, 0.5] + [0] * 6
     value, grad = loss_of([[0] * 8], [[-1e4] * 8], [-1], [[0] * 8], reference=1e4, kl_weight=1.0)
-    assert value == 0 and not grad.any()
+    assert value == 0
+    assert not grad.any()
 
 
 @pytest.mark.parametrize("aggregation, expected", [("token", 0.25), ("sequence", 0.5), ("constant", 0.05)])
@@ -122,7 +124,8 @@ def test_aapo_scales_the_whole_loss_and_passes_no_gradient():
 
 def test_each_token_may_have_its_own_advantage():
     value, grad = loss_of([[0, math.log(1.5), 0]], [[0, 0, 0]], [[1, 2, -3]], [[1, 1, 1]])
-    assert value == approx(-(1 + 1.2 * 2 - 3) / 3) and grad[0].tolist() == approx([-1 / 3, 0, 1])
+    assert value == approx(-(1 + 1.2 * 2 - 3) / 3)
+    assert grad[0].tolist() == approx([-1 / 3, 0, 1])
 
 
 def total(*arrays):
@@ -152,7 +155,7 @@ def test_chunks_past_the_responses_are_skipped_and_the_gradient_never_holds_all_
         def score(chunk):
             return Scores(*[jax.nn.logsumexp(chunk @ head, axis=-1)] * 2)
 
-        return in_chunks(score, 64, needed, hidden).log_probs
+        return _in_chunks(score, 64, needed, (hidden,)).log_probs
 
     arrays = jnp.zeros((1, 4096, 8)), jnp.zeros((8, 4096)), 130
     assert (jax.jit(scores)(*arrays)[0] > 0).tolist() == [True] * 192 + [False] * (4096 - 192)
@@ -181,4 +184,5 @@ def test_the_shaped_loss_weighs_a_token_most_at_a_probability_of_gamma():
 
 def test_without_the_clip_any_ratio_has_a_gradient():
     loss, gradient = loss_of(np.log([[0.9], [0.1]]), np.log([[0.3], [0.5]]), [1.0, -1.0], [[1], [1]], clip=False)
-    assert loss == approx((-3 + 0.2) / 2) and gradient[:, 0].tolist() == approx([-1.5, 0.1])
+    assert loss == approx((-3 + 0.2) / 2)
+    assert gradient[:, 0].tolist() == approx([-1.5, 0.1])

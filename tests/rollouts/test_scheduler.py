@@ -136,7 +136,8 @@ def test_a_retry_joins_the_running_batch_at_the_same_chunk_however_slow_its_teac
 
     with Grader(GraderSettings("exact")) as grader, ThreadPoolExecutor(8) as pool:
         quick = arrivals(0)
-        assert [chunk for _, chunk in quick] == [0, 2, 2, 2, 2, 2] and arrivals(0.3) == quick
+        assert [chunk for _, chunk in quick] == [0, 2, 2, 2, 2, 2]
+        assert arrivals(0.3) == quick
 
 
 def test_a_list_of_requests_is_answered_in_its_order(actor):
@@ -150,10 +151,14 @@ def test_a_list_of_requests_is_answered_in_its_order(actor):
             Ask(f"?{answer}", 0.0, 24),
         ]
         group, right, long, levels = yield requests
-        assert len(group.rollouts) == 40 and 0 < group.accuracy < 0.5
+        assert len(group.rollouts) == 40
+        assert 0 < group.accuracy < 0.5
         assert all(r.correct == (r.text == answer[9]) and len(r.tokens) <= 3 for r in group.rollouts)
-        assert right.correct and right.supplied and right.tokens[-1] == actor.end_token
-        assert long.outcome is Outcome.CUT_OFF and len(long.tokens) == 12
+        assert right.correct
+        assert right.supplied
+        assert right.tokens[-1] == actor.end_token
+        assert long.outcome is Outcome.CUT_OFF
+        assert len(long.tokens) == 12
         assert levels == "|".join(answer[: 2 * n] for n in cipher.LEVEL_ENTRIES)
         return [group]
 

@@ -30,7 +30,8 @@ def watched(problem, context):
     group = yield Sample(Prompt(problem, problem.hints[0]), 3)
     for rollout in group.rollouts:
         steps = rollout.weight_steps
-        assert len(steps) == len(rollout.tokens) and sorted(steps) == list(steps)
+        assert len(steps) == len(rollout.tokens)
+        assert sorted(steps) == list(steps)
         assert set(steps) <= {context.step - 2, context.step - 1}
     context.log("spans_an_update", any(len(set(rollout.weight_steps)) > 1 for rollout in group.rollouts))
     return [] if int(problem.id) % 4 == 0 else [group]
@@ -56,10 +57,8 @@ def test_a_stop_loses_and_repeats_no_problem_even_where_some_are_replaced(tmp_pa
     for name in ("broken", "again"):
         assert hintrl.train(config, tmp_path / name, keys, stop_after_two).step == 2
         resumed = hintrl.train(config, tmp_path / name, keys)
-    assert (
-        problems_by_step(resumed.workdir) == problems_by_step(whole.workdir)
-        and resumed.metrics[3]["policy/staleness"] == 0
-    )
+    assert problems_by_step(resumed.workdir) == problems_by_step(whole.workdir)
+    assert resumed.metrics[3]["policy/staleness"] == 0
     drawn = [name for step in problems_by_step(whole.workdir) for name in step]
     assert len(drawn) == len(set(drawn)) > 5 * 12
     assert_same_run(tmp_path / "broken", tmp_path / "again")

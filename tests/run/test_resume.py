@@ -70,7 +70,8 @@ def test_a_run_killed_between_saves_and_during_one_equals_an_unbroken_one(tmp_pa
         wait_until(moment, process)
         process.kill()
         process.communicate()
-        assert weights_of(tmp_path) and saved_steps(tmp_path / "checkpoints")[-1] < STEPS
+        assert weights_of(tmp_path)
+        assert saved_steps(tmp_path / "checkpoints")[-1] < STEPS
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"step": 99, "lo')
     hintrl.train("demo:hint", tmp_path, keys)
@@ -87,7 +88,8 @@ def test_a_second_run_is_refused_and_sigterm_ends_the_first_with_a_checkpoint(tm
     finally:
         process.terminate()
     out, _ = process.communicate()
-    assert process.returncode == 128 + signal.SIGTERM and "The same command resumes" in out
+    assert process.returncode == 128 + signal.SIGTERM
+    assert "The same command resumes" in out
     assert saved_steps(tmp_path / "checkpoints")[-1] == steps_logged(tmp_path)
 
 

@@ -42,7 +42,8 @@ def test_zeros_inside_a_checkpoint_are_refused_and_the_last_good_step_is_named(r
         ):
             with pytest.raises(HintRLError, match=r"checkpoints/4 is damaged .* last good step is 2"):
                 opening()
-    assert saved_steps(run / "checkpoints") == [2, 4] and hintrl.export(f"{run}@2", tmp_path / "out", "bfloat16")
+    assert saved_steps(run / "checkpoints") == [2, 4]
+    assert hintrl.export(f"{run}@2", tmp_path / "out", "bfloat16")
 
 
 def test_a_value_that_changed_in_silence_is_caught_by_the_checksum(run, tmp_path):
@@ -62,7 +63,8 @@ def test_damaged_metrics_get_a_warning_and_true_totals(finished, run, said, dama
     assert hintrl.report(run, run / "report.html", figures="none").summary[1][5] == f"{tokens:,}"
     said.clear()
     longer = hintrl.train("demo:hint", run, {**KEYS, "steps": 5})
-    assert "of its steps, from step 2 on" in said.text and " of 60 groups collapsed" in str(longer)
+    assert "of its steps, from step 2 on" in said.text
+    assert " of 60 groups collapsed" in str(longer)
     assert f"{tokens + longer.metrics[-1]['tokens/sampled']:,} tokens sampled" in str(longer)
 
 
@@ -70,8 +72,11 @@ def test_a_full_disk_gets_one_message(run):
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (40_000,) * 2)}
     process = start(*train_arguments("demo:hint", run, {**KEYS, "steps": 7}), **limited)
     _, err = process.communicate()
-    assert process.returncode == 1 and err.count("error: ") == 1 and "Traceback" not in err, err
-    assert "File too large" in err.splitlines()[-1] and len(err.splitlines()) < 15, err
+    assert process.returncode == 1, err
+    assert err.count("error: ") == 1, err
+    assert "Traceback" not in err, err
+    assert "File too large" in err.splitlines()[-1], err
+    assert len(err.splitlines()) < 15, err
 
 
 METHOD = """from hintrl import Prompt, Sample
@@ -91,8 +96,10 @@ def test_an_edited_method_is_shown_and_recorded_and_a_key_is_not_stored(demo_mod
     assert "+    return [(yield Sample(Prompt(problem), 4))]" in said.text
     record = Path("run/config.json").read_text()
     first, second = json.loads(record)["source"]["method_function"]
-    assert (first["from_step"], second["from_step"]) == (1, 3) and ", 8))]" in Path("run", first["file"]).read_text()
-    assert "secret" not in record and "top_k" in record
+    assert (first["from_step"], second["from_step"]) == (1, 3)
+    assert ", 8))]" in Path("run", first["file"]).read_text()
+    assert "secret" not in record
+    assert "top_k" in record
 
 
 def flaky(message):
@@ -105,7 +112,8 @@ def test_hints_that_fail_are_counted_and_the_exit_says_so(tmp_path, capsys):
     rows = write_rows(tmp_path / "rows.jsonl", [{"question": f"Follow number {n}", "answer": n + 1} for n in range(3)])
     assert cli.main(["hints", str(rows), f"--out={tmp_path}/out.jsonl", f"--teacher={__name__}:flaky"]) == 1
     out = capsys.readouterr().out
-    assert "1 written, 2 without" in out and "7 teacher calls (6 failed" in out
+    assert "1 written, 2 without" in out
+    assert "7 teacher calls (6 failed" in out
     assert [bool(row.get("abstract_hint")) for row in read_rows(tmp_path / "out.jsonl")] == [False, True, False]
 
 
@@ -126,10 +134,10 @@ def test_a_base_model_stops_at_the_end_of_its_turn_and_its_export_suits_transfor
     config, generation, tokenizer = (
         json.loads((out / f"{x}config.json").read_text()) for x in ("", "generation_", "tokenizer_")
     )
-    assert config["rope_theta"] == 5e5 and generation["eos_token_id"] == [301, 302, 7]
-    assert tokenizer["tokenizer_class"] != "TokenizersBackend" and not isinstance(
-        tokenizer.get("extra_special_tokens"), list
-    )
+    assert config["rope_theta"] == 5e5
+    assert generation["eos_token_id"] == [301, 302, 7]
+    assert tokenizer["tokenizer_class"] != "TokenizersBackend"
+    assert not isinstance(tokenizer.get("extra_special_tokens"), list)
     np.testing.assert_allclose(reference_logits(out, [range(20)]), reference_logits(folder, [range(20)]), atol=1e-5)
 
 

@@ -38,7 +38,7 @@ def train(method, workdir, **overrides):
     return hintrl.train(f"demo:{method}", workdir, {**SHORT_RUN, **overrides})
 
 
-def test_hints_teach_what_grpo_cannot_learn(tmp_path):
+def test_hints_teach_what_grpo_cannot_learn(tmp_path, optimised):
     """It trains until it has learnt, for up to twice the recipe's steps. The control gets as many."""
     keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED}
     for steps in range(50, 601, 25):
@@ -47,11 +47,13 @@ def test_hints_teach_what_grpo_cannot_learn(tmp_path):
             break
     assert hinted.metrics[0]["eval/accuracy"] == 0
     assert hinted.accuracy >= LEARNT
-    assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted) and str(tmp_path / "hint") in str(hinted)
+    assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted)
+    assert str(tmp_path / "hint") in str(hinted)
     assert [row["step"] for row in hinted.metrics] == list(range(steps + 1))
     assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
     kept = saved_steps(tmp_path / "hint/checkpoints")
-    assert {hinted.best_step, steps} <= set(kept) and len(set(kept) - {hinted.best_step}) <= 2
+    assert {hinted.best_step, steps} <= set(kept)
+    assert len(set(kept) - {hinted.best_step}) <= 2
 
     assert hintrl.train("demo:grpo", tmp_path / "grpo", {**keys, "steps": steps}).accuracy < LEARNT / 2
 
@@ -90,8 +92,10 @@ def test_the_transcript_shows_prompt_hint_rollouts_and_verdicts(tmp_path):
         (tmp_path / "transcripts/000001.txt").read_text(),
     )
     bare, hinted = record["events"]
-    assert record["rescued"] and bare["prompt"] == f"<s>{record['question']}="
-    assert hinted["prompt"] == f"<s>{record['question']}[{hinted['hint']}]=" and hinted["prompt"] in text
+    assert record["rescued"]
+    assert bare["prompt"] == f"<s>{record['question']}="
+    assert hinted["prompt"] == f"<s>{record['question']}[{hinted['hint']}]="
+    assert hinted["prompt"] in text
     assert f"correct, answer {record['answer']}" in text
 
 
@@ -145,7 +149,9 @@ def test_another_optimiser_with_a_decay_resumes_exactly(tmp_path, function):
 def test_a_budget_of_hours_ends_the_run_and_counts_earlier_starts(tmp_path):
     for _ in range(2):
         run = train("grpo", tmp_path, max_hours=1e-9)
-        assert run.step == 1 and "eval/accuracy" in run.metrics[1] and "Budget spent" in str(run)
+        assert run.step == 1
+        assert "eval/accuracy" in run.metrics[1]
+        assert "Budget spent" in str(run)
 
 
 def test_a_run_keeps_the_size_of_its_pool(tmp_path, monkeypatch):
@@ -155,7 +161,8 @@ def test_a_run_keeps_the_size_of_its_pool(tmp_path, monkeypatch):
 
     first = pages(1)
     monkeypatch.setattr(memory, "pages_that_fit", lambda *_: 7)
-    assert (pages(2), pages(2, **{"rollout.pool_tokens": 160}), pages(2)) == (first, 5, 7) and first > 16
+    assert (pages(2), pages(2, **{"rollout.pool_tokens": 160}), pages(2)) == (first, 5, 7)
+    assert first > 16
 
 
 def test_a_run_keeps_the_type_that_it_chose_when_it_moves_to_another_cpu(tmp_path, monkeypatch):
@@ -194,7 +201,8 @@ def test_a_users_method_gets_its_options_memory_and_metrics(tmp_path):
     keys = {"data.train": write_rows(tmp_path / "rows.jsonl", cipher.train_rows()[:12]), "method.bonus": "8"}
     run = train(f"{__name__}:counts_visits", tmp_path / "run", **keys)
     assert [row["method/visits"] for row in run.metrics[1:]] == [1, 2, 3]
-    assert 3 < run.metrics[1]["reward/trained"] < 5 and run.metrics[1]["reward/unhinted"] == 0
+    assert 3 < run.metrics[1]["reward/trained"] < 5
+    assert run.metrics[1]["reward/unhinted"] == 0
 
 
 def test_each_epoch_holds_every_problem_once(tmp_path):

@@ -107,4 +107,5 @@ def test_the_youngest_rows_give_way_and_earlier_steps_go_first():
     order = []
     while sampler.busy:
         order += [jobs.index(job) for job, _ in sampler.advance()]
-    assert order == [1, 2, 0] and sampler.tally.values()["sampler/set_aside"] >= 2
+    assert order == [1, 2, 0]
+    assert sampler.tally.values()["sampler/set_aside"] >= 2

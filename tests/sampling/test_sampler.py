@@ -118,7 +118,8 @@ def test_rows_and_seeds_differ(tiny):
 def test_any_stop_id_ends_the_response_and_is_kept():
     model = chain_model({3: 9, 9: 106, 106: 4, 4: 4}, vocab=108)
     ((completion,),) = make_sampler(*model, stop_ids=(1, 106)).generate([Job([3], 1, 16, 1.0, seed=0)])
-    assert completion.tokens == [9, 106] and completion.finished
+    assert completion.tokens == [9, 106]
+    assert completion.finished
 
 
 def test_decoding_ends_as_soon_as_every_row_has_stopped(monkeypatch):
@@ -134,7 +135,9 @@ def test_a_stop_string_is_found_across_tokens_and_chunks(chunk):
     stops = StopStrings(["\nQ:", "never"], lambda tokens: "".join(words[token] for token in tokens))
     model = chain_model({1: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 7}, vocab=8)
     ((completion,),) = make_sampler(*model, stops, chunk=chunk).generate([Job([1], 1, 16, 1.0, seed=0)])
-    assert completion.tokens == [3, 4, 5, 6] and completion.finished and len(completion.log_probs) == 4
+    assert completion.tokens == [3, 4, 5, 6]
+    assert completion.finished
+    assert len(completion.log_probs) == 4
     assert stops.trim("so 5\nQ: next") == "so 5"
 
 

@@ -84,7 +84,8 @@ def test_a_remote_model_is_copied_once_for_each_version(tmp_path, monkeypatch):
     monkeypatch.setattr(type(remote), "iterdir", lambda folder: [*listing(folder), folder / folder.name, folder / ""])
     (remote / "config.json").write_text("1")
     copy = storage.download(remote)
-    assert copy != remote and storage.download(remote) == copy
+    assert copy != remote
+    assert storage.download(remote) == copy
     (remote / "config.json").write_text("22")
     assert (storage.download(remote) / "config.json").read_text() == "22"
 
@@ -97,7 +98,8 @@ def test_saves_come_on_a_timer_and_a_step_can_be_profiled(tmp_path):
         "profile_step": 2,
     }
     run = hintrl.train("demo:hint", tmp_path, {**KEYS, **keys})
-    assert saved_steps(tmp_path / "checkpoints") == [1, 2, 3] and list(tmp_path.glob("profile/**/*.xplane.pb"))
+    assert saved_steps(tmp_path / "checkpoints") == [1, 2, 3]
+    assert list(tmp_path.glob("profile/**/*.xplane.pb"))
     row = run.metrics[1]
     assert row["time/sampled_tokens_per_second"] == pytest.approx(row["tokens/sampled"] / row["time/sample"])
 
@@ -131,4 +133,5 @@ def test_a_trackers_failure_is_counted_and_training_goes_on(tmp_path, monkeypatc
     broken = trackers.Tracker(lambda row: 1 / 0, lambda: 1 / 0)
     monkeypatch.setitem(trackers._KINDS, "wandb", ("json", lambda run: broken))
     hintrl.train("demo:hint", tmp_path, {**KEYS, "trackers.names": "wandb"})
-    assert metrics_of(tmp_path)[3]["trackers/failures"] == 3 and "wandb failed (ZeroDivisionError" in said.text
+    assert metrics_of(tmp_path)[3]["trackers/failures"] == 3
+    assert "wandb failed (ZeroDivisionError" in said.text

@@ -56,7 +56,8 @@ def test_other_twos_are_not_a_leak(check, hint):
 def test_a_number_from_the_question_leaks_only_when_it_is_declared(check):
     question = "Ann has 2 cats and 4 dogs. How many more dogs?"
     assert not leaks(check, "2", "Take the 2 cats from the dogs.", question)
-    assert leaks(check, "2", "The answer is 2.", question) and leaks(check, "2", r"\boxed{2.0}", question)
+    assert leaks(check, "2", "The answer is 2.", question)
+    assert leaks(check, "2", r"\boxed{2.0}", question)
     strict = replace(check, settings=LeakSettings(repeats_question=True))
     assert leaks(strict, "2", "Take the 2 cats from the dogs.", question)
 
@@ -69,7 +70,8 @@ def test_a_stated_integer_leaks_if_and_only_if_it_is_the_answer(check, gold, oth
 
 def test_options(check):
     choices = (("A", "the sun"), ("B", "the moon"))
-    assert leaks(check, "B", "Pick (B).", choices=choices) and leaks(check, "B", "It is the moon.", choices=choices)
+    assert leaks(check, "B", "Pick (B).", choices=choices)
+    assert leaks(check, "B", "It is the moon.", choices=choices)
     assert not leaks(check, "B", "Compare the sun with the moon.", choices=choices)
 
 
@@ -84,4 +86,5 @@ def test_a_long_run_from_the_solution_is_a_leak(check):
 def test_real_hints_that_box_the_answer_are_flagged(check, shared_data):
     problems = hintrl.read_data(shared_data / "hints_scaf_grpo/sample.parquet")
     boxing = [(p, hint) for p in problems for hint in p.hints if f"\\boxed{{{p.answer}}}" in hint]
-    assert boxing and all(check.find(replace(p, solution=None), hint).reason for p, hint in boxing)
+    assert boxing
+    assert all(check.find(replace(p, solution=None), hint).reason for p, hint in boxing)

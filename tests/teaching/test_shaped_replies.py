@@ -84,7 +84,9 @@ def test_the_model_writes_only_the_text():
     assert parse_levels(reply.text) == [r"Use \frac{a}{b}.", r'The "sum" of \pi', "Add."]
     assert prompts[:2] == ['{"level_1": "', r'{"level_1": "Use \frac{a}{b}.", "level_2": "']
     cut, _ = forced(["Add. Then", "No end", "Go."], finished=False)
-    assert parse_levels(cut.text) == ["Add.", "No end", "Go."] and cut.shortened and not cut.failure
+    assert parse_levels(cut.text) == ["Add.", "No end", "Go."]
+    assert cut.shortened
+    assert not cut.failure
 
 
 @given(st.lists(st.text('aun\\{}",:.\n '), min_size=3, max_size=3), st.booleans())

@@ -36,7 +36,9 @@ def test_retries_are_bounded(server, fault):
     reply = call(server, fault)
     assert (reply.text, reply.retries, reply.reply_tokens) == ("A hint.", 1, 3)
     failed = call(server, fault, fault, retries=1)
-    assert failed.unreachable and failed.retries == 1 and len(server.requests) == 4
+    assert failed.unreachable
+    assert failed.retries == 1
+    assert len(server.requests) == 4
 
 
 @pytest.mark.parametrize("fault", ["hang", "trickle"])
@@ -76,7 +78,8 @@ def test_calls_run_together_under_the_cap():
 
     with serve(answer) as server, closing(ServerTeacher(TeacherSettings(server.url, "m", concurrency=3))) as teacher:
         replies = [teacher.submit(QUERY) for _ in range(9)]
-        assert [reply.result().text for reply in replies] == ["ok"] * 9 and max(most) == 3
+        assert [reply.result().text for reply in replies] == ["ok"] * 9
+        assert max(most) == 3
 
 
 def moody(message):
@@ -88,7 +91,9 @@ def test_a_functions_faults_are_failures():
         FunctionTeacher(TeacherSettings(model="tests.teaching.test_teachers:moody", deadline_seconds=0.5))
     ) as teacher:
         failures = [teacher.submit(Query(mood, 0, 1, 0)).result().failure for mood in ("raise", "hang", "none")]
-    assert "ZeroDivisionError" in failures[0] and "deadline" in failures[1] and "not text" in failures[2]
+    assert "ZeroDivisionError" in failures[0]
+    assert "deadline" in failures[1]
+    assert "not text" in failures[2]
 
 
 ROWS = [{"Problem": f"What is {n} times 7?", "target": 7 * n, "extra": {"kept": [n]}} for n in (2, 3, 4)]
@@ -104,7 +109,8 @@ def test_a_wrong_key_or_address_is_refused_at_the_start_and_the_key_is_never_sho
     with serve(lambda _: (401, '{"error": "sk-very-secret is wrong"}')) as server:
         with pytest.raises(HintRLError, match="401") as refusal:
             hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url)
-        assert "secret" not in str(refusal.value) and server.requests[0]["key"] == "Bearer sk-very-secret"
+        assert "secret" not in str(refusal.value)
+        assert server.requests[0]["key"] == "Bearer sk-very-secret"
     with pytest.raises(HintRLError, match="Connection"):
         hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url, "m", overrides={"teacher.retries": 0})
     with pytest.raises(HintRLError, match="no password") as refusal:
@@ -120,9 +126,12 @@ def test_hints_are_checked_and_repaired_and_every_row_and_column_is_kept(rows, t
 
     with serve(answer) as server:
         command = ["hints", str(rows), "--out", str(tmp_path / "out.jsonl"), "--teacher", server.url]
-        assert cli.main(command) == 0 and "2 written, 1 without" in capsys.readouterr().out
-        assert server.requests[-1]["model"] == "the-model" and len(server.requests) == 1 + 1 + 2 + 3
-        assert cli.main(command) == 0 and len(server.requests) == 8
+        assert cli.main(command) == 0
+        assert "2 written, 1 without" in capsys.readouterr().out
+        assert server.requests[-1]["model"] == "the-model"
+        assert len(server.requests) == 1 + 1 + 2 + 3
+        assert cli.main(command) == 0
+        assert len(server.requests) == 8
     written = read_rows(tmp_path / "out.jsonl")
     assert [row.get("abstract_hint") for row in written] == ["Add sevens.", "Add sevens.", None, None]
     assert all(row.items() >= given.items() for row, given in zip(written, ROWS, strict=False))
@@ -135,7 +144,8 @@ def test_writing_resumes_after_an_outage(rows, tmp_path):
     with serve(lambda message: (503, "{}") if "is 4 times" in message else completion("Add.")) as server:
         assert hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url, overrides=keys).written == 2
     with serve() as server:
-        assert hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url).written == 3 and len(server.requests) == 2
+        assert hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url).written == 3
+        assert len(server.requests) == 2
 
 
 def able(message):
@@ -149,7 +159,8 @@ def able(message):
 def test_rows_that_parquet_cannot_hold_are_refused_before_any_call(server, rows, tmp_path):
     with pytest.raises(HintRLError, match="Parquet's fixed types"):  # one answer is "" among numbers
         hintrl.write_hints(rows, tmp_path / "out.parquet", server.url)
-    assert not server.requests and not list(tmp_path.glob("out.*"))
+    assert not server.requests
+    assert not list(tmp_path.glob("out.*"))
 
 
 def test_levels_scaffolds_and_solutions_are_read_back(rows, tmp_path):
@@ -167,7 +178,8 @@ def test_a_local_model_teaches(rows, tmp_path):
     model = save_reference_model(tmp_path / "model", max_position_embeddings=1024, eos_token_id=list(range(280, 302)))
     keys = {"teacher.max_tokens": 64, "teacher.temperature": 3, "mesh.fsdp": 1}
     written = hintrl.write_hints(rows, tmp_path / "out.jsonl", str(model), overrides=keys)
-    assert written.written > 0 and written.counts["teacher/tokens"] > 0
+    assert written.written > 0
+    assert written.counts["teacher/tokens"] > 0
 
 
 @pytest.mark.parametrize("thinking", [False, True])
@@ -192,4 +204,5 @@ def like_a_reasoning_model(request):
 def test_a_reasoning_model_needs_no_extra_body(rows, tmp_path):
     with serve(check=like_a_reasoning_model) as server:
         written = hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url)
-    assert written.written == 3 and not written.counts["teacher/failures"]
+    assert written.written == 3
+    assert not written.counts["teacher/failures"]

@@ -58,7 +58,8 @@ def test_a_llama3_chat_has_exactly_one_bos(shared_data):
     inner = byte_tokenizer(real_template(shared_data, "Llama-3.1-8B-Instruct"), LLAMA3, bos=LLAMA3[0], eos=LLAMA3[3])
     for prompt in (QUESTION, QUESTION.with_hint("add them")):
         tokens = prompter(inner, hint_position="before").tokens(prompt)
-        assert tokens[0] == inner.bos_token_id and tokens.count(inner.bos_token_id) == 1
+        assert tokens[0] == inner.bos_token_id
+        assert tokens.count(inner.bos_token_id) == 1
     assert prompter(inner).tokens(QUESTION) == chat_ids(inner, "What is 2 + 3?")
 
 
@@ -66,7 +67,8 @@ def test_a_sentencepiece_base_model_gets_one_bos_and_no_eos(sentencepiece_tokeni
     inner = sentencepiece_tokenizer.inner
     assert inner.encode("a")[-1] == inner.eos_token_id  # it would add one by itself
     tokens = prompter(sentencepiece_tokenizer).tokens(QUESTION.with_hint("stop at </s> or <s>"))
-    assert tokens[0] == inner.bos_token_id and tokens.count(inner.bos_token_id) == 1
+    assert tokens[0] == inner.bos_token_id
+    assert tokens.count(inner.bos_token_id) == 1
     assert inner.eos_token_id not in tokens
     assert sentencepiece_tokenizer.decode(tokens) == "What is 2 + 3?\n\nHint: stop at </s> or <s>\n\n"
 
