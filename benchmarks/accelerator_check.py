@@ -26,9 +26,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import hintrl
-from hintrl.assembly import memory, self_check
+from hintrl.assembly import self_check
 from hintrl.assembly.blueprint import Blueprint
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS, SIZES
+from hintrl.costs import memory
+from hintrl.costs.rates import Peak, peak_here
 from hintrl.errors import first_line
 from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.scoring import score
@@ -39,7 +41,6 @@ from hintrl.model.spec import Params
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import CHIPS
-from hintrl.planning import timing
 from hintrl.planning.workload import Workload
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.run.workdir import versions
@@ -135,7 +136,7 @@ def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, at
     parts = self_check.rehearsed(parts, training=True)
     model, spec, jobs = parts.model, parts.spec, jobs_of(workload, cap, problems, parts.spec.vocab)
     chip = next((chip for chip in CHIPS.values() if jax.devices()[0].device_kind in chip.kinds), None)
-    peak = timing.Rates(chip.flops, chip.bandwidth) if chip else timing.rates_here(model)
+    peak = Peak(chip.flops, chip.bandwidth) if chip else peak_here(model)
     lengths, devices = np.array([job.limits for job in jobs]), parts.layout.mesh.size
     tokens, per_token = int(lengths.sum()), 2 * spec.weights_per_token / peak.flops / devices
     weights = random_weights(model, model.dtype if lora else "float32")

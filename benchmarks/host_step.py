@@ -16,11 +16,11 @@ import numpy as np
 from tabulate import tabulate
 
 import hintrl
-from hintrl.commands.plan import run_on
 from hintrl.learning.packing import Entry
 from hintrl.learning.update import TrainState
 from hintrl.parallel.channel import Channel
 from hintrl.parallel.slices import find_slice
+from hintrl.planning.absent import run_on
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.support.tally import Tally
 

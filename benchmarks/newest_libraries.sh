@@ -4,6 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 export PYTHON="${PYTHON:-python3.13}" HINTRL_VENV="${HINTRL_VENV:-$PWD/.venv-newest}"
+export HINTRL_CONSTRAINTS=/dev/null
 source launch/install.sh test
 python -c 'import hintrl.run.workdir as w; print(w.versions())'
 exec pytest -n 2 --dist loadfile "$@"

@@ -11,12 +11,12 @@ from tabulate import tabulate
 
 import hintrl
 from hintrl.assembly.loading import recipes
-from hintrl.commands.plan import run_on
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.learning.packing import Entry, real_tokens
 from hintrl.model.attention.gpu import Cudnn
 from hintrl.model.attention.tpu import Splash
 from hintrl.parallel.slices import find_slice
+from hintrl.planning.absent import run_on
 from hintrl.planning.workload import Workload
 
 UPDATES = 40

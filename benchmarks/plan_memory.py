@@ -13,20 +13,23 @@ from tabulate import tabulate
 
 import hintrl
 from hintrl.assembly.loading import with_overrides
+from hintrl.assembly.meshes import devices_here
 from hintrl.assembly.phases import compile_phase, phases
-from hintrl.commands.plan import run_on
-from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import GIB, find_slice
-from hintrl.planning.absent import absent_run
+from hintrl.planning.absent import absent_run, run_on
 
 
 def compare(name: str) -> list[list[str]]:
     config = hintrl.load_config(f"{name}:hint")
     tpu = find_slice(config.tpu)
-    planned, layout = run_on(config, tpu), make_layout(0, config.mesh.tensor, jax.devices()[: tpu.chips])
-    run = absent_run(
-        with_overrides(config, {"optim.buffer_tokens": planned.batcher.packer.buffer_tokens}), layout, tpu.chip.memory
-    )
+    planned = run_on(config, tpu)
+    layout = planned.rule.policy.model.layout
+    same = {
+        "optim.buffer_tokens": planned.batcher.packer.buffer_tokens,
+        "mesh.tensor": layout.shape.tensor,
+        "mesh.decode_tensor": layout.for_decoding().shape.tensor,
+    }
+    run = absent_run(with_overrides(config, same), devices_here(jax.devices()[: tpu.chips]), tpu.chip.memory)
     run.sampler.paging = replace(planned.sampler.paging)
     sizes = {
         ours.name: (ours.resident + ours.estimate, theirs.resident + compile_phase(theirs).own_bytes)

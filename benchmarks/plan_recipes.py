@@ -1,10 +1,11 @@
-"""Compiles each recipe for its slice, checks the compiled programs, and prints a Markdown table of memory.
+"""Plans each recipe for its hardware, checks the compiled programs, and prints a Markdown table.
 
 python -m benchmarks.plan_recipes [CASE ...]
 
 Without the TPU compiler, the figures are estimates, and the programs are not checked.
 """
 
+import importlib.util
 import math
 import re
 import sys
@@ -17,7 +18,8 @@ from tabulate import tabulate
 import hintrl
 from hintrl.assembly.loading import recipes
 from hintrl.assembly.self_check import copies_array
-from hintrl.parallel.slices import GIB
+from hintrl.parallel.slices import GIB, find_slice
+from hintrl.planning.duration import as_text
 
 SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
 CASES: dict[str, tuple[str, dict[str, Any]]] = {
@@ -51,15 +53,20 @@ def main() -> None:
     table = []
     for name in sys.argv[1:] or CASES:
         config = hintrl.load_config(*CASES[name])
+        compiles = find_slice(config.tpu).chip.platform == "tpu" and importlib.util.find_spec("libtpu")
         with tempfile.TemporaryDirectory() as folder:
-            plan = hintrl.plan(config, hlo=folder)
-            faults = faults_in_programs(Path(folder)) if plan.fits else [plan.advice]
-        mesh = " × ".join(map(str, plan.mesh.values()))
-        table.append(
-            [name, plan.tpu, mesh, f"{plan.peak / GIB:.1f}", f"{plan.free_share:.0%}", "; ".join(faults) or "none"]
-        )
+            plan = hintrl.plan(config, hlo=folder if compiles else "")
+            for fault in faults_in_programs(Path(folder)) if compiles and plan.fits else []:
+                print(f"{name}: {fault}")
         print(plan, file=sys.stderr)
-    print(tabulate(table, ["job", "slice", "fsdp × tensor", "peak GiB", "free", "faults"], "github"))
+        if not plan.duration:
+            print(f"{name} does not fit. {plan.advice}")
+            continue
+        meshes = [" × ".join(map(str, mesh.values())) for mesh in (plan.mesh, plan.decode_mesh)]
+        seconds, hours = (as_text(ends) for ends in (plan.duration.step_seconds, plan.duration.hours))
+        table.append([f"`{name}`", plan.tpu, *meshes, f"{plan.peak / GIB:.1f}", seconds, plan.duration.steps, hours])
+    titles = ["update's mesh", "decoding's mesh", "peak GiB a chip", "seconds a step", "steps", "hours"]
+    print(tabulate(table, ["recipe", "hardware", *titles], "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

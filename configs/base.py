@@ -19,7 +19,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.steps = 100  # batches of rollouts; raise it to extend a finished run
     config.max_sampled_tokens = 0  # the run ends with the step in which it has sampled this many; 0 is no budget
     config.max_hours = 0.0  # or in which its steps and evaluations have taken this long; 0 is no budget
-    config.tpu = ""  # the slice that the recipe is sized for, which `hintrl plan` takes by default
+    config.tpu = ""  # the slice or GPUs that the recipe is sized for, which `hintrl plan` takes by default
     config.profile_step = 0  # trace this step into the workdir's profile/ folder; 0 is none
 
     config.model = model = ConfigDict()
@@ -38,7 +38,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.mesh = mesh = ConfigDict()
     mesh.fsdp = 0  # devices that split the batch and the weights; 0 takes all that `tensor` leaves
-    mesh.tensor = 1  # devices that split each matrix product
+    mesh.tensor = 0  # devices that split each product; with all three at 0, hintrl picks each phase's mesh
+    mesh.decode_tensor = 0  # gives decoding a mesh of its own, with this `tensor`; 0 keeps the update's
 
     config.data = data = ConfigDict()
     data.train = ""  # a file, hf:ID[:CONFIG][@SPLIT], or a module:function that returns rows

@@ -12,5 +12,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_hint(method)
     config.model.path = "meta-llama/Llama-3.1-8B"
     config.tpu = "v5e-32"
-    config.mesh.tensor = 8
     return config

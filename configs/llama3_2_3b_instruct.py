@@ -12,5 +12,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_sage(method)
     config.model.path = "meta-llama/Llama-3.2-3B-Instruct"
     config.tpu = "v5e-16"
-    config.mesh.tensor = 8
     return config

@@ -12,5 +12,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_sage(method)
     config.model.path = "Qwen/Qwen2.5-7B-Instruct"
     config.tpu = "v6e-16"
-    config.mesh.tensor = 4
     return config

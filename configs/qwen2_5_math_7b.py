@@ -12,5 +12,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_hint(method)
     config.model.path = "Qwen/Qwen2.5-Math-7B"
     config.tpu = "v5e-32"
-    config.mesh.tensor = 4
     return config

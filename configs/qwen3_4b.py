@@ -12,7 +12,6 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_sage(method)
     config.model.path = "Qwen/Qwen3-4B"
     config.tpu = "v6e-16"
-    config.mesh.tensor = 8
     config.rollout.group_size = 4
     config.prompt.thinking = False  # thinking would not end within the cap
     return config

@@ -12,5 +12,4 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config = backbones.as_in_sage(method)
     config.model.path = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
     config.tpu = "v5e-16"
-    config.mesh.tensor = 2
     return config

@@ -208,9 +208,11 @@ def _parser() -> argparse.ArgumentParser:
     for bound, default in (("min_pass_rate", 0.0), ("max_pass_rate", 1.0), ("min_hinted_pass_rate", 0.0)):
         probe.add_argument(f"--{bound}", type=float, default=default, metavar="RATE", help="selects the rows to write")
 
-    plan = command("plan", _plan, "Show a job's memory, hours and cost on a TPU slice, without one.")
+    plan = command("plan", _plan, "Show a job's memory, hours and cost on TPUs or GPUs, without any.")
     add_config(plan)
-    plan.add_argument("--tpu", default="", metavar="SLICE", help="such as v5e-16, or cpu; by default the recipe's")
+    plan.add_argument(
+        "--hardware", "--tpu", dest="tpu", default="", metavar="NAME", help="v5e-16, h100-8, cpu...; else the recipe's"
+    )
     plan.add_argument("--hlo", default="", metavar="DIR", help="write the lowered or compiled programs there, as text")
     plan.add_argument("--price", type=float, help="of one chip-hour")
     plan.add_argument("--like", default="", metavar="WORKDIR", help="take lengths and collapse from this run")

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs")
+PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs", "launch/constraints.txt")
 # The flags and config keys whose values may name a file or a module. Any other's is only text.
 _NAMES_FILES = re.compile(
     r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)"
@@ -48,14 +48,17 @@ def check_job(tpu: str, command: Sequence[str]) -> Needs:
 
 def job_script(command: Sequence[str], requirements: Sequence[str], needs: Needs) -> str:
     """A TPU VM's own Python is too old, so uv fetches one. The trap lets hintrl save before the status is written."""
-    packages = shlex.join([f"./source[{','.join(['tpu,gcs,datasets,report', *needs.extras])}]", *requirements])
+    extras = ",".join(["tpu,gcs,datasets,report", *needs.extras])
+    install = "python3 -m uv pip install --quiet --python venv/bin/python"
+    # The user's own come second, and without the constraints, so that a version that they ask for wins.
+    own = f"\n  {install} {shlex.join(requirements)}" if requirements else ""
     sandbox = "\n  sudo apt-get update -qq && sudo apt-get -o DPkg::Lock::Timeout=600 install -y -qq bubblewrap"
     return f"""trap : TERM
 run() (
   set -e{sandbox * needs.sandbox}
   python3 -m pip install --quiet --user uv
   python3 -m uv venv --quiet --python 3.12 venv
-  python3 -m uv pip install --quiet --python venv/bin/python {packages}
+  {install} --constraint source/launch/constraints.txt {shlex.quote(f"./source[{extras}]")}{own}
   source ./secrets
   mkdir -p work && cd work
   HINTRL_COORDINATOR=auto exec ../venv/bin/hintrl {shlex.join(command)}

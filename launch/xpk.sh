@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs a hintrl command on a GKE cluster that XPK made. IMAGE is built from launch/Dockerfile and pushed to a registry.
+# Runs a hintrl command on a GKE cluster that XPK made; docs/tpu.md has its successor. IMAGE is from launch/Dockerfile.
 # The current folder is added to it. Any flags before -- go to XPK, such as --zone, --project, --env-file or --dry-run.
 #   launch/xpk.sh CLUSTER WORKLOAD v5litepod-16 IMAGE --zone=ZONE -- train --config=qwen2_5_3b --workdir=gs://...
 set -euo pipefail

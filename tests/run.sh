@@ -5,7 +5,8 @@ cd "$(dirname "$0")/.."
 source launch/install.sh test
 # The TPU compiler is built for x86-64 Linux only, and not every index has it. Without it, its tests are skipped.
 if [ ! -e "$venv/.tried-tpu" ]; then
-  uv pip install --quiet --python "$venv/bin/python" --editable "$root[tpu]" 2> "$venv/.tried-tpu" ||
+  uv pip install --quiet --python "$venv/bin/python" --constraint "$constraints" --editable "$root[tpu]" \
+    2> "$venv/.tried-tpu" ||
     echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
 fi
 # Many tests start a process, which without bytecode would compile JAX's and transformers' sources again.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -31,7 +32,7 @@ cloud = pathlib.Path(os.environ["FAKE_CLOUD"])
 files = sorted(str(path) for path in pathlib.Path().rglob("*.*"))
 with (cloud / "runs").open("a") as runs:
     print(json.dumps([sys.argv[1:], os.getenv("HF_TOKEN"), files, os.path.exists("../source/setup.py")]), file=runs)
-print("training", flush=True)
+print("training", *(os.getenv(f"HINTRL_{{x}}") for x in ("COORDINATOR", "PROCESSES", "PROCESS")), flush=True)
 while not (cloud / "end").exists():
     time.sleep(0.05)
 print("the last line")
@@ -45,6 +46,8 @@ def cloud(tmp_path, monkeypatch):
         "gcloud": f'#!/bin/sh\nexec {sys.executable} -S {Path(__file__).with_name("fake_gcloud.py")} "$@"',
         "python3": f'#!/bin/sh\necho "$@" >> {tmp_path}/installs; install -Dt venv/bin {tmp_path}/bin/hintrl',
         "hintrl": FAKE_HINTRL,
+        "scontrol": "#!/bin/sh\necho gpu-07; echo gpu-08",
+        "srun": '#!/bin/bash\nshift; for n in 0 1; do SLURM_PROCID=$n "$@"; done',
         "xpk": '#!/bin/bash\nfor word; do last="$word"; [[ $word == --script-dir=* ]] && cd "${word#*=}"; done\n'
         'exec bash -c "${last#--command=}"',
     }
@@ -99,7 +102,8 @@ def test_a_job_outlives_the_launcher_and_a_preemption(cloud):
     assert len(creations) == 2
     assert {"--spot", "--accelerator-type=v5litepod-16"} < set(creations[0])
     assert "s3cret" not in output + (cloud / "calls").read_text()
-    assert "wandb>=0.2" in (cloud / "installs").read_text()
+    assert "venv/bin/python wandb>=0.2" in (cloud / "installs").read_text()
+    assert "--constraint source/launch/constraints.txt ./source[tpu" in (cloud / "installs").read_text()
 
 
 def test_a_job_that_fails_ends_the_slice_and_is_not_started_again(cloud):
@@ -155,6 +159,23 @@ def test_arguments_reach_a_gke_job_intact_and_secrets_stay_out_of_its_image(clou
     assert runs(cloud)[0][2][0] == "data/a b.jsonl"
     assert len(runs(cloud)[0][2]) == 5
     assert b"Push image" in subprocess.run([*words[:4], "image", *words[5:]], capture_output=True).stderr
+
+
+def test_each_machine_of_a_slurm_job_gets_the_command_and_its_own_number(cloud):
+    (cloud / "end").touch()
+    job = {**os.environ, "SLURM_JOB_NODELIST": "gpu-[07-08]", "SLURM_JOB_NUM_NODES": "2"}
+    done = subprocess.run([LAUNCH / "slurm.sh", *COMMAND], env=job, capture_output=True, text=True, check=True)
+    assert [run[0] for run in runs(cloud)] == [COMMAND] * 2
+    assert "training gpu-07:29400 2 0" in done.stdout
+    assert "training gpu-07:29400 2 1" in done.stdout
+
+
+@pytest.mark.skipif("HINTRL_CONSTRAINTS" in os.environ, reason="other versions were asked for")
+def test_the_constraints_are_the_versions_that_are_tested():
+    lines = [line for line in (LAUNCH / "constraints.txt").read_text().splitlines() if not line.startswith("#")]
+    pinned = dict(line.split("==") for line in lines)
+    assert {name: metadata.version(name) for name in pinned} == pinned
+    assert "--constraint /source/constraints.txt" in (LAUNCH / "Dockerfile").read_text()
 
 
 def test_a_maintenance_event_kills_the_job_and_it_resumes_on_the_same_slice(cloud):

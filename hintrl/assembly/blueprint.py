@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly import memory
 from hintrl.assembly.settings import loss_settings, settings_from
+from hintrl.costs import memory
 from hintrl.errors import HintRLError
 from hintrl.learning.batches import Batcher
 from hintrl.learning.guide import Guide
@@ -144,7 +144,7 @@ class Blueprint:
         config = self.config
         rollout = config.rollout
         sizes = self.device_sizes
-        shards = views.row_shards(self.layout, self.spec.heads)
+        shards = views.row_shards(self.layout.for_decoding(), self.spec.heads)
         rows_of_a_step = ladder.parts(rollout.problems_per_step, shards) * rollout.group_size
         slots = rollout.slots or min(ladder.next_power_of_two(rows_of_a_step), sizes.most_slots)
         longest = config.prompt.max_tokens + max(rollout.max_new_tokens, config.eval.max_new_tokens)

@@ -52,7 +52,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     (
         "above 0",
         lambda x: x > 0,
-        """steps mesh.tensor data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
+        """steps data.hold_out_cap prompt.max_tokens rollout.problems_per_step rollout.max_new_tokens
         rollout.temperature rollout.prefill_batch rollout.chunk_tokens reward.timeout_seconds
         optim.epsilon optim.updates_per_batch optim.micro_batch_groups optim.logit_chunk optim.max_skipped_updates
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds

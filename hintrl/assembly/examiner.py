@@ -42,9 +42,10 @@ class Examiner:
             keys["model.dtype"] = plain_dtype()
         self.config = with_overrides(config, keys)
         check_config(self.config, required="model.path")
-        # Lengths are fitted to each task later.
-        lengths = {"prompt.max_tokens": 1, "rollout.max_new_tokens": 1, "eval.max_new_tokens": 0}
-        self.parts = assemble(with_overrides(self.config, lengths), self.source)
+        # Lengths are fitted to each task later. The cap is only for choosing a mesh.
+        cap = min(self.config.eval.max_new_tokens or self.config.rollout.max_new_tokens, self.source.spec.context - 1)
+        lengths = {"prompt.max_tokens": 1, "rollout.max_new_tokens": cap, "eval.max_new_tokens": 0}
+        self.parts = assemble(with_overrides(self.config, lengths), self.source, training=False)
 
     def plan(self, task: Task, store: Store, limit: int) -> Exam:
         """Fixes how `task` is sampled. The prompt limit of training does not apply: only the context does."""

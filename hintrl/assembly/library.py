@@ -139,9 +139,7 @@ class Model:
                 raise HintRLError(f"The step must be above {last}, which {folder.path} has reached. It is {step}.")
             if not last:
                 parts = self._parts
-                self._run_ids.add(
-                    folder.write_record(parts.stored_keys, parts.fingerprints, kernels=parts.stored_kernels)
-                )
+                self._run_ids.add(folder.write_record(parts.stored_keys, parts.fingerprints, **parts.stored_choices))
                 self._parts.write_model(folder, state)
             settings = settings_from(CheckpointSettings, self.config.checkpoint)
             with CheckpointWriter(folder.checkpoints, settings) as writer:
@@ -207,6 +205,6 @@ def load_model(
                 overrides = {"model.path": source.name, "lora.rank": 0, **overrides}
     resolved = resolve_config(config if isinstance(config, ConfigDict) else name, overrides)
     check_config(resolved, required="model.path")
-    parts = assemble(resolved, resuming=workdir).rehearsed(trainable, hints=False)
+    parts = assemble(resolved, resuming=workdir, training=trainable).rehearsed(trainable, hints=False)
     state = parts.load_state(workdir, step) if trainable else TrainState(parts.rule, {}, None, parts.load_weights())
     return Model(resolved, step, parts, run_id), state

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from hintrl.assembly import memory, self_check
+from hintrl.assembly import meshes, self_check
 from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides, rollout_settings
 from hintrl.assembly.loading import flatten
 from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
+from hintrl.costs import memory
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.learning.guide import copy_of
@@ -19,7 +20,6 @@ from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.update import TrainState
 from hintrl.model import placement
 from hintrl.model.spec import Params
-from hintrl.parallel.layout import make_layout
 from hintrl.rollouts.actor import Actor
 from hintrl.run import checkpoints
 from hintrl.run.sources import ModelSource, open_model
@@ -83,8 +83,12 @@ class Assembly(Blueprint):
         return {**flatten(self.config), "model.dtype": self.model.dtype, "teacher.extra_body": body}
 
     @property
-    def stored_kernels(self) -> dict[str, Any]:
-        return {role: chosen.as_json() for role, chosen in self.kernel_choices.items()}
+    def stored_choices(self) -> dict[str, Any]:
+        """What was chosen for these devices, which a resumed run keeps."""
+        return {
+            "kernels": {role: chosen.as_json() for role, chosen in self.kernel_choices.items()},
+            "meshes": meshes.record_of(self.layout, meshes.devices_here()),
+        }
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -140,8 +144,14 @@ def plain_dtype() -> str:
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 
-def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Workdir | None = None) -> Assembly:
-    layout = make_layout(config.mesh.fsdp, config.mesh.tensor)
+def assemble(
+    config: ConfigDict, source: ModelSource | None = None, resuming: Workdir | None = None, training: bool = True
+) -> Assembly:
+    """The config's model, on meshes and with kernels that suit these devices, or that the run had before."""
+    record = resuming.read_record() if resuming and resuming.holds_run else {}
+    devices = meshes.devices_here()
+    kept_meshes = meshes.stored_meshes(config, devices, record.get("meshes", {})) if training else None
+    layout = devices.layout(kept_meshes or meshes.configured_meshes(config, devices))
     source = source or open_model(config.model.path, *model_overrides(config))
     if resuming and checkpoints.saved_steps(resuming.checkpoints):  # its checkpoints have a head, or lack one
         tied = bool(storage.read_json(resuming.model / "config.json").get("tie_word_embeddings"))
@@ -171,8 +181,9 @@ def assemble(config: ConfigDict, source: ModelSource | None = None, resuming: Wo
         guide_source=guide_source,
         guide_spec=guide_source.spec if guide_source else None,
     )
-    stored = resuming.read_record().get("kernels", {}) if resuming and resuming.holds_run else {}
-    return self_check.with_chosen_kernels(parts, stored)
+    if not kept_meshes:
+        parts = meshes.with_chosen_meshes(parts, devices, training, lambda: parts.teacher)
+    return self_check.with_chosen_kernels(parts, record.get("kernels", {}))
 
 
 def _guide_source(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:
@@ -187,4 +198,4 @@ def _guide_source(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | Non
 
 def assemble_teacher(config: ConfigDict) -> Assembly:
     source = open_model(config.teacher.model)
-    return assemble(local_teacher_config(config, source.spec.context), source)
+    return assemble(local_teacher_config(config, source.spec.context), source, training=False)

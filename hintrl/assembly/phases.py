@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from hintrl.assembly import memory
 from hintrl.assembly.blueprint import Blueprint
+from hintrl.costs import memory
 from hintrl.learning.batches import Batcher
 from hintrl.learning.buffers import lay_out
 from hintrl.learning.packing import Entry, Load

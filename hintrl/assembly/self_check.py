@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
-from hintrl.assembly import memory
 from hintrl.assembly.blueprint import Blueprint
 from hintrl.assembly.phases import Phase, RunShapes, compile_phase, phases, sampling_phases, shapes_of
+from hintrl.costs import memory
 from hintrl.errors import HintRLError, first_line
 from hintrl.model.attention import views
 from hintrl.model.attention.kernels import plain_kernels
@@ -84,10 +84,11 @@ def _trials(parts: Blueprint, role: str) -> list[Trial]:
         specs.append(parts.guide_spec)
     trials: list[Trial] = []
     for spec in specs:
-        heads = views.heads_on_device(parts.layout, spec.heads)
         if role == "packed":
+            heads = views.heads_on_device(parts.layout, spec.heads)
             trials.append(PackedTrial(platform, heads, parts.dtype, any(spec.windows)))
         else:
+            heads = views.heads_on_device(parts.layout.for_decoding(), spec.heads)
             trials.append(PagedTrial(platform, heads, parts.dtype, any(spec.windows), parts.device_sizes.page_tokens))
     return trials
 

@@ -60,7 +60,7 @@ def open_tutoring(config: ConfigDict, grader: Grader) -> Iterator[Tutoring]:
 
 
 def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
-    """The teacher as a model of its own, which shares only the mesh and the dtype with the policy."""
+    """The teacher as a model of its own, which shares only the mesh's keys and the dtype with the policy."""
     teacher = config.teacher
     if teacher.max_tokens >= context:
         raise HintRLError(f"teacher.max_tokens ({teacher.max_tokens}) fills the teacher's context of {context} tokens.")
@@ -75,5 +75,7 @@ def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
         "rollout.chunk_tokens": config.rollout.chunk_tokens,
         "mesh.fsdp": config.mesh.fsdp,
         "mesh.tensor": config.mesh.tensor,
+        "mesh.decode_tensor": config.mesh.decode_tensor,
+        "tpu": config.tpu,
     }
     return with_overrides(ConfigDict(), keys)

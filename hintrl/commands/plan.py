@@ -4,44 +4,44 @@ import importlib.util
 import math
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.assembly import memory
 from hintrl.assembly.checks import check_config, warn_of_retired_keys
 from hintrl.assembly.loading import resolve_config, with_overrides
+from hintrl.assembly.meshes import WANTED_FREE, devices_here
 from hintrl.assembly.phases import RunShapes, lower_phase, phases
-from hintrl.assembly.teachers import has_local_teacher
 from hintrl.commands.probe import Probe
+from hintrl.costs import memory
+from hintrl.costs.rates import ON_CPU, Rates, peak_here, rates_of
 from hintrl.errors import HintRLError, first_line
 from hintrl.interface.method import Method
-from hintrl.parallel.layout import absent_layout, make_layout
+from hintrl.parallel.layout import MeshShape
 from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
-from hintrl.planning import timing
-from hintrl.planning.absent import absent_run
+from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.compiler import compiled_bytes
 from hintrl.planning.duration import Duration, duration, workload_of
 from hintrl.support.logs import log, show_logs
 
 THIS_CPU = "cpu"
 MOST_TRIES = 4
-WANTED_FREE = 0.1
 
 
 @dataclass(frozen=True)
 class Plan:
     """What `plan` returns. Printed, it is the table and the times. Sizes are bytes on one chip."""
 
-    tpu: str
-    mesh: dict[str, int]
+    tpu: str  # the hardware's name
+    mesh: dict[str, int]  # the update's
     capacity: float
     phases: list[dict[str, Any]]  # name, resident, program, and whether that is `estimated` or the compiler's
     advice: str = ""
     duration: Duration | None = None  # None if it does not fit
+    decode_mesh: dict[str, int] = field(kw_only=True)
 
     @property
     def peak(self) -> float:
@@ -68,7 +68,8 @@ class Plan:
             for p in self.phases
         ]
         table = tabulate(rows, ["GiB a chip", "resident", "program", "total", ""], disable_numparse=True)
-        where = f"{self.tpu} (fsdp {self.mesh['fsdp']}, tensor {self.mesh['tensor']}; {cell(self.capacity)} GiB a chip)"
+        table += f"\nThe update has the mesh {MeshShape(**self.mesh)}, and decoding {MeshShape(**self.decode_mesh)}."
+        where = f"{self.tpu} ({cell(self.capacity)} GiB a chip)"
         it = "By estimate, it" if all(phase["estimated"] for phase in self.phases) else "It"
         if not self.fits:
             return f"{table}\n{it} does not fit on {where}.\n{self.advice}"
@@ -87,9 +88,11 @@ def plan(
     prompt_length: int | None = None,
     collapsed: float | None = None,
     method: str | Method = "",
+    hardware: str = "",
 ) -> Plan:
-    """Memory and time of the job on the slice `tpu` (by default the recipe's), or on "cpu". It needs no weights.
+    """Memory and time of the job on `hardware`, which by default is the recipe's. It needs no weights.
 
+    `hardware` is a TPU slice such as "v5e-16", GPUs such as "h100-8", or "cpu". `tpu` is another name for it.
     Where the TPU compiler is installed, it confirms the memory. `hlo` is a folder for the programs' text: compiled if
     they can be, and else lowered. `price` is that of one chip-hour. Lengths and collapse are those of `like`, a workdir
     or a probe, unless they are given.
@@ -102,29 +105,26 @@ def plan(
         raise HintRLError(f"--price must be finite and not negative. It is {price}.")
     seen = like.workload if isinstance(like, Probe) else like
     workload = workload_of(config, seen, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
-    one = None if tpu == THIS_CPU else find_slice(tpu or config.tpu)
-    if hlo and not one:
+    if tpu and hardware and tpu != hardware:
+        raise HintRLError(f"`tpu` is another name for `hardware`. Give one of them, not {tpu!r} and {hardware!r}.")
+    name = hardware or tpu or config.tpu
+    one = None if name == THIS_CPU else find_slice(name)
+    if hlo and not (one and one.chip.platform == "tpu"):
         raise HintRLError("--hlo needs a TPU slice.")
-    if hlo and one:
-        _write_lowered(run_on(config, one), Path(hlo))
 
     if one:
         run = run_on(config, one)
-        found = _confirmed(config, one, os.fspath(hlo))
-        rates = timing.Rates(one.chip.flops, one.chip.bandwidth)
-        reached = timing.ON_TPU
+        if hlo:
+            _write_lowered(run, Path(hlo))
+        found = _confirmed(config, run, one, os.fspath(hlo))
+        rates = rates_of(one)
     else:
-        run = absent_run(config, make_layout(config.mesh.fsdp, config.mesh.tensor), memory.capacity_here())
+        run = absent_run(config, devices_here(), memory.capacity_here())
         found = _estimate(run, THIS_CPU, memory.capacity_here())
-        rates = timing.rates_here(run.rule.policy.model)
-        reached = timing.ON_CPU
+        rates = Rates(peak_here(run.rule.policy.model), ON_CPU)
     if not found.fits:
         return replace(found, advice=_advise(config, one) if one else "Try --config.lora.rank=16, or a smaller model.")
-    return replace(found, duration=duration(config, run, workload, rates, reached, price))
-
-
-def run_on(config: ConfigDict, tpu: Slice) -> RunShapes:
-    return absent_run(config, absent_layout(config.mesh.fsdp, config.mesh.tensor, tpu), tpu.chip.memory)
+    return replace(found, duration=duration(config, run, workload, rates, price))
 
 
 def _write_lowered(run: RunShapes, folder: Path) -> None:
@@ -143,12 +143,14 @@ def _has_compiler() -> bool:
 
 def _estimate(run: RunShapes, name: str, capacity: float) -> Plan:
     rows = [{"name": p.name, "resident": p.resident, "program": p.estimate, "estimated": True} for p in phases(run)]
-    return Plan(name, dict(run.rule.policy.model.layout.mesh.shape), capacity, rows)
+    layout = run.rule.policy.model.layout
+    return Plan(name, layout.shape._asdict(), capacity, rows, decode_mesh=layout.for_decoding().shape._asdict())
 
 
-def _confirmed(config: ConfigDict, tpu: Slice, hlo: str = "") -> Plan:
-    found = _estimate(run_on(config, tpu), tpu.name, tpu.chip.memory)
-    if not _has_compiler() or max(phase["resident"] for phase in found.phases) > tpu.chip.memory:
+def _confirmed(config: ConfigDict, run: RunShapes, tpu: Slice, hlo: str = "") -> Plan:
+    found = _estimate(run, tpu.name, tpu.chip.memory)
+    can_compile = tpu.chip.platform == "tpu" and _has_compiler()
+    if not can_compile or max(phase["resident"] for phase in found.phases) > tpu.chip.memory:
         return found
     compiled = compiled_bytes(config, tpu, hlo)
     rows = [
@@ -161,15 +163,23 @@ def _advise(config: ConfigDict, tpu: Slice) -> str:
     tries = 0
     for changes, other in _candidates(config, tpu):
         changed = with_overrides(config, changes)
-        if _estimate(run_on(changed, other), other.name, other.chip.memory).free_share < WANTED_FREE:
+        run = run_on(changed, other)
+        if _estimate(run, other.name, other.chip.memory).free_share < WANTED_FREE:
             continue
-        flags = " ".join([f"--tpu={other.name}", *(f"--config.{key}={value}" for key, value in changes.items())])
+        settings = [f"--config.{key}={value}" for key, value in changes.items()]
+        flags = " ".join([f"--{_flag_for(other)}={other.name}", *settings])
         log.info("It does not fit on %s. Trying %s", tpu.name, flags)
-        if (tried := _confirmed(changed, other)).fits:
+        tried = _confirmed(changed, run, other)
+        if tried.fits:
             return f"This does, with {tried.free_share:.0%} free: {flags}"
-        if (tries := tries + 1) == MOST_TRIES:
+        tries += 1
+        if tries == MOST_TRIES:
             break
-    return "Nor does any setting that was tried. Lower rollout.max_new_tokens, or raise mesh.tensor on a larger chip."
+    return "Nor does any setting that was tried. Lower rollout.max_new_tokens, or take a larger chip."
+
+
+def _flag_for(hardware: Slice) -> str:
+    return "tpu" if hardware.chip.platform == "tpu" else "hardware"
 
 
 def _candidates(config: ConfigDict, tpu: Slice) -> Iterator[tuple[dict[str, Any], Slice]]:
@@ -181,9 +191,10 @@ def _candidates(config: ConfigDict, tpu: Slice) -> Iterator[tuple[dict[str, Any]
         yield lean, tpu
     if not config.lora.rank:
         yield {**lean, "lora.rank": 16}, tpu
-    whole_mesh = {"mesh.fsdp": 0} if config.mesh.fsdp else {}
-    larger = [s for s in SLICES.values() if s.chips * s.chip.memory > tpu.chips * tpu.chip.memory]
+    automatic = {f"mesh.{key}": 0 for key, value in config.mesh.items() if value}
+    if automatic:
+        yield automatic, tpu
+    alike = [s for s in SLICES.values() if s.chip.platform == tpu.chip.platform]
+    larger = [s for s in alike if s.chips * s.chip.memory > tpu.chips * tpu.chip.memory]
     for other in sorted(larger, key=lambda s: (s.name != config.tpu, s.chip != tpu.chip, s.chip.memory, s.chips)):
-        yield whole_mesh, other
-        if has_local_teacher(config) and config.mesh.tensor < 8 <= other.chips:
-            yield {**whole_mesh, "mesh.tensor": 8}, other
+        yield automatic, other

@@ -124,7 +124,7 @@ def probe(
 def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:
     with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
         grader.check(problems)
-        parts = assemble(config)
+        parts = assemble(config, training=False)
         problems = within_limit(problems, parts.prompter, config.data.train)
         chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
         parts = parts.rehearsed(training=False)

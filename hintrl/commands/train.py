@@ -87,7 +87,7 @@ def train(
         state, progress, history = _starting_point(parts, folder)
         source = keep_sources(folder, flat, progress.step + 1)
         run = TrackedRun(
-            folder.write_record(flat, inputs, pool=pool, kernels=parts.stored_kernels, source=source),
+            folder.write_record(flat, inputs, pool=pool, source=source, **parts.stored_choices),
             folder.path,
             config.trackers.project,
             flat,
@@ -127,8 +127,8 @@ def train(
 def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
     """The paging, and its record. A pool's size decides rounding, so a run keeps it on the same devices and shapes."""
     paging = parts.paging(training=True, teacher=parts.teacher)
-    mesh = parts.layout.mesh
-    devices = {"device": mesh.devices.flat[0].device_kind, "mesh": list(mesh.shape.values())}
+    layout = parts.layout.for_decoding()
+    devices = {"device": layout.mesh.devices.flat[0].device_kind, "mesh": list(layout.shape)}
     pool = {**devices, **asdict(paging), "fitted": not parts.config.rollout.pool_tokens}
     stored = workdir.read_record().get("pool", {}) if workdir.holds_run else {}
     if pool["fitted"] and {**stored, "pages": paging.pages} == pool:
@@ -169,6 +169,8 @@ def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[st
         len(problems),
         sum(map(len, held_out.values())),
     )
+    if parts.layout.mesh.size > 1:
+        log.info("The update has the mesh %s, and decoding %s.", parts.layout.shape, parts.layout.for_decoding().shape)
 
 
 def _schedule(config: ConfigDict) -> Schedule:

@@ -99,7 +99,7 @@ def _picked(layout: Layout, logits_BCV: jax.Array, targets_BC: jax.Array) -> jax
 
 
 def _picked_forward(layout: Layout, logits_BCV: jax.Array, targets_BC: jax.Array) -> tuple[jax.Array, Any]:
-    if layout.mesh.shape["tensor"] > 1:  # a masked sum, unlike a gather, stays local where the vocabulary is sharded
+    if layout.shape.tensor > 1:  # a masked sum, unlike a gather, stays local where the vocabulary is sharded
         picked_BC = jnp.where(_is_target(logits_BCV, targets_BC), logits_BCV, 0).sum(-1)
     else:
         picked_BC = jnp.take_along_axis(logits_BCV, targets_BC[..., None], axis=-1)[..., 0]

@@ -74,7 +74,8 @@ class Decoder(nn.Module):
         return self._final_norm(x_BTD), tuple(written)
 
     def head(self) -> jax.Array:
-        return self.variables["params"]["embed" if self.spec.tied_head else "head"].astype(self.dtype)
+        name = "embed" if self.spec.tied_head else "head"
+        return self.layout.gathered(self.variables["params"][name].astype(self.dtype), self.weight(name).axes)
 
     @nn.nowrap
     def logits(self, head_VD: jax.Array, hidden: jax.Array) -> jax.Array:
@@ -99,14 +100,19 @@ class Decoder(nn.Module):
         return self.lora.weights(self.spec) if self.lora else self.spec.weights()
 
     @nn.nowrap
+    def weight(self, name: str) -> Weight:
+        """The description of one of the params, trained or frozen."""
+        return {**self.spec.weights(), **self.trained_weights()}[name]
+
+    @nn.nowrap
     def shardings(self, names: Iterable[str]) -> dict[str, NamedSharding]:
-        weights = {**self.spec.weights(), **self.trained_weights()}
-        return {name: self.layout.sharding(weights[name].axes, weights[name].shape) for name in names}
+        weights = {name: self.weight(name) for name in names}
+        return {name: self.layout.sharding(weight.axes, weight.shape) for name, weight in weights.items()}
 
     @nn.nowrap
     def sharding_in_layer(self, name: str) -> NamedSharding:
         """Of one layer's share of the stacked array `name`."""
-        weight = unstacked({**self.spec.weights(), **self.trained_weights()}[name])
+        weight = unstacked(self.weight(name))
         return self.layout.sharding(weight.axes, weight.shape)
 
     @nn.nowrap
@@ -151,9 +157,17 @@ class Decoder(nn.Module):
     def _run_layer(
         self, layer: Layer, prepared: Prepared, arrays: Params, x_BTD: jax.Array, cache: Cache
     ) -> tuple[jax.Array, Cache]:
-        arrays = {name: array.astype(self.dtype) for name, array in arrays.items()}
+        arrays = {name: self._ready(STACKED + name, array) for name, array in arrays.items()}
         weights = LayerWeights(arrays, self.layout, self.lora.scale if self.lora else 0.0)
         return layer(weights, self.layout.constrain(x_BTD, "batch"), prepared, cache)
+
+    @nn.nowrap
+    def _ready(self, name: str, array: jax.Array) -> jax.Array:
+        """One layer's share of the stacked array `name`, cast and then gathered, so that the fewest bytes travel."""
+        array = array.astype(self.dtype)
+        if not self.remat:  # every gathered layer would be kept for the backward pass
+            return array
+        return self.layout.gathered(array, unstacked(self.weight(name)).axes)
 
     def _arrays_under(self, prefix: str) -> Params:
         params = self.variables["params"]

@@ -56,12 +56,10 @@ def abstract_placed(model: Decoder, params: Mapping[str, Any]) -> dict[str, jax.
 def cast(model: Decoder, params: Params) -> Params:
     placed = {}
     for name, array in params.items():
+        array = model.layout.toward_decoding(array.astype(model.dtype), model.weight(name).axes)
         if name.startswith(STACKED):
             placed.update({name_in_layer(name, number): one for number, one in enumerate(jnp.unstack(array))})
         else:
             placed[name] = array
     wanted = abstract_placed(model, params)
-    return {
-        name: jax.lax.with_sharding_constraint(array.astype(model.dtype), wanted[name].sharding)
-        for name, array in placed.items()
-    }
+    return {name: jax.lax.with_sharding_constraint(array, wanted[name].sharding) for name, array in placed.items()}

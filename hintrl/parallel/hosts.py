@@ -20,6 +20,7 @@ import jax
 from hintrl.errors import HintRLError, first_line
 from hintrl.parallel.allocators import claim_gpu_memory
 from hintrl.parallel.channel import Channel
+from hintrl.parallel.tpu_flags import set_compiler_flags
 from hintrl.support import storage
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,6 +91,7 @@ def signal_elsewhere() -> int:
 def start() -> None:
     """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
     claim_gpu_memory()
+    set_compiler_flags()
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

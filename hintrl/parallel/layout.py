@@ -1,23 +1,34 @@
-"""One table from logical axes to mesh axes, for training and for decoding."""
+"""How arrays lie on the devices, in the update and in decoding.
+
+Each phase has its own mesh of `fsdp` x `tensor` devices. Both are views of one JAX mesh, whose middle axis, `either`,
+is part of `fsdp` in the update and of `tensor` in decoding. So one program can move the weights between them.
+"""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
-from hintrl.errors import HintRLError
 from hintrl.parallel.slices import Slice
 
 Axes = Sequence[str | None]
 
-TRAINING = {"batch": "fsdp", "embed": "fsdp", "vocab": "tensor", "kv_heads": "tensor", "mlp": "tensor"}
-# Weights are whole along `embed`, so that no token has to gather them.
-DECODING = {axis: mesh_axis for axis, mesh_axis in TRAINING.items() if axis != "embed"}
+MESH_AXES = ("fsdp", "either", "tensor")
+AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
+SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp")
+
+
+class MeshShape(NamedTuple):
+    fsdp: int  # devices that split the batch, and in the update the weights too
+    tensor: int  # devices that split each matrix product
+
+    def __str__(self) -> str:
+        return f"fsdp {self.fsdp} x tensor {self.tensor}"
 
 
 @dataclass(frozen=True)
@@ -30,8 +41,13 @@ class Layout:
         return _rebuild, (*self.mesh.shape.values(), self.decoding)
 
     @property
+    def shape(self) -> MeshShape:
+        """Of this phase's mesh."""
+        return MeshShape(self._count(self._fsdp_axes), self._count(self._tensor_axes))
+
+    @property
     def batch_shards(self) -> int:
-        return self.mesh.shape["fsdp"]
+        return self.shape.fsdp
 
     @property
     def platform(self) -> str:
@@ -41,19 +57,12 @@ class Layout:
         return replace(self, decoding=True)
 
     def sharding(self, axes: Axes = (), shape: Sequence[int] = ()) -> NamedSharding:
-        """Axes that are not named, or that the mesh does not divide, are replicated.
-
-        Where there are too few key/value heads for `tensor`, it splits their batch instead.
-        """
-        table = DECODING if self.decoding else TRAINING
+        """An array's sharding, from its logical axes. Those that the mesh does not divide are replicated."""
         sizes = dict(zip(axes, shape, strict=False))
         spec: list[Any] = []
         for axis, size in zip(axes, shape, strict=False):
-            wanted = [table[axis]] if axis in table else []
-            if axis == "batch" and sizes.get("kv_heads", 0) % self.mesh.shape["tensor"] and size % self.mesh.size == 0:
-                wanted.append("tensor")
-            used = tuple(name for name in wanted if self.mesh.shape[name] > 1)
-            divides = used and size % math.prod(self.mesh.shape[name] for name in used) == 0
+            used = tuple(name for name in self._mesh_axes_for(axis, sizes) if self.mesh.shape[name] > 1)
+            divides = used and size % self._count(used) == 0
             spec.append((used if len(used) > 1 else used[0]) if divides else None)
         while spec and spec[-1] is None:  # jit would compile again for another spelling of one sharding
             spec.pop()
@@ -62,37 +71,71 @@ class Layout:
     def constrain(self, array: jax.Array, *axes: str | None) -> jax.Array:
         return jax.lax.with_sharding_constraint(array, self.sharding(axes, array.shape))
 
+    def gathered(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        """The weight, whole along `embed`. Left to choose, XLA may move the activations, or move it before its cast."""
+        weight = self.constrain(weight, *axes)
+        return self.constrain(weight, *(None if axis == "embed" else axis for axis in axes))
+
+    def toward_decoding(self, weight: jax.Array, axes: Axes) -> jax.Array:
+        """A weight of the update, split by decoding's `tensor` too. Without this step, XLA gathers all of it first."""
+        if self.mesh.shape["either"] == 1:
+            return weight
+        weight = replace(self, decoding=False).constrain(weight, *axes)
+        split_by_fsdp = ["batch" if axis == "embed" else axis for axis in axes]
+        return self.for_decoding().constrain(weight, *split_by_fsdp)
+
     def replicate(self, array: Any) -> jax.Array:
         """For an array that every host has. `device_put` would compare their copies."""
         if isinstance(array, jax.Array):
             return array
         return jax.make_array_from_callback(array.shape, self.sharding(), lambda _: array)
 
+    def _mesh_axes_for(self, axis: str | None, sizes: dict[str | None, int]) -> tuple[str, ...]:
+        if axis in SPLIT_BY_TENSOR:
+            return self._tensor_axes
+        if axis == "embed":  # in decoding, weights are whole along it, so that no token has to gather them
+            return () if self.decoding else self._fsdp_axes
+        if axis not in ("batch", "rows"):
+            return ()
+        # `tensor` splits `rows` too, and the batch of key/value heads that are too few for it.
+        wants_all = axis == "rows" or sizes.get("kv_heads", 0) % self.shape.tensor
+        if wants_all and sizes[axis] % self.mesh.size == 0:
+            return self._fsdp_axes + self._tensor_axes
+        return self._fsdp_axes
 
-def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = ()) -> Layout:
+    @property
+    def _fsdp_axes(self) -> tuple[str, ...]:
+        return ("fsdp",) if self.decoding else ("fsdp", "either")
+
+    @property
+    def _tensor_axes(self) -> tuple[str, ...]:
+        return ("tensor", "either") if self.decoding else ("tensor",)
+
+    def _count(self, names: Sequence[str]) -> int:
+        return math.prod(self.mesh.shape[name] for name in names)
+
+
+def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = (), decode_tensor: int = 0) -> Layout:
+    """The layout whose update has that mesh. `fsdp=0` takes every device, and `decode_tensor=0` is `tensor`."""
     devices = devices or jax.devices()
-    shape = _mesh_shape(fsdp, tensor, len(devices), several_hosts=len({d.process_index for d in devices}) > 1)
-    # 2 x 8 on a 4 x 4 torus has to split a physical axis.
-    grid = mesh_utils.create_device_mesh(shape, devices[: math.prod(shape)], allow_split_physical_axes=True)
-    return Layout(Mesh(grid, ("fsdp", "tensor"), axis_types=(AxisType.Auto,) * 2))
+    shape = _axis_sizes(fsdp or len(devices) // tensor, tensor, decode_tensor)
+    # Decoding waits for the network most often, so its devices are the neighbours. 2 x 8 splits an axis of a 4 x 4.
+    decoding = shape[0], shape[1] * shape[2]
+    grid = mesh_utils.create_device_mesh(decoding, devices[: math.prod(shape)], allow_split_physical_axes=True)
+    return Layout(Mesh(grid.reshape(shape), MESH_AXES, axis_types=AXIS_TYPES))
 
 
-def absent_layout(fsdp: int, tensor: int, tpu: Slice) -> Layout:
-    """For shapes and for lowering. It starts no backend."""
-    shape = _mesh_shape(fsdp, tensor, tpu.chips, tpu.chips > 8)
-    device = AbstractDevice(tpu.chip.kinds[0], 1, "tpu")
-    return Layout(AbstractMesh(shape, ("fsdp", "tensor"), (AxisType.Auto,) * 2, abstract_device=device))
+def absent_layout(fsdp: int, tensor: int, hardware: Slice, decode_tensor: int = 0) -> Layout:
+    """As `make_layout`, for shapes and for lowering. It starts no backend."""
+    device = AbstractDevice(hardware.chip.kinds[0], 1, hardware.chip.platform)
+    return Layout(AbstractMesh(_axis_sizes(fsdp, tensor, decode_tensor), MESH_AXES, AXIS_TYPES, abstract_device=device))
 
 
-def _mesh_shape(fsdp: int, tensor: int, devices: int, several_hosts: bool) -> tuple[int, int]:
-    """`fsdp=0` takes every device that `tensor` leaves, and lowers `tensor` to the number of devices."""
-    tensor = tensor if fsdp else min(tensor, devices)
-    shape = (fsdp or devices // tensor, tensor)
-    if math.prod(shape) > devices or (math.prod(shape) < devices and (not fsdp or several_hosts)):
-        raise HintRLError(f"mesh.fsdp={fsdp} and mesh.tensor={tensor} do not fit the {devices} device(s) found.")
-    return shape
+def _axis_sizes(fsdp: int, tensor: int, decode_tensor: int) -> tuple[int, int, int]:
+    either = (decode_tensor or tensor) // tensor
+    return fsdp // either, either, tensor
 
 
 @functools.cache
-def _rebuild(fsdp: int, tensor: int, decoding: bool) -> Layout:
-    return replace(make_layout(fsdp, tensor), decoding=decoding)
+def _rebuild(fsdp: int, either: int, tensor: int, decoding: bool) -> Layout:
+    return replace(make_layout(fsdp * either, tensor, decode_tensor=either * tensor), decoding=decoding)

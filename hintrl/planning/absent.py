@@ -5,32 +5,41 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides
+from hintrl.assembly.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes
 from hintrl.assembly.phases import RunShapes, shapes_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.model import hub
 from hintrl.model.families import read_spec, with_overrides
 from hintrl.model.spec import ModelSpec
-from hintrl.parallel.layout import Layout
+from hintrl.parallel.slices import Slice
 from hintrl.run.sources import open_model
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 
 
-def absent_run(config: ConfigDict, layout: Layout, capacity: float) -> RunShapes:
+def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShapes:
     """The parts of a run, with no file of its model but the config."""
     spec = _spec(config.model.path, *model_overrides(config))
     check_lengths(config, spec)
     guide_spec = _spec(config.loss.teacher_model) if config.loss.teacher == "model" else None
     # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
     support = min(spec.vocab, (guide_spec or spec).vocab) - 1
+    layout = devices.layout(configured_meshes(config, devices))
     policy = Blueprint(config, spec, layout, capacity, support, stop_ids=(0,), guide_spec=guide_spec)
-    if not has_local_teacher(config):
-        return shapes_of(policy)
-    teacher_spec = _spec(config.teacher.model)
-    teacher_config = local_teacher_config(config, teacher_spec.context)
-    teacher = Blueprint(teacher_config, teacher_spec, layout, capacity, teacher_spec.vocab - 1, stop_ids=(0,))
-    return shapes_of(policy, teacher)
+    teacher = _teacher(policy, devices) if has_local_teacher(config) else None
+    return shapes_of(with_chosen_meshes(policy, devices, training=True, teacher=lambda: teacher), teacher)
+
+
+def run_on(config: ConfigDict, hardware: Slice) -> RunShapes:
+    return absent_run(config, absent_devices(hardware), hardware.chip.memory)
+
+
+def _teacher(policy: Blueprint, devices: Devices) -> Blueprint:
+    spec = _spec(policy.config.teacher.model)
+    config = local_teacher_config(policy.config, spec.context)
+    teacher = Blueprint(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
+    return with_chosen_meshes(teacher, devices, training=False)
 
 
 def _spec(name: str, *overrides: Any) -> ModelSpec:

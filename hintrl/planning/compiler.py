@@ -11,25 +11,13 @@ from jax.experimental import topologies
 from ml_collections import ConfigDict
 
 from hintrl.assembly.loading import with_overrides
+from hintrl.assembly.meshes import devices_here
 from hintrl.assembly.phases import compile_phase, phases
 from hintrl.errors import HintRLError
-from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import SLICES, Slice
+from hintrl.parallel.tpu_flags import WITHOUT_A_TPU
 from hintrl.planning.absent import absent_run
 from hintrl.support.logs import show_logs
-
-# The compiler must not look for a cloud, or take a real TPU from the process that has it.
-NO_TPU = {
-    "JAX_PLATFORMS": "cpu",
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    "TPU_WORKER_ID": "0",
-    "TPU_ACCELERATOR_TYPE": "v5litepod-16",
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "TPU_LOG_DIR": "disabled",
-    "JAX_ENABLE_COMPILATION_CACHE": "false",
-    "HINTRL_COORDINATOR": "",
-}
 
 
 def compiled_bytes(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
@@ -37,7 +25,7 @@ def compiled_bytes(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]
     with tempfile.TemporaryDirectory() as scratch:
         answer = Path(scratch) / "plan.json"
         request = json.dumps({"config": config.to_dict(), "tpu": tpu.name, "hlo": hlo, "answer": str(answer)})
-        environment = {**os.environ, **NO_TPU, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+        environment = {**os.environ, **WITHOUT_A_TPU, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         status = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, text=True, env=environment)
         if not answer.exists():
             raise HintRLError(f"The TPU compiler's process ended with status {status.returncode}.")
@@ -51,8 +39,7 @@ def _compile(config: ConfigDict, tpu: Slice, hlo: str) -> dict[str, float]:
     bounds = {"chips_per_host_bounds": (1, 1, 1)} if tpu.chips == 1 else {}
     devices = topologies.get_topology_desc(platform="tpu", topology_name=tpu.topology, **bounds).devices
     found = {}
-    layout = make_layout(config.mesh.fsdp, config.mesh.tensor, devices)
-    for phase in phases(absent_run(config, layout, tpu.chip.memory)):
+    for phase in phases(absent_run(config, devices_here(devices), tpu.chip.memory)):
         found[phase.name], text = compile_phase(phase)
         if hlo:
             Path(hlo).mkdir(parents=True, exist_ok=True)

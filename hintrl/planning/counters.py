@@ -1,11 +1,13 @@
 """An engine that counts what the devices would do, in place of doing it."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from hintrl.learning.packing import Pass, entries_of
 from hintrl.model.spec import Params
 from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import Decoded, Engine
@@ -15,18 +17,40 @@ from hintrl.support import ladder
 
 
 @dataclass
+class Passes:
+    """Over packed buffers."""
+
+    by_size: Counter[int] = field(default_factory=Counter)  # how many had buffers of so many tokens
+    pairs: float = 0  # of a query and a key that it sees
+
+    @property
+    def tokens(self) -> int:
+        """Padding included."""
+        return sum(size * count for size, count in self.by_size.items())
+
+    def add(self, passes: Iterable[Pass]) -> None:
+        for loads in passes:
+            self.by_size[loads[0].size] += 1
+            lengths = [(len(entry.prompt), len(entry.response)) for entry in entries_of(loads)]
+            self.pairs += sum(response * (prompt + response / 2) for prompt, response in lengths) / len(loads)
+
+
+@dataclass
 class Work:
     """What one model's programs did. Shards move in step, so each figure is that of one shard, or of the busiest."""
 
     decode_steps: Counter[int] = field(default_factory=Counter)  # by the number of slots
+    decode_calls: int = 0
     prefills: Counter[int] = field(default_factory=Counter)  # calls, by their tokens
     cache_read: int = 0  # tokens
     all_cache_read: int = 0  # over all shards, for the share that was needed
     all_cache_needed: int = 0
     sampled: int = 0  # over all shards
-    trained: int = 0  # tokens computed, padding included
-    scored: int = 0
-    taught: int = 0  # by the guide's weights
+    trained: Passes = field(default_factory=Passes)
+    scored: Passes = field(default_factory=Passes)
+    taught: Passes = field(default_factory=Passes)  # by the guide's weights
+    updates: int = 0
+    steps: int = 0
     fullness: list[float] = field(default_factory=list)  # of the pool, whenever a row waited for pages
 
 
@@ -59,6 +83,7 @@ class CountingEngine(Engine):
 
         work = self.work
         work.decode_steps[gained_BS.shape[1]] += len(step_C11)
+        work.decode_calls += 1
         work.cache_read += int(read_CB.max(-1).sum())
         work.all_cache_read += int(read_CB.sum())
         work.all_cache_needed += int(needed_CBS.sum())

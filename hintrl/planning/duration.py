@@ -2,23 +2,27 @@
 
 import math
 import os
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ml_collections import ConfigDict
+from tabulate import tabulate
 
 from hintrl.assembly.blueprint import rollout_settings
 from hintrl.assembly.phases import RunShapes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
+from hintrl.costs.rates import Rates
+from hintrl.costs.seconds import Seconds
 from hintrl.errors import HintRLError
 from hintrl.interface.method import Method
 from hintrl.methods.grpo import grpo
+from hintrl.planning.coverage import Followed
 from hintrl.planning.simulation import Simulation
-from hintrl.planning.timing import Rates, seconds
+from hintrl.planning.timing import sampling_seconds, update_seconds
 from hintrl.planning.workload import Workload, measured
 from hintrl.run.workdir import Workdir
 from hintrl.support import ladder
-from hintrl.support.plugins import describe, load_function
+from hintrl.support.plugins import describe, is_reference, load_function
 from hintrl.teaching.teacher import POLICY
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
@@ -29,7 +33,7 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Duration:
-    """Each figure is a range, from the best rates assumed to the worst."""
+    """Each range lies around the likeliest figure, by as much as the time model has missed measured runs."""
 
     step_seconds: Range
     steps: int
@@ -37,19 +41,27 @@ class Duration:
     chip_hours: Range
     cost: Range | None
     assumptions: list[str]
+    sampling: Seconds  # where the likeliest step's time goes
+    update: Seconds
+    left_out: list[str]
 
     def __str__(self) -> str:
-        cost = f", which cost {_as_text(self.cost)}" if self.cost else ""
+        cost = f", which cost {as_text(self.cost)}" if self.cost else ""
+        phases = {"sampling": self.sampling, "update": self.update, "both": self.sampling + self.update}
+        rows = [[name, *asdict(seconds).values(), seconds.total] for name, seconds in phases.items()]
         lines = [
-            f"A step takes {_as_text(self.step_seconds)} s. With evaluation, {self.steps:,} steps take "
-            f"{_as_text(self.hours)} hours: {_as_text(self.chip_hours)} chip-hours{cost}.",
+            tabulate(rows, ["seconds a step", *asdict(self.update), "total"], floatfmt=".2f"),
+            f"A step takes {as_text(self.step_seconds)} s. With evaluation, {self.steps:,} steps take "
+            f"{as_text(self.hours)} hours: {as_text(self.chip_hours)} chip-hours{cost}.",
             "That is a simulation, which assumes:",
             *(f"- {assumption}" for assumption in self.assumptions),
+            "It leaves out:",
+            *(f"- {what}" for what in self.left_out),
         ]
         return "\n".join(lines)
 
 
-def _as_text(ends: Range) -> str:
+def as_text(ends: Range) -> str:
     def number(value: float) -> str:
         if value >= 100:
             return f"{value:,.0f}"
@@ -87,22 +99,23 @@ def simulation_of(config: ConfigDict, run: RunShapes, workload: Workload, **samp
     )
 
 
-def duration(
-    config: ConfigDict,
-    run: RunShapes,
-    workload: Workload,
-    peak: Rates,
-    reached: tuple[Rates, Rates],
-    price: float | None,
-) -> Duration:
-    """The run's time and cost, on chips that reach between the worst and the best share of their `peak` rates."""
+def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rates, price: float | None) -> Duration:
+    """The run's time and cost. `price` is that of one chip-hour."""
     rollout = config.rollout
     simulated_steps = ladder.parts(PROBLEMS_TO_SIMULATE, rollout.problems_per_step) * (1 + rollout.look_ahead)
-    training, notes = _simulate_training(config, run, workload, simulated_steps)
+    training, unfollowed = _simulate_training(config, run, workload, simulated_steps)
+    sampling = sampling_seconds(training.policy.work, run.sampler, rates)
+    if training.teacher and run.teacher:
+        sampling += sampling_seconds(training.teacher.work, run.teacher, rates)
+    sampling = 1 / simulated_steps * sampling
+    update = 1 / simulated_steps * update_seconds(training.policy.work, run.rule.policy, rates)
+    step_seconds = sampling.total + update.total
+
     held_out = config.data.eval_limit or config.data.hold_out_cap
     cap = config.eval.max_new_tokens or rollout.max_new_tokens
     evaluation = simulation_of(config, run, workload, group_size=config.eval.repeats, max_new_tokens=cap)
     evaluation.evaluate(held_out)
+    evaluation_seconds = sampling_seconds(evaluation.policy.work, run.sampler, rates).total
 
     steps = config.steps
     if config.max_sampled_tokens:
@@ -110,57 +123,64 @@ def duration(
         steps = min(steps, math.ceil(config.max_sampled_tokens / tokens_per_step))
     evaluations = 1 + ladder.parts(steps, config.eval.every_steps or steps)
 
-    def step_seconds(rates: Rates) -> float:
-        total = sum(seconds(training.policy.work, run.sampler, rates, run.rule.policy))
-        if training.teacher and run.teacher:
-            total += sum(seconds(training.teacher.work, run.teacher, rates))
-        return total / simulated_steps
-
-    def hours(rates: Rates) -> float:
-        evaluation_seconds = sum(seconds(evaluation.policy.work, run.sampler, rates))
-        whole = steps * step_seconds(rates) + evaluations * evaluation_seconds
-        return min(whole / 3600, config.max_hours or math.inf)
-
-    worst, best = reached
-    slow = Rates(peak.flops * worst.flops, peak.bandwidth * worst.bandwidth)
-    fast = Rates(peak.flops * best.flops, peak.bandwidth * best.bandwidth)
-    notes += [
-        f"prompts of {workload.prompt_length} tokens, and a steady median response of {workload.median_length:.0f}",
-        f"{workload.collapsed:.0%} of groups collapse, and a retry rescues {workload.rescued:.0%} of those",
-        f"{worst.flops:.0%} to {best.flops:.0%} of {peak.flops / 1e12:.3g} TFLOP/s, and {worst.bandwidth:.0%} to "
-        f"{best.bandwidth:.0%} of {peak.bandwidth / 1e9:,.0f} GB/s, on each chip",
-        f"{evaluations} evaluations of {held_out} problems",
-        "no time for compiling, saving, grading or a teacher's server",
-    ]
-    if hours(slow) == config.max_hours:
-        notes.append(f"max_hours ends the run after {config.max_hours:g} hours, before its last step")
-
-    def hours_times(factor: float) -> Range:
-        return factor * hours(fast), factor * hours(slow)
+    spread = rates.shares.spread
+    likely_hours = (steps * step_seconds + evaluations * evaluation_seconds) / 3600
+    fewest_hours = min(likely_hours / spread, config.max_hours or math.inf)
+    most_hours = min(likely_hours * spread, config.max_hours or math.inf)
+    assumptions = [*_assumptions(workload, rates), f"{evaluations} evaluations of {held_out} problems"]
+    if most_hours == config.max_hours:
+        assumptions.append(f"max_hours ends the run after {config.max_hours:g} hours, before its last step")
 
     chips = run.rule.policy.model.layout.mesh.size
     return Duration(
-        step_seconds=(step_seconds(fast), step_seconds(slow)),
+        step_seconds=(step_seconds / spread, step_seconds * spread),
         steps=steps,
-        hours=hours_times(1),
-        chip_hours=hours_times(chips),
-        cost=None if price is None else hours_times(chips * price),
-        assumptions=notes,
+        hours=(fewest_hours, most_hours),
+        chip_hours=(chips * fewest_hours, chips * most_hours),
+        cost=None if price is None else (price * chips * fewest_hours, price * chips * most_hours),
+        assumptions=assumptions,
+        sampling=sampling,
+        update=update,
+        left_out=[*_left_out(config, run, rates), *unfollowed],
     )
+
+
+def _assumptions(workload: Workload, rates: Rates) -> list[str]:
+    shares = rates.shares
+    return [
+        f"prompts of {workload.prompt_length} tokens, and a steady median response of {workload.median_length:.0f}",
+        f"{workload.collapsed:.0%} of groups collapse, and a retry rescues {workload.rescued:.0%} of those",
+        f"products reach {shares.products:.0%} of {rates.peak.flops / 1e12:.3g} TFLOP/s on each chip",
+        f"weights are read at {shares.weights:.0%} of {rates.peak.bandwidth / 1e9:,.0f} GB/s, and the KV cache at "
+        f"{shares.cache:.0%}",
+    ]
+
+
+def _left_out(config: ConfigDict, run: RunShapes, rates: Rates) -> list[str]:
+    model = run.rule.policy.model
+    left_out = ["compiling, saving and grading"]
+    if config.teacher.url or is_reference(config.teacher.model):
+        left_out.append("waiting for the teacher's server or function")
+    if model.layout.mesh.size > 1 and not rates.hardware:
+        left_out.append("communication, since the links between these devices are not known")
+    if any(model.spec.windows):
+        left_out.append("what sliding windows save: every layer is taken to read all of its cache")
+    return left_out
 
 
 def _simulate_training(
     config: ConfigDict, run: RunShapes, workload: Workload, steps: int
 ) -> tuple[Simulation, list[str]]:
-    """The simulation, and a note if it had to take GRPO in the method's place."""
+    """The simulation, and what it could not follow of the method."""
 
     def simulate(method: Method) -> Simulation:
         simulation = simulation_of(config, run, workload)
         simulation.train(method, config.method.to_dict(), config.rollout, config.optim.updates_per_batch, steps)
         return simulation
 
-    method = load_function(config.method_function, "The method")
+    method = Followed(load_function(config.method_function, "The method"))
     try:
-        return simulate(method), []
+        simulation = simulate(method)
     except Exception as error:
-        return simulate(grpo), [f"no retries, since stand-in problems did not suit the method. {describe(error)}"]
+        return simulate(grpo), [f"all retries, since stand-in problems did not suit the method. {describe(error)}"]
+    return simulation, [f"the request at {place}, which stand-in problems never reached" for place in method.missed()]

@@ -79,13 +79,15 @@ class Simulation:
         work = self.policy.work
         scorer = self._count_scoring
         for packing in self._batcher.packings(self._rule, groups, updates, step, _off_the_first, scorer, scorer):
-            work.trained += _tokens_of(packing.passes)
-            work.scored += _tokens_of(packing.previews)
-            work.taught += _tokens_of([loads for loads in packing.passes + packing.previews if _is_taught(loads)])
+            work.trained.add(packing.passes)
+            work.scored.add(packing.previews)
+            work.taught.add(filter(_is_taught, packing.passes + packing.previews))
+            work.updates += 1
+        work.steps += 1
 
     def _count_scoring(self, pairs: Sequence[tuple[Ids, np.ndarray]]) -> list[np.ndarray]:
         entries = [Entry(prompt, response, 0) for prompt, response in pairs]
-        self.policy.work.scored += _tokens_of(self._batcher.packer.pack(entries))
+        self.policy.work.scored.add(self._batcher.packer.pack(entries))
         return [np.zeros(len(response), np.float32) for _, response in pairs]
 
 
@@ -97,8 +99,3 @@ def _off_the_first(loss: LossSettings, rewards_PG: np.ndarray, counts_PG: np.nda
 
 def _is_taught(loads: Pass) -> bool:
     return any(entry.guide_prompt for entry in entries_of(loads))
-
-
-def _tokens_of(passes: Sequence[Pass]) -> int:
-    """That one shard computes, padding included."""
-    return sum(loads[0].size for loads in passes)

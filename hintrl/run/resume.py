@@ -77,6 +77,7 @@ CHANGED_DEFAULTS = {
     "method.judge_template": Change(ANY, wording.JUDGE),
     "method.repair_template": Change(ANY, wording.REPAIR),
     "reward.wait_tokens": Change(1, 256, since=3),
+    "mesh.tensor": Change(ANY, 0, since=3),
 }
 
 
@@ -93,6 +94,8 @@ def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Con
         was_default_then = stored.get(key, change.now) != change.now and change.then in (ANY, stored[key])
         if began_before and is_default_now and was_default_then:
             kept[key] = stored[key]
+    if config["mesh.fsdp"] and config["mesh.fsdp"] != stored["mesh.fsdp"]:  # the user is moving it to another mesh
+        kept.pop("mesh.tensor", None)
     if kept:
         log.info("The run keeps the earlier defaults that it started with, for %s.", ", ".join(kept))
     if config["model.dtype"] == "auto":

@@ -50,6 +50,7 @@ LATER_KEYS: dict[str, Any] = {
     "model.rope_scaling": "",
     "reward.function_seconds": 300.0,
     "reward.wait_tokens": 1,
+    "mesh.decode_tensor": 0,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 

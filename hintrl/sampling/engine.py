@@ -16,6 +16,7 @@ from hintrl.model.attention import views
 from hintrl.model.decoder import Caches, Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
+from hintrl.parallel.layout import Layout
 from hintrl.sampling.choice import Choice, choose, held_to
 from hintrl.sampling.inputs import Prefills, Slots
 from hintrl.sampling.splice import splice
@@ -119,13 +120,13 @@ def decode_chunk(
         return (loop.step < rule.chunk) & loop.live_BS.any()
 
     def one_token(loop: _Loop) -> _Loop:
-        position_BS = jnp.where(loop.live_BS, slots.position_BS + loop.step, -1)
+        position_BS = model.layout.constrain(jnp.where(loop.live_BS, slots.position_BS + loop.step, -1), "batch")
         bound = model.bind({"params": params})
         hidden_BSD, caches = bound.read_paged(
             loop.token_BS[..., None], position_BS[..., None], slots.table_BSM, loop.caches, page_tokens
         )
         logits_SV = model.logits(bound.head(), hidden_BSD.reshape(position_BS.size, -1))
-        choice_BS = _choose_for(slots, loop.step, rule, logits_SV)
+        choice_BS = _choose_for(model.layout, slots, loop.step, rule, logits_SV)
 
         chosen_CBS = jax.tree.map(lambda past, new: past.at[loop.step].set(new), loop.decoded.chosen_CBS, choice_BS)
         gained_BS = loop.decoded.gained_BS + loop.live_BS
@@ -143,12 +144,32 @@ def decode_chunk(
     return _placed(model, end.caches), jax.tree.map(model.layout.constrain, end.decoded)
 
 
-def _choose_for(slots: Slots, step: jax.Array, rule: DecodeRule, logits_SV: jax.Array) -> Choice:
-    """A choice [B, S] from the logits of all shards' slots."""
-    uniform_S2 = jax.vmap(_uniform_pair)(slots.key_BS2.reshape(-1, 2), slots.written_BS.ravel() + step)
-    choice_S = choose(logits_SV, uniform_S2, slots.temperature_BS.ravel(), rule.top_k, rule.top_p)
-    choice_S = held_to(slots.choices_BSK.reshape(len(logits_SV), -1), logits_SV, choice_S)
-    return jax.tree.map(lambda x_S: x_S.reshape(slots.token_BS.shape), choice_S)
+def _choose_for(layout: Layout, slots: Slots, step: jax.Array, rule: DecodeRule, logits_SV: jax.Array) -> Choice:
+    """A choice [B, S] from the logits of all shards' slots.
+
+    Each device chooses for some of the rows. Left alone, XLA would gather every row's logits on all of them.
+    """
+
+    def on_device(
+        logits_SV: jax.Array, key_S2: jax.Array, position_S: jax.Array, temperature_S: jax.Array, choices_SK: jax.Array
+    ) -> Choice:
+        uniform_S2 = jax.vmap(_uniform_pair)(key_S2, position_S)
+        choice_S = choose(logits_SV, uniform_S2, temperature_S, rule.top_k, rule.top_p)
+        return held_to(choices_SK, logits_SV, choice_S)
+
+    def by_slot(x_S: jax.Array) -> jax.Array:
+        return layout.constrain(layout.constrain(x_S, "batch").reshape(slots.token_BS.shape), "batch")
+
+    S = len(logits_SV)
+    by_row = layout.sharding(("rows",), (S,)).spec
+    choice_S = jax.shard_map(on_device, mesh=layout.mesh, in_specs=by_row, out_specs=by_row, check_vma=False)(
+        layout.constrain(logits_SV, "batch", "vocab"),
+        slots.key_BS2.reshape(S, 2),
+        slots.written_BS.ravel() + step,
+        slots.temperature_BS.ravel(),
+        slots.choices_BSK.reshape(S, -1),
+    )
+    return jax.tree.map(by_slot, choice_S)
 
 
 def _uniform_pair(key_data: jax.Array, position: jax.Array) -> jax.Array:

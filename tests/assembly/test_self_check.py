@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import hintrl
-from hintrl.assembly import memory, self_check
+from hintrl.assembly import self_check
+from hintrl.costs import memory
 from hintrl.model.attention import kernels, plain
 from hintrl.model.attention.gpu import Cudnn, PageList
 from hintrl.model.attention.interface import Heads

@@ -1,4 +1,4 @@
-"""Two real processes on loopback, with two devices each."""
+"""Two real processes on loopback, with two devices each. The update and decoding have different meshes."""
 
 import os
 import signal
@@ -18,8 +18,9 @@ from tests.helpers import SHORT_RUN, metrics_of, read_rows, steps_logged, wait_u
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
 SHARDED = {
     **KEYS,
-    "mesh.fsdp": 2,
-    "mesh.tensor": 2,
+    "mesh.fsdp": 4,
+    "mesh.tensor": 1,
+    "mesh.decode_tensor": 2,
     "rollout.slots": 4,
     "rollout.pool_tokens": 96,
 }
@@ -88,7 +89,7 @@ except hintrl.HintRLError as error:
 for method in ("hint", "mentor"):
     hintrl.train(f"demo:{method}", f"../{method}", KEYS)
 hintrl.export("../hint", "../export")
-mesh = {key: KEYS[key] for key in ("mesh.fsdp", "mesh.tensor", "rollout.slots")}
+mesh = {"mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4}
 print(hintrl.evaluate("../hint", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
 """
         + OWN_LOOP

@@ -10,14 +10,14 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import hintrl
 from hintrl.assembly.loading import recipes
+from hintrl.assembly.meshes import Devices
 from hintrl.assembly.phases import lower_phase, phases
-from hintrl.commands.plan import run_on
 from hintrl.model.attention.tpu import MOST_TABLE_ENTRIES
 from hintrl.parallel.layout import Layout, make_layout
 from hintrl.parallel.slices import GIB, find_slice
-from hintrl.planning.absent import absent_run
+from hintrl.planning.absent import absent_run, run_on
 
-RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu and name != "qwen2_5_math_7b"]  # a twin
+RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu.startswith("v") and name != "qwen2_5_math_7b"]  # a twin
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 14}
 
 
@@ -34,7 +34,8 @@ class GpuLayout(Layout):
 
 def on_a_gpu(config, *names):
     """JAX asks the card and cuDNN for their versions as it lowers. These are an A100's."""
-    run = absent_run(config, GpuLayout(make_layout(1).mesh), 22 * GIB)
+    one_gpu = Devices("GPU", 1, False, None, lambda _: GpuLayout(make_layout(1).mesh))
+    run = absent_run(config, one_gpu, 22 * GIB)
     with (
         mock.patch.object(cudnn, "check_cudnn_version", lambda: 91500),
         mock.patch.object(cudnn, "check_compute_capability", lambda wanted: float(wanted) <= 8),

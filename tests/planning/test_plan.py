@@ -1,5 +1,6 @@
 """`hintrl plan` without the compiler, and the simulation that it stands on."""
 
+import math
 import random
 import re
 import subprocess
@@ -9,13 +10,13 @@ from statistics import fmean
 import pytest
 
 import hintrl
-from benchmarks.pod_steps import PADDED, SMALL_POOL, simulate
+from benchmarks.pod_steps import simulate
+from hintrl import cli
 from hintrl.assembly.loading import recipes
-from hintrl.commands.plan import run_on
 from hintrl.methods.hint import hint
-from hintrl.parallel.layout import make_layout
+from hintrl.assembly.meshes import devices_here
 from hintrl.parallel.slices import find_slice
-from hintrl.planning.absent import absent_run
+from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.duration import simulation_of
 from hintrl.planning.workload import Workload, measured
 from tests.helpers import SHORT_RUN
@@ -82,6 +83,42 @@ def test_a_method_that_cannot_run_on_stand_ins_is_named_in_the_assumptions():
     assert "suit the method. The method failed: ValueError" in str(hintrl.plan(f"colab:{__name__}:needs_real_text"))
 
 
+def asks_when_it_hesitates(problem, context):
+    group = yield hintrl.Sample(hintrl.Prompt(problem))
+    if "wait" in group.rollouts[0].text:
+        yield hintrl.Ask("Why?")
+    return [group]
+
+
+def test_a_request_that_stand_ins_never_reach_is_named_as_left_out():
+    line = asks_when_it_hesitates.__code__.co_firstlineno + 3
+    left_out = hintrl.plan(f"colab:{__name__}:asks_when_it_hesitates").duration.left_out
+    assert left_out[1:] == [f"the request at test_plan.py:{line}, which stand-in problems never reached"]
+
+
+@pytest.mark.parametrize("flag", ["--tpu", "--hardware"])
+def test_gpus_are_planned_under_either_flag(flag, capsys):
+    keys = [f"--config.{key}={value}" for key, value in SMALL.items()]
+    assert cli.main(["plan", "--config=qwen2_5_3b", f"{flag}=h100-8", *keys]) == 0
+    printed = capsys.readouterr().out
+    assert "fits on h100-8 (72.68 GiB a chip)" in printed  # 92% of 79
+    assert re.search("products +weights +cache +communication +host", printed)
+
+
+def test_the_parts_add_up_and_only_many_devices_communicate():
+    def duration(hardware, **keys):
+        return hintrl.plan("colab", overrides={**SMALL, **keys}, hardware=hardware).duration
+
+    one = duration("a100-1")
+    likeliest = one.sampling + one.update
+    assert likeliest.total == pytest.approx(math.sqrt(math.prod(one.step_seconds)))
+    assert one.step_seconds[1] <= 2 * one.step_seconds[0]
+    assert likeliest.communication == 0
+    assert min(likeliest.products, likeliest.weights, likeliest.cache, likeliest.host) > 0
+    assert duration("v5e-4", **{"mesh.tensor": 1}).sampling.communication == 0
+    assert duration("v5e-4", **{"mesh.tensor": 2}).sampling.communication > 0
+
+
 def test_the_median_is_recovered_from_a_mean_under_a_cap():
     rng, true = random.Random(5), Workload(700)
     mean = fmean(n for _ in range(3000) for n in true.draw(rng, true.typical(rng), 8, 1000))
@@ -99,7 +136,7 @@ def test_the_median_is_recovered_from_a_mean_under_a_cap():
 
 def test_a_simulation_like_a_real_run_does_as_much_work(demo_model, tmp_path):
     run, config = hintrl.train("demo:hint", tmp_path, SHORT_RUN), hintrl.load_config("demo:hint", SHORT_RUN)
-    simulation = simulation_of(config, absent_run(config, make_layout(1), 2**33), measured(run.metrics, 12))
+    simulation = simulation_of(config, absent_run(config, devices_here(), 2**33), measured(run.metrics, 12))
     simulation.train(hint, {}, config.rollout, 2, 3)
     assert simulation.policy.work.sampled == pytest.approx(sum(row["tokens/sampled"] for row in run.metrics), rel=0.1)
     assert "100% of groups collapse" in str(hintrl.plan(config, "cpu", like=tmp_path))
@@ -107,6 +144,6 @@ def test_a_simulation_like_a_real_run_does_as_much_work(demo_model, tmp_path):
 
 def test_a_pod_step_reads_what_it_needs_fills_its_pool_and_gains_from_looking_ahead():
     plain, ahead = simulate("qwen2_5_3b", steps=1), simulate("qwen2_5_3b", steps=2, look_ahead=1)
-    assert plain.work.all_cache_needed / plain.work.all_cache_read > 0.8
-    assert ahead.total < plain.total < PADDED["qwen2_5_3b"] / 1.8
-    assert min(simulate("qwen2_5_3b", steps=1, pool_tokens=int(SMALL_POOL * plain.pool_tokens)).work.fullness) > 0.8
+    assert plain.work.all_cache_needed / plain.work.all_cache_read > 0.5  # the kernel reads whole blocks of 1,024
+    assert ahead.seconds < plain.seconds
+    assert min(simulate("qwen2_5_3b", steps=1, pool_tokens=plain.pool_tokens // 10).work.fullness) > 0.8

@@ -15,6 +15,7 @@ from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import find_slice
+from hintrl.planning.absent import run_on
 from hintrl.run.sources import open_model
 from tests.helpers import SHORT_RUN, assert_same_run, weights_of
 from tests.models import plain_logits, reference_logits
@@ -43,7 +44,9 @@ def test_a_recipe_can_be_planned_offline(name):
     config = hintrl.load_config(name)
     spec = read_spec(SIZES[config.model.path])
     check_lengths(config, spec)
-    assert find_slice(config.tpu).chips % config.mesh.tensor == 0 == spec.heads.kv % config.mesh.tensor
+    layout = run_on(config, find_slice(config.tpu)).rule.policy.model.layout
+    assert layout.shape == (find_slice(config.tpu).chips, 1)  # FSDP alone
+    assert spec.heads.kv % layout.for_decoding().shape.tensor == 0
 
 
 def test_the_recipes_sizes_are_the_models_own(shared_data):

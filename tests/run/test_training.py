@@ -12,7 +12,8 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample
-from hintrl.assembly import blueprint, memory
+from hintrl.assembly import blueprint
+from hintrl.costs import memory
 from hintrl.demo import cipher
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout

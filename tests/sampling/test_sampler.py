@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hintrl.assembly import memory, phases
+from hintrl.assembly import phases
+from hintrl.costs import memory
 from hintrl.sampling import engine
 from hintrl.sampling.choice import choose
 from hintrl.sampling.jobs import Job

@@ -150,7 +150,7 @@ def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array,
 
 
 def _head_shards(layout: Layout, heads: Heads) -> int:
-    tensor = layout.mesh.shape["tensor"]
+    tensor = layout.shape.tensor
     return 1 if heads.kv % tensor else tensor
 
 

@@ -124,7 +124,7 @@ def _head_bytes(rule: Rule, tokens: int) -> float:
     """A chunk of logits, the head and its gradient. A guide adds its logits, head and hidden states."""
     model = rule.policy.model
     size = np.dtype(model.dtype).itemsize
-    vocab = model.spec.vocab / model.layout.mesh.shape["tensor"]
+    vocab = model.spec.vocab / model.layout.shape.tensor
     chunk = min(rule.policy.logit_chunk, tokens)
     total = vocab * (16 * chunk + (size + 8) * model.spec.width)
     if rule.policy.guide:
@@ -141,17 +141,17 @@ def _pages_read_bytes(model: Decoder, paging: Paging) -> float:
 
 
 def _attended_width(model: Decoder) -> float:
-    return math.prod(model.spec.heads) / model.layout.mesh.shape["tensor"]
+    return math.prod(model.spec.heads) / model.layout.shape.tensor
 
 
 def _layer_width(model: Decoder) -> float:
     """The numbers that a layer's products give for one token, on one device."""
     matrices = model.spec.matrices()
     split = sum(math.prod(matrices[name].shape[1:-1]) for name in ("layer_qkv", "layer_gate_up"))
-    return model.spec.width + split / model.layout.mesh.shape["tensor"]
+    return model.spec.width + split / model.layout.shape.tensor
 
 
 def _one_layer_bytes(model: Decoder) -> float:
     """In float32, and whole along `embed`."""
     weights = sum(math.prod(weight.shape) for weight in model.spec.layers[0].weights().values())
-    return 4 * weights / model.layout.mesh.shape["tensor"]
+    return 4 * weights / model.layout.shape.tensor
