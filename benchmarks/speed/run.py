@@ -183,12 +183,12 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--repeats", type=int, default=1, help="multiplies the number of timed steps")
     parser.add_argument("--trainers", nargs="+", default=["hintrl", "tunix", "trl"])
+    parser.add_argument("--kinds", nargs="+", default=[task.kind for task in TASKS], help="such as real and decode")
     arguments = parser.parse_args()
     out = arguments.out.absolute()
     out.mkdir(parents=True, exist_ok=True)
-    tasks = [
-        task._replace(steps=task.steps * arguments.repeats) for task in TASKS if task.trainer in arguments.trainers
-    ]
+    wanted = [task for task in TASKS if task.trainer in arguments.trainers and task.kind in arguments.kinds]
+    tasks = [task._replace(steps=task.steps * arguments.repeats) for task in wanted]
     results = measure_all(tasks, out)
     print_tables(results, read_spec(json.loads((out / "model/config.json").read_text())).weights_per_token)
 

@@ -3,7 +3,6 @@
 `benchmarks/published_runs.py` fits the accelerators' shares, and `benchmarks/plan_cpu.py` holds a CPU's to real runs.
 """
 
-import statistics
 import time
 from typing import NamedTuple
 
@@ -13,6 +12,10 @@ import jax.numpy as jnp
 from hintrl.model.decoder import Decoder
 from hintrl.model.products import product
 from hintrl.parallel.slices import Slice
+
+TIMED_WEIGHTS = 2**26  # more than a CPU's caches hold
+TIMED_COLUMNS = 4096
+TRIES = 20
 
 
 class Peak(NamedTuple):
@@ -68,22 +71,25 @@ def rates_of(hardware: Slice) -> Rates:
 
 
 def peak_here(model: Decoder) -> Peak:
-    """This device's, measured on the model's own kind of product: with many rows for FLOP/s, and four for bandwidth."""
+    """This device's, measured on the model's own kind of product: with many rows for FLOP/s, and few for bandwidth."""
     width = model.spec.width
-    multiply = jax.jit(lambda x, matrix: product(model.layout.for_decoding(), x, matrix, 1))
+    layout = model.layout.for_decoding()
+    multiply = jax.jit(lambda x, matrices: [product(layout, x, matrix, 1) for matrix in matrices])
+    matrices = [
+        jnp.ones((TIMED_COLUMNS, width), model.dtype) for _ in range(TIMED_WEIGHTS // TIMED_COLUMNS // width + 1)
+    ]
 
-    def timed(rows: int, columns: int) -> float:
+    def seconds_each(rows: int, count: int) -> float:
+        """The quickest of several tries, since other work on the machine can only slow one."""
         x = jnp.ones((rows, width), model.dtype)
-        matrix = jnp.ones((columns, width), model.dtype)
         times = []
-        for _ in range(16):
+        for _ in range(TRIES):
             started = time.perf_counter()
-            multiply(x, matrix).block_until_ready()
+            jax.block_until_ready(multiply(x, matrices[:count]))
             times.append(time.perf_counter() - started)
-        return statistics.median(times[1:])
+        return min(times) / len(matrices[:count])
 
-    beyond_any_cache = 2**26 // width
     return Peak(
-        flops=2 * 1024 * 4096 * width / timed(1024, 4096),
-        bandwidth=beyond_any_cache * width * jnp.dtype(model.dtype).itemsize / timed(4, beyond_any_cache),
+        flops=2 * 1024 * matrices[0].size / seconds_each(rows=1024, count=4),
+        bandwidth=matrices[0].nbytes / seconds_each(rows=8, count=len(matrices)),
     )

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from hintrl.model.fusion import computed_once
 from hintrl.parallel.layout import Layout
 
 FEW_ROWS = 128
@@ -53,7 +54,9 @@ def product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype:
 def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Array:
     """The same product. A CPU repacks the right operand on every call, so the small one goes there."""
     rows = x.shape[:-inputs]
-    columns = x.reshape(math.prod(rows), -1).T
+    count = math.prod(rows)
+    # If XLA saw that this operand is a transpose, it would widen a bfloat16 matrix to float32 for the product.
+    columns = computed_once(lambda x: x.T.ravel(), x.reshape(count, -1)).reshape(-1, count)
     y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=jnp.float32)
     y = jax.lax.optimization_barrier(y)  # else XLA swaps the operands back, to save the transpose
     return y.T.reshape(*rows, *matrix.shape[:-inputs])

@@ -2,6 +2,8 @@
 
 import json
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,6 +12,7 @@ from hintrl.model import weights
 from hintrl.model.attention.views import Whole
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
+from hintrl.model.products import fastest_dtype, product
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import open_model
 from tests.models import SIZES, plain_logits, random_model, reference_logits, save_reference_model
@@ -132,3 +135,10 @@ def test_a_token_affects_only_what_follows_it():
     first, second = plain_logits(model, params, [[3, 4, 5, 6], [3, 4, 9, 6]])
     np.testing.assert_allclose(first[:2], second[:2], atol=1e-6)
     assert np.abs(first[3] - second[3]).max() > 1e-3
+
+
+@pytest.mark.skipif(fastest_dtype("cpu") != "bfloat16", reason="without instructions for it, every product is widened")
+def test_decoding_on_a_cpu_does_not_widen_a_bfloat16_matrix():
+    multiply = jax.jit(lambda x, matrix: product(make_layout(1).for_decoding(), x, matrix, 1))
+    compiled = multiply.lower(jnp.ones((32, 576), "bfloat16"), jnp.ones((3072, 576), "bfloat16")).compile()
+    assert "f32[3072,576]" not in compiled.as_text()

@@ -13,8 +13,8 @@ import hintrl
 from benchmarks.pod_steps import simulate
 from hintrl import cli
 from hintrl.assembly.loading import recipes
-from hintrl.methods.hint import hint
 from hintrl.assembly.meshes import devices_here
+from hintrl.methods.hint import hint
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.duration import simulation_of
