@@ -40,7 +40,7 @@ setup(
         "etils[epath]",
         "pyarrow",
         "openai>=2",
-        "charset-normalizer>=3.4",
+        "chardet>=7.8",
         "filelock",
         "tabulate",
         "tqdm",

@@ -48,6 +48,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     data.root = ""  # where benchmarks are found by name; unset, $HINT_DATA_ROOT, else the hub
     data.columns = ""  # maps columns that are not recognised, as question=NAME,answer=NAME
     data.encoding = ""  # of text files; unset, it is detected
+    data.answer_kind = "auto"  # how the answers in your files are compared: maths, text, choice, or auto to decide each
     data.hold_out_cap = 500  # the most problems to hold out
 
     config.prompt = prompt = ConfigDict()
@@ -81,11 +82,12 @@ def get_config(method: str = "grpo") -> ConfigDict:
     rollout.chunk_tokens = 16  # tokens decoded between refills of the slots
 
     config.reward = reward = ConfigDict()
-    reward.grader = "auto"  # auto: maths, choice or code, as the problem is; exact compares the whole response as text
+    reward.grader = "auto"  # auto: by the kind of each answer; exact compares the whole response as text
     reward.extract = "boxed"  # boxed: a box or ####; last_number: failing those, the last number
     reward.timeout_seconds = 5.0  # for one maths answer
     reward.workers = 0  # answers checked at once; 0 is one a core, up to 16
-    reward.function = function_key()  # module:function(completions, **columns) -> rewards, in place of the grader
+    reward.function = function_key()  # module:function(completions, **columns), or a list; replaces the grader
+    reward.weights = ()  # of those functions, in their sum; unset, each is 1
     reward.function_seconds = 300.0  # for one call of it; a later result is a checker error
     reward.wait_tokens = 256  # the batch decodes this far, or until it is idle, before it waits for a verdict
     reward.correct_at = 1.0  # a reward of reward.function counts as correct from here up

@@ -80,12 +80,15 @@ def _evaluate(arguments: argparse.Namespace) -> None:
 
 
 def _data(arguments: argparse.Namespace) -> None:
-    for problem in hintrl.read_data(**_pick(arguments, "source columns encoding against data_root")):
-        print(json.dumps({name: getattr(problem, name) for name in ("id", "question", "answer", "solution", "hints")}))
+    from hintrl.grading.kinds import kind_of
+
+    for problem in hintrl.read_data(**_pick(arguments, "source columns encoding against data_root answer_kind check")):
+        shown = {name: getattr(problem, name) for name in ("id", "question", "answer", "solution", "hints")}
+        print(json.dumps({**shown, "kind": kind_of(problem)}))
 
 
 def _grade(arguments: argparse.Namespace) -> None:
-    for verdict in hintrl.grade(**_pick(arguments, "source extract unsafe_code")):
+    for verdict in hintrl.grade(**_pick(arguments, "source extract unsafe_code answer_kind")):
         print(json.dumps(verdict))
 
 
@@ -150,6 +153,9 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--columns", default="", metavar="question=NAME,...", help="maps unrecognised columns")
         sub.add_argument("--encoding", default="", help="such as cp1251; by default it is detected")
 
+    def add_answer_kind(sub: argparse.ArgumentParser) -> None:
+        sub.add_argument("--answer_kind", default="auto", metavar="KIND", help="maths, text or choice; else decided")
+
     def add_data_root(sub: argparse.ArgumentParser) -> None:
         sub.add_argument("--data_root", default="", metavar="DIR", help="holds the benchmarks; else $HINT_DATA_ROOT")
 
@@ -183,11 +189,14 @@ def _parser() -> argparse.ArgumentParser:
     data = command("data", _data, "Print each problem of a file as it is understood.")
     add_reading(data)
     data.add_argument("--against", nargs="+", default=[], metavar="TASK", help="report overlap with these sets")
+    data.add_argument("--check", action="store_true", help="have the grader test itself on every answer")
+    add_answer_kind(data)
     add_data_root(data)
 
     grade = command("grade", _grade, "Grade rows that have an answer and a completion.")
     grade.add_argument("source", metavar="FILE", help="JSON lines; - is standard input")
     add_grading(grade, "boxed")
+    add_answer_kind(grade)
 
     hints = command(
         "hints", _hints, "Have a teacher write hints or solutions for a data set. The same command resumes."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 from hintrl.errors import HintRLError
 
 T = TypeVar("T")
+MOST_REWARD = 1e15  # its square, summed over a group, must not overflow
 
 # Scaf-GRPO's tiers of hints, weakest first, and their columns.
 TIER_COLUMNS = {
@@ -43,6 +45,7 @@ class Problem:
     tiers: tuple[tuple[str, tuple[str, ...]], ...] = ()  # Scaf-GRPO's, as (name, chunks)
     choices: tuple[tuple[str, str], ...] = ()  # (label, text); the question lists them, and the answer is a label
     tests: CodeTests | None = None  # a code problem has these in place of an answer
+    kind: str = field(default="", compare=False)  # "maths" or "text" says how the answer is compared; else it decides
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class Verdict:
     detail: str = ""  # what went wrong, if anything did
     score: float | None = None  # a reward other than the usual 1 or 0
     feedback: str = ""  # what a student could learn from, such as the tests that failed
+    scores: tuple[tuple[str, float], ...] = ()  # of each reward function, where there are several
 
     @property
     def correct(self) -> bool:
@@ -136,6 +140,11 @@ class Rollout:
     loss_mask: tuple[bool, ...] = ()  # for each token, whether it takes a loss or is only context; empty if all do
 
     def __post_init__(self) -> None:
+        if MOST_REWARD < abs(self.reward) < math.inf:
+            raise HintRLError(
+                f"Problem {self.sampled_under.problem.id} got a reward of {self.reward:g}. Advantages are computed in "
+                f"float32, which takes rewards of up to {MOST_REWARD:g} in size. Scale the reward down."
+            )
         if self.loss_mask and len(self.loss_mask) != len(self.tokens):
             raise HintRLError(f"A rollout has {len(self.tokens)} tokens, and a loss mask of {len(self.loss_mask)}.")
 

@@ -192,3 +192,16 @@ def check_lengths(config: ConfigDict, spec: ModelSpec) -> None:
                 f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
                 f"context of {spec.context} tokens. Lower one of them, or set model.context or model.rope_scaling."
             )
+
+
+def check_guide(config: ConfigDict, spec: ModelSpec, support: int) -> None:
+    """Refuses a second model that cannot score every rollout. `support` is how many ids the student may sample."""
+    name = f"loss.teacher_model ({config.loss.teacher_model})"
+    if spec.vocab < support:
+        raise HintRLError(f"{name} has a vocabulary of {spec.vocab} tokens, and the student may sample {support}.")
+    longest = config.prompt.max_tokens + config.rollout.max_new_tokens
+    if spec.context < longest:
+        raise HintRLError(
+            f"{name} has a context of {spec.context} tokens, and prompt.max_tokens + rollout.max_new_tokens is "
+            f"{longest}. Lower one of them, or take another teacher."
+        )

@@ -3,21 +3,24 @@
 import json
 import math
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from hintrl.assembly.loading import flatten
 from hintrl.configs import base
+from hintrl.data.layouts import ANSWER_KINDS
 from hintrl.errors import HintRLError
 from hintrl.support.logs import log
+from hintrl.support.plugins import each_reference
 
 CHOICES = {
     "model.dtype": ("float32", "bfloat16", "auto"),
     "model.remat_policy": ("nothing", "attention", "products"),
     "model.attention": ("auto", "plain", "splash", "cudnn"),
     "prompt.hint_position": ("before", "after"),
+    "data.answer_kind": ANSWER_KINDS,
     "reward.grader": ("auto", "exact"),
     "reward.extract": ("boxed", "last_number"),
     "loss.ratio": ("token", "sequence"),
@@ -33,6 +36,7 @@ RETIRED = {
     "optim.micro_batch_groups": "optim.buffer_tokens",
     "optim.micro_batch_rows": "optim.buffer_tokens",
 }
+SHARE_OPTIONS = ("_share", "raise_at", "lower_above")
 ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
 IDLE_UNLESS: list[tuple[str, str, Callable[[ConfigDict], bool]]] = [
     ("loss.teacher_rate", "loss.teacher is average", lambda loss: loss.teacher == "average"),
@@ -62,6 +66,20 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p loss.teacher_rate"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon loss.divergence_mix"),
+    (
+        "at most 65,536",
+        lambda x: x <= 2**16,
+        """rollout.chunk_tokens rollout.slots teacher.slots rollout.group_size eval.repeats lora.rank reward.workers
+        teacher.concurrency""",
+    ),
+    ("at most 1,048,576", lambda x: x <= 2**20, "optim.buffer_tokens rollout.problems_per_step"),
+    ("at most 268,435,456", lambda x: x <= 2**28, "rollout.pool_tokens"),
+    ("finite", math.isfinite, "reward.correct_at"),
+    (
+        "a list of finite numbers",
+        lambda xs: all(type(x) in (int, float) and math.isfinite(x) for x in xs),
+        "reward.weights",
+    ),
     ("0 or 1", lambda x: x in (0, 1), "rollout.look_ahead"),
     ("below 1", lambda x: x < 1, "optim.beta1 optim.beta2"),
     ("at most 1", lambda x: x <= 1, "optim.warmup_fraction optim.final_fraction loss.clip_low"),
@@ -102,7 +120,14 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
             and not 0 <= value < math.inf
         ):
             raise HintRLError(f"{key} must be finite and not negative. It is {value}.")
+    if config.method_function.startswith("hintrl."):
+        _check_preset_options(config.method.to_dict())
 
+    functions = each_reference(config.reward.function)
+    if config.reward.weights and len(config.reward.weights) != len(functions):
+        raise HintRLError(
+            f"reward.weights has {len(config.reward.weights)} weight(s), for {len(functions)} in reward.function."
+        )
     if config.optim.updates_per_batch > config.rollout.problems_per_step:
         raise HintRLError(
             f"optim.updates_per_batch ({config.optim.updates_per_batch}) exceeds rollout.problems_per_step "
@@ -119,6 +144,19 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
         raise HintRLError("optim.final_fraction is where the decay leads. Set optim.decay to linear or cosine.")
     if config.optim.function and (unread := _changed(config, ADAM_KEYS)):
         raise HintRLError(f"{unread[0]} is AdamW's, which optim.function replaces. Set it in that function, not here.")
+
+
+def _check_preset_options(options: Mapping[str, Any]) -> None:
+    """A user's own method may give a negative number a meaning. None of the presets does."""
+    for name, value in options.items():
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            continue
+        if name.endswith(SHARE_OPTIONS) and not 0 <= value <= 1:
+            raise HintRLError(f"method.{name} must be between 0 and 1. It is {value}.")
+        if not 0 <= value < math.inf:
+            raise HintRLError(f"method.{name} must be finite and not negative. It is {value}.")
+    if options.get("samples") == 0:
+        raise HintRLError("method.samples must be at least 1.")
 
 
 def warn_of_retired_keys(config: ConfigDict) -> None:
@@ -161,6 +199,12 @@ def warn_of_idle_settings(config: ConfigDict) -> None:
         log.warning(
             "AAPO's gate is constant under this config: old log-probs are rescored with the weights that are being "
             "trained, so Affinity is 1. Set optim.updates_per_batch to 2 or more, or use the method hint_is."
+        )
+    functions = each_reference(config.reward.function)
+    if len(functions) > 1 and not _changed(config, ["reward.correct_at"]):
+        log.warning(
+            "A response is correct where the weighted sum of its rewards reaches reward.correct_at, which is 1. If a "
+            "wrong answer can earn that much, as for its format, raise it. Else no collapse is seen, and no hint given."
         )
     if loss.token_loss and loss.clip:
         log.warning("loss.token_loss replaces the clipped loss, so nothing is clipped. loss.function can add to it.")

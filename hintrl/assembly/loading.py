@@ -18,7 +18,7 @@ from hintrl.configs.methods import apply_method
 from hintrl.errors import HintRLError, suggest
 from hintrl.interface.loss import loss_declaration_of
 from hintrl.interface.method import Method
-from hintrl.support.plugins import as_reference, current_name, describe, load_function
+from hintrl.support.plugins import as_reference, current_name, describe, is_reference, load_function
 
 FUNCTION_KEYS = (
     *("reward.function", "teacher.model", "optim.function"),
@@ -141,6 +141,8 @@ def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
 
 def _as_type_of(default: Any, value: Any, key: str) -> Any:
     kind = tuple if isinstance(default, list) else type(default)
+    if key == "reward.function":
+        return _reward_functions(value)
     if key == "data.eval" and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     if key in ("data.eval", "data.columns") and isinstance(value, Mapping):
@@ -167,6 +169,18 @@ def _as_type_of(default: Any, value: Any, key: str) -> Any:
         )
         raise HintRLError(f"{key} must be {expected}, not {value!r}.")
     return value
+
+
+def _reward_functions(given: Any) -> str | tuple[str, ...]:
+    """One reference, or a tuple of several. They come as a list, or as text with commas between them."""
+    if type(given) is str and "," in given:
+        parts = [part.strip("[]()'\" ") for part in given.split(",")]
+        given = parts if all(map(is_reference, filter(None, parts))) else given
+    references = [as_reference(one) for one in (given if isinstance(given, list | tuple) else [given]) if one != ""]
+    if not all(isinstance(reference, str) for reference in references):
+        raise HintRLError(f"reward.function must be a function, its name as module:function, or a list, not {given!r}.")
+    references = [current_name(reference) for reference in references]
+    return tuple(references) if len(references) > 1 else next(iter(references), "")
 
 
 def _parse(text: str, kind: type) -> Any:

@@ -8,7 +8,7 @@ import jax
 from ml_collections import ConfigDict
 
 from hintrl.assembly import meshes, self_check
-from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides, rollout_settings
+from hintrl.assembly.blueprint import Blueprint, check_guide, check_lengths, model_overrides, rollout_settings
 from hintrl.assembly.loading import flatten
 from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
@@ -168,13 +168,14 @@ def assemble(
     if tokenizer.inner.vocab_size > spec.vocab:
         raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
     prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
-    guide_source = _guide_source(config, tokenizer)
+    support = min(tokenizer.size, spec.vocab)
+    guide_source = _guide_source(config, tokenizer, support)
     parts = Assembly(
         config=config,
         spec=spec,
         layout=layout,
         capacity=memory.capacity_here(),
-        support=min(tokenizer.size, spec.vocab),
+        support=support,
         stop_ids=stop_ids,
         source=source,
         prompter=prompter,
@@ -186,13 +187,14 @@ def assemble(
     return self_check.with_chosen_kernels(parts, record.get("kernels", {}))
 
 
-def _guide_source(config: ConfigDict, tokenizer: Tokenizer) -> ModelSource | None:
+def _guide_source(config: ConfigDict, tokenizer: Tokenizer, support: int) -> ModelSource | None:
     if config.loss.teacher != "model":
         return None
     second = open_model(config.loss.teacher_model)
-    if Tokenizer.load(second.folder).inner.get_vocab() != tokenizer.inner.get_vocab():
+    theirs = Tokenizer.load(second.folder).inner.get_vocab()
+    if not tokenizer.inner.get_vocab().items() <= theirs.items():  # it may have more
         raise HintRLError(f"loss.teacher_model ({second.name}) has another tokenizer, so it cannot score our tokens.")
-    check_lengths(config, second.spec)
+    check_guide(config, second.spec, support)
     return second
 
 

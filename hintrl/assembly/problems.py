@@ -1,6 +1,8 @@
 """Loads the problems that a config names, and checks them against its method and its limits."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -8,15 +10,21 @@ from hintrl.assembly.loading import flatten
 from hintrl.assembly.teachers import require_teacher
 from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
-from hintrl.data.order import hold_out
+from hintrl.data.earlier import earlier_readings
+from hintrl.data.order import fingerprint, hold_out
 from hintrl.errors import HintRLError
+from hintrl.grading import self_test
+from hintrl.grading.grader import Grader
 from hintrl.interface.method import Method, needs_of
 from hintrl.records import Problem, Prompt
+from hintrl.support import ladder
 from hintrl.support.logs import log, progress
 from hintrl.support.plugins import load_function
 from hintrl.text.prompts import Prompter
 
 HELD_OUT = "held_out"
+TESTED_ANSWERS = 64
+TEST_SECONDS = 5
 # What a method may need: the column that holds it, and the kind of `hintrl hints` that writes it.
 _COLUMNS = {
     "hints": ("abstract_hint", "meta"),
@@ -27,11 +35,14 @@ _COLUMNS = {
 
 
 def read_problems(config: ConfigDict, source: str, strict_columns: bool = True) -> list[Problem]:
-    data = config.data
-    options = {"columns": data.columns, "encoding": data.encoding, "strict_columns": strict_columns}
-    dataset = read_named(source, data.root, needs_answer=not config.reward.function, **options)
+    dataset = read_named(source, config.data.root, **_reading(config, strict_columns))
     audit.report(dataset)
     return dataset.problems
+
+
+def _reading(config: ConfigDict, strict_columns: bool) -> dict[str, Any]:
+    keys = {name: config.data[name] for name in ("columns", "encoding", "answer_kind")}
+    return {**keys, "strict_columns": strict_columns, "needs_answer": not config.reward.function}
 
 
 def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], dict[str, list[Problem]]]:
@@ -46,6 +57,27 @@ def load_problems(config: ConfigDict, method: Method) -> tuple[list[Problem], di
         if not problems:
             raise HintRLError(f"{config.data.train} has one question, which leaves none to hold out. Set data.eval.")
     return problems, {name: evaluated[: config.data.eval_limit or None] for name, evaluated in sets.items()}
+
+
+def earlier_fingerprints(config: ConfigDict) -> Iterator[dict[str, str]]:
+    """Those that the training and the evaluation problems had, under each way in which they were once read."""
+    data = config.data
+    readings = [earlier_readings(data.train, data.root, **_reading(config, strict_columns=True))]
+    for source in named_sets([data.eval]).values():
+        readings.append(earlier_readings(source, data.root, **_reading(config, strict_columns=False)))
+    for problems, *sets in itertools.product(*readings):
+        if not sets:
+            problems, *sets = hold_out(problems, data.hold_out_cap, config.seed)
+        evaluated = [problem for some in sets for problem in some[: data.eval_limit or None]]
+        yield {"data.train": fingerprint(problems), "data.eval": fingerprint(evaluated)}
+
+
+def warn_of_wrong_verdicts(grader: Grader, problems: Sequence[Problem]) -> None:
+    """The grader's test of itself, on a sample. A user's reward is never called."""
+    if not grader.settings.function:
+        sample = problems[:: ladder.parts(len(problems), TESTED_ANSWERS)]
+        heading = f"of {len(sample)} sampled answers fail the grader's test; `hintrl data --check` tests all"
+        audit.warn_listing(f"{heading}. {self_test.ADVICE}", self_test.faults_of(grader, sample, TEST_SECONDS))
 
 
 def load_all_problems(configs: Sequence[ConfigDict]) -> list[Problem]:

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
 from hintrl.assembly.blueprint import Blueprint
 from hintrl.assembly.phases import Phase, RunShapes, compile_phase, phases, sampling_phases, shapes_of
 from hintrl.costs import memory
@@ -48,9 +50,16 @@ def with_chosen_kernels(parts: B, stored: Mapping[str, Any]) -> B:
 
 def rehearsed(parts: B, training: bool, teacher: Blueprint | None = None) -> B:
     """`parts`, once its programs have compiled and are known to fit. A kernel that does not compile is replaced."""
-    if parts.layout.platform == "cpu" and not parts.kernel_choices:
-        return parts
+    config = parts.config
+    is_plain_cpu = parts.layout.platform == "cpu" and not parts.kernel_choices
+    if is_plain_cpu and not (config.rollout.pool_tokens or config.rollout.slots or config.optim.buffer_tokens):
+        return parts  # its sizes were fitted
     job = shapes_of(parts, teacher) if training else Sampler(parts.engine, parts.paging(teacher=teacher))
+    if is_plain_cpu:
+        shared = replace(parts, capacity=parts.capacity * jax.local_device_count() / parts.layout.mesh.local_mesh.size)
+        for phase in _phases_of(job):
+            _refuse_if_too_large(shared, phase.name, phase.resident + phase.estimate)
+        return parts
     for phase in _phases_of(job):
         _refuse_if_too_large(parts, phase.name, phase.resident)
 
@@ -134,6 +143,6 @@ def _refuse_if_too_large(parts: Blueprint, name: str, needed: float) -> None:
     amount = "more than that" if needed == math.inf else f"{needed / GIB:.2f} GiB"
     raise HintRLError(
         f"This job does not fit. A device has {parts.capacity / GIB:.2f} GiB, and the {name} phase needs {amount}. "
-        "Use more devices, set lora.rank, or lower optim.buffer_tokens or rollout.pool_tokens. "
+        "Use more devices, set lora.rank, or lower optim.buffer_tokens, rollout.pool_tokens or rollout.slots. "
         "`hintrl plan` shows each phase's memory."
     )

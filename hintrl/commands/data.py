@@ -1,10 +1,14 @@
 """`hintrl data`"""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
+from hintrl.grading import self_test
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.kinds import kind_of
 from hintrl.records import Problem
 from hintrl.support.logs import log, show_logs
 
@@ -15,13 +19,16 @@ def read_data(
     encoding: str = "",
     against: Sequence[str] = (),
     data_root: str = "",
+    answer_kind: str = "auto",
+    check: bool = False,
 ) -> list[Problem]:
     """The problems of a file, a data set or a benchmark, as training would read them.
 
     Rows set aside, and overlap with the evaluation sets in `against`, are logged in full. Repeats are summarised.
+    With `check`, the grader tests itself on every answer, and names those on which it fails.
     """
     show_logs()
-    dataset = read_named(os.fspath(source), data_root, columns=columns, encoding=encoding)
+    dataset = read_named(os.fspath(source), data_root, columns=columns, encoding=encoding, answer_kind=answer_kind)
     problems = dataset.problems
     audit.report(dataset, limit=None)
     for other in against:
@@ -29,13 +36,26 @@ def read_data(
         audit.warn_listing(f"problem(s) of {other} are also in {dataset.source}", shared, limit=None)
         if not shared:
             log.info("No problem of %s is in %s.", other, dataset.source)
+    by_kind = Counter(map(kind_of, problems))
     counts = {
         "with a solution": sum(bool(problem.solution) for problem in problems),
         "with hints": sum(bool(problem.hints) for problem in problems),
-        "multiple choice": sum(bool(problem.choices) for problem in problems),
-        "code": sum(bool(problem.tests) for problem in problems),
+        "maths": by_kind["maths"],
+        "text": by_kind["text"],
+        "multiple choice": by_kind["choice"],
+        "code": by_kind["code"],
     }
     kinds = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
     log.info("%s: %s problems%s. %d row(s) set aside.", source, f"{len(problems):,}", kinds, len(dataset.set_aside))
     log.info("The question is made of: %s.", ", ".join(dataset.question_columns))
+    if check:
+        _check_grader(problems, dataset.source)
     return problems
+
+
+def _check_grader(problems: Sequence[Problem], source: str) -> None:
+    with Grader(GraderSettings()) as grader:
+        faults = self_test.faults_of(grader, problems)
+    audit.warn_listing(f"answer(s) of {source} fail the grader's test. {self_test.ADVICE}", faults, limit=None)
+    if not faults:
+        log.info("Every answer accepts itself, and rejects its changed forms. Code was not run.")

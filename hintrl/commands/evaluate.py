@@ -13,19 +13,22 @@ from hintrl.assembly.checks import check_config
 from hintrl.assembly.examiner import Examiner
 from hintrl.assembly.loading import flatten, resolve_config
 from hintrl.assembly.settings import settings_from
+from hintrl.data.earlier import warn_of_better_reading
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.evaluation.scores import Results, averages, score_task
 from hintrl.evaluation.store import FORMAT, Store, generations
 from hintrl.evaluation.tasks import Task, load_tasks
+from hintrl.grading import text
 from hintrl.grading.grader import Grader, GraderSettings, warn_of_checker_errors
+from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError
 from hintrl.parallel import hosts
 from hintrl.records import Outcome, Problem, Response
 from hintrl.run.sources import workdir_settings
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
-from hintrl.support.plugins import load_function, source_of
+from hintrl.support.plugins import each_reference, load_function, source_of
 from hintrl.support.seeding import derive_seed
 
 _READ_KEYS = (
@@ -38,6 +41,7 @@ _READ_KEYS = (
     "eval.",
     "data.columns",
     "data.encoding",
+    "data.answer_kind",
     "data.root",
 )
 _TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
@@ -75,8 +79,10 @@ def evaluate(
         resolved = resolve_config(config or "base", overrides)
     data = resolved.data
     reading = {"columns": data.columns, "encoding": data.encoding, "strict_columns": len(entries) == 1}
+    inherited = workdir_settings(os.fspath(model)) if model else {}
+    reading["answer_kind"] = overrides.get("data.answer_kind", inherited.get("data.answer_kind", data.answer_kind))
     # Tasks come before the model, so that a misspelt one is refused before a long download.
-    rewarded = resolved.reward.function or (model and workdir_settings(os.fspath(model)).get("reward.function"))
+    rewarded = resolved.reward.function or inherited.get("reward.function")
     loaded = load_tasks(entries, os.fspath(data_root) or data.root, task_config, needs_answer=not rewarded, **reading)
 
     sampler = None
@@ -114,15 +120,9 @@ def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
     """Stored verdicts are kept only while the grader's settings and the answers are the same."""
     if not (planned := store.plan["tasks"].get(task.name)):
         raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
-    grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
-    if (function := grader.settings.function) and (source := source_of(load_function(function, "reward.function"))):
-        grading["source"] = derive_seed(source.whole)
+    grading = _grading_of(task, grader)
+    _forget_misread(task, store, planned.get("grading", {}).get("answers", grading["answers"]) != grading["answers"])
     stored = [(p, store.done[task.name, p.id]) for p in task.problems if (task.name, p.id) in store.done]
-    for problem, rows in stored:
-        if rows[0]["question"] != problem.question:
-            raise HintRLError(
-                f"Problem {problem.id} of {task.source} is not the one that was sampled. Use a new --out."
-            )
     unjudged = any(row["outcome"] == Outcome.CHECKER_ERROR for _, rows in stored for row in rows)
     if stored and (always or unjudged or planned.get("grading") != grading):
         log.info("%s: grading the stored generations of %d problems again.", task.name, len(stored))
@@ -131,6 +131,33 @@ def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
         for (problem, _), responses, verdicts in zip(stored, said, graded, strict=True):
             store.done[task.name, problem.id] = generations(task.name, problem, responses, verdicts)
     planned["grading"] = grading
+
+
+def _grading_of(task: Task, grader: Grader) -> dict[str, Any]:
+    """All that its verdicts depend on, as it is stored."""
+    grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
+    grading["kinds"] = derive_seed([kind_of(problem) for problem in task.problems])
+    references = each_reference(grader.settings.function)
+    sources = [source_of(load_function(reference, "reward.function")) for reference in references]
+    if any(sources):
+        grading["source"] = derive_seed(*(source.whole for source in sources if source))
+    return json.loads(json.dumps(grading))
+
+
+def _forget_misread(task: Task, store: Store, reading_differs: bool) -> None:
+    """Drops the generations for questions that an earlier release misread. Any other change of one is refused."""
+    asked = {name: rows[0]["question"] for (owner, name), rows in store.done.items() if owner == task.name}
+    changed = [problem.id for problem in task.problems if asked.get(problem.id, problem.question) != problem.question]
+    if not (changed or reading_differs):
+        return
+    readings = task.earlier_readings()
+    once_asked = {(problem.id, problem.question) for reading in readings for problem in reading}
+    for name in changed:
+        if (name, asked[name]) not in once_asked:
+            raise HintRLError(f"Problem {name} of {task.source} is not the one that was sampled. Use a new --out.")
+        del store.done[task.name, name]
+    if changed or store.plan["tasks"][task.name]["grading"]["answers"] in map(fingerprint, readings):
+        warn_of_better_reading(task.source, "this evaluation")
 
 
 def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: int) -> Results:
@@ -143,7 +170,9 @@ def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: i
             return answer
 
     def vote(problem: Problem, answer: str) -> str:
-        return answer if problem.choices or grader.settings.grader == "exact" else canonical(answer)
+        if problem.choices or grader.settings.grader == "exact":
+            return answer
+        return text.canonical(answer) if kind_of(problem) == "text" else canonical(answer)
 
     scored = {}
     for task in tasks:

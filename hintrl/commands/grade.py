@@ -7,7 +7,7 @@ from typing import Any
 
 from hintrl.data.columns import Fields, Unusable, as_messages, as_text
 from hintrl.data.formats import numbered
-from hintrl.data.layouts import to_problem
+from hintrl.data.layouts import check_answer_kind, to_problem
 from hintrl.data.reader import located, read_rows
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
@@ -16,12 +16,16 @@ from hintrl.support.logs import log, show_logs
 
 
 def grade(
-    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]], extract: str = "boxed", unsafe_code: bool = False
+    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
+    extract: str = "boxed",
+    unsafe_code: bool = False,
+    answer_kind: str = "auto",
 ) -> list[dict[str, Any]]:
     """Grades each row's `completion` against its `answer`, options or tests. `source` is a file, or the rows."""
     show_logs()
     if extract not in ("boxed", "last_number"):
         raise HintRLError(f"extract must be boxed or last_number, not {extract!r}.")
+    check_answer_kind(answer_kind)
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
@@ -29,7 +33,7 @@ def grade(
     else:
         name = "the rows"
         rows = numbered(source)
-    pairs = [_pair(name, place, row) for place, row in rows]
+    pairs = [_pair(name, place, row, answer_kind) for place, row in rows]
     for note in notes:
         log.warning("%s: %s.", name, note)
     if not pairs:
@@ -46,13 +50,13 @@ def grade(
     ]
 
 
-def _pair(source: str, place: str, row: Mapping[str, Any]) -> tuple[Problem, Response]:
+def _pair(source: str, place: str, row: Mapping[str, Any], answer_kind: str) -> tuple[Problem, Response]:
     with located(source, place):
         fields = Fields(row, {})
         if "completion" not in fields:
             raise HintRLError(f"{source}, {place}: the row has no completion. It has {', '.join(row)}.")
         try:
-            problem = to_problem(fields, place, f"{source}, {place}")
+            problem = to_problem(fields, place, f"{source}, {place}", answer_kind=answer_kind)
         except Unusable as reason:  # leaving it out would shift every later verdict by a line
             raise HintRLError(f"{source}, {place}: {reason}.") from reason
         text = fields["completion"]

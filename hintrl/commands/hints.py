@@ -16,6 +16,7 @@ from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import has_local_teacher, open_tutoring
 from hintrl.data import audit, writer
 from hintrl.data.benchmarks import read_named
+from hintrl.data.earlier import earlier_readings, warn_of_better_reading
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
@@ -84,14 +85,20 @@ def write_hints(
     """
     show_logs()
     config = _config(as_reference(teacher), teacher_model, kind, overrides or {})
-    dataset = read_named(os.fspath(source), config.data.root, columns=columns, encoding=encoding)
+    reading = {"columns": columns, "encoding": encoding, "answer_kind": config.data.answer_kind}
+    dataset = read_named(os.fspath(source), config.data.root, **reading)
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
     wanted = lacking[: limit or None]
     target = storage.locate(out)
     work = storage.locate(f"{os.fspath(out)}.work")
     writer.check_rows(target, dataset.rows)
-    done = _resume(target, work, {"kind": kind, "problems": fingerprint(dataset.problems)})
+    done = _resume(
+        target,
+        work,
+        {"kind": kind, "problems": fingerprint(dataset.problems)},
+        lambda: earlier_readings(os.fspath(source), config.data.root, **reading),
+    )
 
     with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
         grader.check(wanted if kind == "solution" else [])
@@ -133,11 +140,16 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     return config
 
 
-def _resume(out: storage.Path, work: storage.Path, job: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+def _resume(
+    out: storage.Path, work: storage.Path, job: Mapping[str, str], readings: Callable[[], list[list[Problem]]]
+) -> dict[str, dict[str, Any]]:
+    """What is done already, by problem. `readings` gives the data as earlier releases read it."""
     record = work / "job.json"
     writer.check_target(out, may_exist=record.exists())
     if record.exists() and (stored := storage.read_versioned(record, FORMAT)) != {"format": FORMAT, **job}:
-        raise HintRLError(f"{out} was started as {stored['kind']} for {stored['problems']}. Choose another --out.")
+        if stored["kind"] != job["kind"] or stored["problems"] not in map(fingerprint, readings()):
+            raise HintRLError(f"{out} was started as {stored['kind']} for {stored['problems']}. Choose another --out.")
+        warn_of_better_reading("The data", str(out))
     work.mkdir(exist_ok=True)
     storage.write_whole(record, json.dumps({"format": FORMAT, **job}))
     return {row["id"]: row for row in storage.read_journal(work / "done.jsonl", "id")}

@@ -18,6 +18,7 @@ from hintrl.evaluation.tasks import load_tasks
 from hintrl.parallel.slices import SLICES
 from hintrl.run.trackers import check_trackers
 from hintrl.support.logs import log, show_logs
+from hintrl.support.plugins import each_reference
 
 _SAME_COST = ("seed", "optim.learning_rate")
 
@@ -45,10 +46,13 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
         "extras": trackers,
         "sandbox": any(problem.tests for problem in problems),
         "secrets": sorted(set(keys)),
-        "settings": sorted(
-            {f"--config.{k}={x}" for c in configs for k, x in flatten(c).items() if x and isinstance(x, str)}
-        ),
+        "settings": sorted({flag for config in configs for flag in _text_settings(config)}),
     }
+
+
+def _text_settings(config: ConfigDict) -> list[str]:
+    values = {**flatten(config), "reward.function": ",".join(each_reference(config.reward.function))}
+    return [f"--config.{key}={value}" for key, value in values.items() if value and isinstance(value, str)]
 
 
 def _configs(arguments: argparse.Namespace) -> list[ConfigDict]:

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
 from hintrl.assembly.loading import flatten, resolve_config, unflatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble
-from hintrl.assembly.problems import load_problems, within_limit
+from hintrl.assembly.problems import earlier_fingerprints, load_problems, warn_of_wrong_verdicts, within_limit
 from hintrl.assembly.settings import settings_from
 from hintrl.assembly.teachers import open_tutoring
 from hintrl.data.order import fingerprint
@@ -32,6 +32,7 @@ from hintrl.run.summary import Summary
 from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
+from hintrl.run.unfinished import clear_killed_save
 from hintrl.run.workdir import Workdir
 from hintrl.sampling.inputs import Paging
 from hintrl.support import storage
@@ -70,6 +71,7 @@ def train(
         open_tutoring(config, grader) as tutoring,
     ):
         grader.check([*problems, *evaluated])
+        warn_of_wrong_verdicts(grader, [*problems, *evaluated])
         parts = assemble(config, resuming=folder)
         flat = parts.stored_keys
         inputs = {
@@ -77,7 +79,8 @@ def train(
             "data.train": fingerprint(problems),
             "data.eval": fingerprint(evaluated),
         }
-        check_resumable(folder, flat, inputs)
+        check_resumable(folder, flat, inputs, lambda: earlier_fingerprints(config))
+        clear_killed_save(folder.checkpoints, max(checkpoints.saved_steps(folder.checkpoints), default=0))
         problems = within_limit(problems, parts.prompter, config.data.train)
         held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
 

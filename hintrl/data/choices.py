@@ -9,12 +9,13 @@ from hintrl.support.seeding import derive_seed
 
 Choices = tuple[tuple[str, str], ...]  # (label, text)
 
-_LETTERED = re.compile(r"\(([A-K])\)[:.]?|^[ \t]*([A-K])[.):][ \t]", re.MULTILINE)
+_LETTERED = re.compile(r"\(([A-Z])\)[:.]?|^[ \t]*([A-K])[.):][ \t]", re.MULTILINE)
 _NUMBERED = re.compile(r"^\(([1-9])\):", re.MULTILINE)
 # Looser marks, which count only as a run from the first label.
-_RUN_OF_LETTERS = re.compile(r"(?<![^\s,;])\(?([A-K])[.):．]\s*|(?<![^\s,])([a-e]) \) ")
+_RUN_OF_LETTERS = re.compile(r"(?<![^\s,;])\(?([A-K])[.):．]\s*|(?<![^\s,])([a-kA-K]) \) ")
 _RUN_OF_NUMBERS = re.compile(r"^[ \t]*\(?([1-9])[.)][ \t]+", re.MULTILINE)
 _ASKS_FOR_VALUE = re.compile(r"\b(?:how many|the number of|find|compute)\b", re.IGNORECASE)
+_GOLD_LABEL = re.compile(r"\(?([A-Z])(?: ?[.):]\.?\s*(.*))?", re.DOTALL)
 _OWN_LABEL = re.compile(r"\(?([A-Za-z]) ?[.):]\s*(.+)", re.DOTALL)
 
 
@@ -89,6 +90,39 @@ def inline_options(question: str, answer: str) -> Choices:
     return run if answer in dict(run) else ()
 
 
+def options_in_question(question: str, answer: str, by_text: bool) -> tuple[Choices, str]:
+    """Its options and the answer's label, or none and the answer. With `by_text`, that may be an option's text."""
+    if options := inline_options(question, answer):
+        return options, answer
+    labelled = _GOLD_LABEL.fullmatch(_undressed(answer))
+    options = inline_options(question, labelled[1] if labelled else "A") if labelled or by_text else ()
+    label = label_in(options, answer)
+    if by_text and not label:
+        spelt = [label for label, text in options if _bare(text) == _bare(answer)]
+        label = spelt[0] if len(spelt) == 1 else ""
+    return (options, label) if label else ((), answer)
+
+
+def label_in(options: Choices, answer: str) -> str:
+    """The label of an answer such as `(B)` or `B. 6`. "" if it has none, or if its text is not that option's."""
+    labelled = _GOLD_LABEL.fullmatch(_undressed(answer))
+    if not labelled or labelled[1] not in dict(options):
+        return ""
+    said = _bare(labelled[2] or "")
+    listed = _bare(dict(options)[labelled[1]])
+    is_last = labelled[1] == options[-1][0]  # it runs on to the question's end
+    return labelled[1] if not said or listed == said or (is_last and listed.startswith(said)) else ""
+
+
+def _undressed(text: str) -> str:
+    return re.sub(r"\\(?:text|textbf|mathrm)\s*\{([^{}]*)\}", r"\1", text).replace("\\ ", " ").strip("$ ")
+
+
+def _bare(text: str) -> str:
+    """An option's text, to compare: without spacing, LaTeX's dress, or what stands between it and the next."""
+    return re.sub(r"\\(?:q?quad|textbf|text|mathrm)\b|\\ |[\s${}]", "", text).rstrip(".,;").casefold()
+
+
 def with_options(question: str, options: Choices) -> str:
     if dict(inline_options(question, options[0][0])).keys() == dict(options).keys():
         return question
@@ -116,4 +150,6 @@ def answer_label(options: Choices, answer: str, indices: bool) -> str:
         return labels[int(answer)]
     if len(spelt := [label for label, text in options if text == answer]) == 1:
         return spelt[0]
+    if label := label_in(options, answer):
+        return label
     raise Unusable(f"the answer {answer[:40]!r} names no single one of the {len(options)} options")

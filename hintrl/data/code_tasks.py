@@ -1,15 +1,25 @@
 """Code rows, in the layouts of HumanEval, MBPP, BigCodeBench and LiveCodeBench."""
 
+import ast
 import base64
 import pickletools
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hintrl.data import limits
-from hintrl.data.columns import Fields, Unusable, as_texts, structured
+from hintrl.data.columns import Fields, Unusable, as_text, as_texts, as_written, structured
+from hintrl.errors import first_line
 from hintrl.records import CodeTests
 
+# A column called `language` may also name the question's, such as en.
+OTHER_LANGUAGES = {
+    *("java", "c", "c++", "cpp", "c#", "csharp", "go", "rust", "javascript", "js", "typescript", "kotlin"),
+    *("ruby", "php", "scala", "swift", "perl", "lua", "julia", "haskell", "bash", "shell", "sql"),
+}
+_TEST_CODE = re.compile(r"^\s*(?:assert\b|def |class )", re.MULTILINE)
+_CHECKED = re.compile(r"^check\((\w+)\)", re.MULTILINE)
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 
 
@@ -21,12 +31,31 @@ class CodeTask(NamedTuple):
 
 def read_code_task(fields: Fields, question: str, where: str) -> CodeTask | None:
     if "test_list" in fields:
-        return _with_assertions(fields, question)
-    if "public_test_cases" in fields or "private_test_cases" in fields:
-        return _with_cases(fields, question, where)
-    if "test" in fields and "entry_point" in fields:
-        return _with_test_code(fields, question)
-    return None
+        task = _with_assertions(fields, question)
+    elif "public_test_cases" in fields or "private_test_cases" in fields:
+        task = _with_cases(fields, question, where)
+    elif "test" in fields and ("entry_point" in fields or _has_only_tests(fields)):
+        task = _with_test_code(fields, question)
+    else:
+        return None
+    _check_python(fields, task.tests.source)
+    return task
+
+
+def _has_only_tests(fields: Fields) -> bool:
+    """A column called `test` may as well say which exam a question is from."""
+    return not fields.has_column("answer") and bool(_TEST_CODE.search(_code(fields, "test")))
+
+
+def _check_python(fields: Fields, tests: str) -> None:
+    language = as_text(fields["language"] or fields["lang"]).casefold()
+    if language in OTHER_LANGUAGES:
+        raise Unusable(f"its language is {language}, and only Python is run")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of escapes in the tests' strings
+            ast.parse(tests)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise Unusable(f"its tests are not Python, and only Python is run ({first_line(error)})") from error
 
 
 def _fenced(code: str) -> str:
@@ -35,7 +64,13 @@ def _fenced(code: str) -> str:
 
 def _code(fields: Fields, *names: str) -> str:
     """Not stripped: a function's body starts with its indentation."""
-    return next((str(fields[name]) for name in names if fields[name] is not None), "").replace("\r\n", "\n")
+    return next((_as_code(fields[name]) for name in names if fields[name] is not None), "")
+
+
+def _as_code(value: Any) -> str:
+    """A list of texts is its lines."""
+    is_lines = isinstance(value, list) and all(isinstance(line, str) for line in value)
+    return as_written("\n".join(value) if is_lines else value)
 
 
 def _with_assertions(fields: Fields, question: str) -> CodeTask:
@@ -49,9 +84,12 @@ def _with_assertions(fields: Fields, question: str) -> CodeTask:
 
 
 def _with_test_code(fields: Fields, question: str) -> CodeTask:
-    source, name = _code(fields, "test"), _code(fields, "entry_point").strip()
-    if not source.strip() or not name:
-        raise Unusable("it has no tests or no entry point")
+    source = _code(fields, "test")
+    name = _code(fields, "entry_point").strip() or next(iter(_CHECKED.findall(source)), "")
+    if not source.strip():
+        raise Unusable("it has no tests")
+    if not name:
+        raise Unusable("it has tests, but no entry_point to name the function that they call")
     start, body = _code(fields, "complete_prompt", "prompt"), _code(fields, "canonical_solution", "solution")
     start = start.rstrip() + "\n" if re.search(rf"^def {re.escape(name)}\b", start, re.MULTILINE) else ""
     if question == start.strip():
@@ -66,7 +104,7 @@ def _with_cases(fields: Fields, question: str, where: str) -> CodeTask:
     cases = [*_cases(fields["public_test_cases"], where), *_cases(fields["private_test_cases"], where)]
     if not cases:
         raise Unusable("it has no tests")
-    pairs = tuple((str(case["input"]), str(case["output"])) for case in cases)
+    pairs = tuple((_as_code(case["input"]), _as_code(case["output"])) for case in cases)
     solution = _fenced(_code(fields, "solution")) if fields["solution"] else None
     if cases[0].get("testtype", "stdin") == "stdin":
         shown = f"{question}\n\nRead from standard input, and write to standard output."

@@ -26,6 +26,7 @@ NAMES = {
     "choices": ("choices", "options"),
 }
 LEVELS = ("level_1", "level_2", "level_3")
+_ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _ADJACENT_STRINGS = re.compile(r"""\[\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s+['"]""")
 
 
@@ -72,7 +73,22 @@ def as_text(value: Any) -> str:
         return ""
     if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
         return str(int(value))
-    return str(value).replace("\r\n", "\n").strip()
+    return as_written(value).strip()
+
+
+def as_written(value: Any) -> str:
+    """Text as it stands, the text of a message's typed parts, or any other list or mapping as JSON."""
+    if is_typed_parts(value):
+        value = "\n".join(str(part["text"]) for part in value if part.get("text") is not None)
+    elif isinstance(value, list | tuple | Mapping):
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).replace("\r\n", "\n")
+
+
+def is_typed_parts(value: Any) -> bool:
+    """As in [{"type": "text", "text": "..."}]."""
+    is_list = isinstance(value, list) and all(isinstance(part, Mapping) and "type" in part for part in value)
+    return is_list and any("text" in part for part in value)
 
 
 def structured(value: Any) -> Any:
@@ -90,9 +106,15 @@ def structured(value: Any) -> Any:
 
 
 def as_messages(value: Any) -> list[Mapping[str, Any]] | None:
-    value = structured(value) if isinstance(value, str) and "content" in value else value
-    if isinstance(value, list) and value and all(isinstance(m, Mapping) and "content" in m for m in value):
+    """A chat as `role` and `content`, from that form or from ShareGPT's. None if the value is no chat."""
+    if isinstance(value, str) and ("content" in value or "from" in value):
+        value = structured(value)
+    if not (isinstance(value, list) and value and all(isinstance(message, Mapping) for message in value)):
+        return None
+    if all("content" in message for message in value):
         return value
+    if all(isinstance(message.get("from"), str) and "value" in message for message in value):
+        return [{"role": _ROLES.get(m["from"], m["from"]), "content": m["value"]} for m in value]
     return None
 
 
@@ -100,7 +122,8 @@ def as_texts(value: Any) -> tuple[str, ...]:
     """A list of texts, or one."""
     if isinstance(value, str) and re.match(r"""\s*\[\s*['"\]]""", value):
         value = structured(value)
-    return tuple(filter(None, map(as_text, value if isinstance(value, list | tuple) else [value])))
+    is_several = isinstance(value, list | tuple) and not is_typed_parts(value)
+    return tuple(filter(None, map(as_text, value if is_several else [value])))
 
 
 class Fields:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import charset_normalizer
+import chardet
 
 from hintrl.data import limits
 from hintrl.data.tables import table_rows
@@ -14,7 +14,7 @@ from hintrl.errors import HintRLError
 
 Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
 
-ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _FIX = "Save it as UTF-8, or name its encoding with --encoding or data.encoding"
 # LaTeX with one backslash, which JSON reads as a control character and the rest of the word.
 _LOST_BACKSLASH = re.compile(
@@ -53,19 +53,15 @@ def file_rows(
 
 def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
     """Lines end in \\n, and no line starts with a byte-order mark: joined files have one each."""
-    if encoding:
-        try:
-            text = data.decode(encoding)
-        except (LookupError, UnicodeDecodeError) as error:
-            raise HintRLError(f"{source} cannot be read as {encoding} ({error}). {_FIX}.") from error
-    elif (
-        found := charset_normalizer.from_bytes(data, cp_isolation=ENCODINGS, preemptive_behaviour=False).best()
-    ) is None:
+    used = encoding or _detected(data)
+    if not used:
         raise HintRLError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. {_FIX}.")
-    else:
-        text = str(found)
-        if found.encoding == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
-            notes.append(f"it was read as Windows-1252, with words such as {word[0]}. Is that wrong? {_FIX}")
+    try:
+        text = data.decode(used)
+    except (LookupError, UnicodeDecodeError) as error:
+        raise HintRLError(f"{source} cannot be read as {used} ({error}). {_FIX}.") from error
+    if not encoding and used == "cp1252" and (word := re.search(r"\w{0,20}[^\0-\x7f]\w{0,20}", text)):
+        notes.append(f"it was read as Windows-1252, with words such as {word[0]}. Is that wrong? {_FIX}")
     if "\r" in text:
         text = re.sub(r"\r+\n|\r", "\n", text)
     text = text.removeprefix("\ufeff").replace("\n\ufeff", "\n").rstrip("\0\x1a")
@@ -73,6 +69,11 @@ def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise HintRLError(f"{source}, line {line}: this is not text. hintrl reads JSON, CSV, TSV and Parquet.")
     return text
+
+
+def _detected(data: bytes) -> str | None:
+    options = {"include_encodings": ENCODINGS, "no_match_encoding": None, "compat_names": False}
+    return chardet.detect(data, max_bytes=max(len(data), 1), **options)["encoding"]  # type: ignore[arg-type]
 
 
 def _json_rows(text: str, source: str, notes: list[str], at: int = 0) -> Iterator[Located]:

@@ -14,33 +14,69 @@ from hintrl.data.columns import (
     as_messages,
     as_text,
     as_texts,
+    is_typed_parts,
     normal_name,
     structured,
 )
+from hintrl.errors import HintRLError
 from hintrl.records import TIER_COLUMNS, Problem
 from hintrl.text.answers import final_answers
 
+ANSWER_KINDS = ("auto", "maths", "text", "choice")
 CONTEXT = ("context", "passage", "body")
 _FIX = "Choose one with --columns or data.columns, as in"
 
 
-def to_problem(fields: Fields, name: str, where: str, indices: bool = True, needs_answer: bool = True) -> Problem:
+def to_problem(
+    fields: Fields, name: str, where: str, indices: bool = True, needs_answer: bool = True, answer_kind: str = "auto"
+) -> Problem:
     """`indices`: a multiple-choice answer that is a number counts the options from 0."""
-    question, help_ = read_question(fields), _help(fields)
+    question = read_question(fields)
+    help_ = _help(fields)
     if task := read_code_task(fields, question, where):
         return Problem(name, task.question, "", task.solution, columns=fields.row, tests=task.tests, **help_)
 
     answer, solution = read_answer(fields)
     if not answer and needs_answer:
         raise Unusable("the answer is empty")
+    kind = _kind(fields, answer_kind)
+    options: choices.Choices = ()
     if "incorrect_answer_1" in fields:
         options, answer = choices.shuffled_options(fields, question)
         question = choices.with_options(question, options)
     elif answer and (options := choices.listed_options(fields)):
-        question, answer = choices.with_options(question, options), choices.answer_label(options, answer, indices)
-    else:
-        options = choices.inline_options(question, answer)
-    return Problem(name, question, answer, solution or None, columns=fields.row, choices=options, **help_)
+        question = choices.with_options(question, options)
+        answer = choices.answer_label(options, answer, indices)
+    elif kind in ("auto", "choice"):
+        options, answer = choices.options_in_question(question, answer, by_text=kind == "choice")
+    if kind == "choice" and not options:
+        raise Unusable("its answer is to be a choice, but names no option of its question")
+    if kind == "auto" and _is_written_list(fields):
+        kind = "text"
+    stated = kind if kind in ("maths", "text") else ""
+    return Problem(name, question, answer, solution or None, columns=fields.row, choices=options, kind=stated, **help_)
+
+
+def check_answer_kind(kind: str) -> None:
+    if kind not in ANSWER_KINDS:
+        raise HintRLError(f"The answer's kind must be one of {', '.join(ANSWER_KINDS)}, not {kind!r}.")
+
+
+def _kind(fields: Fields, of_file: str) -> str:
+    """The row's own, if it has one."""
+    kind = as_text(fields["answer_kind"]).casefold() or of_file
+    if kind not in ANSWER_KINDS:
+        raise Ambiguous(f"answer_kind must be one of {', '.join(ANSWER_KINDS)}, not {kind!r}")
+    return kind
+
+
+def _is_written_list(fields: Fields) -> bool:
+    """As `['1.5', '2.5']` is, whose order counts. OlympiadBench's lists hold the answers to one question."""
+    name, value = fields.find("answer")
+    if name == "final_answer" or not (isinstance(value, str) and value.lstrip().startswith(("['", '["'))):
+        return False
+    items = structured(value)
+    return isinstance(items, list) and len(items) > 1 and not re.search(r"[\\$]", value)
 
 
 def read_question(fields: Fields) -> str:
@@ -50,7 +86,10 @@ def read_question(fields: Fields) -> str:
         if len(asked) > 1:
             raise Unusable("the prompt has several user turns")
         value = asked[0] if asked else None
-    if isinstance(value, list | Mapping):
+    if is_typed_parts(value):
+        if any(part["type"] not in ("text", "input_text") for part in value):
+            raise Unusable("the question has a part that is not text, such as an image")
+    elif isinstance(value, list | Mapping):
         raise Unusable("the question is not text")
     question = as_text(value)
     if name == "question" and "question" not in fields.mapping and (other := as_text(fields["problem"])):
@@ -64,7 +103,8 @@ def question_columns(fields: Fields) -> list[str]:
     """Those that the question is made of, as the row spells them."""
     name, value = fields.find("question")
     spelt = {normal_name(column): str(column) for column in fields.row}
-    return [spelt.get(x, x) for x in (*_context_columns(fields, str(value)), name, fields.find("choices")[0]) if x]
+    names = *_context_columns(fields, as_text(value)), name, fields.find("choices")[0]
+    return [spelt.get(x, x) for x in names if x]
 
 
 def _context_columns(fields: Fields, question: str) -> list[str]:
@@ -103,7 +143,7 @@ def _answer_text(value: Any) -> str:
         value = structured(value)
     if isinstance(value, Mapping):
         raise Unusable("the answer is neither text, a number nor a list")
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) and not any(isinstance(item, list | tuple | Mapping) for item in value):
         return ", ".join(map(as_text, value))
     return as_text(value)
 
@@ -122,7 +162,8 @@ def _split_worked(answer: str) -> tuple[str, str]:
 
 def _trace(value: Any) -> str:
     if messages := as_messages(value):
-        return as_text(messages[-1]["content"])
+        replies = [m["content"] for m in messages if m.get("role") not in ("user", "system", "tool")]
+        return as_text(replies[-1]) if replies else ""
     return next(iter(as_texts(value)), "")
 
 

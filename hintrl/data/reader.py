@@ -24,7 +24,7 @@ from hintrl.data.columns import (
 )
 from hintrl.data.doubts import at_places, doubts_about, unused_prose
 from hintrl.data.formats import Located, file_rows, numbered
-from hintrl.data.layouts import question_columns, read_answer, to_problem
+from hintrl.data.layouts import check_answer_kind, question_columns, read_answer, to_problem
 from hintrl.errors import HintRLError
 from hintrl.records import Problem
 from hintrl.support import storage
@@ -44,23 +44,33 @@ class Dataset:
     set_aside: list[str] = field(default_factory=list)  # where each such row is, and why
     notes: list[str] = field(default_factory=list)  # what was assumed, or looks wrong
     question_columns: list[str] = field(default_factory=list)
+    mapping: Mapping[str, str] = field(default_factory=dict)  # the user's, for the columns that it has
 
 
 def read_dataset(
-    source: str, columns: str = "", encoding: str = "", needs_answer: bool = True, strict_columns: bool = True
+    source: str,
+    columns: str = "",
+    encoding: str = "",
+    needs_answer: bool = True,
+    strict_columns: bool = True,
+    answer_kind: str = "auto",
 ) -> Dataset:
     """`source` is a file, a Hugging Face data set, or a `module:function` that returns rows.
 
     Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names.
     """
-    mapping, notes = parse_mapping(columns), list[str]()
+    check_answer_kind(answer_kind)
+    mapping = parse_mapping(columns)
+    notes: list[str] = []
     rows = list(_sharing_repeats(read_rows(source, mapping, encoding, notes), mapping))
     if not rows:
         raise HintRLError(f"{source} holds no rows.")
     dataset = Dataset(source, rows=[row for _, row, _ in rows], notes=notes)
     distinct = [(place, row) for place, row, first in rows if row is first]
     mapping = _checked_mapping(source, distinct, mapping, strict_columns)
-    indices, taken = _numbers_are_indices(source, distinct, mapping), Counter[str]()
+    dataset.mapping = mapping
+    indices = _numbers_are_indices(source, distinct, mapping)
+    taken = Counter[str]()
     has_ids = any(Fields(row, mapping).has_column("id") for _, row in distinct)
     understood: dict[int, Problem | Unusable] = {}  # by the id() of the first row that says the same
     doubts: dict[str, list[str]] = {}
@@ -73,7 +83,8 @@ def read_dataset(
                 taken[name] += 1
                 name = name if taken[name] == 1 else f"{name}#{taken[name]}"
                 if id(first) not in understood:
-                    found = understood[id(first)] = _understand(fields, f"{source}, {place}", indices, needs_answer)
+                    found = _understand(fields, f"{source}, {place}", indices, needs_answer, answer_kind)
+                    understood[id(first)] = found
                     for doubt in doubts_about(found, fields) if isinstance(found, Problem) else ():
                         doubts.setdefault(doubt, []).append(place)
         else:
@@ -102,9 +113,9 @@ def read_dataset(
     return dataset
 
 
-def _understand(fields: Fields, where: str, indices: bool, needs_answer: bool) -> Problem | Unusable:
+def _understand(fields: Fields, where: str, indices: bool, needs_answer: bool, answer_kind: str) -> Problem | Unusable:
     try:
-        problem = to_problem(fields, "", where, indices, needs_answer)
+        problem = to_problem(fields, "", where, indices, needs_answer, answer_kind)
     except Unusable as reason:
         return reason
     if not problem.question:

@@ -1,12 +1,14 @@
 """The tasks of one evaluation: their problems, and how each is sampled."""
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from hintrl.data import audit
 from hintrl.data.benchmarks import BENCHMARKS, named_sets, read_named
+from hintrl.data.earlier import earlier_readings
 from hintrl.errors import HintRLError, suggest
 from hintrl.records import Problem
 from hintrl.support import storage
@@ -28,6 +30,7 @@ class Task:
     problems: list[Problem]  # all that the source holds, whatever the limit
     set_aside: list[str]
     settings: dict[str, Any]  # from the task file
+    earlier_readings: Callable[[], list[list[Problem]]] = list  # its problems, as earlier releases read them
 
 
 def load_tasks(
@@ -45,7 +48,8 @@ def load_tasks(
         if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
             settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
         found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
-        tasks.append(Task(name, found, dataset.problems, dataset.set_aside, settings))
+        earlier = functools.partial(earlier_readings, source, root, **reading)
+        tasks.append(Task(name, found, dataset.problems, dataset.set_aside, settings, earlier))
     return tasks
 
 

@@ -10,6 +10,7 @@ _STATED = re.compile(
     r"(?i:answer(?:\**(?: is\b:?|:))[\s*]{0,8}(?:(?:option|choice) )?)"
     r"(?:\$|\\\(|\\text(?:bf)?\{){0,2}(\(?[A-Z1-9]\b[^\n]{0,200})"
 )
+_STATED_TEXT = re.compile(r"(?i:answer(?:\**(?: is\b:?|:))[\s*]{0,8})(?=([^\n]{1,200}))")
 _LEADING = re.compile(r"(?:(?i:option|choice) )?(?:\((\w)\)|(\w)(?=$|[):,/]|\.(?!\d)|\s+(?:or|and|because|since)\b))")
 _ANOTHER = re.compile(r"[\s).]*(?:[,/]|or\b|and\b)\s*(?:or |and )?\(?([A-Z1-9])\b(?! [a-z])")
 
@@ -22,11 +23,21 @@ def grade_choice(problem: Problem, text: str) -> Verdict:
         _picks(answer, options) for answer in marked
     ):  # a box in the working, with the choice after it
         marked = _STATED.findall(text[text.rfind(marked[-1]) :])[-1:] or marked
-    picks = [_picks(answer, options) for answer in marked or _STATED.findall(text)[-1:] or [text[:200]]]
+    picks = [_picks(answer, options) for answer in marked or _stated(text, options) or [text[:200]]]
     if not all(picks):
         return Verdict(Outcome.WRONG, ", ".join(marked)) if marked else Verdict(Outcome.NO_ANSWER)
     picked = ", ".join(sorted({label for labels in picks for label in labels}))
     return Verdict(Outcome.CORRECT if picked == problem.answer else Outcome.WRONG, picked)
+
+
+def _stated(text: str, options: dict[str, str]) -> list[str]:
+    """What follows the last "the answer is" that names an option, by its label or by its text."""
+    found = {match.start(): match[1] for match in _STATED.finditer(text)}
+    for match in _STATED_TEXT.finditer(text):
+        sentence = re.split(r"(?<=\S)[.!] ", match[1])[0]
+        if _plain(sentence) in map(_plain, options.values()) and _plain(sentence).upper() not in options:
+            found[match.start()] = sentence
+    return [found[max(found)]] if found else []
 
 
 def _picks(answer: str, options: dict[str, str]) -> list[str]:

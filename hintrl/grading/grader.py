@@ -8,10 +8,13 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from hintrl.errors import HintRLError
+from hintrl.grading import text
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
+from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError, CheckerPool
-from hintrl.grading.reward_function import Graded, RewardFunction
+from hintrl.grading.reward_function import Graded
+from hintrl.grading.rewards import Rewards
 from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
 from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.logs import log
@@ -28,7 +31,8 @@ class GraderSettings:
     extract: str = "boxed"
     timeout_seconds: float = 5.0
     workers: int = 0
-    function: str = ""
+    function: str | Sequence[str] = ""
+    weights: Sequence[float] = ()
     function_seconds: float = 300.0
     correct_at: float = 1.0
     code_seconds: float = 10.0
@@ -39,8 +43,11 @@ class GraderSettings:
 class Grader:
     def __init__(self, settings: GraderSettings) -> None:
         self.settings = settings
-        named = settings.function
-        self._function = RewardFunction(named, settings.correct_at, settings.function_seconds) if named else None
+        self._function = None
+        if settings.function:
+            self._function = Rewards(
+                settings.function, settings.weights, settings.correct_at, settings.function_seconds
+            )
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
@@ -86,7 +93,8 @@ class Grader:
             if not (answer := response.text.strip()):
                 return Verdict(Outcome.NO_ANSWER)
             return Verdict(Outcome.CORRECT if answer == problem.answer else Outcome.WRONG, answer)
-        if problem.choices:
+        kind = kind_of(problem)
+        if kind == "choice":
             return grade_choice(problem, response.text)
 
         last_number = self.settings.extract == "last_number"
@@ -97,10 +105,12 @@ class Grader:
                 return grade_code(self._sandbox, problem.tests, response.text)
             if not extracted:
                 return Verdict(Outcome.NO_ANSWER)
-            if _INTEGER.fullmatch(extracted) and _INTEGER.fullmatch(problem.answer):  # most answers need no algebra
+            if kind == "text":
+                equal = text.matches(problem.answer, answers)
+            elif _INTEGER.fullmatch(extracted) and _INTEGER.fullmatch(problem.answer):  # most answers need no algebra
                 equal = extracted == problem.answer
             else:
-                equal = self.ask_checker("matches", _spellings(problem), answers)
+                equal = self.ask_checker("matches", _spellings(problem), list(map(text.without_quotes, answers)))
             return Verdict(Outcome.CORRECT if equal else Outcome.WRONG, extracted)
         except TimeoutError:
             return Verdict(Outcome.TIMED_OUT, extracted)

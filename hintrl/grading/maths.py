@@ -7,12 +7,14 @@ of letters, drops a last variable as a unit, and takes any equation for its righ
 import dataclasses
 import functools
 import re
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
 
+from hintrl.grading.kinds import is_a_string_of_symbols
 from hintrl.grading.notation import normalise, top_level_parts, word_of
 from hintrl.grading.units import clash, split_unit
 
@@ -31,6 +33,8 @@ _NAME = re.compile(
     rf"(?:(?:m ?)?\\angle ?|\\Delta ?|\\overline\{{|\|)?(?:{_LETTER}(?:\(.*\))?|[A-Z]{{2,4}})[}}|]?"
     rf"|\({_LETTER}(?:, ?{_LETTER})+\)|\\text\{{[^{{}}]*\}}|[A-Za-z]{{4,}}(?: [a-z]+)*"
 )
+_NUMBER = r"-?\d+(?:\.\d+)?"
+_NUMBER_LIST = re.compile(rf"\[?{_NUMBER}(?: ?, ?{_NUMBER})*\]?")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?(?:\\mathbb ?\{R\}|R) ?)?(?:\\middle\||\||\\mid\b|:)(.*)\\\}")
 
 
@@ -48,21 +52,36 @@ def any_equal(gold: str, candidates: Sequence[str]) -> str | None:
 
 
 def equal(gold: str, answer: str) -> bool:
-    gold, answer = normalise(gold), normalise(answer)
+    gold = normalise(gold)
+    answer = normalise(answer)
     if gold.replace(" ", "") == answer.replace(" ", "") and not re.search(r"\d \d", gold + "|" + answer):
         return True
+    if is_a_string_of_symbols(gold) or is_a_string_of_symbols(answer):
+        return gold == answer
+    values = _values_of_one_name(gold, answer)
+    if values:
+        return equal(*values)
     if (gold_word := word_of(gold)) and (answer_word := word_of(answer, like=gold_word)):
         return gold_word == answer_word
     if len(golds := top_level_parts(gold, ";")) > 1:  # the answers to several questions, so their order counts
         answers = top_level_parts(answer, ";" if len(top_level_parts(answer, ";")) > 1 else ",")
         return len(golds) == len(answers) and all(map(equal, golds, answers))
-    gold, gold_unit = split_unit(gold)
+    gold, gold_unit = split_unit(gold, is_gold=True)
     answer, answer_unit = split_unit(answer, beside_number=not re.search(r"[a-zA-Z]", re.sub(r"\\[a-z]+", "", gold)))
     if clash(gold_unit, answer_unit) or ("=" not in gold and _is_equation(answer)):
         return False
     if gold.endswith("\\%") and answer.endswith("\\%"):
         gold, answer = gold.replace("\\%", ""), answer.replace("\\%", "")
     return any(_same_value(ours, theirs) for ours in _readings(gold) for theirs in _readings(answer))
+
+
+def _values_of_one_name(gold: str, answer: str) -> tuple[str, str] | None:
+    """The right sides of `I = a` and `I = b`. As equations, two that have no solution would be equal."""
+    ours = top_level_parts(gold, "=")
+    theirs = top_level_parts(answer, "=")
+    if len(ours) == len(theirs) == 2 and ours[0].strip() == theirs[0].strip() and _NAME.fullmatch(ours[0].strip()):
+        return ours[1], theirs[1]
+    return None
 
 
 def _readings(text: str) -> list[str]:
@@ -87,11 +106,31 @@ def _same_value(gold: str, answer: str) -> bool:
     ours, theirs = _parse(gold), _parse(answer)
     if ours is None or theirs is None:
         return gold == answer
+    if _is_same_fraction(ours, theirs):
+        return True
+    if _repeats_differ(gold, answer):
+        return False
     # The pool holds the deadline, so the library's own is off.
     as_set = bool(_SET_BUILDER.fullmatch(gold))
     return verify(ours, theirs, timeout_seconds=None, allow_set_relation_comp=as_set) and not _differ_in_size(
         ours, theirs
     )
+
+
+def _is_same_fraction(gold: Any, answer: Any) -> bool:
+    """Worked out exactly. math-verify would round large binomials first."""
+    if not all(isinstance(x, sympy.Expr) and x.has(sympy.binomial) and not x.free_symbols for x in (gold, answer)):
+        return False
+    difference = gold.doit() - answer.doit()
+    return bool(difference.is_Rational) and difference == 0
+
+
+def _repeats_differ(gold: str, answer: str) -> bool:
+    """A list of numbers is read as a set, which would take `2, 2, 3` for `2, 3`."""
+    if not (_NUMBER_LIST.fullmatch(gold) and _NUMBER_LIST.fullmatch(answer)):
+        return False
+    counts = [Counter(map(float, re.findall(_NUMBER, text))) for text in (gold, answer)]
+    return counts[0].keys() == counts[1].keys() and counts[0] != counts[1]
 
 
 def canonical(answer: str) -> str:

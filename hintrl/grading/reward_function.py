@@ -3,23 +3,33 @@
 import asyncio
 import functools
 import inspect
+import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
-from hintrl.records import Outcome, Problem, Response, Verdict
-from hintrl.support.deadline import Overdue, Stopped, deadline
+from hintrl.records import Problem, Response
+from hintrl.support.deadline import Overdue, Stopped, deadline, stopping
 from hintrl.support.plugins import describe, load_function
 
 MOST_OVERDUE = 3  # calls in a row
 Graded = tuple[Problem, Sequence[Response]]
 
 
+class Score(NamedTuple):
+    """What one function made of one response."""
+
+    value: float | None = None
+    feedback: str = ""
+    fault: str = ""
+
+
 class RewardFunction:
-    def __init__(self, reference: str, correct_at: float, seconds: float) -> None:
-        self._reference, self._correct_at, self._seconds = reference, correct_at, seconds
+    def __init__(self, reference: str, seconds: float) -> None:
+        self._reference = reference
+        self._seconds = seconds
         self._function = load_function(reference, "reward.function")
         self._parameters = inspect.signature(self._function).parameters
         self._overdue = 0
@@ -34,22 +44,27 @@ class RewardFunction:
                 f"reward.function {self._reference} cannot be called: {error}. It is given {', '.join(offered)}."
             ) from error
 
-    def grade(self, groups: Sequence[Graded]) -> list[list[Verdict]]:
+    def score(self, groups: Sequence[Graded]) -> list[list[Score]]:
         """One call for each group. Those of an async function run together."""
         results = [self._call(group) for group in groups]
         if waiting := {n: result for n, result in enumerate(results) if inspect.isawaitable(result)}:
             for n, result in zip(waiting, self._await(list(waiting.values())), strict=True):
                 results[n] = result
-        return [self._verdicts(result, responses) for result, (_, responses) in zip(results, groups, strict=True)]
+        return [self._scores(result, len(responses)) for result, (_, responses) in zip(results, groups, strict=True)]
 
     def _call(self, group: Graded) -> Any:
-        """Its result, or its error."""
+        """Its result as a list, or its error."""
+        if stopping.is_set():
+            raise Stopped
         try:
             with deadline(self._seconds):
                 result = self._function(**self._accepted(_keywords(*group)))
-        except (Exception, Overdue) as error:
+                if inspect.isawaitable(result):
+                    return _listed(result)
+                result = list(result)  # a lazy one does its work here
+        except (Exception, Overdue, SystemExit) as error:
             result = error
-        return result if inspect.isawaitable(result) else self._counted(result)
+        return self._counted(result)
 
     def _await(self, calls: Sequence[Any]) -> list[Any]:
         """The deadline starts afresh whenever one ends, since they may queue for the user's own semaphore."""
@@ -79,15 +94,15 @@ class RewardFunction:
             raise HintRLError(f"{MOST_OVERDUE} times in a row, {self._fault(result)}")
         return result
 
-    def _verdicts(self, result: Any, responses: Sequence[Response]) -> list[Verdict]:
+    def _scores(self, result: Any, count: int) -> list[Score]:
         if not isinstance(result, BaseException):
             try:
-                if len(results := list(result)) != len(responses):
-                    raise ValueError(f"it returned {len(results)} rewards for {len(responses)} completions")
-                return [self._verdict(one, response) for one, response in zip(results, responses, strict=True)]
+                if len(result) != count:
+                    raise ValueError(f"it returned {len(result)} rewards for {count} completions")
+                return [_score_of(one) for one in result]
             except Exception as error:
                 result = error
-        return [Verdict(Outcome.CHECKER_ERROR, detail=self._fault(result))] * len(responses)
+        return [Score(fault=self._fault(result))] * count
 
     def _fault(self, error: BaseException) -> str:
         if isinstance(error, Overdue):
@@ -99,16 +114,25 @@ class RewardFunction:
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         return {name: value for name, value in keywords.items() if takes_all or name in self._parameters}
 
-    def _verdict(self, result: Any, response: Response) -> Verdict:
-        """`result` is a reward, or that with feedback as text."""
-        score, feedback = result if isinstance(result, tuple) else (result, "")
-        if score is None or not math.isfinite(score := float(score)):
-            return Verdict(Outcome.CHECKER_ERROR, detail="reward.function gave None, or a number that is not finite")
-        if response.cut_off:
-            return Verdict(Outcome.CUT_OFF, score=score, feedback=str(feedback or ""))
-        return Verdict(
-            Outcome.CORRECT if score >= self._correct_at else Outcome.WRONG, score=score, feedback=str(feedback or "")
-        )
+
+def _score_of(result: Any) -> Score:
+    """`result` is a reward, or that with feedback as text."""
+    value, feedback = result if isinstance(result, tuple) else (result, "")
+    if not isinstance(feedback, str):
+        feedback = json.dumps(feedback, ensure_ascii=False, default=str) if feedback else ""
+    feedback = feedback.encode(errors="replace").decode()  # a tokenizer would refuse half of a surrogate pair
+    if value is None or math.isnan(float(value)):
+        return Score(None, feedback)
+    if math.isinf(float(value)):
+        return Score(fault="reward.function gave a number that is not finite")
+    return Score(float(value), feedback)
+
+
+async def _listed(call: Awaitable[Any]) -> list[Any] | SystemExit:
+    try:
+        return list(await call)
+    except SystemExit as error:  # it would end the event loop
+        return error
 
 
 @functools.cache

@@ -22,12 +22,19 @@ _WORDS = r"[^\W\d]+\.?(?:[ /.][^\W\d]+\.?){0,2}(?:\^\{?[23]\}?)?"
 _BARE_UNIT = re.compile(rf"({_QUANTITY})({_SPACE}*)(?:({_WORDS})|\(({_WORDS})\))")
 
 
-def split_unit(text: str, beside_number: bool = False) -> tuple[str, str]:
-    """The value, and its last unit or "". Beside a plain number, `5 m` is no product."""
+def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) -> tuple[str, str]:
+    """The value, and its last unit or "". Beside a plain number, `5 m` is no product.
+
+    A noun in brackets only says what a gold answer counts, as in `17 (quarters)`.
+    """
     if bare := _BARE_UNIT.fullmatch(text):
         value, space, unit = bare[1], bare[2], bare[3] or bare[4]
         words = _words(unit)
-        spelt = len(words[0]) > 2 and re.search("[aeiou]", words[0]) and [*words[0]] != sorted(words[0])
+        if is_gold and space and bare[4] and len(words[0]) > 1:
+            return value, unit
+        is_product = [*words[0]] == sorted(words[0]) and len(set(words[0])) == len(words[0])  # as abc, but not eggs
+        is_acronym = re.fullmatch("[A-Z]{2,}s", unit)
+        spelt = len(words[0]) > 2 and (is_acronym or (re.search("[aeiouy]", words[0]) and not is_product))
         known = (len(words[0]) > 1 and words[0] in UNITS) or unit.lower() in ("a.m", "p.m", "m/s") or words[0] == "sq"
         letter = beside_number and unit[0] in LETTERS and len(words[0]) == 1
         is_unit = ((spelt or letter) and space) or (known and (space or unit in ("cm", "km", "kg", "mm", "ml", "ft")))

@@ -4,7 +4,7 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.blueprint import Blueprint, check_lengths, model_overrides
+from hintrl.assembly.blueprint import Blueprint, check_guide, check_lengths, model_overrides
 from hintrl.assembly.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes
 from hintrl.assembly.phases import RunShapes, shapes_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
@@ -25,6 +25,8 @@ def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShap
     guide_spec = _spec(config.loss.teacher_model) if config.loss.teacher == "model" else None
     # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
     support = min(spec.vocab, (guide_spec or spec).vocab) - 1
+    if guide_spec:
+        check_guide(config, guide_spec, support)
     layout = devices.layout(configured_meshes(config, devices))
     policy = Blueprint(config, spec, layout, capacity, support, stop_ids=(0,), guide_spec=guide_spec)
     teacher = _teacher(policy, devices) if has_local_teacher(config) else None

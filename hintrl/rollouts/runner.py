@@ -63,7 +63,11 @@ class Runner(abc.ABC):
         return Scheduler(self.serve, self.settings.max_requests, self.settings.delays, on_done)
 
     def serve_each(
-        self, requests: Sequence[Sample | Grade], names: Sequence[int | str], on_done: OnDone = lambda episode: None
+        self,
+        requests: Sequence[Sample | Grade],
+        names: Sequence[int | str],
+        on_done: OnDone = lambda episode: None,
+        on_chunk: Callable[[], None] = lambda: None,
     ) -> list[Episode]:
         """An episode for each request, which holds its reply. A problem that comes again gets a new seed."""
         scheduler = self.scheduler(on_done)
@@ -76,13 +80,19 @@ class Runner(abc.ABC):
             episode = self.episode(problem, [*names, *repeat])
             scheduler.start(functools.partial(_ask_once, request), [episode])
             episodes.append(episode)
-        scheduler.finish(episodes)
+        scheduler.finish(episodes, on_chunk)
         return episodes
 
-    def attempt(self, problems: Sequence[Problem], seed: int, on_done: OnDone = lambda episode: None) -> list[Group]:
-        """Evaluation's groups: it never has hints."""
+    def attempt(
+        self,
+        problems: Sequence[Problem],
+        seed: int,
+        on_done: OnDone = lambda episode: None,
+        on_chunk: Callable[[], None] = lambda: None,
+    ) -> list[Group]:
+        """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop."""
         requests = [Sample(Prompt(problem)) for problem in problems]
-        return [episode.sampled[0] for episode in self.serve_each(requests, [seed, "eval"], on_done)]
+        return [episode.sampled[0] for episode in self.serve_each(requests, [seed, "eval"], on_done, on_chunk)]
 
 
 def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:

@@ -68,6 +68,8 @@ def _record_rollout(rollout: Rollout, tally: Tally) -> None:
     tally.average("response/length", rollout.length)
     tally.average("policy/entropy", rollout.entropy, rollout.length)
     tally.average(f"policy/entropy_{kind}", rollout.entropy, rollout.length)
+    for name, score in rollout.verdict.scores:
+        tally.average(f"rewards/{name}", score)
     for outcome in Outcome:
         tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
 

@@ -1,5 +1,6 @@
 """Orbax checkpoints: the trained params, the optimiser's state and the run's progress. Each is whole or absent."""
 
+import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -16,12 +17,12 @@ from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.run.checksums import Checksums, checksums_of, matches
 from hintrl.run.orbax_errors import cause_of, quietly
+from hintrl.run.unfinished import COMMIT_FILE, clear_killed_save
 from hintrl.support import storage
 
 T = TypeVar("T")
 GUIDE_ITEM = "teacher"
 SUMS_FILE = "checksums.json"
-COMMIT_FILE = "commit_success.txt"  # Orbax writes it last
 
 
 @dataclass(frozen=True)
@@ -99,8 +100,16 @@ def read_frozen(path: storage.Path, like: Any) -> Params:
 
 def _read_note(saved: storage.Path) -> tuple[dict[str, Any], dict[str, Checksums]]:
     note = json.loads((saved / "progress" / "metadata").read_bytes())
+    stored_digest = note.pop("digest", None)  # older checkpoints have none
+    if stored_digest is not None and stored_digest != _digest(note):
+        raise ValueError("the checksum of progress is wrong")
     sums = note.pop("checksums", {})
     return note, sums
+
+
+def _digest(note: Mapping[str, Any]) -> str:
+    as_read = json.loads(json.dumps(note))  # keys become text
+    return hashlib.sha256(json.dumps(as_read, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _or_name_an_earlier(folder: storage.Path, step: int, read: Callable[[int], T]) -> T:
@@ -191,6 +200,7 @@ def _start_saving(folder: storage.Path, settings: CheckpointSettings, state: Tra
     arrays = _items(state.rule, state.params, state.optimizer_state, state.guide)
     items = {name: ocp.args.StandardSave(tree) for name, tree in arrays.items()}
     note = {**asdict(progress), "checksums": {name: checksums_of(tree) for name, tree in arrays.items()}}
+    note["digest"] = _digest(note)
     manager.save(progress.step, args=ocp.args.Composite(**items, progress=ocp.args.JsonSave(note)), force=True)
 
 
@@ -210,12 +220,8 @@ class CheckpointWriter:
         self._folder = folder
         self._settings = settings
         self._exits = ExitStack()
-        whole = saved_steps(folder)
-        self.last_step = max(whole, default=0)
-        for path in storage.children(folder):  # what a killed save left
-            unfinished = "orbax-checkpoint-tmp" in path.name or (path.name.isdigit() and int(path.name) not in whole)
-            if unfinished and path.is_dir():
-                path.rmtree()
+        self.last_step = max(saved_steps(folder), default=0)
+        clear_killed_save(folder, self.last_step)
 
     def __enter__(self) -> Self:
         self._exits.enter_context(quietly())

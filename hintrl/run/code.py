@@ -19,6 +19,9 @@ def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Vers
     """`step` is the first that this code will train."""
     stored: Versions = workdir.read_record().get("source", {}) if workdir.holds_run else {}
     kept = {}
+    rewards = config.get("reward.function")
+    if isinstance(rewards, list | tuple):
+        config = {**config, **{f"reward.function.{number}": one for number, one in enumerate(rewards, 1)}}
     for key, reference in config.items():
         source = source_of(load_function(reference, key)) if _names_a_function(key, config) else None
         if source:

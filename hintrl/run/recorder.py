@@ -38,14 +38,23 @@ class Recorder:
         row = {"step": step, **dict(sorted(values.items()))}
         self.journal.add(row)
         self.history.append(row)
-        self._trackers.log(measured(row))
+        self._publish(row, measured(row))
+        return row
+
+    def add_to_last(self, metrics: Mapping[str, float]) -> None:
+        """Completes the last row, whose evaluation was cut short by a stop."""
+        row = self.history[-1]
+        self.history[-1] = {"step": row["step"], **dict(sorted({**row, **metrics}.items()))}
+        self.journal = storage.Journal(self.journal.path, self.history)
+        self._publish(self.history[-1], {"step": row["step"], **metrics})
+
+    def _publish(self, row: Metrics, news: Metrics) -> None:
+        self._trackers.log(news)
         if "eval/accuracy" in row:
-            log.info(
-                "step %d: hint-free accuracy %.3f on %d problems", step, row["eval/accuracy"], row["eval/problems"]
-            )
+            accuracy = row["eval/accuracy"]
+            log.info("step %d: hint-free accuracy %.3f on %d problems", row["step"], accuracy, row["eval/problems"])
         if self._on_step:
             self._on_step(row)
-        return row
 
 
 def throughput(model: Decoder, metrics: Mapping[str, float]) -> Metrics:

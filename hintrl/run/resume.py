@@ -1,9 +1,10 @@
 """Refuses to resume a run under settings that would make it another experiment."""
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from hintrl.data.earlier import warn_of_better_reading
 from hintrl.errors import HintRLError
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.workdir import Workdir
@@ -103,14 +104,29 @@ def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Con
     return kept
 
 
-def check_resumable(workdir: Workdir, config: Mapping[str, Any], inputs: Mapping[str, str]) -> None:
-    """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints."""
+def check_resumable(
+    workdir: Workdir,
+    config: Mapping[str, Any],
+    inputs: Mapping[str, str],
+    earlier_inputs: Callable[[], Iterable[Mapping[str, str]]] = tuple,
+) -> None:
+    """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints.
+
+    `earlier_inputs` gives the data's fingerprints under each way in which earlier releases read it.
+    """
     has_trained = workdir.holds_run and (saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1)
     if not has_trained:
         return  # nothing can be mixed up
     record = workdir.read_record()
     stored = record["config"]
     config = json.loads(json.dumps(config))  # as it would be stored
+
+    data_differs = any(record["inputs"].get(key, x) != x for key, x in inputs.items() if key.startswith("data."))
+    if data_differs:
+        then = next((found for found in earlier_inputs() if found.items() <= record["inputs"].items()), {})
+        if then:
+            warn_of_better_reading("The data", "this run")
+        inputs = {**inputs, **then}
 
     differences = []
     for key, fingerprint in inputs.items():

@@ -28,7 +28,7 @@ SETTINGS_FILE = "hintrl.json"
 SETTINGS_FORMAT = 1
 INHERITED = ("prompt.", "rollout.stop_", "rollout.max_new_tokens", "reward.grader", "reward.extract")
 # Not in an export: a downloaded folder must not be able to name code for us to run.
-INHERITED_FROM_WORKDIR = ("reward.function", "reward.correct_at")
+INHERITED_FROM_WORKDIR = ("reward.function", "reward.weights", "reward.correct_at", "data.answer_kind")
 
 
 @dataclass(frozen=True)
@@ -165,7 +165,7 @@ def _pick_step(workdir: Workdir, which: str) -> int:
         raise HintRLError(f"{workdir.path} has no checkpoint yet.")
     step: int | None = steps[-1]
     if which == "best":
-        step = checkpoints.read_progress(workdir.checkpoints, steps[-1]).best_step
+        step = _best_step(workdir, steps[-1])
     elif which:
         step = int(which) if which.isdecimal() else None
     if step is None or step not in steps:
@@ -173,6 +173,14 @@ def _pick_step(workdir: Workdir, which: str) -> int:
             f"{workdir.path} has no checkpoint @{which}. It keeps the steps {', '.join(map(str, steps))}."
         )
     return step
+
+
+def _best_step(workdir: Workdir, last: int) -> int | None:
+    """The last checkpoint names it, unless that was saved before its own evaluation."""
+    progress = checkpoints.read_progress(workdir.checkpoints, last)
+    accuracy = next((row.get("eval/accuracy", -1) for row in workdir.read_metrics() if row["step"] == last), -1)
+    keeps_best = workdir.read_record()["config"]["checkpoint.keep_best"]
+    return last if keeps_best and accuracy > progress.best_accuracy else progress.best_step
 
 
 def _exported_settings(folder: pathlib.Path) -> dict[str, Any]:

@@ -50,7 +50,8 @@ class Summary:
             return "The last evaluation has no score."
         scores = {row["step"]: row["eval/accuracy"] for row in self.metrics if "eval/accuracy" in row}
         best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
-        return f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{best}."
+        when = "" if max(scores) == self.step else f" at step {max(scores)}"
+        return f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{when}{best}."
 
     def _counts(self) -> Iterator[str]:
         total = defaultdict(int, self.totals)

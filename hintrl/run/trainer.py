@@ -70,7 +70,9 @@ class Trainer:
         with stop_on_signal() as stop, CheckpointWriter(self.workdir.checkpoints, self.schedule.checkpoint) as writer:
             try:
                 if self.progress.step == 0:
-                    self._record({}, evaluate=True)
+                    self._record({}, stop, evaluate=True)
+                elif self._owes_evaluation():
+                    self._evaluate_saved_step(stop)
                 self._take_steps(stop, writer)
             except Stopped:
                 log.info("Asked to stop: saving step %d.", self.progress.step)
@@ -85,7 +87,7 @@ class Trainer:
             total_steps=self.schedule.budget.steps,
             best_step=self.progress.best_step,
             metrics=self.recorder.history,
-            stopped_by=None if self.finished() else stop.signal_number,
+            stopped_by=None if self.finished() and not self._owes_evaluation() else stop.signal_number,
             totals=self.progress.totals,
         )
 
@@ -140,11 +142,14 @@ class Trainer:
             for name, mean in metrics.items():
                 tally.pool(name, mean)
 
-    def evaluate(self) -> Metrics:
+    def evaluate(self, stop: StopRequest) -> Metrics:
         started = time.perf_counter()
         self.is_sampling = True
         self.examiner.sampler.use(self.state.weights)
-        sets = {name: self.examiner.attempt(problems, self.schedule.seed) for name, problems in self.held_out.items()}
+        sets = {
+            name: self.examiner.attempt(problems, self.schedule.seed, on_chunk=stop.check)
+            for name, problems in self.held_out.items()
+        }
         self.examiner.sampler.release()
         self.is_sampling = False
         return {**evaluation_metrics(sets), "time/eval": time.perf_counter() - started}
@@ -166,21 +171,34 @@ class Trainer:
         if _due(progress.step, settings.every_steps):
             write_transcripts(self.workdir.transcripts, progress.step, episodes, self.actor.prompter, settings.problems)
 
-    def _record(self, metrics: Metrics, evaluate: bool) -> Metrics:
+    def _record(self, metrics: Metrics, stop: StopRequest, evaluate: bool) -> Metrics:
         """The step's row. It is written even if its evaluation is abandoned, since the step itself will be saved."""
         metrics = {**metrics, "tokens/sampled_so_far": self.progress.tokens_sampled}
         try:
             if evaluate:
-                metrics.update(self.evaluate())
+                metrics.update(self.evaluate(stop))
         finally:
             self.progress.totals = totals_after(self.progress.totals, [metrics])
             row = self.recorder.add(self.progress.step, metrics)
         return row
 
+    def _owes_evaluation(self) -> bool:
+        """Whether the last step was recorded without an evaluation that was due."""
+        row = self.recorder.history[-1] if self.recorder.history else {}
+        is_due = _due(self.progress.step, self.schedule.eval_every_steps) or self.finished()
+        return is_due and row.get("step") == self.progress.step and "eval/problems" not in row
+
+    def _evaluate_saved_step(self, stop: StopRequest) -> None:
+        metrics = self.evaluate(stop)
+        self.progress.totals = totals_after(self.progress.totals, [metrics])
+        self.recorder.add_to_last(metrics)
+
     def _take_steps(self, stop: StopRequest, writer: CheckpointWriter) -> None:
         schedule = self.schedule
         progress = self.progress
         alerts = Alerts()
+        if progress.step and self.recorder.history and self.recorder.history[-1]["step"] == progress.step:
+            self._note_if_best(self.recorder.history[-1])  # its checkpoint may have been saved before its evaluation
         with progress_bar("train", schedule.budget.steps, "step", progress.step) as bar:
             while not self.finished():
                 stop.check()
@@ -188,7 +206,7 @@ class Trainer:
                 with self._profiler():
                     metrics = self.step(stop)
                 evaluate = _due(progress.step, schedule.eval_every_steps) or self.finished(metrics)
-                row = self._record(metrics, evaluate)
+                row = self._record(metrics, stop, evaluate)
 
                 bar.total = schedule.budget.total_steps(progress.step, progress.totals)
                 alerts.review(self.recorder.history, bar.total, self.last_failure)

@@ -51,6 +51,8 @@ LATER_KEYS: dict[str, Any] = {
     "reward.function_seconds": 300.0,
     "reward.wait_tokens": 1,
     "mesh.decode_tensor": 0,
+    "reward.weights": [],
+    "data.answer_kind": "auto",
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 

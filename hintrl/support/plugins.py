@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -49,6 +49,11 @@ class Passed(str):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
+
+
+def each_reference(given: str | Sequence[str]) -> list[str]:
+    """Those of a key that names none, one or several."""
+    return [reference for reference in ([given] if isinstance(given, str) else given) if reference]
 
 
 def as_reference(given: Any) -> Any:
@@ -114,7 +119,7 @@ def users_code(role: str) -> Iterator[None]:
     """Turns a mistake into one message. $HINTRL_DEBUG keeps the traceback."""
     try:
         yield
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, HintRLError) and describe(error) == str(error):
             raise
         cause = error if os.environ.get("HINTRL_DEBUG") else None
@@ -146,7 +151,7 @@ def _load_module(name: str, role: str) -> ModuleType:
         return _load_file(Path(name)) if name.endswith(".py") else importlib.import_module(name)
     except HintRLError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise HintRLError(f"{role}: cannot import {name}: {describe(error)}") from error
 
 

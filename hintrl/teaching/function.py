@@ -10,6 +10,7 @@ from hintrl.errors import HintRLError
 from hintrl.support.plugins import describe, load_function
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
 
+PATIENCE_SECONDS = 0.05
 _OFFERED = ("seed", "temperature", "max_tokens")
 
 
@@ -23,12 +24,14 @@ class FunctionTeacher:
             signature.bind("", **dict.fromkeys(self._keywords))
         except TypeError as error:
             raise HintRLError(f"The teacher {settings.model} must take one message, as text: {error}.") from error
+        self._closed = threading.Event()
         self._threads = ThreadPoolExecutor(settings.concurrency, thread_name_prefix="hintrl-teacher")
 
     def submit(self, query: Query) -> Future[Reply]:
         return self._threads.submit(self._call_in_time, query)
 
     def close(self) -> None:
+        self._closed.set()  # the process's exit waits for these threads
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _call_in_time(self, query: Query) -> Reply:
@@ -37,13 +40,14 @@ class FunctionTeacher:
         started = time.monotonic()
         call = threading.Thread(target=lambda: replies.append(self._call(query)), daemon=True)
         call.start()
-        call.join(self._deadline)
+        while call.is_alive() and not self._closed.is_set() and time.monotonic() - started < self._deadline:
+            call.join(PATIENCE_SECONDS)
         late = Reply(failure=f"no reply within teacher.deadline_seconds ({self._deadline:g})", unreachable=True)
         return replace(replies[0] if replies else late, seconds=time.monotonic() - started)
 
     def _call(self, query: Query) -> Reply:
         try:
             text = self._function(query.message, **{name: getattr(query, name) for name in self._keywords})
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             return Reply(failure=describe(error), unreachable=True)
         return Reply(text) if isinstance(text, str) else Reply(failure=f"it returned {type(text).__name__}, not text")

@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.grader import Grader
+from hintrl.grading.kinds import kind_of
 from hintrl.grading.notation import normalise, word_of
 from hintrl.grading.pool import CheckerError
+from hintrl.grading.text import equal as text_equal
 from hintrl.records import Problem
 from hintrl.teaching.numbers import all_values, stated_values, value_of
 from hintrl.text.answers import boxes
@@ -72,6 +74,11 @@ class LeakCheck:
         declared += [_SENTENCE_END.split(text)[0] for text in _DECLARED.findall(hint)]
         if problem.choices:
             return self._shown_choice(problem, hint, declared)
+
+        if kind_of(problem) == "text":
+            stated = next((one for one in declared if text_equal(problem.answer, one)), None)
+            is_given = not self.settings.repeats_question and _holds(problem.question, problem.answer)
+            return stated or (problem.answer if not is_given and _holds(hint, problem.answer) else None)
 
         gold = normalise(problem.answer)
         readings = (value_of(text) for text in (problem.answer.strip("$"), _UNIT.sub("", gold)))

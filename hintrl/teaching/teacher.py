@@ -12,6 +12,7 @@ from hintrl.text.answers import after_thinking
 
 POLICY = "policy"
 CUT_OFF = "it was cut off"  # how such a failure starts, in stored replies too
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|signature|cookie", re.IGNORECASE)
 _SECRET_VALUE = re.compile(r"[\w+/-]{20}|Bearer |\b(sk|hf|pk)[-_]")
 
@@ -70,6 +71,8 @@ class Reply:
 
     def cleaned(self, choices: Sequence[str] = (), shorten: bool = False) -> "Reply":
         """Without its thinking, and from its choice on. What is then empty is a failure."""
+        if _SURROGATE.search(self.text):  # JSON can hold one, and no tokenizer takes it
+            return replace(self, text=_SURROGATE.sub("?", self.text), failure="it holds half of a surrogate pair")
         if shorten and self.failure.startswith(CUT_OFF):
             whole = replace(self, failure="").cleaned(choices)
             label = max((x for x in choices if whole.text.startswith(x)), key=len, default="")

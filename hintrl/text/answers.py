@@ -12,9 +12,11 @@ NUMBER = re.compile(
 _BRACED = r"\{(?:[^{}\n]|\{[^{}\n]{0,40}\}){1,60}\}"
 _FACTOR = rf"\\[dt]?frac ?(?:{_BRACED} ?{_BRACED}|\d\d)|\\sqrt(?:\[\d\])?{_BRACED}|\\pi\b|√\d+|[¼-¾⅐-⅞π]"
 _POWER = rf"\^(?:-?\d+|(?!\{{\\circ){_BRACED})"
-# A whole quantity, so that no part of a fraction, a root or a power is taken for it. An index is matched to be skipped.
+_COORDINATE = r"[-−]?\d+(?:[./]\d+)?"
+_POINT = rf"(?!\(\d{{1,3}}(?:,\d{{3}})+\))[(\[]{_COORDINATE}(?:, ?{_COORDINATE}){{1,9}}[)\]]"
+# A whole quantity, so that no part of a point, fraction, root or power is taken for it. An index is skipped.
 _QUANTITY = re.compile(
-    rf"(?<=[a-zA-Z}}])[_^]\{{?\d+|((?:{NUMBER.pattern}|(?:(?<![\w)])-)?(?:{_FACTOR}))"
+    rf"(?<=[a-zA-Z}}])[_^]\{{?\d+|({_POINT}|(?:{NUMBER.pattern}|(?:(?<![\w)])-)?(?:{_FACTOR}))"
     rf"(?: ?(?:{_FACTOR})| \d+/\d+\b|{_POWER}| ?(?:\\times|×) ?10(?=\^)){{0,6}})"
 )
 _ASKS_FOR_LINE = re.compile(r"""(?:["'“`]|\bform(?:at)?:? )Answer:""")

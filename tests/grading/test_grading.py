@@ -51,7 +51,7 @@ $69$,$84$ | \boxed{84, 69}
 18 | #### $18.00
 \frac{1}{3} | \boxed{0.333333}
 \text{east} | \boxed{East}
-abc | \boxed{cba}
+$abc$ | \boxed{cba}
 C | \boxed{\text{(C)}}
 -20*x**2 | \boxed{-20x^2}
 [103] | \boxed{103}

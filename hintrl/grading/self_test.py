@@ -1,0 +1,81 @@
+"""The grader's test of itself on the user's data: each gold must accept itself, and reject changed forms of itself."""
+
+import re
+import time
+from collections.abc import Iterator, Sequence
+
+from hintrl.grading.grader import Grader
+from hintrl.grading.kinds import kind_of
+from hintrl.records import Problem, Response
+
+ADVICE = "--answer_kind (data.answer_kind) sets how they are compared"
+_ITEM = re.compile(r"-?\w+(?:[./]\d+)?")
+_PLAIN_LIST = re.compile(r"\[?-?\d+(?:\.\d+)?(?:, ?-?\d+(?:\.\d+)?){2,}\]?")
+_THOUSANDS = re.compile(r"-?\d{1,3}(?:,\d{3})+")
+
+
+def faults_of(grader: Grader, problems: Sequence[Problem], seconds: float = float("inf")) -> list[str]:
+    """A line for each problem that fails. None is begun after `seconds`. Code is not run."""
+    deadline = time.monotonic() + seconds
+
+    def fault_in_time(problem: Problem) -> str:
+        return _fault_of(grader, problem) if time.monotonic() < deadline else ""
+
+    distinct = {(p.answer, p.kind, p.choices): p for p in reversed(problems) if p.answer and not p.tests}
+    return list(filter(None, grader.threads.map(fault_in_time, reversed(distinct.values()))))
+
+
+def reordered(gold: str) -> str:
+    """With its first item swapped for the last that differs. The characters of a single item count as its items."""
+    items = _items(gold)
+    last = next((item for item in reversed(items) if item[0].casefold() != items[0][0].casefold()), None)
+    if not last:
+        return gold
+    first = items[0]
+    return gold[: first.start()] + last[0] + gold[first.end() : last.start()] + first[0] + gold[last.end() :]
+
+
+def shortened(gold: str) -> str:
+    """Without its last item."""
+    items = _items(gold)
+    return gold[: items[-2].end()] + gold[items[-1].end() :] if len(items) > 1 else gold
+
+
+def altered(gold: str, characters: str = "[0-9a-zA-Z]") -> str:
+    """With the first of those characters changed into its neighbour."""
+
+    def neighbour(match: re.Match[str]) -> str:
+        return chr(ord(match[0]) + (-1 if match[0] in "9zZ" else 1))
+
+    return re.sub(characters, neighbour, gold, count=1)
+
+
+def _items(gold: str) -> list[re.Match[str]]:
+    items = list(_ITEM.finditer(gold))
+    return items if len(items) > 1 else list(re.finditer(r"\w", gold))
+
+
+def _fault_of(grader: Grader, problem: Problem) -> str:
+    def graded(answer: str) -> tuple[bool, str]:
+        text = answer if grader.settings.grader == "exact" else f"\\boxed{{{answer}}}"
+        verdict = grader.grade(problem, Response(text))
+        return verdict.correct, verdict.outcome
+
+    where = f"problem {problem.id}: the {kind_of(problem)} answer {problem.answer[:60]!r}"
+    is_correct, outcome = graded(problem.answer)
+    if not is_correct:
+        return f"{where} does not accept itself ({outcome})"
+    accepted = [form for form in _changed_forms(problem) if form != problem.answer and graded(form)[0]]
+    return f"{where} also accepts {accepted[0][:60]!r}" if accepted else ""
+
+
+def _changed_forms(problem: Problem) -> Iterator[str]:
+    gold = problem.answer
+    if problem.choices:
+        yield from (label for label, _ in problem.choices)
+    elif kind_of(problem) == "text":
+        yield from (reordered(gold), shortened(gold), altered(gold))
+    else:
+        yield altered(gold, r"(?<![_\d])(?<!_\{)\d")  # an index may only name the value, as in x_1 = 3
+        if _PLAIN_LIST.fullmatch(gold) and not _THOUSANDS.fullmatch(gold):
+            yield from (reordered(gold), shortened(gold))
