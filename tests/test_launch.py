@@ -15,6 +15,8 @@ from hintrl import cli
 from hintrl.demo import cipher
 from tests.helpers import SHORT_RUN, read_rows, wait_until, write_rows
 
+pytestmark = pytest.mark.slow
+
 LAUNCH = Path(__file__).parents[1] / "launch"
 AWKWARD = '--config.prompt.system=it\'s a "test" of $HOME `id` \\boxed{}\nand a line'
 COMMAND = [

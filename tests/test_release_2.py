@@ -46,16 +46,24 @@ def test_a_lora_run_with_an_averaged_teacher_resumes(stored):
     assert all(row["tokens/taught"] > 0 and row["optim/grad_norm"] > 0 for row in ours[1:])
 
 
-def test_a_run_on_rows_with_a_system_message_resumes_with_the_same_prompts(stored):
+def test_a_run_on_rows_with_a_system_message_resumes_with_the_same_prompts(stored, said):
     ours, released = resume("chat")
+    assert "is unchanged, but is read better than when this run began" in said.text  # its gold, (B), is now a choice
     assert [row["prompt/length"] for row in ours[1:]] == [row["prompt/length"] for row in released[1:]]
 
 
-def test_an_evaluation_of_those_rows_resumes(stored):
+def test_that_run_is_still_refused_if_its_data_has_changed(stored):
+    Path("chat.jsonl").write_text(Path("chat.jsonl").read_text().replace('"(B)"', '"(A)"', 1))
+    with pytest.raises(hintrl.HintRLError, match=r"data\.train: was"):
+        resume("chat")
+
+
+def test_an_evaluation_of_those_rows_resumes(stored, said):
     before = read_rows(stored / "evaluation/generations.jsonl")
     hintrl.evaluate("chat", ["chat.jsonl"], "evaluation", limit=4)
     after = read_rows(stored / "evaluation/generations.jsonl")
     assert len(after) == 4
+    assert "is read better than when this evaluation began" in said.text
     assert [row["completion"] for row in after[:2]] == [row["completion"] for row in before]
 
 

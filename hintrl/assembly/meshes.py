@@ -121,6 +121,14 @@ def with_chosen_meshes(
     return min(peaks, key=lambda pair: pair[0])[1]
 
 
+def with_leanest_mesh(teacher: B, devices: Devices) -> B:
+    """A local writer of hints, on the mesh that leaves the policy most room, unless the config sets one."""
+    if teacher.layout.platform == "cpu" or not is_automatic(teacher.config):  # a CPU's devices share one memory
+        return teacher
+    within_heads = _ranked_meshes(teacher.spec, devices.count, training=False)[0]
+    return replace(teacher, layout=devices.layout(within_heads[-1]))
+
+
 def record_of(layout: Layout, devices: Devices) -> dict[str, Any]:
     """The choice, as a workdir stores it."""
     meshes = Meshes(*layout.shape, layout.for_decoding().shape.tensor)

@@ -20,6 +20,7 @@ from hintrl.learning.optimizer import initial_adapters, initial_state
 from hintrl.learning.update import TrainState
 from hintrl.model import placement
 from hintrl.model.spec import Params
+from hintrl.parallel.layout import Layout
 from hintrl.rollouts.actor import Actor
 from hintrl.run import checkpoints
 from hintrl.run.sources import ModelSource, open_model
@@ -150,8 +151,22 @@ def assemble(
     """The config's model, on meshes and with kernels that suit these devices, or that the run had before."""
     record = resuming.read_record() if resuming and resuming.holds_run else {}
     devices = meshes.devices_here()
-    kept_meshes = meshes.stored_meshes(config, devices, record.get("meshes", {})) if training else None
-    layout = devices.layout(kept_meshes or meshes.configured_meshes(config, devices))
+    kept = meshes.stored_meshes(config, devices, record.get("meshes", {})) if training else None
+    parts = _opened(config, devices.layout(kept or meshes.configured_meshes(config, devices)), source, resuming)
+    if not kept:
+        parts = meshes.with_chosen_meshes(parts, devices, training, lambda: parts.teacher)
+    return self_check.with_chosen_kernels(parts, record.get("kernels", {}))
+
+
+def assemble_teacher(config: ConfigDict) -> Assembly:
+    source = open_model(config.teacher.model)
+    own_config = local_teacher_config(config, source.spec.context)
+    devices = meshes.devices_here()
+    parts = _opened(own_config, devices.layout(meshes.configured_meshes(own_config, devices)), source, None)
+    return self_check.with_chosen_kernels(meshes.with_leanest_mesh(parts, devices), {})
+
+
+def _opened(config: ConfigDict, layout: Layout, source: ModelSource | None, resuming: Workdir | None) -> Assembly:
     source = source or open_model(config.model.path, *model_overrides(config))
     if resuming and checkpoints.saved_steps(resuming.checkpoints):  # its checkpoints have a head, or lack one
         tied = bool(storage.read_json(resuming.model / "config.json").get("tie_word_embeddings"))
@@ -170,7 +185,7 @@ def assemble(
     prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
     support = min(tokenizer.size, spec.vocab)
     guide_source = _guide_source(config, tokenizer, support)
-    parts = Assembly(
+    return Assembly(
         config=config,
         spec=spec,
         layout=layout,
@@ -182,9 +197,6 @@ def assemble(
         guide_source=guide_source,
         guide_spec=guide_source.spec if guide_source else None,
     )
-    if not kept_meshes:
-        parts = meshes.with_chosen_meshes(parts, devices, training, lambda: parts.teacher)
-    return self_check.with_chosen_kernels(parts, record.get("kernels", {}))
 
 
 def _guide_source(config: ConfigDict, tokenizer: Tokenizer, support: int) -> ModelSource | None:
@@ -196,8 +208,3 @@ def _guide_source(config: ConfigDict, tokenizer: Tokenizer, support: int) -> Mod
         raise HintRLError(f"loss.teacher_model ({second.name}) has another tokenizer, so it cannot score our tokens.")
     check_guide(config, second.spec, support)
     return second
-
-
-def assemble_teacher(config: ConfigDict) -> Assembly:
-    source = open_model(config.teacher.model)
-    return assemble(local_teacher_config(config, source.spec.context), source, training=False)

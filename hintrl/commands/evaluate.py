@@ -136,7 +136,7 @@ def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
 def _grading_of(task: Task, grader: Grader) -> dict[str, Any]:
     """All that its verdicts depend on, as it is stored."""
     grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
-    grading["kinds"] = derive_seed([kind_of(problem) for problem in task.problems])
+    grading["kinds"] = derive_seed(*map(kind_of, task.problems))
     references = each_reference(grader.settings.function)
     sources = [source_of(load_function(reference, "reward.function")) for reference in references]
     if any(sources):

@@ -14,7 +14,9 @@ from hintrl.errors import HintRLError
 
 Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
 
-ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+# These are told from Windows-1252 only to be refused: any bytes would pass as that.
+OTHER_ENCODINGS = ["cp1251", "gb18030", "cp932", "cp949"]
 _FIX = "Save it as UTF-8, or name its encoding with --encoding or data.encoding"
 # LaTeX with one backslash, which JSON reads as a control character and the rest of the word.
 _LOST_BACKSLASH = re.compile(
@@ -54,7 +56,7 @@ def file_rows(
 def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
     """Lines end in \\n, and no line starts with a byte-order mark: joined files have one each."""
     used = encoding or _detected(data)
-    if not used:
+    if not used or (not encoding and used in OTHER_ENCODINGS):
         raise HintRLError(f"{source} is not text in UTF-8, UTF-16 or Windows-1252. {_FIX}.")
     try:
         text = data.decode(used)
@@ -72,7 +74,7 @@ def _text(data: bytes, source: str, encoding: str, notes: list[str]) -> str:
 
 
 def _detected(data: bytes) -> str | None:
-    options = {"include_encodings": ENCODINGS, "no_match_encoding": None, "compat_names": False}
+    options = {"include_encodings": ENCODINGS + OTHER_ENCODINGS, "no_match_encoding": None, "compat_names": False}
     return chardet.detect(data, max_bytes=max(len(data), 1), **options)["encoding"]  # type: ignore[arg-type]
 
 

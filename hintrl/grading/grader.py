@@ -135,7 +135,7 @@ def warn_of_checker_errors(task: str, details: Sequence[str], responses: int) ->
 
 
 def _spellings(problem: Problem) -> list[str]:
-    """[3, 5] is an interval, unless the question asks for a list, as DeepMind's do."""
+    """[3, 5] is an interval, unless the question asks for factors, as DeepMind's do."""
     listed = re.fullmatch(r"\[([-\d, ]+)\]", problem.answer)
-    asks_for_list = listed and re.search(r"\b([Ll]ist|factors)\b", problem.question)
-    return [problem.answer, listed[1]] if listed and asks_for_list else [problem.answer]
+    asks_for_factors = listed and re.search(r"\bfactors\b", problem.question)
+    return [problem.answer, listed[1]] if listed and asks_for_factors else [problem.answer]

@@ -6,13 +6,13 @@ import re
 from hintrl.grading.units import split_unit
 from hintrl.records import Problem
 
-_LATEX = re.compile(r"\\[a-zA-Z{(\[%$]|^\$.*\$|\^\{", re.DOTALL)
+_LATEX = re.compile(r"\\[a-zA-Z{(\[%$!,]|^\$.*\$|\^\{", re.DOTALL)
 _FUNCTIONS = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|exp|log|ln|abs|pi|infinity|inf|oo"
 _MATHS_WORD = re.compile(rf"(?<![a-zA-Z])(?:{_FUNCTIONS}|and|or|percent)(?![a-zA-Z])")
 _E_NOTATION = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][-+]?\d+(?![\w.])")
 _MIXED_NUMBER = re.compile(r"(?<![\d.])\d+ \d+/\d+")
 _MATHS_SIGNS = re.compile(r"[-+*/^=<>!|_.,;:%$'()\[\]{}\s\w°²³√×−·±≤≥≠∞∪∩∅¼-¾⅐-⅞\uff01-\uff5e]*")
-_OPERATOR = re.compile(r"[+*/^=√×·²³]|<(?!-)|(?<!-)>|\d ?[-−]|[-−] ?\d")
+_OPERATOR = re.compile(r"[+*/^=√×·²³]|<(?!-)|(?<!-)>|\d ?[-−]|[-−] ?\d| [-−] ")
 _NUMBERS_IN_A_ROW = re.compile(r"\s*-?[\d.]+(?:\s+-?[\d.]+)+\s*")
 _CODE = re.compile(r"-?[a-zA-Z\d]*[a-zA-Z]\d[a-zA-Z\d]*|-?0[a-zA-Z][a-zA-Z\d]+")  # D5, 0x2f1, 0xff
 _DATE_OR_TIME = re.compile(r"\d{4}-\d\d-\d\d|\d+/\d+/\d{4}|^\d\d?(?::\d\d)+(?:\.\d+)?(?: ?[AaPp]\.?[Mm]\.?)?$")

@@ -106,8 +106,6 @@ def _same_value(gold: str, answer: str) -> bool:
     ours, theirs = _parse(gold), _parse(answer)
     if ours is None or theirs is None:
         return gold == answer
-    if _is_same_fraction(ours, theirs):
-        return True
     if _repeats_differ(gold, answer):
         return False
     # The pool holds the deadline, so the library's own is off.
@@ -115,14 +113,6 @@ def _same_value(gold: str, answer: str) -> bool:
     return verify(ours, theirs, timeout_seconds=None, allow_set_relation_comp=as_set) and not _differ_in_size(
         ours, theirs
     )
-
-
-def _is_same_fraction(gold: Any, answer: Any) -> bool:
-    """Worked out exactly. math-verify would round large binomials first."""
-    if not all(isinstance(x, sympy.Expr) and x.has(sympy.binomial) and not x.free_symbols for x in (gold, answer)):
-        return False
-    difference = gold.doit() - answer.doit()
-    return bool(difference.is_Rational) and difference == 0
 
 
 def _repeats_differ(gold: str, answer: str) -> bool:

@@ -29,6 +29,10 @@ _REWRITES = [
         (r"\\(?:text|textbf|mathrm|mathbf) ?\{ ?(-?[\d.,/]+) ?\}", r"\1"),
         (r"\\varnothing|∅|^\\\{ ?\\\}$", r"\\emptyset"),
         (r" ?(?:\\text ?\{ ?(?:\\?%|percent) ?\}|\\?%|\bpercent$)", r"\\%"),
+        # The parser adds whole numbers that stand side by side, as if they were a mixed fraction.
+        (r"(\d|\\[dt]?binom ?\{[^{}]*\} ?\{[^{}]*\}) ?(?=\\[dt]?binom\b)", r"\1 \\cdot "),
+        (r"(\\[dt]?binom ?\{[^{}]*\} ?\{[^{}]*\}) ?(?=\d|\\[dt]?frac\b)", r"\1 \\cdot "),
+        (r"(?<![\w.^{\\])(\d+) ?(?=(?:\\left)?\( ?(?:\d+|\\[dt]?frac\{\d+\}\{\d+\}) ?(?:\\right)?\))", r"\1 \\cdot "),
         ("²", "^2"),
         ("³", "^3"),
         ("−", "-"),

@@ -5,7 +5,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.blueprint import Blueprint, check_guide, check_lengths, model_overrides
-from hintrl.assembly.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes
+from hintrl.assembly.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes, with_leanest_mesh
 from hintrl.assembly.phases import RunShapes, shapes_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
@@ -41,7 +41,7 @@ def _teacher(policy: Blueprint, devices: Devices) -> Blueprint:
     spec = _spec(policy.config.teacher.model)
     config = local_teacher_config(policy.config, spec.context)
     teacher = Blueprint(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
-    return with_chosen_meshes(teacher, devices, training=False)
+    return with_leanest_mesh(teacher, devices)
 
 
 def _spec(name: str, *overrides: Any) -> ModelSpec:

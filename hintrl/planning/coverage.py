@@ -2,7 +2,6 @@
 
 import dis
 import inspect
-from collections.abc import Generator
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -40,7 +39,7 @@ class Followed:
                 places |= {(file.name, line) for line in _yielding_lines(code) - reached}
         return [f"{name}:{line}" for name, line in sorted(places)]
 
-    def _note(self, steps: Generator[Any, Any, Any] | None) -> None:
+    def _note(self, steps: Any) -> None:
         while inspect.isgenerator(steps) and steps.gi_frame:
             self._lines.setdefault(steps.gi_code, set()).add(steps.gi_frame.f_lineno)
             steps = steps.gi_yieldfrom

@@ -38,10 +38,16 @@ def test_a_mesh_that_is_set_serves_both_phases(keys, expected):
 
 
 def test_the_update_takes_tensor_only_where_fsdp_alone_does_not_fit():
-    assert shapes("qwen3_4b:mentor", "v6e-16")[0] == (16, 1)
-    crowded = hintrl.plan("qwen3_4b:mentor", overrides={"teacher.model": "Qwen/Qwen3-32B", "mesh.decode_tensor": 8})
-    assert crowded.free_share < meshes.WANTED_FREE
-    assert shapes("qwen3_4b:mentor", "v6e-16", teacher__model="Qwen/Qwen3-32B")[0].tensor > 1
+    assert shapes("llama3_1_8b", "v5e-32")[0] == (32, 1)
+    with_fsdp_alone = hintrl.plan("llama3_1_8b", "v5e-16", {"mesh.decode_tensor": 8, "data.eval_limit": 1})
+    assert with_fsdp_alone.free_share < meshes.WANTED_FREE
+    assert shapes("llama3_1_8b", "v5e-16")[0].tensor > 1
+
+
+def test_a_local_teacher_leaves_the_policy_room_for_fsdp_alone():
+    run = run_on(hintrl.load_config("qwen3_4b:mentor", {"teacher.model": "Qwen/Qwen3-32B"}), find_slice("v6e-16"))
+    assert run.teacher.engine.model.layout.shape == (2, 8)
+    assert run.rule.policy.model.layout.shape == (16, 1)
 
 
 def test_a_model_too_large_for_one_chip_decodes_on_several():
@@ -63,6 +69,7 @@ def test_an_older_run_keeps_its_mesh(tmp_path):
 def test_separate_meshes_train_as_one_does_and_a_resumed_run_keeps_them(demo_model, tmp_path, monkeypatch):
     # A large epsilon keeps Adam from blowing a rounding up into a whole step.
     keys = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
+    keys["eval.every_steps"] = 1
     hintrl.train("demo:hint", tmp_path / "one", keys)
 
     four = meshes.devices_here(jax.devices()[:4])

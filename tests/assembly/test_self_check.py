@@ -21,6 +21,8 @@ from hintrl.tuning.trials import PackedTrial, PagedTrial
 from tests.helpers import SHORT_RUN
 from tests.models import reference_logits
 
+pytestmark = pytest.mark.slow
+
 KEYS = {**SHORT_RUN, "model.attention": "cudnn", "steps": 1, "rollout.slots": 4, "rollout.problems_per_step": 2}
 TRIAL = PagedTrial("cpu", Heads(2, 2, 8), "float32", True, 32)
 

@@ -236,7 +236,14 @@ def test_the_data_command_lists_rows_set_aside_duplicates_and_overlap(tmp_path, 
     assert cli.main(["data", str(train), "--against", str(test)]) == 0
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert len(printed) == 4
-    assert printed[2] == {"id": "3", "question": "Halve 7.", "answer": "3.5", "solution": None, "hints": ["Divide."]}
+    assert printed[2] == {
+        "id": "3",
+        "question": "Halve 7.",
+        "answer": "3.5",
+        "solution": None,
+        "hints": ["Divide."],
+        "kind": "maths",
+    }
     for news in ("line 4: the answer is empty", "5 repeats 3, with another answer", "1 is training problem 2"):
         assert news in said.text
 

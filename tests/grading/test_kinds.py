@@ -15,7 +15,7 @@ from hintrl.grading.kinds import is_maths
 from hintrl.records import Problem
 from tests.helpers import write_rows
 
-MATHS = r"7|-3.5|004|1,625|3.61e-10|3 2/5|½|12.5%|$18|n|2x|x=1 or x=2|-20*x**2|2*sqrt(3)|(1, 2)|3:4|\frac{a}{b}|$xk$"
+MATHS = r"7|-3.5|004|1,625|3.61e-10|3 2/5|½|12.5%|n|p - q|2x|x=1 or x=2|-20*x**2|2*sqrt(3)|(1, 2)|3:4|\frac{a}{b}|$xk$"
 TEXT = "up 3|3 1 4 2|1 2\n3 4|xk|D5|0x21|0xff|ant, bee|a, b, c|True|2020-01-05|12:30|A->B|well-known|[]()|{'a': 1}|#7"
 QUESTION = "Which is a gas?\n(A) iron\n(B) neon\n(C) salt"
 # The gold, a response, and whether it is correct.
@@ -46,7 +46,11 @@ VERDICTS = [
     ("9", r"\boxed{9 bees}", True),
     (r"I=3 e^{-t} \sin 2 t", r"\boxed{I=4 e^{-t} \cos 2 t}", False),
     (r"I=3 e^{-t} \sin 2 t", r"\boxed{I=3 \sin(2t) e^{-t}}", True),
-    (r"\frac{1}{2}\binom{80}{40}", r"\boxed{\binom{79}{39}}", True),
+    (r"\binom{80}{40}", r"\boxed{2 \binom{79}{39}}", True),
+    ("8", r"\boxed{2 \binom{4}{2}}", False),
+    ("36", r"\boxed{\binom{4}{2}\binom{4}{2}}", True),
+    ("5", r"\boxed{2(3)}", False),
+    ("[5, 8, 2]", r"\boxed{[2, 8, 5]}", False),
     (r"\frac{1}{2}\binom{80}{40}", r"\boxed{\binom{79}{39} + 1}", False),
 ]
 

@@ -56,6 +56,8 @@ from tests.helpers import (
 )
 from tests.models import random_model
 
+pytestmark = pytest.mark.slow
+
 S0, T0 = np.log([0.5, 0.3, 0.15, 0.05]), np.log([0.2, 0.25, 0.45, 0.1])
 NONE, SOME = [0, 0, 0, 0], [1, 0, 0, 0]
 SMALL = {**SHORT_RUN, "rollout.problems_per_step": 4, "data.eval_limit": 4}

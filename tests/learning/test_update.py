@@ -31,6 +31,8 @@ from tests.helpers import (
 )
 from tests.models import bigram_model, chain_model, random_model
 
+pytestmark = pytest.mark.slow
+
 approx = pytest.approx
 tokens_of = NumberPrompter().tokens
 

@@ -17,6 +17,8 @@ from hintrl.records import Group, Outcome, Problem, Prompt
 from tests.helpers import DESCENT, NumberPrompter, assert_trees_close, loss_with, make_batches, make_state, rollout
 from tests.models import random_model
 
+pytestmark = pytest.mark.slow
+
 P, G, LENGTH, CAP, TEMPERATURE = 3, 5, 24, 16, 0.8
 tokens_of = NumberPrompter().tokens
 

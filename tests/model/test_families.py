@@ -17,6 +17,8 @@ from hintrl.run.sources import open_model
 from tests.helpers import ROOT
 from tests.models import SIZES, byte_tokenizer, plain_logits, reference_logits, save_reference_model
 
+pytestmark = pytest.mark.slow
+
 KEYS = {
     **{"mesh.fsdp": 1, "model.dtype": "float32", "prompt.max_tokens": 96, "prompt.instruction": ""},
     **{"rollout.max_new_tokens": 60, "rollout.group_size": 4, "rollout.slots": 4, "rollout.problems_per_step": 1},

@@ -26,6 +26,8 @@ from tests.helpers import NumberPrompter, assert_trees_close, gradient, make_sam
 from tests.interpreter import tpu_interpreter
 from tests.models import plain_log_probs, random_model
 
+pytestmark = pytest.mark.slow
+
 # Seven query heads share a key head. The first layer has a window, and the second none.
 SIZES = {
     "num_attention_heads": 14,

@@ -17,6 +17,8 @@ from hintrl.parallel.layout import Layout, make_layout
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.absent import absent_run, run_on
 
+pytestmark = pytest.mark.slow
+
 TWIN = "qwen2_5_math_7b"
 RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu.startswith("v") and name != TWIN]
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 14}

@@ -1,5 +1,6 @@
 """`hintrl plan` without the compiler, and the simulation that it stands on."""
 
+import importlib
 import math
 import random
 import re
@@ -26,7 +27,7 @@ SMALL = {"rollout.problems_per_step": 128, "rollout.max_new_tokens": 64, "data.e
 
 @pytest.fixture(autouse=True)
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(sys.modules["hintrl.commands.plan"], "_has_compiler", lambda: False)
+    monkeypatch.setattr(importlib.import_module("hintrl.commands.plan"), "_has_compiler", lambda: False)
 
 
 def test_the_command_gives_memory_hours_and_cost_and_starts_no_backend():
