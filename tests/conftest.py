@@ -43,13 +43,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Tests that need the demo's model come first, so that one worker warms it up while the other runs the rest."""
+    """Files that need the demo's model come first, so that one worker warms it up while the other runs the rest."""
     trains = [item for item in items if "demo_model" in item.fixturenames]
-    others = [item for item in items if "demo_model" not in item.fixturenames]
     if config.getoption("quick"):
-        items[:] = [item for item in others if not item.get_closest_marker("slow")]
+        items[:] = [item for item in items if item not in trains and not item.get_closest_marker("slow")]
     else:
-        items[:] = trains + others
+        files_that_train = {item.path for item in trains}
+        items.sort(key=lambda item: item.path not in files_that_train)
 
 
 def pytest_runtest_teardown():

@@ -152,10 +152,10 @@ def test_a_hook_that_would_be_broadcast_is_refused_by_name(hook, function, messa
 
 def test_chunks_past_the_responses_are_skipped_and_the_gradient_never_holds_all_the_logits():
     def scores(hidden, head, needed):
-        def score(chunk):
+        def score(_targets, chunk):
             return Scores(*[jax.nn.logsumexp(chunk @ head, axis=-1)] * 2)
 
-        return _in_chunks(score, 64, needed, (hidden,)).log_probs
+        return _in_chunks(score, 64, needed, (jnp.zeros(hidden.shape[:2], int), hidden)).log_probs
 
     arrays = jnp.zeros((1, 4096, 8)), jnp.zeros((8, 4096)), 130
     assert (jax.jit(scores)(*arrays)[0] > 0).tolist() == [True] * 192 + [False] * (4096 - 192)
