@@ -8,7 +8,6 @@ What has been measured there is not measured again.
 
 import argparse
 import json
-import math
 import os
 import shutil
 import statistics
@@ -19,13 +18,12 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import workload as w
 from tabulate import tabulate
 
-from hintrl.model.families import read_spec
 from hintrl.model.hub import find_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRAINERS = ("hintrl", "trl", "tunix")
 START_UP_SECONDS = 60
 NEVER_SAMPLED = 16, "<empty_output>"
 
@@ -125,64 +123,61 @@ def measure_all(tasks: list[Task], out: Path) -> Results:
     return results
 
 
-def print_tables(results: Results, weights: int) -> None:
-    def values(trainer: str, kind: str, name: str = "seconds") -> list[float]:
-        """At the trainer's best setting."""
-        settings = [[r for r in rows if r["kind"] == kind] for task, rows in results.items() if task.trainer == trainer]
-        best = min(
-            filter(None, settings), key=lambda rows: statistics.median(r.get("seconds", 0) for r in rows), default=[]
-        )
-        return [row[name] for row in best] or [math.nan]
+def values(results: Results, trainer: str, kind: str, name: str = "seconds") -> list[float]:
+    """What the trainer reported at its best setting. It is empty where that was not measured."""
+    settings = [[r for r in rows if r["kind"] == kind] for task, rows in results.items() if task.trainer == trainer]
+    measured = [rows for rows in settings if rows]
+    best = min(measured, key=lambda rows: statistics.median(row.get("seconds", 0) for row in rows), default=[])
+    return [row[name] for row in best]
 
-    def median(*which: str) -> float:
-        return statistics.median(values(*which))
 
-    def spread(*which: str) -> str:
-        found = values(*which)
-        return f"{median(*which):.1f}" + (f" ({min(found):.1f} to {max(found):.1f})" if len(found) > 1 else "")
-
-    def lead(costs: list[float]) -> str:
-        return f"{min((cost for cost in costs[1:] if not math.isnan(cost)), default=math.nan) / costs[0]:.2f}"
-
-    trainers, peak, table = ("hintrl", "tunix", "trl"), median("hintrl", "peak", "flops"), []
+def print_comparison(results: Results) -> None:
+    table = []
     for kind in ("real", "dense"):
-        times = [median(trainer, kind) for trainer in trainers]
-        memory = [max(values(t, kind, "device_gib")) or max(values(t, kind, "host_gib")) for t in trainers]
-        # Each prompt once and each response token: 2 FLOPs a weight to sample, and 6 to train.
-        needed = 8 * weights * (w.PROMPTS * w.PROMPT_TOKENS + sum(w.lengths(kind)))
-        table += [
-            [f"{kind} step, s", *(spread(trainer, kind) for trainer in trainers), lead(times)],
-            ["peak memory, GiB", *(f"{size:.1f}" for size in memory), lead(memory)],
-            [f"share of {peak / 1e9:.0f} GFLOP/s", *(f"{needed / seconds / peak:.0%}" for seconds in times), ""],
-        ]
-    print(
-        tabulate(table, ["", "hintrl", "Tunix", "TRL", "the better peer over hintrl"], "github", disable_numparse=True)
-    )
-
+        trainers = [trainer for trainer in TRAINERS if values(results, trainer, kind)]
+        seconds = {trainer: statistics.median(values(results, trainer, kind)) for trainer in trainers}
+        for trainer in trainers:
+            memory = max(values(results, trainer, kind, "device_gib"))
+            memory = memory or max(values(results, trainer, kind, "host_gib"))
+            ratio = seconds[trainer] / seconds["hintrl"] if "hintrl" in seconds else None
+            table.append([kind, trainer, seconds[trainer], ratio, memory])
+    print(tabulate(table, ["step", "trainer", "seconds", "times hintrl's", "peak GiB"], "github", floatfmt=".1f"))
     for task, rows in results.items():
         if task.trainer == "trl" and rows:
             took = "was stopped after" if rows[0]["kind"] == "stopped" else "took"
             print(f"TRL's first {task.kind} step with {task.setting} {took} {rows[0]['seconds']:.0f} s.")
-    for kind in ("real", "dense", "sparse"):
-        sampling, updating = (spread("hintrl", kind, phase) for phase in ("sample", "update"))
-        print(f"hintrl's {kind} step: {sampling} s sampling, {updating} s updating.")
-    step, products = median("hintrl", "decode"), median("hintrl", "decode", "products")
-    print(f"A decode step of 32 rows takes {1000 * step:.0f} ms, {step / products:.2f} times its products alone.")
-    print(
-        f"An update takes {spread('hintrl', 'ragged')} s on ragged lengths, and {spread('hintrl', 'even')} s on even."
-    )
-    print(f"Short responses take {spread('hintrl', 'cap 64')} s under a cap of 64, and", end=" ")
-    print(f"{spread('hintrl', 'cap 4096')} s under 4,096.")
-    for method in ("hint", "sage"):
-        tokens, seconds = (median("hintrl", method, x) / median("hintrl", "grpo", x) for x in ("tokens", "seconds"))
-        print(f"{method}, a quarter collapsed: {tokens:.2f} times grpo's tokens, {seconds:.2f} times its time.")
+
+
+def print_ours(results: Results) -> None:
+    def median(kind: str, name: str = "seconds") -> float:
+        return statistics.median(values(results, "hintrl", kind, name))
+
+    measured = {task.kind for task, rows in results.items() if task.trainer == "hintrl" and rows}
+    if "peak" in measured:
+        print(f"XLA's best float32 product runs at {median('peak', 'flops') / 1e9:.0f} GFLOP/s.")
+    for kind in sorted(measured & {"real", "dense", "sparse"}):
+        print(
+            f"hintrl's {kind} step: {median(kind, 'sample'):.1f} s sampling, {median(kind, 'update'):.1f} s updating."
+        )
+    if "decode" in measured:
+        ratio = median("decode") / median("decode", "products")
+        print(f"A decode step of 32 rows takes {1000 * median('decode'):.0f} ms, {ratio:.2f} times its products alone.")
+    if "raggedness" in measured:
+        print(f"An update takes {median('ragged'):.1f} s on ragged lengths, and {median('even'):.1f} s on even.")
+    if "caps" in measured:
+        print(f"Short responses take {median('cap 64'):.1f} s under a cap of 64, {median('cap 4096'):.1f} under 4,096.")
+    if "hints" in measured:
+        for method in ("hint", "sage"):
+            tokens = median(method, "tokens") / median("grpo", "tokens")
+            seconds = median(method) / median("grpo")
+            print(f"{method}, a quarter collapsed: {tokens:.2f} times grpo's tokens, {seconds:.2f} times its time.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--repeats", type=int, default=1, help="multiplies the number of timed steps")
-    parser.add_argument("--trainers", nargs="+", default=["hintrl", "tunix", "trl"])
+    parser.add_argument("--trainers", nargs="+", default=TRAINERS)
     parser.add_argument("--kinds", nargs="+", default=[task.kind for task in TASKS], help="such as real and decode")
     arguments = parser.parse_args()
     out = arguments.out.absolute()
@@ -190,7 +185,8 @@ def main() -> None:
     wanted = [task for task in TASKS if task.trainer in arguments.trainers and task.kind in arguments.kinds]
     tasks = [task._replace(steps=task.steps * arguments.repeats) for task in wanted]
     results = measure_all(tasks, out)
-    print_tables(results, read_spec(json.loads((out / "model/config.json").read_text())).weights_per_token)
+    print_comparison(results)
+    print_ours(results)
 
 
 if __name__ == "__main__":
