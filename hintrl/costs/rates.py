@@ -15,7 +15,7 @@ from hintrl.parallel.slices import Slice
 
 TIMED_WEIGHTS = 2**26  # more than a CPU's caches hold
 TIMED_COLUMNS = 4096
-TRIES = 20
+TRIES = 50
 
 
 class Peak(NamedTuple):
@@ -36,7 +36,8 @@ class Shares(NamedTuple):
 
 ON_TPU = Shares(products=0.61, decode_products=0.61, weights=0.87, cache=0.35, optimizer=0.87, spread=1.4)
 ON_GPU = ON_TPU._replace(cache=0.87)
-ON_CPU = Shares(products=0.5, decode_products=0.5, weights=0.9, cache=0.2, optimizer=0.5, spread=1.3)
+# A CPU's peak is timed on the model's own products, and decoding keeps up with it.
+ON_CPU = Shares(products=0.55, decode_products=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
 
 
 class Rates(NamedTuple):

@@ -6,7 +6,7 @@ from hintrl.learning.scoring import Policy
 from hintrl.planning.counters import Work
 from hintrl.sampling.sampler import Sampler
 
-# What process 0 spends while the devices wait, on one core of a server's CPU. `benchmarks/host_step.py` measures them.
+# What process 0 spends while the devices wait. Two are assumed, and `benchmarks/host_step.py` gives the last.
 SAMPLER_CALL_SECONDS = 1e-3
 SAMPLED_TOKEN_SECONDS = 1e-6
 TRAINED_TOKEN_SECONDS = 0.5e-6
