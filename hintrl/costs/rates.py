@@ -37,7 +37,7 @@ class Shares(NamedTuple):
 ON_TPU = Shares(products=0.61, decode_products=0.61, weights=0.87, cache=0.35, optimizer=0.87, spread=1.4)
 ON_GPU = ON_TPU._replace(cache=0.87)
 # A CPU's peak is timed on the model's own products, and decoding keeps up with it.
-ON_CPU = Shares(products=0.55, decode_products=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
+ON_CPU = Shares(products=0.5, decode_products=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
 
 
 class Rates(NamedTuple):
