@@ -2,9 +2,11 @@
 
 python -m benchmarks.plan_memory [RECIPE ...]
 
+XLA is told to order its work for the least memory, and the model is in float32, since a CPU widens bfloat16 weights.
 Where the TPU compiler is installed, `benchmarks.plan_recipes` gives its figures instead.
 """
 
+import os
 import sys
 from dataclasses import replace
 
@@ -20,7 +22,7 @@ from hintrl.planning.absent import absent_run, run_on
 
 
 def compare(name: str) -> list[list[str]]:
-    config = hintrl.load_config(f"{name}:hint")
+    config = hintrl.load_config(f"{name}:hint", {"model.dtype": "float32"})
     tpu = find_slice(config.tpu)
     planned = run_on(config, tpu)
     layout = planned.rule.policy.model.layout
@@ -40,6 +42,7 @@ def compare(name: str) -> list[list[str]]:
 
 
 if __name__ == "__main__":
+    os.environ["XLA_FLAGS"] = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 32)
     rows = [row for name in sys.argv[1:] or ["qwen2_5_3b"] for row in compare(name)]

@@ -184,9 +184,11 @@ def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_program_copies_the_pool(dtype):
+@pytest.mark.parametrize("tensor", [1, 4], ids=["one device", "one head on each device"])
+def test_no_program_copies_the_pool(dtype, tensor):
     """Else a large pool, and so a high cap, would slow every token."""
-    sampler = make_sampler(*random_model(dtype=dtype), pages=20_000)
+    model, params = random_model(1, tensor, dtype=dtype)
+    sampler = make_sampler(model.clone(layout=model.layout.for_decoding()), params, pages=20_000)
     pool = memory.bytes_of(memory.abstract_caches(sampler.engine.model, sampler.paging))
     for phase in phases.sampling_phases(sampler, 0):
         assert phases.compile_phase(phase)[0] < pool / 10, phase.name

@@ -16,9 +16,10 @@ from hintrl.model.attention.interface import Blocks, Heads, PackedKernel, PagedK
 from hintrl.model.products import stored_dtype
 from hintrl.parallel.layout import Layout
 
-# A layer's pool, or None where there is none. Its axes are the shards of rows, those of heads, and the kernel's pages.
+# A layer's pool, or None where there is none. It holds each device's own pages, one device after another.
+# With an axis for the devices it would have to be reshaped, and XLA copies a pool of one head to do that.
 Cache = Any
-POOL_AXES = ("batch", "kv_heads")
+POOL_AXES = ("rows",)
 # (q_BTKQH, k_BTKH, v_BTKH, the cache) -> the output, and the cache with those keys and values in it
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Cache], tuple[jax.Array, Cache]]
 
@@ -105,15 +106,15 @@ class Paged:
         own_heads = heads_on_device(self.layout, heads)
         plans = jax.vmap(lambda blocks: self.kernel.plan(blocks, own_heads, self.page_tokens, window))(blocks)
         by_head, by_shard = _partitions(self.layout, heads, B)
-        by_pool = _pool_partition(self.layout, heads)
+        by_pool = _pool_partition(self.layout)
 
         def on_device(
             tokens: tuple[jax.Array, ...], cache: Cache, blocks: Blocks, plans: Any
         ) -> tuple[jax.Array, Cache]:
             q_NTKQH, k_NTKH, v_NTKH = (x.reshape(N, T, *x.shape[2:]) for x in tokens)
-            pool = self.kernel.write(cache.reshape(cache.shape[2:]), k_NTKH, v_NTKH, _entry(blocks, 0))
+            pool = self.kernel.write(cache, k_NTKH, v_NTKH, _entry(blocks, 0))
             out_NTKQH = self.kernel.attend(q_NTKQH, pool, _entry(plans, 0), window)
-            return out_NTKQH.reshape(tokens[0].shape), pool.reshape(cache.shape)
+            return out_NTKQH.reshape(tokens[0].shape), pool
 
         sharded = _on_each_device(self.layout, on_device, (by_head, by_pool, by_shard, by_shard), (by_head, by_pool))
         return lambda q_BTKQH, k_BTKH, v_BTKH, cache: sharded((q_BTKQH, k_BTKH, v_BTKH), cache, blocks, plans)
@@ -131,21 +132,19 @@ def row_shards(layout: Layout, heads: Heads) -> int:
 def abstract_pool(
     layout: Layout, kernel: PagedKernel, heads: Heads, dtype: str, pages: int, page_tokens: int
 ) -> jax.ShapeDtypeStruct:
-    shards = row_shards(layout, heads), _head_shards(layout, heads)
-    shape = *shards, pages, *kernel.page_shape(heads_on_device(layout, heads), page_tokens)
+    shape = layout.mesh.size * pages, *kernel.page_shape(heads_on_device(layout, heads), page_tokens)
     return jax.ShapeDtypeStruct(shape, stored_dtype(layout, dtype), sharding=layout.sharding(POOL_AXES, shape))
 
 
 def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array, target_BC: jax.Array) -> Cache:
     """The cache, with each source page copied to its target. A target of -1 is padding."""
 
-    def on_device(cache: Cache, source_1C: jax.Array, target_1C: jax.Array) -> Cache:
-        pool = cache.reshape(cache.shape[2:])
+    def on_device(pool: Cache, source_1C: jax.Array, target_1C: jax.Array) -> Cache:
         target_C = jnp.where(target_1C[0] >= 0, target_1C[0], len(pool))
-        return pool.at[target_C].set(pool[source_1C[0]], mode="drop").reshape(cache.shape)
+        return pool.at[target_C].set(pool[source_1C[0]], mode="drop")
 
-    by_pool = _pool_partition(layout, heads)
-    _, by_shard = _partitions(layout, heads, len(cache))
+    by_pool = _pool_partition(layout)
+    _, by_shard = _partitions(layout, heads, len(source_BC))
     return _on_each_device(layout, on_device, (by_pool, by_shard, by_shard), by_pool)(cache, source_BC, target_BC)
 
 
@@ -160,8 +159,8 @@ def _partitions(layout: Layout, heads: Heads, batch: int) -> tuple[PartitionSpec
     return by_head, PartitionSpec(*by_head[:1])
 
 
-def _pool_partition(layout: Layout, heads: Heads) -> PartitionSpec:
-    return layout.sharding(POOL_AXES, (row_shards(layout, heads), _head_shards(layout, heads))).spec
+def _pool_partition(layout: Layout) -> PartitionSpec:
+    return layout.sharding(POOL_AXES, (layout.mesh.size,)).spec
 
 
 def _on_each_device(layout: Layout, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
