@@ -1,16 +1,41 @@
 """Trains the demo with several methods and seeds, and prints a Markdown table.
 
-python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seeds 5]
+python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seeds 5] [--set rollout.look_ahead=1]
 """
 
 import argparse
 import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import hintrl
 from hintrl.configs.methods import presets
 
 MAIN = ("grpo", "reroll", "hint", "sage", "sage_light", "mentor")
+LEARNT = 0.9
+TITLES = ("method", "accuracy, by seed", f"first step at {LEARNT}, by seed", "median tokens sampled")
+Metrics = Sequence[Mapping[str, float]]
+
+
+def step_learnt(metrics: Metrics) -> str:
+    steps = (row["step"] for row in metrics if row.get("eval/accuracy", 0) >= LEARNT)
+    return str(next(steps, "never"))
+
+
+def hinted_share(runs: Sequence[Metrics], steps: slice) -> str:
+    share = statistics.mean(row["hints/share"] for metrics in runs for row in metrics[steps])
+    return f"{share:.0%}"
+
+
+def cells_of(runs: Sequence[Metrics]) -> list[str]:
+    tokens = statistics.median(metrics[-1]["tokens/sampled_so_far"] for metrics in runs)
+    return [
+        ", ".join(f"{metrics[-1]['eval/accuracy']:.2f}" for metrics in runs),
+        ", ".join(map(step_learnt, runs)),
+        f"{tokens:,.0f}",
+        hinted_share(runs, slice(1, 26)),
+        hinted_share(runs, slice(-25, None)),
+    ]
 
 
 def main() -> None:
@@ -22,24 +47,16 @@ def main() -> None:
     arguments = parser.parse_args()
     overrides = dict(pair.split("=", 1) for pair in arguments.set)
 
-    print("| method | median accuracy | by seed | tokens sampled | hinted problems, first and last 25 steps |")
-    print("|---|---|---|---|---|")
+    titles = [*TITLES, "problems hinted in the first 25 steps", "problems hinted in the last 25"]
+    print(f"| {' | '.join(titles)} |")
+    print("|---" * len(titles) + "|")
     for method in arguments.methods:
+        seeds = range(arguments.seeds or (5 if method in MAIN else 1))
         runs = [
-            hintrl.train(f"demo:{method}", arguments.out / f"{method}-{seed}", {**overrides, "seed": seed})
-            for seed in range(arguments.seeds or (5 if method in MAIN else 1))
+            hintrl.train(f"demo:{method}", arguments.out / f"{method}-{seed}", {**overrides, "seed": seed}).metrics
+            for seed in seeds
         ]
-        scores = [run.accuracy or 0.0 for run in runs]
-        tokens = statistics.median(sum(row["tokens/sampled"] for row in run.metrics) for run in runs)
-        first, last = (
-            statistics.mean(row["hints/share"] for run in runs for row in run.metrics[span])
-            for span in (slice(1, 26), slice(-25, None))
-        )
-        by_seed = " ".join(f"{score:.2f}" for score in scores)
-        print(
-            f"| `{method}` | {statistics.median(scores):.2f} | {by_seed} | {tokens:,.0f} | {first:.0%}, {last:.0%} |",
-            flush=True,
-        )
+        print(f"| `{method}` | {' | '.join(cells_of(runs))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -51,10 +51,10 @@ def shapes_in(text, dtype=r"\w+"):
     return {tuple(map(int, shape.split("x"))) for shape in re.findall(rf"tensor<([\dx]+\d)x{dtype}>", text)}
 
 
-def assert_no_square_array(text, buffer):
-    """In the recipes no width is as large as a buffer, but the MLP's and the vocabulary, which are never ints."""
+def assert_no_square_array(text, buffer, mlp_width=0):
+    """A mask would be of ints or booleans. Only the MLP has such an array that wide, inside JAX's own sigmoid."""
     for shape in shapes_in(text, r"u?i\d+"):
-        assert sum(buffer <= size <= 2 * buffer for size in shape) < 2, shape
+        assert sum(buffer <= size <= 2 * buffer and size != mlp_width for size in shape) < 2, shape
     assert not [shape for shape in shapes_in(text) if shape.count(buffer) > 1]
 
 
@@ -93,7 +93,7 @@ def test_the_gpu_recipe_lowers_for_cuda_with_cudnn_and_no_loop_inside_a_token():
     assert texts["decode"].count("stablehlo.while") == 1  # over the chunk's tokens
     assert "__cudnn$fmhaSoftmaxBackward" in texts["update"]
     assert set(re.findall(r"mask_type\W+22: \W+22(\w+)", texts["update"])) == {"PADDING_CAUSAL"}
-    assert_no_square_array(texts["update"], 4096)
+    assert_no_square_array(texts["update"], 4096, mlp_width=4864)
 
 
 @pytest.mark.parametrize("device", ["tpu", "gpu"])
