@@ -5,6 +5,7 @@ python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seed
 
 import argparse
 import statistics
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,8 +14,22 @@ from hintrl.configs.methods import presets
 
 MAIN = ("grpo", "reroll", "hint", "sage", "sage_light", "mentor")
 LEARNT = 0.9
-TITLES = ("method", "accuracy, by seed", f"first step at {LEARNT}, by seed", "median tokens sampled")
+TITLES = (
+    "method",
+    "accuracy, by seed",
+    f"first step at {LEARNT}, by seed",
+    "median tokens sampled",
+    "problems hinted in the first 25 steps",
+    "problems hinted in the last 25",
+)
 Metrics = Sequence[Mapping[str, float]]
+
+
+def finished_run(method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Metrics:
+    run = hintrl.train(f"demo:{method}", out / f"{method}-{seed}", {**overrides, "seed": seed})
+    if run.stopped_by:
+        sys.exit(f"{method} was stopped at step {run.step} of seed {seed}. The same command resumes it.")
+    return run.metrics
 
 
 def step_learnt(metrics: Metrics) -> str:
@@ -47,15 +62,11 @@ def main() -> None:
     arguments = parser.parse_args()
     overrides = dict(pair.split("=", 1) for pair in arguments.set)
 
-    titles = [*TITLES, "problems hinted in the first 25 steps", "problems hinted in the last 25"]
-    print(f"| {' | '.join(titles)} |")
-    print("|---" * len(titles) + "|")
+    print(f"| {' | '.join(TITLES)} |")
+    print("|---" * len(TITLES) + "|")
     for method in arguments.methods:
         seeds = range(arguments.seeds or (5 if method in MAIN else 1))
-        runs = [
-            hintrl.train(f"demo:{method}", arguments.out / f"{method}-{seed}", {**overrides, "seed": seed}).metrics
-            for seed in seeds
-        ]
+        runs = [finished_run(method, seed, arguments.out, overrides) for seed in seeds]
         print(f"| `{method}` | {' | '.join(cells_of(runs))} |", flush=True)
 
 
