@@ -11,6 +11,7 @@ from pathlib import Path
 
 import hintrl
 from hintrl.configs.methods import presets
+from hintrl.run.summary import Summary
 
 MAIN = ("grpo", "reroll", "hint", "sage", "sage_light", "mentor")
 LEARNT = 0.9
@@ -22,30 +23,29 @@ TITLES = (
     "problems hinted in the first 25 steps",
     "problems hinted in the last 25",
 )
-Metrics = Sequence[Mapping[str, float]]
 
 
-def finished_run(method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Metrics:
+def finished_run(method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Summary:
     run = hintrl.train(f"demo:{method}", out / f"{method}-{seed}", {**overrides, "seed": seed})
     if run.stopped_by:
         sys.exit(f"{method} was stopped at step {run.step} of seed {seed}. The same command resumes it.")
-    return run.metrics
+    return run
 
 
-def step_learnt(metrics: Metrics) -> str:
-    steps = (row["step"] for row in metrics if row.get("eval/accuracy", 0) >= LEARNT)
+def step_learnt(run: Summary) -> str:
+    steps = (row["step"] for row in run.metrics if row.get("eval/accuracy", 0) >= LEARNT)
     return str(next(steps, "never"))
 
 
-def hinted_share(runs: Sequence[Metrics], steps: slice) -> str:
-    share = statistics.mean(row["hints/share"] for metrics in runs for row in metrics[steps])
+def hinted_share(runs: Sequence[Summary], steps: slice) -> str:
+    share = statistics.mean(row["hints/share"] for run in runs for row in run.metrics[steps])
     return f"{share:.0%}"
 
 
-def cells_of(runs: Sequence[Metrics]) -> list[str]:
-    tokens = statistics.median(metrics[-1]["tokens/sampled_so_far"] for metrics in runs)
+def cells_of(runs: Sequence[Summary]) -> list[str]:
+    tokens = statistics.median(run.totals["tokens/sampled"] for run in runs)
     return [
-        ", ".join(f"{metrics[-1]['eval/accuracy']:.2f}" for metrics in runs),
+        ", ".join(f"{run.accuracy:.2f}" for run in runs),
         ", ".join(map(step_learnt, runs)),
         f"{tokens:,.0f}",
         hinted_share(runs, slice(1, 26)),
