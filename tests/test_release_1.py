@@ -87,9 +87,9 @@ def test_a_colab_run_from_before_lora_was_its_default_keeps_its_own_settings(sto
     record = json.loads((file := Path("full/config.json")).read_text())
     file.write_text(json.dumps({**record, "config": {**record["config"], "optim.learning_rate": 1e-6}}))
     now = flatten(hintrl.load_config("colab"))
-    kept = kept_from_start(Workdir("full"), now, ())
-    assert (kept["lora.rank"], kept["optim.learning_rate"]) == (0, 1e-6)
-    assert set(kept) - set(kept_from_start(Workdir("full"), now, ["lora.rank"])) == {"lora.rank"}
+    others = {"optim.learning_rate": 1e-6, "mesh.tensor": 1, "reward.wait_tokens": 1}
+    assert kept_from_start(Workdir("full"), now, ()) == {"lora.rank": 0, **others}
+    assert kept_from_start(Workdir("full"), now, ["lora.rank"]) == others
 
 
 def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, demo_model):
