@@ -15,7 +15,7 @@ from hintrl.errors import HintRLError
 from hintrl.evaluation.store import Store, generations
 from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
-from hintrl.interface.episode import Episode
+from hintrl.interface.visit import Visit
 from hintrl.records import Outcome, Problem, Prompt, Response
 from hintrl.run.sources import open_model
 from hintrl.support import ladder, storage
@@ -116,11 +116,11 @@ class Examiner:
             actor.sampler.use(params)
             with progress_bar(name, len(problems), "problem", len(problems) - len(waiting), leave=False) as bar:
 
-                def keep(episode: Episode, name: str = name, bar: Any = bar) -> None:
-                    rollouts = episode.sampled[0].rollouts
+                def keep(visit: Visit, name: str = name, bar: Any = bar) -> None:
+                    rollouts = visit.sampled[0].rollouts
                     responses = [Response(r.text, r.outcome is Outcome.CUT_OFF, r.tokens) for r in rollouts]
-                    rows = generations(name, episode.problem, responses, [r.verdict for r in rollouts])
-                    store.done[name, episode.problem.id] = rows
+                    rows = generations(name, visit.problem, responses, [r.verdict for r in rollouts])
+                    store.done[name, visit.problem.id] = rows
                     journal.add(*rows)
                     bar.update()
 

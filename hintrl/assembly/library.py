@@ -75,12 +75,12 @@ class Model:
         actor.sampler.use(state.weights)
         try:
             names = [self.config.seed, "call", self._calls] if seed is None else [operator.index(seed)]
-            episodes = actor.serve_each([Sample(prompt) for prompt in asked], names)
+            visits = actor.serve_each([Sample(prompt) for prompt in asked], names)
         finally:
             actor.sampler.release()  # the next update donates the weights, and needs the memory
-        if dropped := sum(episode.context.tally.values().get("hints/dropped", 0) for episode in episodes):
+        if dropped := sum(visit.context.tally.values().get("hints/dropped", 0) for visit in visits):
             log.warning("%d hint(s) leak, and were not shown. leaks.drop=False keeps them.", dropped)
-        groups = [episode.sampled[0] for episode in episodes]
+        groups = [visit.sampled[0] for visit in visits]
         if settings.temperature != self.config.rollout.temperature:
             # The update scores at the config's temperature, so these log-probs are no base for its ratio.
             groups = [g.with_rollouts(replace(r, other_temperature=True) for r in g.rollouts) for g in groups]
@@ -105,7 +105,7 @@ class Model:
         requests = [Grade(self._prompt(prompt), text) for prompt, text in pairs]
         actor = self._actor
         actor.grader.check(request.prompt.problem for request in requests)
-        return [episode.exchanges[0][1] for episode in actor.serve_each(requests, [0])]
+        return [visit.exchanges[0][1] for visit in actor.serve_each(requests, [0])]
 
     @hosts.command
     def decode(self, tokens: Iterable[int]) -> list[str]:

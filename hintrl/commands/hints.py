@@ -20,8 +20,8 @@ from hintrl.data.earlier import earlier_readings, warn_of_better_reading
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Context
+from hintrl.interface.visit import Visit
 from hintrl.parallel import hosts
 from hintrl.records import Problem
 from hintrl.rollouts.scheduler import Scheduler
@@ -170,21 +170,21 @@ def _write(
         tutoring.called.keep_in(work / "replies.jsonl")
     unreached: dict[str, dict[str, Any]] = {}
 
-    def start(problem: Problem) -> Episode:
+    def start(problem: Problem) -> Visit:
         seed = derive_seed(config.seed, "hints", problem.id)
         context = Context(
             options=options, rng=derive_rng(seed), problems=problems, message_chars=tutoring.message_chars
         )
-        return Episode(problem, context, seed)
+        return Visit(problem, context, seed)
 
-    def keep(episode: Episode) -> None:
-        memory = episode.context.memory
-        failures = list(episode.failures.values())
+    def keep(visit: Visit) -> None:
+        memory = visit.context.memory
+        failures = list(visit.failures.values())
         bar.update()
-        name = episode.problem.id
+        name = visit.problem.id
         columns = memory.get("columns", {})
         excuse = "" if columns else memory["excuse"] + "".join(f" ({reply.failure})" for reply in failures[-1:])
-        row = {"id": name, "columns": columns, "excuse": excuse, "counts": episode.context.tally.values()}
+        row = {"id": name, "columns": columns, "excuse": excuse, "counts": visit.context.tally.values()}
         if not columns and any(reply.unreachable for reply in failures):
             unreached[name] = row
         else:

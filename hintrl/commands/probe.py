@@ -17,12 +17,12 @@ from hintrl.data import order, writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import Estimate, estimate
 from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Context, Method, Steps
+from hintrl.interface.visit import Visit
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
 from hintrl.records import Problem
-from hintrl.rollouts.statistics import record_episodes
+from hintrl.rollouts.statistics import record_visits
 from hintrl.rollouts.trial import trial
 from hintrl.support import storage
 from hintrl.support.logs import progress_bar, show_logs
@@ -95,33 +95,33 @@ def probe(
     check_needs(config, steps_of, problems)
     if out:
         writer.check_rows(storage.locate(out), [problem.columns for problem in problems])
-    episodes = _sample(
+    visits = _sample(
         config, steps_of, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
     )
 
-    rates = [episode.context.memory["probe"] for episode in episodes]
+    rates = [visit.context.memory["probe"] for visit in visits]
     selected = None
     if out:
         rows = [
-            writer.with_columns(episode.problem.columns, rate)
-            for episode, rate in zip(episodes, rates, strict=True)
+            writer.with_columns(visit.problem.columns, rate)
+            for visit, rate in zip(visits, rates, strict=True)
             if min_pass_rate <= rate["pass_rate"] <= max_pass_rate
             and (rate["hinted_pass_rate"] or 0) >= min_hinted_pass_rate
         ]
         writer.write_rows(storage.locate(out), rows)
         selected = len(rows)
-    stuck = [rate for episode, rate in zip(episodes, rates, strict=True) if episode.context.memory["collapsed"]]
+    stuck = [rate for visit, rate in zip(visits, rates, strict=True) if visit.context.memory["collapsed"]]
     hinted, rerolled = ([bool(rate[name]) for rate in stuck] for name in ("hinted_pass_rate", "reroll_pass_rate"))
     gain = estimate(hinted, rerolled) if stuck else Estimate(0, -1, 1)
     tally = Tally()
-    record_episodes(episodes, tally)
+    record_visits(visits, tally)
     counts = {**tally.values(), "groups/collapsed": len(stuck), "groups/rescued": sum(hinted)}
     workload = measured([counts], config.rollout.max_new_tokens)
     margin = max(gain.high - gain.mean, gain.mean - gain.low)
-    return Probe(len(episodes), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
+    return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
 
 
-def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Episode]:
+def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Visit]:
     with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
         grader.check(problems)
         parts = assemble(config, training=False)
@@ -132,14 +132,14 @@ def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: 
         actor.sampler.use(parts.load_for_decoding())
         # As in the last step, when no method is still waiting to start.
         known = {"step": config.steps, "total_steps": config.steps, "problems": problems}
-        episodes = {
-            p.id: actor.episode(p, [config.seed, "probe"], options=SimpleNamespace(**config.method.to_dict()), **known)
+        visits = {
+            p.id: actor.visit(p, [config.seed, "probe"], options=SimpleNamespace(**config.method.to_dict()), **known)
             for p in chosen
         }
 
         def probing(problem: Problem, context: Context) -> Steps:
             return trial(method, problem, context, hint_all)
 
-        with progress_bar("probe", len(episodes), "problem") as bar:
-            actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(episodes.values()))
-    return list(episodes.values())
+        with progress_bar("probe", len(visits), "problem") as bar:
+            actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(visits.values()))
+    return list(visits.values())

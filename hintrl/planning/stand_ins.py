@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, Grade, Request, Sample
+from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Call, Decode, Service
 from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
@@ -49,38 +49,38 @@ class StandIns(Runner):
         hint = (_token_for(prompt.help),) * HINT_TOKENS if prompt.help else ()
         return question + hint
 
-    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+    def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
         match request:
             case Sample():
-                return self._sample(request, episode, seed)
+                return self._sample(request, visit, seed)
             case Grade():
-                return self._grade(request, episode, seed)
+                return self._grade(request, visit, seed)
             case Ask():
-                return self._ask(request, episode, seed)
-        return self._find_leak(request.hint, episode)
+                return self._ask(request, visit, seed)
+        return self._find_leak(request.hint, visit)
 
-    def _sample(self, request: Sample, episode: Episode, seed: int) -> Service[Group]:
+    def _sample(self, request: Sample, visit: Visit, seed: int) -> Service[Group]:
         prompt = request.prompt
         if prompt.help:
-            yield from self._find_leak(prompt.help, episode)
-        lengths = self._lengths(episode, seed, request.count or self.settings.group_size)
-        job = Job(self.tokens(prompt), len(lengths), lengths, 1.0, seed, self.tokens(prompt.bare), episode.context.step)
+            yield from self._find_leak(prompt.help, visit)
+        lengths = self._lengths(visit, seed, request.count or self.settings.group_size)
+        job = Job(self.tokens(prompt), len(lengths), lengths, 1.0, seed, self.tokens(prompt.bare), visit.context.step)
         completions = yield Decode(self.sampler, job, is_graded=True)
         yield _ready()  # the verdicts
 
-        correct = self._correct(request, episode, len(lengths))
+        correct = self._correct(request, visit, len(lengths))
         rollouts = []
         for number, completion in enumerate(completions):
             verdict = Verdict(Outcome.CORRECT if number < correct else Outcome.WRONG)
             rollouts.append(rollout_of(prompt, completion, "", verdict))
         return Group(tuple(rollouts))
 
-    def _grade(self, request: Grade, episode: Episode, seed: int) -> Service[Rollout]:
+    def _grade(self, request: Grade, visit: Visit, seed: int) -> Service[Rollout]:
         yield _ready()
-        (length,) = self._lengths(episode, seed, 1)
+        (length,) = self._lengths(visit, seed, 1)
         return Rollout(request.prompt, request.prompt, "", (1,) * length, None, Verdict(Outcome.CORRECT), 1.0)
 
-    def _ask(self, request: Ask, episode: Episode, seed: int) -> Service[str]:
+    def _ask(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
         sampler = self.sampler if request.policy or self.asks_policy else self.teacher
         if not sampler:
             yield Call(_ready())
@@ -88,24 +88,24 @@ class StandIns(Runner):
         limit = request.max_tokens or self.reply_tokens
         message = (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
         lengths = self.workload.draw(derive_rng(seed), REPLY_SHARE * limit, 1, limit)
-        yield Decode(sampler, Job(message, 1, lengths, 1.0, seed, step=episode.context.step))
+        yield Decode(sampler, Job(message, 1, lengths, 1.0, seed, step=visit.context.step))
         return REPLY
 
-    def _find_leak(self, hint: str, episode: Episode) -> Service[str]:
-        if hint not in episode.leaks:
+    def _find_leak(self, hint: str, visit: Visit) -> Service[str]:
+        if hint not in visit.leaks:
             yield _ready()
-        return episode.leaks.setdefault(hint, "")
+        return visit.leaks.setdefault(hint, "")
 
-    def _lengths(self, episode: Episode, seed: int, count: int) -> list[int]:
-        typical = self.workload.typical(derive_rng(episode.seed))
+    def _lengths(self, visit: Visit, seed: int, count: int) -> list[int]:
+        typical = self.workload.typical(derive_rng(visit.seed))
         return self.workload.draw(derive_rng(seed), typical, count, self.settings.max_new_tokens)
 
-    def _correct(self, request: Sample, episode: Episode, count: int) -> int:
+    def _correct(self, request: Sample, visit: Visit, count: int) -> int:
         """How many rollouts of the group are. On a ladder of three levels, a third of the rescues come at each."""
 
         def fraction(stride: float) -> float:
             """Spread evenly over the problems, so that a few already have the workload's shares."""
-            return int(episode.problem.id) * stride % 1
+            return int(visit.problem.id) * stride % 1
 
         half = ladder.parts(count, 2)
         if fraction(0.618034) >= self.workload.collapsed:

@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from hintrl.grading.grader import Grader
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, Grade, Request, Sample, refusal
+from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Decode, Service, grading
 from hintrl.records import Group, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts.runner import Runner
@@ -30,25 +30,25 @@ class Actor(Runner):
         sampler = Sampler(self.sampler.engine, self.sampler.paging, self.sampler.stop_strings)
         return replace(self, sampler=sampler, settings=settings)
 
-    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+    def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
         match request:
             case Sample():
-                return self._sample(request, episode, seed)
+                return self._sample(request, visit, seed)
             case Grade():
                 return self._grade(request)
             case Ask() if request.policy or not self.tutoring.teacher:
-                return self._ask_policy(request, episode, seed)
-        return self.tutoring.serve(request, episode, seed)
+                return self._ask_policy(request, visit, seed)
+        return self.tutoring.serve(request, visit, seed)
 
     def fits(self, prompt: Prompt) -> bool:
         return self.prompter.fits(prompt) and self._room(prompt) > 0
 
-    def _sample(self, request: Sample, episode: Episode, seed: int) -> Service[Group]:
+    def _sample(self, request: Sample, visit: Visit, seed: int) -> Service[Group]:
         count = request.count or self.settings.group_size
-        prompt = yield from self._as_shown(request.prompt, episode)
+        prompt = yield from self._as_shown(request.prompt, visit)
         if prompt != request.prompt:
             # Sampling the bare prompt again would be a re-roll, credited to a hint that was never shown.
-            for earlier in episode.sampled:
+            for earlier in visit.sampled:
                 if earlier.rollouts[0].sampled_under == prompt and len(earlier.rollouts) == count:
                     return earlier
 
@@ -59,11 +59,11 @@ class Actor(Runner):
             temperature=self.settings.temperature,
             seed=seed,
             bare_prompt=self.prompter.tokens(prompt.bare),
-            step=episode.context.step,
+            step=visit.context.step,
         )
         completions: list[Completion] = yield Decode(self.sampler, job, is_graded=True)
-        episode.context.tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
-        episode.context.tally.average("prompt/length", len(job.bare_prompt))
+        visit.context.tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
+        visit.context.tally.average("prompt/length", len(job.bare_prompt))
 
         texts = [self.sampler.text_of(completion, self.prompter.tokenizer.decode) for completion in completions]
         responses = [
@@ -74,15 +74,15 @@ class Actor(Runner):
         rollouts = [rollout_of(prompt, *graded) for graded in zip(completions, texts, verdicts, strict=True)]
         return Group(tuple(rollouts), spare_cut_off=self.settings.spare_cut_off_groups)
 
-    def _as_shown(self, prompt: Prompt, episode: Episode) -> Service[Prompt]:
+    def _as_shown(self, prompt: Prompt, visit: Visit) -> Service[Prompt]:
         """The prompt, or the bare one if its help is refused."""
         if not prompt.help:
             return prompt
-        leak = yield from self.tutoring.find_leak(prompt.help, episode)
-        refused = refusal(prompt, leak, episode.context)
+        leak = yield from self.tutoring.find_leak(prompt.help, visit)
+        refused = refusal(prompt, leak, visit.context)
         if not refused:
             return prompt
-        episode.context.tally.add(refused)
+        visit.context.tally.add(refused)
         return prompt.bare
 
     def _grade(self, request: Grade) -> Service[Rollout]:
@@ -95,10 +95,10 @@ class Actor(Runner):
         (verdict,) = yield grading(self.grader, prompt.problem, [Response(prompt.prefix + text, cut_off, tokens)])
         return Rollout(prompt, prompt, text, tokens, None, verdict, verdict.reward)
 
-    def _ask_policy(self, request: Ask, episode: Episode, seed: int) -> Service[str]:
+    def _ask_policy(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
         policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)
-        reply = yield from self.tutoring.ask(policy.reply, request, episode, seed)
-        tally = episode.context.tally
+        reply = yield from self.tutoring.ask(policy.reply, request, visit, seed)
+        tally = visit.context.tally
         tally.add("tokens/sampled", reply.reply_tokens)
         tally.add("ask/calls")
         tally.add("ask/failures", int(bool(reply.failure)))

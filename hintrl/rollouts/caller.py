@@ -4,8 +4,8 @@ from collections.abc import Generator, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Method, Request
+from hintrl.interface.visit import Visit
 from hintrl.records import Group
 from hintrl.support.plugins import users_code
 from hintrl.support.seeding import derive_seed
@@ -14,12 +14,12 @@ from hintrl.support.seeding import derive_seed
 class Caller:
     """Put a reply to each of `next_requests` in `replies`, by its index, before asking for more."""
 
-    def __init__(self, method: Method, episode: Episode, max_requests: int) -> None:
+    def __init__(self, method: Method, visit: Visit, max_requests: int) -> None:
         with users_code("The method"):
-            self._steps = method(episode.problem, episode.context)
+            self._steps = method(visit.problem, visit.context)
         if not isinstance(self._steps, Generator):
             raise HintRLError("A method must be a generator: it yields requests and returns a list of groups.")
-        self.episode = episode
+        self.visit = visit
         self.replies: dict[int, Any] = {}
         self.is_done = False
         self._max_requests = max_requests
@@ -32,17 +32,17 @@ class Caller:
         return len(self.replies) == len(self._requests)
 
     def seed_of(self, index: int) -> int:
-        return derive_seed(self.episode.seed, len(self.episode.exchanges) + index)
+        return derive_seed(self.visit.seed, len(self.visit.exchanges) + index)
 
     def next_requests(self) -> list[Request]:
-        """What the method asks for, once it has its replies. If it returns, none, and its episode has its groups."""
+        """What the method asks for, once it has its replies. If it returns, none, and its visit has its groups."""
         replies = [self.replies[index] for index in range(len(self._requests))]
-        self.episode.exchanges += zip(self._requests, replies, strict=True)
+        self.visit.exchanges += zip(self._requests, replies, strict=True)
         self.replies = {}
         with users_code("The method"):
             returned = self._run(replies if self._wants_list else next(iter(replies), None))
         if self.is_done:
-            self.episode.groups += _checked_groups(returned)
+            self.visit.groups += _checked_groups(returned)
         return self._requests
 
     def _run(self, reply: Any) -> Any:
@@ -66,7 +66,7 @@ class Caller:
             fault = f"must yield Sample, Grade, Ask, FindLeak or a list of them, not {type(strays[0]).__name__}."
         elif self._asked > self._max_requests:
             fault = (
-                f"made more than {self._max_requests:,} requests for problem {self.episode.problem.id}. "
+                f"made more than {self._max_requests:,} requests for problem {self.visit.problem.id}. "
                 "If its loop does end, raise rollout.max_requests."
             )
         else:

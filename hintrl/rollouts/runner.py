@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Context, Grade, Request, Sample, Steps
+from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Service
 from hintrl.records import Group, Problem, Prompt
 from hintrl.rollouts.scheduler import Delays, Scheduler
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng, derive_seed
 
-OnDone = Callable[[Episode], object]
+OnDone = Callable[[Visit], object]
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ class Runner(abc.ABC):
     message_chars: int
 
     @abc.abstractmethod
-    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+    def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
         """A generator that yields what the request waits for, and returns its reply."""
 
     @abc.abstractmethod
     def fits(self, prompt: Prompt) -> bool:
         """Whether the prompt's hint and prefix have room."""
 
-    def episode(self, problem: Problem, names: Sequence[int | str], **known: Any) -> Episode:
-        """An episode whose randomness `names` and the problem fix. `known` are further fields of its `Context`."""
+    def visit(self, problem: Problem, names: Sequence[int | str], **known: Any) -> Visit:
+        """A visit whose randomness `names` and the problem fix. `known` are further fields of its `Context`."""
         seed = derive_seed(*names, problem.id)
         context = Context(
             group_size=self.settings.group_size,
@@ -57,42 +57,42 @@ class Runner(abc.ABC):
             drops_leaks=self.settings.drops_leaks,
             **known,
         )
-        return Episode(problem, context, seed)
+        return Visit(problem, context, seed)
 
-    def scheduler(self, on_done: OnDone = lambda episode: None) -> Scheduler:
+    def scheduler(self, on_done: OnDone = lambda visit: None) -> Scheduler:
         return Scheduler(self.serve, self.settings.max_requests, self.settings.delays, on_done)
 
     def serve_each(
         self,
         requests: Sequence[Sample | Grade],
         names: Sequence[int | str],
-        on_done: OnDone = lambda episode: None,
+        on_done: OnDone = lambda visit: None,
         on_chunk: Callable[[], None] = lambda: None,
-    ) -> list[Episode]:
-        """An episode for each request, which holds its reply. A problem that comes again gets a new seed."""
+    ) -> list[Visit]:
+        """A visit for each request, which holds its reply. A problem that comes again gets a new seed."""
         scheduler = self.scheduler(on_done)
-        episodes = []
-        visits = Counter[str]()
+        visits = []
+        seen = Counter[str]()
         for request in requests:
             problem = request.prompt.problem
-            repeat = [visits[problem.id]] if visits[problem.id] else []
-            visits[problem.id] += 1
-            episode = self.episode(problem, [*names, *repeat])
-            scheduler.start(functools.partial(_ask_once, request), [episode])
-            episodes.append(episode)
-        scheduler.finish(episodes, on_chunk)
-        return episodes
+            repeat = [seen[problem.id]] if seen[problem.id] else []
+            seen[problem.id] += 1
+            visit = self.visit(problem, [*names, *repeat])
+            scheduler.start(functools.partial(_ask_once, request), [visit])
+            visits.append(visit)
+        scheduler.finish(visits, on_chunk)
+        return visits
 
     def attempt(
         self,
         problems: Sequence[Problem],
         seed: int,
-        on_done: OnDone = lambda episode: None,
+        on_done: OnDone = lambda visit: None,
         on_chunk: Callable[[], None] = lambda: None,
     ) -> list[Group]:
         """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop."""
         requests = [Sample(Prompt(problem)) for problem in problems]
-        return [episode.sampled[0] for episode in self.serve_each(requests, [seed, "eval"], on_done, on_chunk)]
+        return [visit.sampled[0] for visit in self.serve_each(requests, [seed, "eval"], on_done, on_chunk)]
 
 
 def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:

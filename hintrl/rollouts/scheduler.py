@@ -21,8 +21,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Method, Request
+from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Call, Decode, OnMainThread, Service
 from hintrl.rollouts.caller import Caller
 
@@ -73,22 +73,22 @@ class _Drift:
 
 
 class Scheduler:
-    """`start` episodes at any time, and `finish` some of them. The others stay where they are until the next call."""
+    """`start` visits at any time, and `finish` some of them. The others stay where they are until the next call."""
 
     def __init__(
         self,
-        serve: Callable[[Request, Episode, int], Service[Any]],
+        serve: Callable[[Request, Visit, int], Service[Any]],
         max_requests: int,
         delays: Delays | None = None,
-        on_done: Callable[[Episode], object] = lambda episode: None,
+        on_done: Callable[[Visit], object] = lambda visit: None,
     ) -> None:
         self._serve = serve
         self._max_requests = max_requests
         self._delays = delays or Delays()
         self._on_done = on_done
         self._clock = 0
-        self._open: set[Episode] = set()
-        self._followers: dict[Episode, tuple[Method, Episode]] = {}  # each starts when its key has ended
+        self._open: set[Visit] = set()
+        self._followers: dict[Visit, tuple[Method, Visit]] = {}  # each starts when its key has ended
         self._ready: deque[_Ready] = deque()
         self._samplers: list[Sampler] = []  # the busy ones
         self._decoding: dict[Job, tuple[_Task, Decode]] = {}
@@ -97,23 +97,23 @@ class Scheduler:
         self._drifts: dict[Caller, _Drift] = {}
         self._arrived: queue.SimpleQueue[tuple[_Task, Future]] = queue.SimpleQueue()
 
-    def run(self, method: Method, episodes: Sequence[Episode]) -> None:
-        self.start(method, episodes)
-        self.finish(episodes)
+    def run(self, method: Method, visits: Sequence[Visit]) -> None:
+        self.start(method, visits)
+        self.finish(visits)
 
-    def start(self, method: Method, episodes: Sequence[Episode]) -> None:
-        for episode in episodes:
-            self._open.add(episode)
-            if episode.follows and episode.follows in self._open:
-                self._followers[episode.follows] = method, episode
+    def start(self, method: Method, visits: Sequence[Visit]) -> None:
+        for visit in visits:
+            self._open.add(visit)
+            if visit.follows and visit.follows in self._open:
+                self._followers[visit.follows] = method, visit
             else:
-                self._begin(method, episode)
+                self._begin(method, visit)
 
-    def finish(self, episodes: Sequence[Episode], on_chunk: Callable[[], None] = lambda: None) -> None:
+    def finish(self, visits: Sequence[Visit], on_chunk: Callable[[], None] = lambda: None) -> None:
         """Fills in their exchanges and groups. `on_chunk` is called between decode chunks, and may raise to stop."""
         try:
-            for episode in episodes:
-                while episode in self._open:
+            for visit in visits:
+                while visit in self._open:
                     self._advance(on_chunk)
         except BaseException:
             for sampler in self._samplers:
@@ -160,7 +160,7 @@ class Scheduler:
 
     def _bring_verdicts_forward(self) -> None:
         """Nothing else can move. All fall due at once, so that their retries are decoded together."""
-        assert self._pending, "an open episode waits for nothing"
+        assert self._pending, "an open visit waits for nothing"
         self._pending = deque(pending._replace(due=self._clock) for pending in self._pending)
 
     def _call_beside_decoding(self) -> None:
@@ -209,7 +209,7 @@ class Scheduler:
         for task, wait in sorted(drift.held, key=lambda held: held[0].index):
             self._submit(task, wait)
         if caller.is_done:
-            self._close(caller.episode)
+            self._close(caller.visit)
 
     def _take_up_arrival(self, task: _Task, future: Future) -> None:
         self._drifts[task.caller].awaited -= 1
@@ -251,23 +251,23 @@ class Scheduler:
         else:
             self._pending.append(_Pending(ready.since + self._delays.verdict, wait, task))
 
-    def _begin(self, method: Method, episode: Episode) -> None:
-        if episode.follows:
-            episode.context.memory = episode.follows.memory_as_stored()
-            episode.follows = None  # else a chain of visits would keep every step's rollouts alive
-        self._resume_method(Caller(method, episode, self._max_requests))
+    def _begin(self, method: Method, visit: Visit) -> None:
+        if visit.follows:
+            visit.context.memory = visit.follows.memory_as_stored()
+            visit.follows = None  # else a chain of visits would keep every step's rollouts alive
+        self._resume_method(Caller(method, visit, self._max_requests))
 
     def _resume_method(self, caller: Caller) -> None:
         for index, request in enumerate(caller.next_requests()):
-            service = self._serve(request, caller.episode, caller.seed_of(index))
+            service = self._serve(request, caller.visit, caller.seed_of(index))
             self._ready.append(_Ready(_Task(caller, index, service), None, self._clock))
         if caller.is_done:
-            self._on_done(caller.episode)
-            # A drifting episode ends when it rejoins. Else its step's end would depend on the teacher's speed.
+            self._on_done(caller.visit)
+            # A drifting visit ends when it rejoins. Else its step's end would depend on the teacher's speed.
             if caller not in self._drifts:
-                self._close(caller.episode)
+                self._close(caller.visit)
 
-    def _close(self, episode: Episode) -> None:
-        self._open.remove(episode)
-        if episode in self._followers:
-            self._begin(*self._followers.pop(episode))
+    def _close(self, visit: Visit) -> None:
+        self._open.remove(visit)
+        if visit in self._followers:
+            self._begin(*self._followers.pop(visit))

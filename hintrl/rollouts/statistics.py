@@ -1,47 +1,47 @@
-"""Metrics of a step's episodes."""
+"""Metrics of a step's visits."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from hintrl.grading.grader import warn_of_checker_errors
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Sample
+from hintrl.interface.visit import Visit
 from hintrl.records import Group, Outcome, Rollout
 from hintrl.support.tally import Tally
 
 FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
 
 
-def record_episodes(episodes: Sequence[Episode], tally: Tally) -> None:
+def record_visits(visits: Sequence[Visit], tally: Tally) -> None:
     tally.add("rollouts/unhinted", 0)
     tally.add("rollouts/returned", 0)
-    for episode in episodes:
-        tally.absorb(episode.context.tally)
-        sampled = list({id(group): group for group in episode.sampled}.values())  # a skipped hint repeats a group
-        _record_groups(episode, sampled, tally)
-        _record_hints(episode, sampled, tally)
-        _record_rewards(episode, sampled, tally)
+    for visit in visits:
+        tally.absorb(visit.context.tally)
+        sampled = list({id(group): group for group in visit.sampled}.values())  # a skipped hint repeats a group
+        _record_groups(visit, sampled, tally)
+        _record_hints(visit, sampled, tally)
+        _record_rewards(visit, sampled, tally)
         for rollout in _rollouts_of(sampled):
             _record_rollout(rollout, tally)
 
 
-def _record_groups(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
+def _record_groups(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
     tally.add("groups/problems")
-    tally.add("groups/collapsed", episode.collapsed)
-    tally.add("groups/rescued", episode.rescued)
+    tally.add("groups/collapsed", visit.collapsed)
+    tally.add("groups/rescued", visit.rescued)
     if sampled:
         p = sampled[-1].accuracy
         G = len(sampled[-1].rollouts)
         tally.average("groups/gradient_chance", 1 - p**G - (1 - p) ** G)
 
 
-def _record_hints(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
-    guide_prompts = [rollout.guide_prompt for rollout in _rollouts_of(episode.groups)]
+def _record_hints(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
+    guide_prompts = [rollout.guide_prompt for rollout in _rollouts_of(visit.groups)]
     was_taught_a_hint = any(prompt and prompt.hinted for prompt in guide_prompts)
     tally.average("hints/share", was_taught_a_hint or any(group.hinted for group in sampled))
 
     last_label = ""
-    for request, reply in episode.exchanges:
+    for request, reply in visit.exchanges:
         if not (isinstance(request, Sample) and reply.hinted):
             continue
         tally.average("hints/rescue_rate", reply.accuracy > 0)
@@ -52,12 +52,12 @@ def _record_hints(episode: Episode, sampled: Sequence[Group], tally: Tally) -> N
         tally.add(f"hints/used/{last_label}")
 
 
-def _record_rewards(episode: Episode, sampled: Sequence[Group], tally: Tally) -> None:
+def _record_rewards(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
     for rollout in _rollouts_of(sampled[:1]):
         if rollout.judged and not rollout.sampled_under.hinted:
             tally.average("reward/unhinted", rollout.reward)
             tally.add("rollouts/unhinted")
-    for rollout in _rollouts_of(episode.groups):
+    for rollout in _rollouts_of(visit.groups):
         if rollout.judged:
             tally.average("reward/trained", rollout.reward)
             tally.add("rollouts/returned")

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from hintrl.errors import HintRLError
-from hintrl.interface.episode import Episode
+from hintrl.interface.visit import Visit
 from hintrl.run.metrics import Metrics, measured
 from hintrl.support.logs import log
 
@@ -33,9 +33,9 @@ class Alerts:
                 log.warning("step %d: %s", step, message)
 
 
-def refuse_if_never_judged(episodes: Sequence[Episode]) -> None:
+def refuse_if_never_judged(visits: Sequence[Visit]) -> None:
     """A checker that fails on a whole step is broken, and the run would learn nothing."""
-    rollouts = [rollout for episode in episodes for group in episode.sampled for rollout in group.rollouts]
+    rollouts = [rollout for visit in visits for group in visit.sampled for rollout in group.rollouts]
     if rollouts and not any(rollout.judged for rollout in rollouts):
         raise HintRLError(f"The checker failed on every rollout of a step: {rollouts[0].verdict.detail}")
 

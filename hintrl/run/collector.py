@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from hintrl.data import order
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Method
+from hintrl.interface.visit import Visit
 from hintrl.records import Group, Problem
 from hintrl.rollouts.runner import Runner
 from hintrl.run.budget import Budget
@@ -17,14 +17,14 @@ from hintrl.run.checkpoints import Progress
 
 
 class Collected(NamedTuple):
-    episodes: list[Episode]
+    visits: list[Visit]
     problems_drawn: int
     drawn_ahead_at: int | None
 
     @property
     def groups(self) -> list[Group]:
         """Those to train on."""
-        return [group for episode in self.episodes for group in episode.groups if group.rollouts]
+        return [group for visit in self.visits for group in visit.groups if group.rollouts]
 
 
 @dataclass
@@ -41,25 +41,25 @@ class Collector:
 
     def __post_init__(self) -> None:
         self._scheduler = self.runner.scheduler()
-        self._ahead: list[Episode] = []  # the next step's, in flight. A restart samples them afresh
-        self._last_visits: dict[str, Episode] = {}  # by problem, of the episodes that `progress` does not have yet
+        self._ahead: list[Visit] = []  # the next step's, in flight. A restart samples them afresh
+        self._last_visits: dict[str, Visit] = {}  # by problem, of the visits that `progress` does not have yet
         self._drawn = 0  # how far into the endless order of problems the run has come
 
     def collect(self, progress: Progress, on_chunk: Callable[[], None]) -> Collected:
-        """The episodes of the next step. `progress` is only read, so a step that is abandoned has changed nothing."""
+        """The visits of the next step. `progress` is only read, so a step that is abandoned has changed nothing."""
         step = progress.step + 1
         self._drawn = progress.problems_drawn
-        self._last_visits = {episode.problem.id: episode for episode in self._ahead}
-        episodes = self._ahead or self._start(progress, step, self._first_problems(progress))
+        self._last_visits = {visit.problem.id: visit for visit in self._ahead}
+        visits = self._ahead or self._start(progress, step, self._first_problems(progress))
         drawn_ahead_at = self._look_ahead(progress)
 
-        self._scheduler.finish(episodes, on_chunk)
+        self._scheduler.finish(visits, on_chunk)
         for _ in range(self.max_rounds - 1):
-            missing = self.problems_per_step - sum(bool(episode.groups) for episode in episodes)
-            episodes = episodes + self._start(progress, step, self._draw(missing), earlier=episodes)
-            self._scheduler.finish(episodes, on_chunk)
+            missing = self.problems_per_step - sum(bool(visit.groups) for visit in visits)
+            visits = visits + self._start(progress, step, self._draw(missing), earlier=visits)
+            self._scheduler.finish(visits, on_chunk)
         self._hand_memory_ahead()
-        return Collected(episodes, self._drawn, drawn_ahead_at)
+        return Collected(visits, self._drawn, drawn_ahead_at)
 
     def _first_problems(self, progress: Progress) -> list[Problem]:
         """A run that resumes takes those that it had drawn ahead."""
@@ -79,10 +79,10 @@ class Collector:
 
     def _hand_memory_ahead(self) -> None:
         """A replacement can visit a problem after the next step has. That step must not record the older memory."""
-        for episode in self._ahead:
-            last = self._last_visits[episode.problem.id]
-            if last.context.step < episode.context.step:
-                episode.context.memory = last.memory_as_stored()
+        for visit in self._ahead:
+            last = self._last_visits[visit.problem.id]
+            if last.context.step < visit.context.step:
+                visit.context.memory = last.memory_as_stored()
 
     def _draw(self, count: int) -> list[Problem]:
         problems = order.take(self.problems, self.seed, self._drawn, count)
@@ -90,23 +90,23 @@ class Collector:
         return problems
 
     def _start(
-        self, progress: Progress, step: int, problems: Sequence[Problem], earlier: Sequence[Episode] = ()
-    ) -> list[Episode]:
-        visits = Counter(episode.problem.id for episode in earlier)  # a step that spans two epochs may hold one twice
-        episodes = []
+        self, progress: Progress, step: int, problems: Sequence[Problem], earlier: Sequence[Visit] = ()
+    ) -> list[Visit]:
+        seen = Counter(visit.problem.id for visit in earlier)  # a step that spans two epochs may hold one twice
+        visits = []
         for problem in problems:
-            visits[problem.id] += 1
-            episode = self._episode(problem, progress, step, visits[problem.id])
-            episode.follows = self._last_visits.get(problem.id)
-            self._last_visits[problem.id] = episode
-            episodes.append(episode)
-        self._scheduler.start(self.method, episodes)
-        return episodes
+            seen[problem.id] += 1
+            visit = self._visit(problem, progress, step, seen[problem.id])
+            visit.follows = self._last_visits.get(problem.id)
+            self._last_visits[problem.id] = visit
+            visits.append(visit)
+        self._scheduler.start(self.method, visits)
+        return visits
 
-    def _episode(self, problem: Problem, progress: Progress, step: int, visit: int) -> Episode:
-        return self.runner.episode(
+    def _visit(self, problem: Problem, progress: Progress, step: int, number: int) -> Visit:
+        return self.runner.visit(
             problem,
-            [self.seed, step, visit],
+            [self.seed, step, number],
             step=step,
             total_steps=max(self.budget.total_steps(progress.step, progress.totals), step),
             problems=self.problems,
@@ -117,16 +117,16 @@ class Collector:
 
 def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:
     # First, since it raises for a memory that cannot be stored. Of a problem's visits, the last one counts.
-    memories = {episode.problem.id: episode.memory_as_stored() for episode in collected.episodes}
+    memories = {visit.problem.id: visit.memory_as_stored() for visit in collected.visits}
     for name, memory in memories.items():
         if memory:
             progress.memory[name] = memory
         else:
             progress.memory.pop(name, None)
-    for episode in collected.episodes:
-        if episode.sampled:
-            was_solved = progress.solved.get(episode.problem.id, False)
-            progress.solved[episode.problem.id] = was_solved or any(group.accuracy for group in episode.sampled)
+    for visit in collected.visits:
+        if visit.sampled:
+            was_solved = progress.solved.get(visit.problem.id, False)
+            progress.solved[visit.problem.id] = was_solved or any(group.accuracy for group in visit.sampled)
     progress.problems_drawn = collected.problems_drawn
     progress.drawn_ahead_at = collected.drawn_ahead_at
     progress.step += 1

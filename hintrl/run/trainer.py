@@ -15,7 +15,7 @@ from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.update import TrainState, update
 from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.statistics import evaluation_metrics, record_episodes
+from hintrl.rollouts.statistics import evaluation_metrics, record_visits
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
@@ -120,8 +120,8 @@ class Trainer:
         self.is_sampling = True
         collected = self.collector.collect(self.progress, on_chunk=stop.check)
         self.actor.sampler.release()
-        record_episodes(collected.episodes, tally)
-        refuse_if_never_judged(collected.episodes)
+        record_visits(collected.visits, tally)
+        refuse_if_never_judged(collected.visits)
         self.is_sampling = False
         return collected
 
@@ -161,15 +161,15 @@ class Trainer:
 
     def _note_progress(self, collected: Collected, tally: Tally) -> None:
         progress = self.progress
-        episodes = collected.episodes
+        visits = collected.visits
         record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
         if progress.solved:
             tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
-        failures = [reply.failure for episode in episodes for reply in episode.failures.values()]
+        failures = [reply.failure for visit in visits for reply in visit.failures.values()]
         self.last_failure = failures[0] if failures else ""
         settings = self.schedule.transcripts
         if _due(progress.step, settings.every_steps):
-            write_transcripts(self.workdir.transcripts, progress.step, episodes, self.actor.prompter, settings.problems)
+            write_transcripts(self.workdir.transcripts, progress.step, visits, self.actor.prompter, settings.problems)
 
     def _record(self, metrics: Metrics, stop: StopRequest, evaluate: bool) -> Metrics:
         """The step's row. It is written even if its evaluation is abandoned, since the step itself will be saved."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
+from hintrl.interface.visit import Visit
 from hintrl.records import Rollout
 from hintrl.support import storage
 from hintrl.text.prompts import Prompter
@@ -19,26 +19,24 @@ class TranscriptSettings:
     problems: int
 
 
-def write_transcripts(
-    folder: storage.Path, step: int, episodes: Sequence[Episode], prompter: Prompter, limit: int
-) -> None:
-    chosen = sorted(episodes, key=lambda episode: (not episode.rescued, not episode.collapsed))[:limit]
-    records = [_record(step, episode, prompter) for episode in chosen]
+def write_transcripts(folder: storage.Path, step: int, visits: Sequence[Visit], prompter: Prompter, limit: int) -> None:
+    chosen = sorted(visits, key=lambda visit: (not visit.rescued, not visit.collapsed))[:limit]
+    records = [_record(step, visit, prompter) for visit in chosen]
     folder.mkdir(exist_ok=True)
     (folder / f"{step:06}.jsonl").write_bytes("".join(json.dumps(record) + "\n" for record in records).encode())
     (folder / f"{step:06}.txt").write_bytes("\n".join(map(_as_text, records)).encode(errors="replace"))
 
 
-def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
-    trained = [rollout for group in episode.groups for rollout in group.rollouts]
+def _record(step: int, visit: Visit, prompter: Prompter) -> dict[str, Any]:
+    trained = [rollout for group in visit.groups for rollout in group.rollouts]
     return {
         "step": step,
-        "id": episode.problem.id,
-        "question": episode.problem.question,
-        "answer": episode.problem.answer,
-        "collapsed": episode.collapsed,
-        "rescued": episode.rescued,
-        "events": [_event(request, reply, episode, prompter) for request, reply in episode.exchanges],
+        "id": visit.problem.id,
+        "question": visit.problem.question,
+        "answer": visit.problem.answer,
+        "collapsed": visit.collapsed,
+        "rescued": visit.rescued,
+        "events": [_event(request, reply, visit, prompter) for request, reply in visit.exchanges],
         "trained": [
             {
                 "reward": r.reward,
@@ -52,9 +50,9 @@ def _record(step: int, episode: Episode, prompter: Prompter) -> dict[str, Any]:
     }
 
 
-def _event(request: Request, reply: Any, episode: Episode, prompter: Prompter) -> dict[str, Any]:
+def _event(request: Request, reply: Any, visit: Visit, prompter: Prompter) -> dict[str, Any]:
     if isinstance(request, Ask):
-        failed = episode.failures.get(id(request))
+        failed = visit.failures.get(id(request))
         said = {"reply": failed.text, "failure": failed.failure} if failed else {"reply": reply, "failure": ""}
         return {"kind": "ask", "label": request.label, "message": request.message, **said}
     if isinstance(request, FindLeak):
@@ -66,7 +64,7 @@ def _event(request: Request, reply: Any, episode: Episode, prompter: Prompter) -
         "label": getattr(request, "label", ""),
         "hint": request.prompt.help or request.prompt.hint,
         "hint_skipped": request.prompt != rollouts[0].sampled_under,
-        "leak": episode.leaks.get(request.prompt.help, ""),
+        "leak": visit.leaks.get(request.prompt.help, ""),
         "rollouts": [_rollout(rollout) for rollout in rollouts],
     }
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.episode import Episode
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
+from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Call, Service, grading
 from hintrl.records import Response, Rollout
 from hintrl.teaching.leaks import LeakCheck
@@ -35,38 +35,38 @@ class Tutoring:
     def message_chars(self) -> int:
         return CHARS_PER_TOKEN * self.settings.max_prompt_tokens
 
-    def serve(self, request: Request, episode: Episode, seed: int) -> Service[Any]:
+    def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
         match request:
             case Ask() if self.teacher:
-                return self._ask_teacher(self.teacher, request, episode, seed)
+                return self._ask_teacher(self.teacher, request, visit, seed)
             case FindLeak():
-                return self.find_leak(request.hint, episode)
+                return self.find_leak(request.hint, visit)
             case Grade():
                 return self._grade_text(request)
         raise HintRLError("A hint writer has no policy to sample from. It may yield Ask, Grade and FindLeak.")
 
-    def ask(self, replier: Replier, request: Ask, episode: Episode, seed: int) -> Service[Reply]:
+    def ask(self, replier: Replier, request: Ask, visit: Visit, seed: int) -> Service[Reply]:
         temperature = self.settings.temperature if request.temperature is None else request.temperature
         limit = request.max_tokens or self.settings.max_tokens
         query = Query(request.message, temperature, limit, seed, request.keys, request.choices)
-        reply = (yield from replier(query, episode.context.step)).cleaned(request.choices, request.shorten)
+        reply = (yield from replier(query, visit.context.step)).cleaned(request.choices, request.shorten)
         if reply.failure:
-            episode.failures[id(request)] = reply
+            visit.failures[id(request)] = reply
         return reply
 
-    def find_leak(self, hint: str, episode: Episode) -> Service[str]:
-        """A hint is checked and counted once in an episode, whether the method or the sampler asks first."""
-        if hint not in episode.leaks:
-            finding = yield self.leaks.submit(episode.problem, hint)
-            if hint not in episode.leaks:
-                episode.leaks[hint] = finding.reason
+    def find_leak(self, hint: str, visit: Visit) -> Service[str]:
+        """A hint is checked and counted once in a visit, whether the method or the sampler asks first."""
+        if hint not in visit.leaks:
+            finding = yield self.leaks.submit(visit.problem, hint)
+            if hint not in visit.leaks:
+                visit.leaks[hint] = finding.reason
                 counts = {"checked": True, "leaked": finding.reason, "leak_check_failed": finding.unsure}
                 for name, counted in counts.items():
-                    episode.context.tally.add(f"hints/{name}", int(bool(counted)))
-        return episode.leaks[hint]
+                    visit.context.tally.add(f"hints/{name}", int(bool(counted)))
+        return visit.leaks[hint]
 
-    def _ask_teacher(self, teacher: Replier, request: Ask, episode: Episode, seed: int) -> Service[str]:
-        reply = yield from self.ask(teacher, request, episode, seed)
+    def _ask_teacher(self, teacher: Replier, request: Ask, visit: Visit, seed: int) -> Service[str]:
+        reply = yield from self.ask(teacher, request, visit, seed)
         counts = {
             "teacher/calls": 1,
             "teacher/failures": int(bool(reply.failure)),
@@ -77,7 +77,7 @@ class Tutoring:
             "time/teacher": reply.seconds,
         }
         for name, amount in counts.items():
-            episode.context.tally.add(name, amount)
+            visit.context.tally.add(name, amount)
         return "" if reply.failure else reply.text
 
     def _grade_text(self, request: Grade) -> Service[Rollout]:

@@ -43,19 +43,19 @@ def actor(demo_model):
 
 def run(actor, method, problems=PROBLEMS):
     options = SimpleNamespace(**declaration_of(method).options)
-    episodes = [actor.episode(problem, [0], options=options) for problem in problems]
-    actor.scheduler().run(method, episodes)
-    return episodes
+    visits = [actor.visit(problem, [0], options=options) for problem in problems]
+    actor.scheduler().run(method, visits)
+    return visits
 
 
 def test_only_collapsed_groups_are_sampled_again(actor, monkeypatch):
     easy = {problem.id for problem in PROBLEMS[::2]}
     monkeypatch.setattr(Grader, "grade", lambda _, p, r: Verdict(Outcome.CORRECT if p.id in easy else Outcome.WRONG))
-    episodes = run(actor, hint)
-    assert [len(episode.sampled) for episode in episodes] == [1, 2] * 3
-    for episode in episodes:
-        tokens = sum(len(r.tokens) for group in episode.sampled for r in group.rollouts)
-        assert episode.context.tally.values()["tokens/sampled"] == tokens
+    visits = run(actor, hint)
+    assert [len(visit.sampled) for visit in visits] == [1, 2] * 3
+    for visit in visits:
+        tokens = sum(len(r.tokens) for group in visit.sampled for r in group.rollouts)
+        assert visit.context.tally.values()["tokens/sampled"] == tokens
 
 
 def test_a_re_roll_differs_from_the_first_try(actor):
@@ -64,10 +64,10 @@ def test_a_re_roll_differs_from_the_first_try(actor):
 
 
 def test_results_do_not_depend_on_how_long_grading_takes(actor, monkeypatch):
-    expected, grade = [episode.exchanges for episode in run(actor, hint)], Grader.grade
+    expected, grade = [visit.exchanges for visit in run(actor, hint)], Grader.grade
     delays = random.Random(0)
     monkeypatch.setattr(Grader, "grade", lambda *a: (time.sleep(delays.random() ** 8 / 20), grade(*a))[1])
-    assert [episode.exchanges for episode in run(actor, hint)] == expected
+    assert [visit.exchanges for visit in run(actor, hint)] == expected
 
 
 def staggered(problem, context):

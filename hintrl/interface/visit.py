@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(eq=False)
-class Episode:
+class Visit:
     problem: Problem
     context: Context
     seed: int  # each request's randomness derives from it and the request's number
@@ -23,7 +23,7 @@ class Episode:
     groups: list[Group] = field(default_factory=list)  # those that the method returned
     leaks: dict[str, str] = field(default_factory=dict)  # each hint that was checked, and why it leaks
     failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
-    follows: Episode | None = None  # an earlier visit of its problem, which must end before it starts
+    follows: Visit | None = None  # an earlier visit of its problem, which must end before it starts
 
     def memory_as_stored(self) -> dict[str, Any]:
         """A copy that has been through JSON, so that a resumed run sees just what an unbroken one does."""
