@@ -54,11 +54,12 @@ setup(
         "wandb": ["wandb"],
         "swanlab": ["swanlab>=0.8"],
         "datasets": ["datasets>=4"],
+        "gym": ["reasoning-gym>=0.1.25"],
         # torch runs transformers' own models, which the tests compare with.
         "test": [
             *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "peft", "datasets>=4"),
             *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
-            *("plotly>=6", "playwright"),
+            *("plotly>=6", "playwright", "reasoning-gym>=0.1.25", "openenv>=0.10"),
         ],
         "lint": ["ruff", "mypy", "import-linter"],
     },

@@ -13,7 +13,7 @@ import reasoning_gym
 from reasoning_gym.factory import DATASETS
 
 from hintrl.data.columns import Fields, Unusable
-from hintrl.data.layouts import to_problem
+from hintrl.data.layouts import Reading, to_problem
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.self_test import altered, reordered, shortened
@@ -30,7 +30,7 @@ def check(name: str, grader: Grader, counts: Counter[str]) -> None:
     for entry in dataset:
         gold = entry["answer"]
         try:
-            problem = to_problem(Fields({"question": entry["question"], "answer": gold}, {}), name, name)
+            problem = to_problem(Fields({"question": entry["question"], "answer": gold}, {}), name, name, Reading())
         except Unusable:
             counts["rows without a gold answer"] += 1
             continue

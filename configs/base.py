@@ -42,7 +42,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     mesh.decode_tensor = 0  # gives decoding a mesh of its own, with this `tensor`; 0 keeps the update's
 
     config.data = data = ConfigDict()
-    data.train = ""  # a file, hf:ID[:CONFIG][@SPLIT], or a module:function that returns rows
+    data.train = ""  # a file, hf:ID[:CONFIG][@SPLIT], reasoning-gym:NAME, or a module:function that gives rows
     data.eval = ""  # the same, or benchmarks, as a,b or NAME=a,NAME=b; unset, a seeded tenth of data.train is held out
     data.eval_limit = 0  # the first so many problems of each evaluation set; 0 is all
     data.root = ""  # where benchmarks are found by name; unset, $HINT_DATA_ROOT, else the hub
@@ -50,9 +50,22 @@ def get_config(method: str = "grpo") -> ConfigDict:
     data.encoding = ""  # of text files; unset, it is detected
     data.answer_kind = "auto"  # how the answers in your files are compared: maths, text, choice, or auto to decide each
     data.hold_out_cap = 500  # the most problems to hold out
+    data.options = ""  # a JSON object of further arguments for a source that generates its problems
+    data.chats = True  # use a row's system message, its earlier turns and its replies
+    data.supervised = False  # a row needs no answer, a chat is read for all its replies, and eval/loss is measured
+
+    config.task = task = ConfigDict()
+    task.tools = function_key()  # functions that the model may call, as module:function or a list; or python
+    task.environment = function_key()  # module:Class, with reset(**row); its public methods are tools
+    task.max_turns = 8  # that the model takes in one episode
+    task.tool_seconds = 30.0  # for one call of a tool, or of an environment's other methods
+    task.concurrency = 64  # episodes whose tools run at once; at 0 they take turns on the main thread
+    task.wait_tokens = 32  # the batch decodes this far, or until it is idle, before it waits for a tool
+
+    config.mix = ConfigDict()  # several sources: mix.NAME.weight, and mix.NAME.KEY for each key that differs there
 
     config.prompt = prompt = ConfigDict()
-    prompt.system = ""  # the system message; unset, the chat template may add its own
+    prompt.system = ""  # the system message; unset, it is the row's, or the chat template may add its own
     prompt.instruction = "Reason step by step, then give the final answer in \\boxed{}."  # follows the question
     prompt.choice_instruction = "Answer with the label of the right option."  # precedes it, for multiple choice
     prompt.code_instruction = "Give the whole solution in one Python code block."  # replaces it, for code
@@ -68,7 +81,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     rollout.problems_per_step = 128  # problems in one batch of rollouts
     rollout.max_rounds = 1  # of drawing problems: later rounds replace those for which the method returns no group
     rollout.max_requests = 512  # a method that makes more for one problem in one step is stopped
-    rollout.max_new_tokens = 3000  # a response that has not stopped by then is cut off, and is not correct
+    rollout.max_new_tokens = 3000  # a response that has not stopped by then is cut off; an episode's results count too
     rollout.temperature = 1.0  # the trainer scores at this temperature too
     rollout.top_k = 0  # 0 is off
     rollout.top_p = 1.0  # 1 is off

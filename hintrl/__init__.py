@@ -26,7 +26,7 @@ _PUBLIC = {
     "hintrl.interface.loss": ["loss"],
     "hintrl.errors": ["HintRLError"],
     "hintrl.interface.method": ["Ask", "Context", "FindLeak", "Grade", "Sample", "method"],
-    "hintrl.records": ["Group", "Outcome", "Problem", "Prompt", "Rollout"],
+    "hintrl.records": ["Ending", "Group", "Outcome", "Problem", "Prompt", "Rollout"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}
 __all__ = sorted([*_MODULE_OF, "rl"])

@@ -84,6 +84,9 @@ def _data(arguments: argparse.Namespace) -> None:
 
     for problem in hintrl.read_data(**_pick(arguments, "source columns encoding against data_root answer_kind check")):
         shown = {name: getattr(problem, name) for name in ("id", "question", "answer", "solution", "hints")}
+        for name in ("history", "replies"):
+            if getattr(problem, name):
+                shown[name] = [message.as_dict() for message in getattr(problem, name)]
         print(json.dumps({**shown, "kind": kind_of(problem)}))
 
 
@@ -108,7 +111,8 @@ def _probe(arguments: argparse.Namespace) -> None:
 
 def _plan(arguments: argparse.Namespace) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a run on this machine may have its accelerator
-    plan = hintrl.plan(**_pick(arguments, "config tpu overrides hlo price like median_length prompt_length collapsed"))
+    names = "config tpu overrides hlo price like median_length prompt_length collapsed turns result_length"
+    plan = hintrl.plan(**_pick(arguments, names))
     print(plan)
     return 0 if plan.fits else 1
 
@@ -228,6 +232,8 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--median_length", type=float, metavar="TOKENS", help="of a response")
     plan.add_argument("--prompt_length", type=int, metavar="TOKENS")
     plan.add_argument("--collapsed", type=float, metavar="SHARE", help="of groups; by default 0.3")
+    plan.add_argument("--turns", type=float, metavar="N", help="of an episode, on average; by default 3")
+    plan.add_argument("--result_length", type=int, metavar="TOKENS", help="between two turns; by default 50")
 
     report = command("report", _report, "Compare runs in one HTML page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="workdirs, or folders of them")

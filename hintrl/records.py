@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hintrl.errors import HintRLError
+from hintrl.messages import Episode, Message
 
 T = TypeVar("T")
 MOST_REWARD = 1e15  # its square, summed over a group, must not overflow
@@ -33,6 +34,13 @@ class CodeTests:
     cases: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # (input, expected output)
 
 
+class GymScorer(NamedTuple):
+    """Names the reasoning-gym generator that judges a problem."""
+
+    generator: str
+    options: str  # a JSON object
+
+
 @dataclass(frozen=True)
 class Problem:
     id: str
@@ -46,6 +54,17 @@ class Problem:
     choices: tuple[tuple[str, str], ...] = ()  # (label, text); the question lists them, and the answer is a label
     tests: CodeTests | None = None  # a code problem has these in place of an answer
     kind: str = field(default="", compare=False)  # "maths" or "text" says how the answer is compared; else it decides
+    history: tuple[Message, ...] = ()  # the turns before the question, with any system message
+    replies: tuple[Message, ...] = ()  # of a supervised chat, the turns after the question
+    tools: tuple[str, ...] = ()  # the JSON schemas that a supervised chat was written for
+    scorer: GymScorer | None = None
+    source: str = ""  # its name in the config's mix
+    is_fresh: bool = False  # it was generated, and will not come again
+
+    @property
+    def has_gold(self) -> bool:
+        """Whether the built-in graders can judge a response to it."""
+        return bool(self.answer or self.tests or self.scorer)
 
 
 @dataclass(frozen=True)
@@ -69,6 +88,12 @@ class Prompt:
     def with_prefix(self, prefix: str) -> Prompt:
         return replace(self, prefix=prefix)
 
+    def opened_by(self, opening: str) -> Prompt:
+        """The prompt once an environment has added this text to its question."""
+        if not opening:
+            return self
+        return replace(self, problem=replace(self.problem, question=self.problem.question + opening))
+
     @property
     def bare(self) -> Prompt:
         return Prompt(self.problem)
@@ -89,6 +114,19 @@ class Response(NamedTuple):
     text: str
     cut_off: bool = False
     tokens: Sequence[int] = ()
+    episode: Episode | None = None
+    environment: Any = None  # as the episode left it
+    environment_score: float | None = None  # from its get_reward, if it has one; NaN if that gave nothing
+
+
+class Ending(enum.StrEnum):
+    """What ended a rollout."""
+
+    STOP_TOKEN = "stop_token"
+    STOP_STRING = "stop_string"
+    LENGTH = "length"
+    TURNS = "turns"  # an episode had had its last turn
+    FAULT = "fault"  # its environment failed
 
 
 class Outcome(enum.StrEnum):
@@ -138,6 +176,9 @@ class Rollout:
     supervised: bool = False
     guide_prompt: Prompt | None = None  # that it is taught under
     loss_mask: tuple[bool, ...] = ()  # for each token, whether it takes a loss or is only context; empty if all do
+    ended_by: Ending = Ending.STOP_TOKEN
+    stop_string: str = ""  # the one that ended it
+    episode: Episode | None = None  # its turns, where the task has tools or an environment
 
     def __post_init__(self) -> None:
         if MOST_REWARD < abs(self.reward) < math.inf:
@@ -156,6 +197,10 @@ class Rollout:
     def where_trained(self, by_token: Sequence[T]) -> Sequence[T]:
         """The entries of the tokens that take a loss."""
         return tuple(itertools.compress(by_token, self.loss_mask)) if self.loss_mask else by_token
+
+    def as_read(self, prompt: Prompt) -> Prompt:
+        """One of its prompts as the model reads it, which is with its environment's opening."""
+        return prompt.opened_by(self.episode.opening) if self.episode else prompt
 
     @property
     def takes_ratio(self) -> bool:

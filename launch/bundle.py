@@ -17,7 +17,9 @@ PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs", "laun
 # The flags and config keys whose values may name a file or a module. Any other's is only text.
 _NAMES_FILES = re.compile(
     r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)"
-    r"|(--config\.)?(data\.(train|eval|root)|model\.path|teacher\.model|loss\.teacher_model|\w+[._]function|loss\.(advantage|token_loss|gate)|method\.parser)"
+    r"|(--config\.)?(mix\.[\w-]+\.)?"
+    r"(data\.(train|eval|root)|model\.path|teacher\.model|loss\.teacher_model|task\.(tools|environment)"
+    r"|\w+[._]function|loss\.(advantage|token_loss|gate)|method\.parser)"
 )
 
 

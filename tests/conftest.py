@@ -42,11 +42,15 @@ def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that train, or are marked as slow")
 
 
+def is_slow(item):
+    return "tool_model" in item.fixturenames or item.get_closest_marker("slow")
+
+
 def pytest_collection_modifyitems(config, items):
     """Files that need the demo's model come first, so that one worker warms it up while the other runs the rest."""
     trains = [item for item in items if "demo_model" in item.fixturenames]
     if config.getoption("quick"):
-        items[:] = [item for item in items if item not in trains and not item.get_closest_marker("slow")]
+        items[:] = [item for item in items if item not in trains and not is_slow(item)]
     else:
         files_that_train = {item.path for item in trains}
         items.sort(key=lambda item: item.path not in files_that_train)
@@ -90,6 +94,15 @@ def demo_model():
 
     CACHE.mkdir(exist_ok=True)
     with filelock.FileLock(CACHE / "warm-up.lock"), optimising():
+        return model_folder()
+
+
+@pytest.fixture(scope="session")
+def tool_model():
+    from hintrl.demo.lookup_warmup import model_folder
+
+    CACHE.mkdir(exist_ok=True)
+    with filelock.FileLock(CACHE / "tool-warm-up.lock"):
         return model_folder()
 
 

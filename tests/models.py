@@ -1,5 +1,7 @@
 """Small models and tokenizers for tests."""
 
+import json
+
 import jax
 import numpy as np
 import tokenizers
@@ -109,3 +111,25 @@ def chain_model(successors, vocab):
     logits = np.zeros((vocab, vocab))
     logits[list(successors), list(successors.values())] = 60
     return bigram_model(logits)
+
+
+def real_template(shared_data, name):
+    return json.loads((shared_data / "model_configs" / name / "tokenizer_config.json").read_text())["chat_template"]
+
+
+def save_talker(folder, tokenizer, favourites, family="Qwen2", **config):
+    """A random model that writes little but the `favourites`, each one token, with odds that depend on its context."""
+    import torch
+    import transformers
+
+    save_reference_model(folder, family, eos_token_id=tokenizer.eos_token_id, **config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 30
+        model.lm_head.weight[:, 0] = -2
+        for text in favourites:
+            (token,) = tokenizer.encode(text, add_special_tokens=False)
+            model.lm_head.weight[token, 0] = 2
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

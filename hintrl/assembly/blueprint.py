@@ -177,6 +177,7 @@ def rollout_settings(config: ConfigDict) -> RolloutSettings:
     delays = Delays(
         verdict=ladder.parts(config.reward.wait_tokens, chunk),
         drift=ladder.parts(config.teacher.wait_tokens, chunk),
+        act=ladder.parts(config.task.wait_tokens, chunk),
     )
     return settings_from(RolloutSettings, config.rollout, delays=delays, drops_leaks=config.leaks.drop)
 

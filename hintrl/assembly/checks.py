@@ -9,7 +9,10 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.loading import flatten
+from hintrl.assembly.tasks import all_sources, mixed_sources, plays_episodes, trained_sources, training_data, weight_of
 from hintrl.configs import base
+from hintrl.data.benchmarks import named_sets
+from hintrl.data.generated import is_generated
 from hintrl.data.layouts import ANSWER_KINDS
 from hintrl.errors import HintRLError
 from hintrl.support.logs import log
@@ -36,6 +39,7 @@ RETIRED = {
     "optim.micro_batch_groups": "optim.buffer_tokens",
     "optim.micro_batch_rows": "optim.buffer_tokens",
 }
+EPISODE_KEYS = ("task.max_turns", "task.tool_seconds", "task.concurrency", "task.wait_tokens")
 SHARE_OPTIONS = ("_share", "raise_at", "lower_above")
 ADAM_KEYS = ("optim.beta1", "optim.beta2", "optim.epsilon", "optim.weight_decay")
 IDLE_UNLESS: list[tuple[str, str, Callable[[ConfigDict], bool]]] = [
@@ -62,7 +66,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         eval.repeats checkpoint.keep_last reward.code_seconds reward.code_memory_mib rollout.max_rounds
         rollout.max_requests loss.shaping_gamma teacher.max_tokens teacher.max_prompt_tokens teacher.concurrency
         reward.function_seconds teacher.deadline_seconds teacher.max_failed_steps teacher.slots lora.alpha
-        loss.teacher_every_steps reward.wait_tokens""",
+        loss.teacher_every_steps reward.wait_tokens task.max_turns task.tool_seconds task.wait_tokens""",
     ),
     ("above 0 and at most 1", lambda x: 0 < x <= 1, "rollout.top_p loss.teacher_rate"),
     ("between 0 and 1", lambda x: 0 < x < 1, "loss.affinity_epsilon loss.divergence_mix"),
@@ -70,7 +74,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
         "at most 65,536",
         lambda x: x <= 2**16,
         """rollout.chunk_tokens rollout.slots teacher.slots rollout.group_size eval.repeats lora.rank reward.workers
-        teacher.concurrency""",
+        teacher.concurrency task.concurrency""",
     ),
     ("at most 1,048,576", lambda x: x <= 2**20, "optim.buffer_tokens rollout.problems_per_step"),
     ("at most 268,435,456", lambda x: x <= 2**28, "rollout.pool_tokens"),
@@ -100,9 +104,33 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
 
 def check_config(config: ConfigDict, required: str = "model.path data.train") -> None:
     """`required` names the inputs that the command reads from the config."""
-    values = flatten(config)
+    _check_keys(config, required.replace("data.train", "") if config.mix else required)
+    for name, source in mixed_sources(config).items():
+        try:
+            if not 0 < weight_of(config, name) < math.inf:
+                raise HintRLError(f"its weight must be finite and above 0. It is {weight_of(config, name)}.")
+            _check_keys(source, required)
+        except HintRLError as error:
+            raise HintRLError(f"In the source mix.{name}: {error}") from error
+    if "data.train" in required:
+        _check_task_keys_act(config)
+
+
+def _check_task_keys_act(config: ConfigDict) -> None:
+    unread = _changed(config, EPISODE_KEYS)
+    if unread and not any(map(plays_episodes, all_sources(config).values())):
+        raise HintRLError(f"{unread[0]} has no effect unless task.tools or task.environment is set.")
+    for source in trained_sources(config).values():
+        read = [source.data.train, *named_sets([source.data.eval]).values()]
+        is_its_own = not config.mix or source.data.options != config.data.options
+        if source.data.options and is_its_own and not any(map(is_generated, read)):
+            raise HintRLError(f"data.options are for a source that generates its problems. {read[0]} does not.")
+
+
+def _check_keys(config: ConfigDict, required: str) -> None:
+    values = {**flatten(config), "data.train": training_data(config)}
     _check_teacher(config.teacher)
-    for key in ("teacher.extra_body", "model.rope_scaling"):
+    for key in ("teacher.extra_body", "model.rope_scaling", "data.options"):
         if not _is_json_object(values[key]):
             raise HintRLError(f"{key} must be a JSON object.")
     for key, choices in CHOICES.items():
@@ -116,7 +144,7 @@ def check_config(config: ConfigDict, required: str = "model.path data.train") ->
     for key, value in values.items():
         if (
             isinstance(value, int | float)
-            and not key.startswith(("method.", "loss.options.", "reward.correct_at"))
+            and not key.startswith(("method.", "loss.options.", "reward.correct_at", "mix."))
             and not 0 <= value < math.inf
         ):
             raise HintRLError(f"{key} must be finite and not negative. It is {value}.")
@@ -206,5 +234,8 @@ def warn_of_idle_settings(config: ConfigDict) -> None:
             "A response is correct where the weighted sum of its rewards reaches reward.correct_at, which is 1. If a "
             "wrong answer can earn that much, as for its format, raise it. Else no collapse is seen, and no hint given."
         )
+    trained_on = [source.data.train for source in trained_sources(config).values()]
+    if config.data.train and config.data.train not in trained_on:
+        log.info("The mix takes the place of data.train (%s), which is not trained on.", config.data.train)
     if loss.token_loss and loss.clip:
         log.warning("loss.token_loss replaces the clipped loss, so nothing is clipped. loss.function can add to it.")

@@ -10,19 +10,23 @@ from hintrl.assembly.blueprint import model_overrides
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble, plain_dtype
+from hintrl.assembly.tasks import mixed_sources
 from hintrl.data.audit import warn_listing
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import Store, generations
 from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.interface.visit import Visit
-from hintrl.records import Outcome, Problem, Prompt, Response
+from hintrl.records import Problem, Prompt
 from hintrl.run.sources import open_model
 from hintrl.support import ladder, storage
 from hintrl.support.logs import log, progress_bar
 
 PROMPT_STEP = 64  # tasks with about the same longest prompt share their compiled programs
-_SAMPLING_KEYS = ("seed", "model.dtype", "model.context", "model.rope_", "rollout.stop_", "prompt.")
+_SAMPLING_KEYS = (
+    *("seed", "model.dtype", "model.context", "model.rope_", "rollout.stop_", "prompt.", "data.chats"),
+    *("task.tools", "task.environment", "task.max_turns"),
+)
 
 
 class Exam(NamedTuple):
@@ -83,7 +87,9 @@ class Examiner:
             raise HintRLError(
                 f"{task.name} has {sampling['repeats']} repeats at temperature 0, which would all be equal."
             )
-        used = {k: x for k, x in flatten(config).items() if k.startswith(_SAMPLING_KEYS) and k != "prompt.max_tokens"}
+        self.parts.check_tasks(problems)
+        own = mixed_sources(config).get(task.name, config)
+        used = {k: x for k, x in flatten(own).items() if k.startswith(_SAMPLING_KEYS) and k != "prompt.max_tokens"}
         store.plan.update(model=self.model, step=self.source.step)
         store.plan_task(
             task.name,
@@ -94,11 +100,15 @@ class Examiner:
             set_aside=[*task.set_aside, *too_long],
             distribution=task.settings.get("distribution"),
         )
-        longest = min(ladder.round_up(max(lengths[problem.id] for problem in problems), PROMPT_STEP), room)
+        longest = ladder.round_up(max(lengths[problem.id] for problem in problems), PROMPT_STEP)
+        if own.task.environment:  # its openings are not known yet
+            longest = max(longest, config.prompt.max_tokens)
+        longest = min(longest, room)
         keys = {f"{'eval' if key in ('repeats', 'temperature') else 'rollout'}.{key}": x for key, x in sampling.items()}
         keys |= {"rollout.problems_per_step": len(problems), "rollout.group_size": sampling["repeats"]}  # for the slots
         fitted = with_overrides(config, {**keys, "prompt.max_tokens": longest, "eval.max_new_tokens": 0})
-        return Exam(task.name, problems, replace(self.parts, config=fitted))
+        prompter = self.parts.prompter.with_limit(longest)
+        return Exam(task.name, problems, replace(self.parts, config=fitted, prompter=prompter))
 
     def sample(self, plans: Sequence[Exam], store: Store, journal: storage.Journal, grader: Grader) -> None:
         params = None
@@ -117,9 +127,7 @@ class Examiner:
             with progress_bar(name, len(problems), "problem", len(problems) - len(waiting), leave=False) as bar:
 
                 def keep(visit: Visit, name: str = name, bar: Any = bar) -> None:
-                    rollouts = visit.sampled[0].rollouts
-                    responses = [Response(r.text, r.outcome is Outcome.CUT_OFF, r.tokens) for r in rollouts]
-                    rows = generations(name, visit.problem, responses, [r.verdict for r in rollouts])
+                    rows = generations(name, visit.problem, visit.sampled[0].rollouts)
                     store.done[name, visit.problem.id] = rows
                     journal.add(*rows)
                     bar.update()

@@ -14,8 +14,8 @@ from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import is_recipe, resolve_config, unflatten
 from hintrl.assembly.parts import Assembly, assemble
 from hintrl.assembly.settings import settings_from
+from hintrl.assembly.tasks import open_grader
 from hintrl.errors import HintRLError
-from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.interface.method import Grade, Sample
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.scoring import score
@@ -71,6 +71,7 @@ class Model:
             if not actor.fits(prompt):
                 raise HintRLError(f"Problem {prompt.problem.id}, with its help, passes prompt.max_tokens or the cap.")
         actor.grader.check(prompt.problem for prompt in asked)
+        self._parts.check_tasks([prompt.problem for prompt in asked])
         self._calls += 1
         actor.sampler.use(state.weights)
         try:
@@ -94,6 +95,8 @@ class Model:
         tokenized = []
         for asked, response in pairs:
             prompt = self._prompt(asked)
+            if isinstance(response, Rollout):
+                prompt = response.as_read(prompt)
             tokens = self._tokens(response)
             self._check_context(prompt, len(tokens))
             tokenized.append((self._parts.prompter.tokens(prompt), tokens))
@@ -153,7 +156,7 @@ class Model:
 
     @cached_property
     def _actor(self) -> Actor:
-        grader = Grader(settings_from(GraderSettings, self.config.reward))
+        grader = open_grader(self.config)
         weakref.finalize(self, grader.close)
         return self._parts.actor(grader, paging=self._parts.paging(training=True))
 

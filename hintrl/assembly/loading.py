@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import json
 import os
 import pkgutil
 import re
@@ -18,11 +19,19 @@ from hintrl.configs.methods import apply_method
 from hintrl.errors import HintRLError, suggest
 from hintrl.interface.loss import loss_declaration_of
 from hintrl.interface.method import Method
+from hintrl.support.keys import SEVERAL, outside_mix
 from hintrl.support.plugins import as_reference, current_name, describe, is_reference, load_function
 
 FUNCTION_KEYS = (
-    *("reward.function", "teacher.model", "optim.function"),
+    *("reward.function", "teacher.model", "optim.function", "task.tools", "task.environment"),
     *("loss.function", "loss.advantage", "loss.token_loss", "loss.gate"),
+)
+# The keys that a source of a mix may set for itself, beside its weight.
+SOURCE_KEYS = (
+    *("data.train", "data.eval", "data.eval_limit", "data.hold_out_cap", "data.options"),
+    *("data.columns", "data.encoding", "data.answer_kind", "prompt.system", "prompt.instruction"),
+    *("task.tools", "task.environment", "task.max_turns", "task.tool_seconds", "task.concurrency"),
+    *("reward.grader", "reward.extract", "reward.function", "reward.weights", "reward.correct_at"),
 )
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -80,13 +89,14 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
         values = {key: x for key, x in values.items() if key in defaults or not key.startswith("loss.options.")}
 
     merged = {**defaults, **values, **overrides}
+    defaults.update({key: _default_in_mix(key, defaults) for key in merged if key.partition(".")[0] == "mix"})
     if unknown := [key for key in merged if key not in defaults]:
         raise HintRLError(f"There is no config key {unknown[0]}. {_suggest_key(unknown[0], defaults)}")
     return unflatten({key: _as_type_of(defaults[key], value, key) for key, value in merged.items()}).lock()
 
 
 def unflatten(keys: Mapping[str, Any]) -> ConfigDict:
-    config = ConfigDict({"method": {}, "loss": {"options": {}}})
+    config = ConfigDict({"method": {}, "mix": {}, "loss": {"options": {}}})
     for key, value in keys.items():
         *sections, leaf = key.split(".")
         section = config
@@ -94,7 +104,7 @@ def unflatten(keys: Mapping[str, Any]) -> ConfigDict:
             if name not in section:
                 section[name] = ConfigDict()
             section = section[name]
-        section[leaf] = base.function_key(value) if key in FUNCTION_KEYS else value
+        section[leaf] = base.function_key(value) if outside_mix(key) in FUNCTION_KEYS else value
     return config
 
 
@@ -131,6 +141,17 @@ def _from_file(path: str, method: str) -> ConfigDict:
     return config
 
 
+def _default_in_mix(key: str, defaults: Mapping[str, Any]) -> Any:
+    own = outside_mix(key)
+    if own == "weight":
+        return 1.0
+    if own == key:
+        raise HintRLError(f"There is no config key {key}. A source is set as in mix.NAME.data.train=FILE.")
+    if own not in SOURCE_KEYS:
+        raise HintRLError(f"{key}: a source cannot set {own} for itself. {suggest(own, ['weight', *SOURCE_KEYS])}")
+    return defaults[own]
+
+
 def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
     for prefix, owner in (("method.", "method"), ("loss.options.", "loss")):
         if key.startswith(prefix):
@@ -139,10 +160,13 @@ def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
     return suggest(key, [name for name in known if name.endswith(f".{key.rpartition('.')[2]}")] or known)
 
 
-def _as_type_of(default: Any, value: Any, key: str) -> Any:
+def _as_type_of(default: Any, value: Any, whole_key: str) -> Any:
+    key = outside_mix(whole_key)
     kind = tuple if isinstance(default, list) else type(default)
-    if key == "reward.function":
-        return _reward_functions(value)
+    if key in SEVERAL:
+        return _functions(value, whole_key)
+    if key == "data.options" and isinstance(value, Mapping):
+        value = json.dumps(dict(value))
     if key == "data.eval" and isinstance(value, list | tuple):
         value = ",".join(map(str, value))
     if key in ("data.eval", "data.columns") and isinstance(value, Mapping):
@@ -167,18 +191,18 @@ def _as_type_of(default: Any, value: Any, key: str) -> Any:
         expected = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}.get(
             kind, kind.__name__
         )
-        raise HintRLError(f"{key} must be {expected}, not {value!r}.")
+        raise HintRLError(f"{whole_key} must be {expected}, not {value!r}.")
     return value
 
 
-def _reward_functions(given: Any) -> str | tuple[str, ...]:
+def _functions(given: Any, key: str) -> str | tuple[str, ...]:
     """One reference, or a tuple of several. They come as a list, or as text with commas between them."""
     if type(given) is str and "," in given:
         parts = [part.strip("[]()'\" ") for part in given.split(",")]
-        given = parts if all(map(is_reference, filter(None, parts))) else given
+        given = parts if all(is_reference(part) or part.isidentifier() for part in filter(None, parts)) else given
     references = [as_reference(one) for one in (given if isinstance(given, list | tuple) else [given]) if one != ""]
     if not all(isinstance(reference, str) for reference in references):
-        raise HintRLError(f"reward.function must be a function, its name as module:function, or a list, not {given!r}.")
+        raise HintRLError(f"{key} must be a function, its name as module:function, or a list, not {given!r}.")
     references = [current_name(reference) for reference in references]
     return tuple(references) if len(references) > 1 else next(iter(references), "")
 

@@ -1,6 +1,7 @@
 """Builds on a blueprint with the model's files: its tokenizer, its weights, its teacher and the actor."""
 
 import functools
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from hintrl.assembly import meshes, self_check
 from hintrl.assembly.blueprint import Blueprint, check_guide, check_lengths, model_overrides, rollout_settings
 from hintrl.assembly.loading import flatten
 from hintrl.assembly.settings import settings_from
+from hintrl.assembly.tasks import framings_of, toolkits_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config, plain_tutoring
 from hintrl.costs import memory
+from hintrl.episodes.toolkit import Toolkit
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.learning.guide import copy_of
@@ -21,6 +24,7 @@ from hintrl.learning.update import TrainState
 from hintrl.model import placement
 from hintrl.model.spec import Params
 from hintrl.parallel.layout import Layout
+from hintrl.records import Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.run import checkpoints
 from hintrl.run.sources import ModelSource, open_model
@@ -29,6 +33,7 @@ from hintrl.sampling.inputs import Paging
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import storage
+from hintrl.support.logs import log
 from hintrl.teaching.model_teacher import ModelTeacher
 from hintrl.teaching.teacher import POLICY, without_secrets
 from hintrl.teaching.tutoring import Tutoring
@@ -42,6 +47,7 @@ class Assembly(Blueprint):
 
     source: ModelSource
     prompter: Prompter
+    toolkits: Mapping[str, Toolkit]  # of the sources whose rollouts are episodes
     guide_source: ModelSource | None = None  # of loss.teacher_model
 
     @functools.cached_property
@@ -51,6 +57,13 @@ class Assembly(Blueprint):
     def rehearsed(self, training: bool, hints: bool = True) -> "Assembly":
         """These parts, once their programs are known to compile and to fit, with the teacher's if it writes `hints`."""
         return self_check.rehearsed(self, training, self.teacher if hints else None)
+
+    def check_tasks(self, problems: Sequence[Problem]) -> None:
+        """Refuses problems whose episodes could not be played."""
+        for source, toolkit in self.toolkits.items():
+            its_own = [problem for problem in problems if problem.source == source]
+            if its_own:
+                toolkit.check(its_own)
 
     def load_weights(self) -> Params:
         """For sampling and scoring alone."""
@@ -120,7 +133,9 @@ class Assembly(Blueprint):
             tutoring = replace(tutoring, teacher=teacher.reply)
         settings = rollout_settings(config)
         end_token = self.stop_ids[0]
-        return Actor(sampler, settings, tutoring.message_chars, self.prompter, grader, tutoring, end_token)
+        return Actor(
+            sampler, settings, tutoring.message_chars, self.prompter, grader, tutoring, end_token, self.toolkits
+        )
 
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:
         """Loads this model's weights, and makes it the teacher."""
@@ -182,7 +197,13 @@ def _opened(config: ConfigDict, layout: Layout, source: ModelSource | None, resu
         raise HintRLError(f"rollout.stop_ids has {max(stop_ids)}, but the model has only {spec.vocab} tokens.")
     if tokenizer.inner.vocab_size > spec.vocab:
         raise HintRLError(f"The tokenizer has {tokenizer.size} tokens, but the model has only {spec.vocab}.")
-    prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt))
+    toolkits = toolkits_of(config)
+    prompter = Prompter(tokenizer, settings_from(PromptSettings, config.prompt), framings_of(config, toolkits))
+    if any(toolkit.schemas for toolkit in toolkits.values()) and not prompter.chat.own_syntax:
+        log.warning(
+            "The model's chat template has no form for tools that hintrl can read, so they are described and called "
+            "in the default format, which docs/tasks.md shows."
+        )
     support = min(tokenizer.size, spec.vocab)
     guide_source = _guide_source(config, tokenizer, support)
     return Assembly(
@@ -194,6 +215,7 @@ def _opened(config: ConfigDict, layout: Layout, source: ModelSource | None, resu
         stop_ids=stop_ids,
         source=source,
         prompter=prompter,
+        toolkits=toolkits,
         guide_source=guide_source,
         guide_spec=guide_source.spec if guide_source else None,
     )

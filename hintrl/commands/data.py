@@ -3,9 +3,11 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
+from typing import Any
 
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
+from hintrl.data.reader import Dataset, NothingUsable
 from hintrl.grading import self_test
 from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.grading.kinds import kind_of
@@ -28,7 +30,7 @@ def read_data(
     With `check`, the grader tests itself on every answer, and names those on which it fails.
     """
     show_logs()
-    dataset = read_named(os.fspath(source), data_root, columns=columns, encoding=encoding, answer_kind=answer_kind)
+    dataset = _read(os.fspath(source), data_root, columns=columns, encoding=encoding, answer_kind=answer_kind)
     problems = dataset.problems
     audit.report(dataset, limit=None)
     for other in against:
@@ -51,6 +53,18 @@ def read_data(
     if check:
         _check_grader(problems, dataset.source)
     return problems
+
+
+def _read(source: str, root: str, **options: Any) -> Dataset:
+    """Data with replies but no answers is shown as `sft` would read it."""
+    try:
+        return read_named(source, root, **options)
+    except NothingUsable:
+        if source == "-":  # it cannot be read twice
+            raise
+        dataset = read_named(source, root, supervised=True, **options)
+        dataset.notes.append("no row has an answer, so it suits only sft, a reward function or an environment")
+        return dataset
 
 
 def _check_grader(problems: Sequence[Problem], source: str) -> None:

@@ -11,22 +11,23 @@ from ml_collections import ConfigDict
 
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.examiner import Examiner
-from hintrl.assembly.loading import flatten, resolve_config
-from hintrl.assembly.settings import settings_from
+from hintrl.assembly.loading import flatten, resolve_config, with_overrides
+from hintrl.assembly.tasks import evaluation_readings, open_grader
 from hintrl.data.earlier import warn_of_better_reading
 from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
 from hintrl.evaluation.scores import Results, averages, score_task
-from hintrl.evaluation.store import FORMAT, Store, generations
+from hintrl.evaluation.store import FORMAT, Store, response_of, with_verdict
 from hintrl.evaluation.tasks import Task, load_tasks
 from hintrl.grading import text
-from hintrl.grading.grader import Grader, GraderSettings, warn_of_checker_errors
+from hintrl.grading.grader import Grader, warn_of_checker_errors
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError
 from hintrl.parallel import hosts
-from hintrl.records import Outcome, Problem, Response
+from hintrl.records import Outcome, Problem
 from hintrl.run.sources import workdir_settings
 from hintrl.support import storage
+from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import each_reference, load_function, source_of
 from hintrl.support.seeding import derive_seed
@@ -43,7 +44,11 @@ _READ_KEYS = (
     "data.encoding",
     "data.answer_kind",
     "data.root",
+    "data.options",
+    "data.chats",
+    "task.",
 )
+_STORED_KEYS = ("reward.", "data.", "task.", "mix.")  # all that grading again needs
 _TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
 
 
@@ -71,33 +76,29 @@ def evaluate(
     if regrade and not store.done:
         raise HintRLError(f"{store.folder} holds no generations to grade again.")
     _check_arguments(model, limit, overrides, regrade)
+    overrides = {**store.kept_settings, **overrides}
     if regrade:
         entries = entries or [f"{name}={task['source']}" for name, task in store.plan["tasks"].items()]
         resolved = resolve_config(config or "base", {**store.plan["settings"], **overrides})
         check_config(resolved, required="")
     else:
         resolved = resolve_config(config or "base", overrides)
-    data = resolved.data
-    reading = {"columns": data.columns, "encoding": data.encoding, "strict_columns": len(entries) == 1}
-    inherited = workdir_settings(os.fspath(model)) if model else {}
-    reading["answer_kind"] = overrides.get("data.answer_kind", inherited.get("data.answer_kind", data.answer_kind))
     # Tasks come before the model, so that a misspelt one is refused before a long download.
-    rewarded = resolved.reward.function or inherited.get("reward.function")
-    loaded = load_tasks(entries, os.fspath(data_root) or data.root, task_config, needs_answer=not rewarded, **reading)
+    inherited = workdir_settings(os.fspath(model)) if model else {}
+    readings = evaluation_readings(with_overrides(resolved, {**inherited, **overrides}), len(entries) == 1)
+    loaded = load_tasks(entries, os.fspath(data_root) or resolved.data.root, task_config, readings, limit)
 
     sampler = None
     if not regrade:
         sampler = Examiner(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
         resolved = sampler.config
 
-    with Grader(settings_from(GraderSettings, resolved.reward)) as grader:
+    with open_grader(resolved) as grader:
         grader.check(problem for task in loaded for problem in task.problems)
         plans = [sampler.plan(task, store, limit) for task in loaded] if sampler else []
         for task in loaded:
-            _regrade(task, store, grader, always=regrade)
-        store.plan["settings"] = {
-            key: x for key, x in flatten(resolved).items() if key.startswith(("reward.", "data."))
-        }
+            _regrade(task, store, grader.of(task.problems[0]), always=regrade)
+        store.plan["settings"] = {key: x for key, x in flatten(resolved).items() if key.startswith(_STORED_KEYS)}
         with store.save() as journal:
             if sampler:
                 sampler.sample(plans, store, journal, grader)
@@ -111,7 +112,7 @@ def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[
         raise HintRLError(f"The limit must be 0 (all problems) or more, not {limit}.")
     resolve_config("base", {key: value for key, value in overrides.items() if not key.startswith("method.")})
     for key in overrides:
-        if key in _TRAINING_ONLY or not key.startswith(("reward.", "data.") if regrade else _READ_KEYS):
+        if key in _TRAINING_ONLY or not outside_mix(key).startswith(("reward.", "data.") if regrade else _READ_KEYS):
             instead = f" Set {_TRAINING_ONLY[key]}." if key in _TRAINING_ONLY and not regrade else ""
             raise HintRLError(f"{key} has no effect on {'grading' if regrade else 'an evaluation'}.{instead}")
 
@@ -123,20 +124,30 @@ def _regrade(task: Task, store: Store, grader: Grader, always: bool) -> None:
     grading = _grading_of(task, grader)
     _forget_misread(task, store, planned.get("grading", {}).get("answers", grading["answers"]) != grading["answers"])
     stored = [(p, store.done[task.name, p.id]) for p in task.problems if (task.name, p.id) in store.done]
-    unjudged = any(row["outcome"] == Outcome.CHECKER_ERROR for _, rows in stored for row in rows)
-    if stored and (always or unjudged or planned.get("grading") != grading):
+    unjudged = [problem for problem, rows in stored if any(row["outcome"] == Outcome.CHECKER_ERROR for row in rows)]
+    is_outdated = bool(stored) and (always or planned.get("grading") != grading)
+    if grader.has_environment and is_outdated:
+        raise HintRLError(
+            f"The episodes of {task.name} cannot be graded again, since their environments are gone. Use a new --out."
+        )
+    if grader.has_environment:
+        for problem in unjudged:
+            del store.done[task.name, problem.id]  # it is played again
+    elif is_outdated or unjudged:
         log.info("%s: grading the stored generations of %d problems again.", task.name, len(stored))
-        said = [[Response(r["completion"], r["cut_off"], r["completion_ids"]) for r in rows] for _, rows in stored]
-        graded = grader.grade_all([(problem, responses) for (problem, _), responses in zip(stored, said, strict=True)])
-        for (problem, _), responses, verdicts in zip(stored, said, graded, strict=True):
-            store.done[task.name, problem.id] = generations(task.name, problem, responses, verdicts)
+        graded = grader.grade_all([(problem, list(map(response_of, rows))) for problem, rows in stored])
+        for (problem, rows), verdicts in zip(stored, graded, strict=True):
+            pairs = zip(rows, verdicts, strict=True)
+            store.done[task.name, problem.id] = [with_verdict(row, problem, verdict) for row, verdict in pairs]
     planned["grading"] = grading
 
 
 def _grading_of(task: Task, grader: Grader) -> dict[str, Any]:
     """All that its verdicts depend on, as it is stored."""
-    grading = {**asdict(replace(grader.settings, workers=0)), "answers": fingerprint(task.problems)}
-    grading["kinds"] = derive_seed(*map(kind_of, task.problems))
+    grading = asdict(replace(grader.settings, workers=0))
+    grading["answers"] = task.generated or fingerprint(task.problems)
+    if not task.generated:  # a generator gives as many problems as the limit asks for
+        grading["kinds"] = derive_seed(*map(kind_of, task.problems))
     references = each_reference(grader.settings.function)
     sources = [source_of(load_function(reference, "reward.function")) for reference in references]
     if any(sources):
@@ -170,7 +181,7 @@ def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: i
             return answer
 
     def vote(problem: Problem, answer: str) -> str:
-        if problem.choices or grader.settings.grader == "exact":
+        if problem.choices or grader.of(problem).settings.grader == "exact":
             return answer
         return text.canonical(answer) if kind_of(problem) == "text" else canonical(answer)
 
@@ -185,7 +196,8 @@ def _write_results(tasks: Sequence[Task], store: Store, grader: Grader, limit: i
         rows = [row for problem in problems for row in store.done[task.name, problem.id]]
         if failed := [row["detail"] for row in rows if row["outcome"] == Outcome.CHECKER_ERROR]:
             warn_of_checker_errors(task.name, failed, len(rows))
-        votes = not grader.settings.function and not any(problem.tests for problem in problems)
+        own = grader.of(problems[0])
+        votes = not (own.settings.function or own.has_environment or any(p.tests or p.scorer for p in problems))
         scores = score_task(problems, [store.done[task.name, p.id] for p in problems], vote if votes else None)
         scored[task.name] = {**planned, **scores}
     results = Results(scored, averages(scored))

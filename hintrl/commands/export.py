@@ -13,6 +13,8 @@ from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, open_checkpoint, split_step
 from hintrl.support import storage
+from hintrl.support.keys import outside_mix
+from hintrl.support.logs import log
 from hintrl.text.tokenizer import Tokenizer
 
 
@@ -56,4 +58,6 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
                 draft.replace(target)
     except OSError as error:
         raise HintRLError(f"Cannot write {target} ({first_line(error)}).") from error
+    if any(value for key, value in source.settings.items() if outside_mix(key) in ("task.tools", "task.environment")):
+        log.warning("An export names no code. To evaluate it, give task.tools or task.environment again.")
     return target

@@ -7,7 +7,7 @@ from typing import Any
 
 from hintrl.data.columns import Fields, Unusable, as_messages, as_text
 from hintrl.data.formats import numbered
-from hintrl.data.layouts import check_answer_kind, to_problem
+from hintrl.data.layouts import Reading, check_answer_kind, to_problem
 from hintrl.data.reader import located, read_rows
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader, GraderSettings
@@ -56,7 +56,8 @@ def _pair(source: str, place: str, row: Mapping[str, Any], answer_kind: str) -> 
         if "completion" not in fields:
             raise HintRLError(f"{source}, {place}: the row has no completion. It has {', '.join(row)}.")
         try:
-            problem = to_problem(fields, place, f"{source}, {place}", answer_kind=answer_kind)
+            # As a chat, the row would take its solution and its answer from the completion that is to be graded.
+            problem = to_problem(fields, place, f"{source}, {place}", Reading(answer_kind, chats=False))
         except Unusable as reason:  # leaving it out would shift every later verdict by a line
             raise HintRLError(f"{source}, {place}: {reason}.") from reason
         text = fields["completion"]

@@ -89,13 +89,15 @@ def plan(
     collapsed: float | None = None,
     method: str | Method = "",
     hardware: str = "",
+    turns: float | None = None,
+    result_length: int | None = None,
 ) -> Plan:
     """Memory and time of the job on `hardware`, which by default is the recipe's. It needs no weights.
 
     `hardware` is a TPU slice such as "v5e-16", GPUs such as "h100-8", or "cpu". `tpu` is another name for it.
     Where the TPU compiler is installed, it confirms the memory. `hlo` is a folder for the programs' text: compiled if
-    they can be, and else lowered. `price` is that of one chip-hour. Lengths and collapse are those of `like`, a workdir
-    or a probe, unless they are given.
+    they can be, and else lowered. `price` is that of one chip-hour. Lengths, turns and collapse are those of `like`, a
+    workdir or a probe, unless they are given.
     """
     show_logs()
     config = resolve_config(config, overrides, method)
@@ -104,7 +106,8 @@ def plan(
     if price is not None and not 0 <= price < math.inf:
         raise HintRLError(f"--price must be finite and not negative. It is {price}.")
     seen = like.workload if isinstance(like, Probe) else like
-    workload = workload_of(config, seen, median_length=median_length, prompt_length=prompt_length, collapsed=collapsed)
+    lengths = {"median_length": median_length, "prompt_length": prompt_length, "result_length": result_length}
+    workload = workload_of(config, seen, collapsed=collapsed, turns=turns, **lengths)
     if tpu and hardware and tpu != hardware:
         raise HintRLError(f"`tpu` is another name for `hardware`. Give one of them, not {tpu!r} and {hardware!r}.")
     name = hardware or tpu or config.tpu

@@ -10,13 +10,16 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, load_config
 from hintrl.assembly.problems import load_all_problems
+from hintrl.assembly.tasks import all_sources
 from hintrl.commands.plan import plan
 from hintrl.commands.sweep import sweep_configs
 from hintrl.data.benchmarks import read_named
+from hintrl.episodes import python_tool
 from hintrl.errors import HintRLError
 from hintrl.evaluation.tasks import load_tasks
 from hintrl.parallel.slices import SLICES
 from hintrl.run.trackers import check_trackers
+from hintrl.support.keys import SEVERAL, outside_mix
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import each_reference
 
@@ -30,9 +33,8 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
     for config in configs:
         check_trackers(config.trackers.names, installed=False)
     if getattr(arguments, "tasks", None):
-        tasks = load_tasks(
-            arguments.tasks, arguments.data_root, arguments.task_config, needs_answer=False, strict_columns=False
-        )
+        leniently = {"needs_answer": False, "needs_question": False, "strict_columns": False}
+        tasks = load_tasks(arguments.tasks, arguments.data_root, arguments.task_config, {"": leniently})
         problems += [problem for task in tasks for problem in task.problems]
     if arguments.command == "hints":
         problems += read_named(arguments.source, columns=arguments.columns, encoding=arguments.encoding).problems
@@ -41,17 +43,21 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
     trackers = sorted({name for config in configs for name in config.trackers.names})
     keys = [f"{name.upper()}_API_KEY" for name in trackers if name != "tensorboard"]
     keys += [c.teacher.api_key_env for c in configs if c.teacher.url and os.environ.get(c.teacher.api_key_env)]
+    sources = [source for config in configs for source in all_sources(config).values()]
+    tools = [tool for source in sources for tool in each_reference(source.task.tools)]
+    tools += getattr(arguments, "overrides", {}).get("task.tools", "").split(",")  # those of an evaluation
     return {
         "runs": len(configs),
-        "extras": trackers,
-        "sandbox": any(problem.tests for problem in problems),
+        "extras": [*trackers, "gym"] if any(problem.scorer for problem in problems) else trackers,
+        "sandbox": python_tool.NAME in tools or any(problem.tests for problem in problems),
         "secrets": sorted(set(keys)),
         "settings": sorted({flag for config in configs for flag in _text_settings(config)}),
     }
 
 
 def _text_settings(config: ConfigDict) -> list[str]:
-    values = {**flatten(config), "reward.function": ",".join(each_reference(config.reward.function))}
+    values = flatten(config)
+    values.update({key: ",".join(each_reference(x)) for key, x in values.items() if outside_mix(key) in SEVERAL})
     return [f"--config.{key}={value}" for key, value in values.items() if value and isinstance(value, str)]
 
 

@@ -1,6 +1,6 @@
 """`hintrl probe`"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -10,13 +10,12 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import resolve_config
 from hintrl.assembly.parts import assemble
-from hintrl.assembly.problems import check_needs, read_problems, within_limit
-from hintrl.assembly.settings import settings_from
+from hintrl.assembly.problems import load_streams, stream_within_limit
+from hintrl.assembly.tasks import open_grader
 from hintrl.assembly.teachers import open_tutoring
-from hintrl.data import order, writer
+from hintrl.data import writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import Estimate, estimate
-from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.interface.method import Context, Method, Steps
 from hintrl.interface.visit import Visit
 from hintrl.parallel import hosts
@@ -24,6 +23,7 @@ from hintrl.planning.workload import Workload, measured
 from hintrl.records import Problem
 from hintrl.rollouts.statistics import record_visits
 from hintrl.rollouts.trial import trial
+from hintrl.run.supply import Stream, Supply
 from hintrl.support import storage
 from hintrl.support.logs import progress_bar, show_logs
 from hintrl.support.plugins import load_function
@@ -34,6 +34,7 @@ SHOWN = (
     *("hints/checked", "hints/leaked", "hints/too_long"),
     *("teacher/calls", "teacher/failures", "teacher/shortened", "tokens/sampled"),
 )
+SHOWN_OF_EPISODES = ("tools/calls", "tools/malformed", "tools/failed", "tools/timed_out")
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,15 @@ class Probe:
                 f"{self.rescued_by_reroll:,}: a gain of {gain:.0f} ± {100 * self.margin:.0f} points."
             )
         lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in SHOWN))
+        if "episode/turns" in self.counts:
+            calls = ", ".join(f"{name} {self.counts[name]:,.0f}" for name in SHOWN_OF_EPISODES)
+            lines.append(f"An episode took {self.counts['episode/turns']:.1f} turns on average: {calls}")
         if own := [f"{name} {x:.2f}" for name, x in self.counts.items() if name.startswith("method/")]:
             lines.append(", ".join(own))
         like = self.workload
         lengths = f"--median_length={like.median_length} --prompt_length={like.prompt_length}"
+        if "episode/turns" in self.counts:
+            lengths += f" --turns={like.turns:.1f} --result_length={like.result_length}"
         lines.append(f"To plan a run on these problems: hintrl plan {lengths} --collapsed={like.collapsed:.2f}")
         return "\n".join(lines + ([] if self.selected is None else [f"{self.selected:,} rows were written."]))
 
@@ -79,6 +85,8 @@ def probe(
 ) -> Probe:
     """Samples `limit` problems of `data.train`, without training: 128 by default, all with `out` or at 0.
 
+    A generator has no end, so it gives 128 unless `limit` says otherwise. A mix is sampled by its weights.
+
     `out` gets the rows whose pass rates lie within the bounds, with those rates as columns.
     """
     show_logs()
@@ -88,16 +96,17 @@ def probe(
         raise HintRLError("Pass rates select the rows that are written, so they need --out.")
     if not 0 <= min_pass_rate <= max_pass_rate <= 1 or not 0 <= min_hinted_pass_rate <= 1 or (limit or 0) < 0:
         raise HintRLError("Pass rates lie between 0 and 1, the lower bound first, and the limit is not negative.")
+    if out and config.mix:
+        raise HintRLError("--out writes the rows of one source. Probe each source of the mix by itself.")
     if out:
         writer.check_target(storage.locate(out))
     steps_of = load_function(config.method_function, "The method")
-    problems = read_problems(config, config.data.train)
-    check_needs(config, steps_of, problems)
+    streams = load_streams(config, steps_of)
     if out:
-        writer.check_rows(storage.locate(out), [problem.columns for problem in problems])
-    visits = _sample(
-        config, steps_of, problems, limit if limit is not None else 0 if out else DEFAULT_PROBLEMS, bool(out)
-    )
+        writer.check_rows(storage.locate(out), [problem.columns for problem in streams[0].problems])
+    if limit is None:
+        limit = 0 if out else DEFAULT_PROBLEMS
+    visits = _sample(config, steps_of, streams, limit, hint_all=bool(out))
 
     rates = [visit.context.memory["probe"] for visit in visits]
     selected = None
@@ -121,21 +130,36 @@ def probe(
     return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
 
 
-def _sample(config: ConfigDict, method: Method, problems: list[Problem], limit: int, hint_all: bool) -> list[Visit]:
-    with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
+def _chosen(streams: Sequence[Stream], seed: int, limit: int) -> list[Problem]:
+    """The first problems of a run's order, or all that the files hold."""
+    stored = [problem for stream in streams for problem in stream.problems]
+    if not any(stream.generator for stream in streams) and not 0 < limit < len(stored):
+        return stored
+    return [drawn.problem for drawn in Supply(streams, seed).take(0, limit or DEFAULT_PROBLEMS, {})]
+
+
+def _sample(config: ConfigDict, method: Method, streams: Sequence[Stream], limit: int, hint_all: bool) -> list[Visit]:
+    problems = [problem for stream in streams for problem in stream.problems]
+    with open_grader(config) as grader, open_tutoring(config, grader) as tutoring:
         grader.check(problems)
         parts = assemble(config, training=False)
-        problems = within_limit(problems, parts.prompter, config.data.train)
-        chosen = order.take(problems, config.seed, 0, limit) if 0 < limit < len(problems) else problems
+        parts.check_tasks(problems)
+        streams = [stream_within_limit(stream, parts.prompter, config) for stream in streams]
         parts = parts.rehearsed(training=False)
         actor = parts.actor(grader, tutoring)
         actor.sampler.use(parts.load_for_decoding())
-        # As in the last step, when no method is still waiting to start.
-        known = {"step": config.steps, "total_steps": config.steps, "problems": problems}
-        visits = {
-            p.id: actor.visit(p, [config.seed, "probe"], options=SimpleNamespace(**config.method.to_dict()), **known)
-            for p in chosen
-        }
+
+        by_source = {stream.name: stream.problems for stream in streams}
+        visits = {}
+        for problem in _chosen(streams, config.seed, limit):
+            visits[problem.id] = actor.visit(
+                problem,
+                [config.seed, "probe"],
+                step=config.steps,  # the last, when no method is still waiting to start
+                total_steps=config.steps,
+                problems=by_source[problem.source],
+                options=SimpleNamespace(**config.method.to_dict()),
+            )
 
         def probing(problem: Problem, context: Context) -> Steps:
             return trial(method, problem, context, hint_all)

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, load_config
 from hintrl.assembly.problems import load_all_problems
+from hintrl.assembly.tasks import evaluation_readings
 from hintrl.commands.evaluate import evaluate
 from hintrl.commands.report import Report, report
 from hintrl.commands.train import train
@@ -81,8 +82,8 @@ def sweep(
     if baseline and baseline.split()[0] not in (UNTRAINED, *(one.method_name for one in configs.values())):
         raise HintRLError(f"The baseline {baseline} is none of the sweep's methods.")
     if tasks:  # a misspelt task is refused now, and not after the first run
-        reading = {"columns": first.data.columns, "strict_columns": False, "needs_answer": not first.reward.function}
-        load_tasks(tasks, str(data_root) or first.data.root, task_config, **reading)
+        readings = evaluation_readings(first, strict_columns=False)
+        load_tasks(tasks, str(data_root) or first.data.root, task_config, readings, limit)
     if dry_run:
         load_all_problems(list(configs.values()))
         return Sweep(

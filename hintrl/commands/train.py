@@ -9,12 +9,17 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
 from hintrl.assembly.loading import flatten, resolve_config, unflatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble
-from hintrl.assembly.problems import earlier_fingerprints, load_problems, warn_of_wrong_verdicts, within_limit
+from hintrl.assembly.problems import (
+    earlier_fingerprints,
+    load_problems,
+    stream_within_limit,
+    warn_of_wrong_verdicts,
+    within_limit,
+)
 from hintrl.assembly.settings import settings_from
+from hintrl.assembly.tasks import open_grader
 from hintrl.assembly.teachers import open_tutoring
-from hintrl.data.order import fingerprint
 from hintrl.errors import HintRLError
-from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.interface.method import Method
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.update import TrainState
@@ -29,6 +34,7 @@ from hintrl.run.metrics import Metrics
 from hintrl.run.recorder import Recorder
 from hintrl.run.resume import check_resumable, kept_from_start
 from hintrl.run.summary import Summary
+from hintrl.run.supply import Stream, Supply
 from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
 from hintrl.run.trainer import Schedule, Trainer
 from hintrl.run.transcripts import TranscriptSettings
@@ -62,27 +68,23 @@ def train(
     warn_of_idle_settings(config)
     warn_of_retired_keys(config)
     steps_of = load_function(config.method_function, "The method")
-    problems, held_out = load_problems(config, steps_of)
-    evaluated = [problem for some in held_out.values() for problem in some]
+    problems = load_problems(config, steps_of)
 
     with (
         folder.locked() as check_lock,
-        Grader(settings_from(GraderSettings, config.reward)) as grader,
+        open_grader(config) as grader,
         open_tutoring(config, grader) as tutoring,
     ):
-        grader.check([*problems, *evaluated])
-        warn_of_wrong_verdicts(grader, [*problems, *evaluated])
+        grader.check(problems.all)
+        warn_of_wrong_verdicts(grader, problems.all)
         parts = assemble(config, resuming=folder)
+        parts.check_tasks(problems.all)
         flat = parts.stored_keys
-        inputs = {
-            **parts.fingerprints,
-            "data.train": fingerprint(problems),
-            "data.eval": fingerprint(evaluated),
-        }
+        inputs = {**parts.fingerprints, **problems.fingerprints}
         check_resumable(folder, flat, inputs, lambda: earlier_fingerprints(config))
         clear_killed_save(folder.checkpoints, max(checkpoints.saved_steps(folder.checkpoints), default=0))
-        problems = within_limit(problems, parts.prompter, config.data.train)
-        held_out = {name: within_limit(some, parts.prompter, name) for name, some in held_out.items()}
+        streams = [stream_within_limit(stream, parts.prompter, config) for stream in problems.streams]
+        held_out = {name: within_limit(some.problems, parts.prompter, name) for name, some in problems.sets.items()}
 
         parts = parts.rehearsed(training=True)
         paging, pool = _paging(parts, folder)
@@ -98,14 +100,14 @@ def train(
         )
         if not progress.step:
             parts.write_model(folder, state)
-        _announce(parts, problems, held_out)
+        _announce(parts, streams, held_out)
 
         collector = settings_from(
             Collector,
             config.rollout,
             method=steps_of,
             options=config.method.to_dict(),
-            problems=problems,
+            supply=Supply(streams, config.seed),
             runner=actor,
             seed=config.seed,
             budget=settings_from(Budget, config),
@@ -162,14 +164,18 @@ def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Prog
     return state, progress, history
 
 
-def _announce(parts: Assembly, problems: Sequence[Problem], held_out: Mapping[str, Sequence[Problem]]) -> None:
+def _announce(parts: Assembly, streams: Sequence[Stream], held_out: Mapping[str, Sequence[Problem]]) -> None:
+    stored = sum(len(stream.problems) for stream in streams if not stream.generator)
+    kinds = [str(stored)] if stored else []
+    if any(stream.generator for stream in streams):
+        kinds.append("generated")
     log.info(
-        "%s: %s weights on %d %s device(s), %d problems to train on and %d held out.",
+        "%s: %s weights on %d %s device(s), %s problems to train on and %d held out.",
         parts.config.method_name,
         f"{parts.source.spec.weight_count:,}",
         parts.layout.mesh.size,
         parts.layout.platform,
-        len(problems),
+        " and ".join(kinds),
         sum(map(len, held_out.values())),
     )
     if parts.layout.mesh.size > 1:
@@ -185,6 +191,7 @@ def _schedule(config: ConfigDict) -> Schedule:
         budget=settings_from(Budget, config),
         profile_step=config.profile_step,
         max_failed_teacher_steps=config.teacher.max_failed_steps,
+        measures_loss=config.data.supervised,
         eval_every_steps=config.eval.every_steps,
         checkpoint=settings_from(CheckpointSettings, config.checkpoint),
         transcripts=settings_from(TranscriptSettings, config.transcripts),

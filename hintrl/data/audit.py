@@ -20,11 +20,17 @@ def question_key(question: str) -> str:
     return "".join(question.casefold().split())
 
 
+def problem_key(problem: Problem) -> str:
+    """Equal for copies of a problem: those with the same question, after the same turns."""
+    earlier = [message.content for message in problem.history if message.role != "system"]
+    return "".join(map(question_key, [*earlier, problem.question]))
+
+
 def duplicates(problems: Sequence[Problem]) -> tuple[int, list[str]]:
     """How many problems repeat an earlier question, and a line for each repeated one. Clashes come first."""
     copies: dict[str, list[Problem]] = {}
     for problem in problems:
-        copies.setdefault(question_key(problem.question), []).append(problem)
+        copies.setdefault(problem_key(problem), []).append(problem)
     clashes, plain = [], []
     for first, *others in (same for same in copies.values() if len(same) > 1):
         if other := next((problem for problem in others if problem.answer != first.answer), None):
@@ -38,8 +44,8 @@ def duplicates(problems: Sequence[Problem]) -> tuple[int, list[str]]:
 
 
 def overlap(train: Sequence[Problem], evaluated: Sequence[Problem]) -> list[str]:
-    trained = {question_key(problem.question): problem.id for problem in reversed(train)}
-    pairs = ((problem.id, trained.get(question_key(problem.question))) for problem in evaluated)
+    trained = {problem_key(problem): problem.id for problem in reversed(train)}
+    pairs = ((problem.id, trained.get(problem_key(problem))) for problem in evaluated)
     return [f"problem {name} is training problem {twin}" for name, twin in pairs if twin]
 
 
@@ -49,11 +55,14 @@ def warn_listing(heading: str, items: Sequence[str], limit: int | None = LISTED)
         log.warning("%s %s:\n  %s", f"{len(items):,}", heading, "\n  ".join([*items[:limit], *more]))
 
 
-def report(dataset: Dataset, limit: int | None = LISTED) -> None:
+def report(dataset: Dataset, limit: int | None = LISTED, has_environment: bool = False) -> None:
+    """With an environment, rows that share a question may differ in all that it reads."""
     for note in dataset.notes:
         log.warning("%s: %s.", dataset.source, note)
     whole = " (`hintrl data` lists them all)" if limit and len(dataset.set_aside) > limit else ""
     warn_listing(f"row(s) of {dataset.source} are set aside{whole}", dataset.set_aside, limit)
+    if has_environment or dataset.generated:
+        return
     count, lines = duplicates(dataset.problems)
     shown = limit or LISTED + sum("another answer" in line for line in lines)
     warn_listing(f"question(s) of {dataset.source} have duplicates, {count:,} in all, which are kept", lines, shown)

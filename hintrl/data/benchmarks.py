@@ -3,7 +3,9 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
+from hintrl.data.generated import GYM_PREFIX, generator_for
 from hintrl.data.reader import Dataset, read_dataset
 from hintrl.errors import HintRLError, suggest
 from hintrl.support import storage
@@ -11,6 +13,7 @@ from hintrl.support.logs import log
 from hintrl.support.plugins import is_reference
 
 ROOT_VARIABLE = "HINT_DATA_ROOT"
+GENERATED = 500  # problems that a generator gives in place of a file's
 _SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".parquet", ".csv")
 
 
@@ -62,12 +65,24 @@ def named_sets(entries: Sequence[str]) -> dict[str, str]:
     return sets
 
 
-def read_named(source: str, root: str = "", **options: object) -> Dataset:
-    """Reads a benchmark by its name, or anything that `read_dataset` reads."""
+def read_named(
+    source: str,
+    root: str = "",
+    columns: str = "",
+    encoding: str = "",
+    strict_columns: bool = True,
+    options: str = "",
+    generated: int = GENERATED,
+    **how: Any,
+) -> Dataset:
+    """Reads a benchmark by its name, so many problems of a generator, or anything that `read_dataset` reads."""
+    generator = generator_for(source, options, columns, **how)
+    if generator:
+        return generator.dataset(generated)
     if source not in BENCHMARKS or os.path.isfile(source):
         if source != "-" and not os.path.exists(source) and not set(source) & set("/.:"):
             raise HintRLError(f"There is no benchmark or data file {source}. {suggest(source, BENCHMARKS)}")
-        return read_dataset(source, **options)  # type: ignore[arg-type]
+        return read_dataset(source, columns, encoding, strict_columns, **how)
     benchmark = BENCHMARKS[source]
     dataset = read_dataset(_locate(source, root or os.environ.get(ROOT_VARIABLE, "")))
     if benchmark.ids and all(problem.id.isdecimal() and "task_id" in problem.columns for problem in dataset.problems):
@@ -98,7 +113,7 @@ def _locate(name: str, root: str) -> str:
 
 
 def _stem(source: str) -> str:
-    if is_reference(source) and not source.startswith("hf:"):
+    if source.startswith(GYM_PREFIX) or (is_reference(source) and not source.startswith("hf:")):
         return source.rpartition(":")[2]
     name = os.path.basename(source.rstrip("/"))
     return os.path.splitext(name.removesuffix(".gz"))[0] or name

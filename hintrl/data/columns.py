@@ -57,7 +57,7 @@ def parse_mapping(text: str) -> dict[str, str]:
 
 
 def names_question(cells: Sequence[str], mapping: Mapping[str, str]) -> bool:
-    known = {*NAMES["question"], "completion", mapping.get("question")}
+    known = {*NAMES["question"], "completion", "instruction", "conversations", mapping.get("question")}
     return any(normal_name(cell) in known for cell in cells)
 
 

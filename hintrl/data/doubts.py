@@ -12,13 +12,14 @@ _DATE = re.compile(r"(19|20)\d\d-[01]\d-[0-3]\d([ T]00:00:00)?|[0-3]?\d([/.])[0-
 _MISSING = {"nan", "n/a", "na", "null", "<na>", "nat", "tbd", "?", "-"}
 
 
-def doubts_about(problem: Problem, fields: Fields) -> Iterator[str]:
+def doubts_about(problem: Problem, fields: Fields, reads_chats: bool) -> Iterator[str]:
     if _CHAT_MARKER.search(problem.question):
         yield "the question holds chat markers, and would get a second template. Remove them"
     roles = [message.get("role") for message in as_messages(fields.find("question")[1]) or ()]
-    if "system" in roles:
-        yield "the row's own system message is not used; prompt.system sets one"
-    if "assistant" in roles:
+    if "system" in roles and not reads_chats:
+        yield "the row's own system message is not used, since data.chats is off; prompt.system sets one"
+    ends_in_unused_reply = roles[-1:] == ["assistant"] and not problem.solution
+    if ends_in_unused_reply or ("assistant" in roles and not reads_chats):
         yield "the row's assistant message is not used; a method can force a start with Prompt.with_prefix"
     if _DATE.fullmatch(problem.answer):
         yield "the answer is a date. A spreadsheet turns 1/2 and 1-2 into dates"
@@ -31,6 +32,7 @@ def unused_prose(problems: Sequence[Problem]) -> list[str]:
     unused: dict[str, int] = {}
     for problem in problems:
         parts = [problem.question, problem.answer, problem.solution or "", *problem.hints, *problem.levels]
+        parts += [message.content for message in (*problem.history, *problem.replies)]
         used = " ".join(" ".join([*parts, *(x for _, chunks in problem.tiers for x in chunks)]).split())
         for name, value in problem.columns.items():
             words = (

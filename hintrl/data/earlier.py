@@ -20,11 +20,12 @@ from hintrl.support.logs import log
 
 def earlier_readings(source: str, root: str = "", **options: Any) -> list[list[Problem]]:
     """The distinct ones, today's among them. Valid UTF-8 was sometimes taken for Windows-1252."""
-    datasets = [read_named(source, root, **options)]
-    if not options.get("encoding"):
-        with contextlib.suppress(HintRLError):  # then it never was
-            datasets.append(read_named(source, root, **{**options, "encoding": "cp1252"}))
-    readings = [datasets[0].problems]
+    readings = [read_named(source, root, **options).problems]
+    datasets = []
+    for encoding in [options["encoding"]] if options.get("encoding") else ["", "cp1252"]:
+        with contextlib.suppress(HintRLError):  # then it was never read so
+            datasets.append(read_named(source, root, **{**options, "encoding": encoding, "chats": False}))
+    readings += [dataset.problems for dataset in datasets[:1]]
     for dataset in datasets:
         then = [_as_read_then(problem, Fields(problem.columns, dataset.mapping)) for problem in dataset.problems]
         readings.append([problem for problem in then if problem])

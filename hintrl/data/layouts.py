@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hintrl.data import choices
+from hintrl.data.chats import Chat, asking_columns, read_chat
 from hintrl.data.code_tasks import read_code_task
 from hintrl.data.columns import (
     LEVELS,
@@ -27,34 +29,75 @@ CONTEXT = ("context", "passage", "body")
 _FIX = "Choose one with --columns or data.columns, as in"
 
 
-def to_problem(
-    fields: Fields, name: str, where: str, indices: bool = True, needs_answer: bool = True, answer_kind: str = "auto"
-) -> Problem:
-    """`indices`: a multiple-choice answer that is a number counts the options from 0."""
-    question = read_question(fields)
+@dataclass(frozen=True)
+class Reading:
+    """How the rows of one source are understood."""
+
+    answer_kind: str = "auto"
+    needs_answer: bool = True
+    needs_question: bool = True  # not where an environment adds to it
+    chats: bool = True  # data.chats
+    supervised: bool = False  # data.supervised
+    indices: bool = True  # a multiple-choice answer that is a number counts the options from 0
+
+
+def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Problem:
+    chat = read_chat(fields, reading.supervised) if reading.chats else Chat()
+    question = read_question(fields) if chat.question is None else _in_context(fields, chat.question)
     help_ = _help(fields)
     if task := read_code_task(fields, question, where):
-        return Problem(name, task.question, "", task.solution, columns=fields.row, tests=task.tests, **help_)
+        problem = Problem(name, task.question, "", task.solution, columns=fields.row, tests=task.tests, **help_)
+        return replace(problem, history=chat.history) if chat.history else problem
 
-    answer, solution = read_answer(fields)
-    if not answer and needs_answer:
-        raise Unusable("the answer is empty")
-    kind = _kind(fields, answer_kind)
+    answer, solution = _answer_and_solution(fields, chat, reading)
+    can_be_imitated = reading.supervised and (solution or chat.replies)
+    if not answer and reading.needs_answer and not can_be_imitated:
+        raise Unusable("it has neither a reply nor an answer" if reading.supervised else "the answer is empty")
+    kind = _kind(fields, reading.answer_kind)
     options: choices.Choices = ()
     if "incorrect_answer_1" in fields:
         options, answer = choices.shuffled_options(fields, question)
         question = choices.with_options(question, options)
     elif answer and (options := choices.listed_options(fields)):
         question = choices.with_options(question, options)
-        answer = choices.answer_label(options, answer, indices)
+        answer = choices.answer_label(options, answer, reading.indices)
     elif kind in ("auto", "choice"):
         options, answer = choices.options_in_question(question, answer, by_text=kind == "choice")
     if kind == "choice" and not options:
         raise Unusable("its answer is to be a choice, but names no option of its question")
     if kind == "auto" and _is_written_list(fields):
         kind = "text"
-    stated = kind if kind in ("maths", "text") else ""
-    return Problem(name, question, answer, solution or None, columns=fields.row, choices=options, kind=stated, **help_)
+    return Problem(
+        id=name,
+        question=question,
+        answer=answer,
+        solution=solution or None,
+        columns=fields.row,
+        choices=options,
+        kind=kind if kind in ("maths", "text") else "",
+        history=chat.history,
+        replies=chat.replies,
+        tools=chat.tools,
+        **help_,
+    )
+
+
+def _answer_and_solution(fields: Fields, chat: Chat, reading: Reading) -> tuple[str, str]:
+    """A chat's last reply is its solution. Without a column of answers, it holds the answer too."""
+    answer, solution = read_answer(fields)
+    if not chat.reply:
+        return answer, solution
+    if any(message.role == "user" for message in chat.replies):
+        return "", chat.reply  # any answer is to a later question
+    if not fields.has_column("answer"):
+        answer = ", ".join(dict.fromkeys(final_answers(chat.reply)))
+        if not answer and _is_short(chat.reply) and not reading.supervised:
+            answer = chat.reply
+    return answer, chat.reply
+
+
+def _is_short(solution: str) -> bool:
+    return len(solution) < 100 and len(solution.split()) < 4
 
 
 def check_answer_kind(kind: str) -> None:
@@ -96,14 +139,18 @@ def read_question(fields: Fields) -> str:
         first, second = (" ".join(text.split()) for text in (question, other))
         if first not in second and second not in first:
             raise Ambiguous(f"the columns question and problem differ. {_FIX} question=problem")
+    return _in_context(fields, question)
+
+
+def _in_context(fields: Fields, question: str) -> str:
     return "\n\n".join([*(as_text(fields[name]) for name in _context_columns(fields, question)), question])
 
 
 def question_columns(fields: Fields) -> list[str]:
     """Those that the question is made of, as the row spells them."""
-    name, value = fields.find("question")
+    value = fields.find("question")[1]
     spelt = {normal_name(column): str(column) for column in fields.row}
-    names = *_context_columns(fields, as_text(value)), name, fields.find("choices")[0]
+    names = *_context_columns(fields, as_text(value)), *asking_columns(fields), fields.find("choices")[0]
     return [spelt.get(x, x) for x in names if x]
 
 
@@ -131,7 +178,7 @@ def read_answer(fields: Fields) -> tuple[str, str]:
             )
     if value is None and (name or not fields.has_column("answer")):  # MATH has only the box in the solution
         answer = ", ".join(dict.fromkeys(final_answers(solution)))
-        if not answer and len(solution) < 100 and len(solution.split()) < 4:  # TRL's sets call the answer `solution`
+        if not answer and _is_short(solution):  # TRL's sets call the answer `solution`
             return solution, ""
     if solution == answer and "reward_model" in fields:  # DAPO-Math's `solution` is only the answer again
         return answer, ""

@@ -8,7 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from hintrl.data import choices, hub_sets, limits
@@ -24,7 +24,7 @@ from hintrl.data.columns import (
 )
 from hintrl.data.doubts import at_places, doubts_about, unused_prose
 from hintrl.data.formats import Located, file_rows, numbered
-from hintrl.data.layouts import check_answer_kind, question_columns, read_answer, to_problem
+from hintrl.data.layouts import Reading, check_answer_kind, question_columns, read_answer, to_problem
 from hintrl.errors import HintRLError
 from hintrl.records import Problem
 from hintrl.support import storage
@@ -45,21 +45,27 @@ class Dataset:
     notes: list[str] = field(default_factory=list)  # what was assumed, or looks wrong
     question_columns: list[str] = field(default_factory=list)
     mapping: Mapping[str, str] = field(default_factory=dict)  # the user's, for the columns that it has
+    generated: str = ""  # the fingerprint of its generator, if it has one
+
+
+class NothingUsable(HintRLError):
+    pass
 
 
 def read_dataset(
     source: str,
     columns: str = "",
     encoding: str = "",
-    needs_answer: bool = True,
     strict_columns: bool = True,
-    answer_kind: str = "auto",
+    **how: Any,
 ) -> Dataset:
     """`source` is a file, a Hugging Face data set, or a `module:function` that returns rows.
 
-    Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names.
+    Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names. `how` are fields
+    of a `Reading`.
     """
-    check_answer_kind(answer_kind)
+    reading = Reading(**how)
+    check_answer_kind(reading.answer_kind)
     mapping = parse_mapping(columns)
     notes: list[str] = []
     rows = list(_sharing_repeats(read_rows(source, mapping, encoding, notes), mapping))
@@ -69,7 +75,7 @@ def read_dataset(
     distinct = [(place, row) for place, row, first in rows if row is first]
     mapping = _checked_mapping(source, distinct, mapping, strict_columns)
     dataset.mapping = mapping
-    indices = _numbers_are_indices(source, distinct, mapping)
+    reading = replace(reading, indices=_numbers_are_indices(source, distinct, mapping))
     taken = Counter[str]()
     has_ids = any(Fields(row, mapping).has_column("id") for _, row in distinct)
     understood: dict[int, Problem | Unusable] = {}  # by the id() of the first row that says the same
@@ -83,9 +89,9 @@ def read_dataset(
                 taken[name] += 1
                 name = name if taken[name] == 1 else f"{name}#{taken[name]}"
                 if id(first) not in understood:
-                    found = _understand(fields, f"{source}, {place}", indices, needs_answer, answer_kind)
+                    found = understand(fields, f"{source}, {place}", reading)
                     understood[id(first)] = found
-                    for doubt in doubts_about(found, fields) if isinstance(found, Problem) else ():
+                    for doubt in doubts_about(found, fields, reading.chats) if isinstance(found, Problem) else ():
                         doubts.setdefault(doubt, []).append(place)
         else:
             name = str(number)
@@ -95,7 +101,7 @@ def read_dataset(
             dataset.problems.append(Problem(**{**vars(found), "id": name, "columns": row}))
 
     if not dataset.problems:
-        raise HintRLError(
+        raise NothingUsable(
             f"{source} holds no usable problem ({dataset.set_aside[0]}). Its columns are "
             f"{', '.join(map(str, rows[0][1]))}. Map them with --columns or data.columns: question=NAME,answer=NAME."
         )
@@ -104,7 +110,7 @@ def read_dataset(
     dataset.question_columns.extend(
         dict.fromkeys(x for p in sample for x in question_columns(Fields(p.columns, mapping)))
     )
-    if needs_answer and (
+    if reading.needs_answer and (
         unused := [name for name in unused_prose(sample) if name not in dataset.question_columns]
     ):  # else a reward function may read them
         dataset.notes.append(
@@ -113,12 +119,13 @@ def read_dataset(
     return dataset
 
 
-def _understand(fields: Fields, where: str, indices: bool, needs_answer: bool, answer_kind: str) -> Problem | Unusable:
+def understand(fields: Fields, where: str, reading: Reading) -> Problem | Unusable:
+    """The row's problem, without an id, or why it is set aside."""
     try:
-        problem = to_problem(fields, "", where, indices, needs_answer, answer_kind)
+        problem = to_problem(fields, "", where, reading)
     except Unusable as reason:
         return reason
-    if not problem.question:
+    if not problem.question and reading.needs_question:
         return Unusable("the question is empty")
     if problem.question.casefold().rstrip(":") in ("total", "grand total", "sum"):
         return Unusable("it is a spreadsheet's total")
@@ -169,7 +176,7 @@ def _raw_rows(source: str, mapping: Mapping[str, str], encoding: str, notes: lis
             if is_reference(source):
                 function = load_function(source, "data")
                 with users_code(f"The data function {source}"):
-                    return numbered(list(function()))
+                    return numbered(_all_rows(source, function()))
             hub = f" For a hub data set, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w-]+", source) else ""
             raise HintRLError(f"There is no data file {path}.{hub}")
         if path.is_dir():
@@ -177,6 +184,12 @@ def _raw_rows(source: str, mapping: Mapping[str, str], encoding: str, notes: lis
         limits.check_unpacked(path.stat().length, limits.MAX_UNPACKED_BYTES, source)
         data = path.read_bytes()
     return file_rows(data, source, encoding, lambda cells: names_question(cells, mapping), notes)
+
+
+def _all_rows(source: str, returned: Any) -> list[Any]:
+    if isinstance(returned, Mapping):
+        raise HintRLError(f"{source} returned one row. To generate problems, it takes `seed` with no default.")
+    return list(returned)
 
 
 def _checked_mapping(source: str, rows: list[Located], mapping: dict[str, str], strict: bool) -> dict[str, str]:

@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from hintrl.evaluation.statistics import Estimate, average, estimate, majority, pass_at_k
 from hintrl.evaluation.store import Generation
+from hintrl.messages import CallOutcome, Episode
 from hintrl.records import Outcome, Problem
 
 FAILURES = (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR)
@@ -47,8 +48,18 @@ def score_task(
         "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
         "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
     }
+    if "episode" in rows[0]:
+        scored["episodes"] = _about_episodes([Episode.from_dict(row["episode"]) for row in rows])
     unscored: dict[str, Any] = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
     return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
+
+
+def _about_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
+    outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
+    return {
+        "mean_turns": statistics.fmean(episode.turns for episode in episodes),
+        "calls": {str(outcome): outcomes.count(outcome) for outcome in CallOutcome},
+    }
 
 
 def averages(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
@@ -79,7 +90,14 @@ class Results:
         rows += [[label.replace("_", " "), "", "", _cell(mean)] for label, mean in self.averages.items()]
         header = ["task", "problems", "k", "avg@k", "pass@k", "maj@k", "cut off", "no answer", "timed out", "error"]
         table = tabulate([row + [""] * (len(header) - len(row)) for row in rows], header, disable_numparse=True)
-        return f"{table}\nScores and shares are percentages, with 95% intervals over problems."
+        lines = [table, "Scores and shares are percentages, with 95% intervals over problems."]
+        lines += [_episodes_line(name, task["episodes"]) for name, task in self.tasks.items() if "episodes" in task]
+        return "\n".join(lines)
+
+
+def _episodes_line(task: str, episodes: Mapping[str, Any]) -> str:
+    calls = ", ".join(f"{count:,} {outcome.replace('_', ' ')}" for outcome, count in episodes["calls"].items())
+    return f"An episode of {task} took {episodes['mean_turns']:.1f} turns on average. Tool calls: {calls}."
 
 
 def _cell(score: Mapping[str, float] | None) -> str:

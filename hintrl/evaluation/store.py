@@ -6,10 +6,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.records import Problem, Response, Verdict
+from hintrl.messages import Episode
+from hintrl.records import Outcome, Problem, Response, Rollout, Verdict
 from hintrl.support import storage
 
 FORMAT = 1
+# Settings that a stored plan may lack, with the values that it was sampled with.
+LATER_SAMPLING = {"data.chats": False, "task.tools": "", "task.environment": ""}
 Generation = dict[str, Any]
 
 
@@ -31,10 +34,17 @@ class Store:
         repeats = {name: task["sampling"]["repeats"] for name, task in self.plan["tasks"].items()}
         self.done = {key: rows for key, rows in self.done.items() if len(rows) == repeats[key[0]]}  # whole ones only
 
+    @property
+    def kept_settings(self) -> dict[str, Any]:
+        """Config keys that stay as the evaluation began with them, whatever their defaults are now."""
+        if not self.done:
+            return {}
+        return {"data.chats": self.plan["settings"].get("data.chats", LATER_SAMPLING["data.chats"])}
+
     def plan_task(self, name: str, sampling: Mapping[str, Any], **description: Any) -> None:
         """Refuses to mix generations that were sampled in different ways."""
         sampling = json.loads(json.dumps(sampling))
-        stored = self.plan["tasks"].get(name, {}).get("sampling", {})
+        stored = {**LATER_SAMPLING, **self.plan["tasks"].get(name, {}).get("sampling", {})}
         changed = [f"{key}: was {was!r}, now {sampling[key]!r}" for key, was in stored.items() if sampling[key] != was]
         if changed and any(task == name for task, _ in self.done):
             raise HintRLError(
@@ -62,23 +72,38 @@ def _with_step(plan: dict[str, Any]) -> dict[str, Any]:
     return {"step": next((int(match[1]) for match in found if match), None), **plan}
 
 
-def generations(
-    task: str, problem: Problem, responses: Sequence[Response], verdicts: Sequence[Verdict]
-) -> list[Generation]:
-    return [
-        {
+def generations(task: str, problem: Problem, rollouts: Sequence[Rollout]) -> list[Generation]:
+    rows = []
+    for number, rollout in enumerate(rollouts):
+        row = {
             "task": task,
             "id": problem.id,
             "sample": number,
             "question": problem.question,
-            "answer": problem.answer,
-            "completion": response.text,
-            "completion_ids": list(response.tokens),
-            "cut_off": response.cut_off,
-            "correct": verdict.correct,
-            "outcome": str(verdict.outcome),
-            "extracted": verdict.extracted,
-            "detail": verdict.detail,
+            "completion": rollout.text,
+            "completion_ids": list(rollout.tokens),
+            "cut_off": rollout.outcome is Outcome.CUT_OFF,
         }
-        for number, (response, verdict) in enumerate(zip(responses, verdicts, strict=True))
-    ]
+        if rollout.episode:
+            row["episode"] = rollout.episode.as_dict()
+        rows.append(with_verdict(row, problem, rollout.verdict))
+    return rows
+
+
+def with_verdict(row: Generation, problem: Problem, verdict: Verdict) -> Generation:
+    return {
+        **row,
+        "answer": problem.answer,
+        "correct": verdict.correct,
+        "outcome": str(verdict.outcome),
+        "extracted": verdict.extracted,
+        "detail": verdict.detail,
+    }
+
+
+def response_of(row: Generation) -> Response:
+    """What a grader was given, but for any environment."""
+    if "episode" not in row:
+        return Response(row["completion"], row["cut_off"], row["completion_ids"])
+    episode = Episode.from_dict(row["episode"])
+    return Response(episode.last_words, row["cut_off"], row["completion_ids"], episode)

@@ -3,11 +3,11 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hintrl.data import audit
-from hintrl.data.benchmarks import BENCHMARKS, named_sets, read_named
+from hintrl.data.benchmarks import BENCHMARKS, GENERATED, named_sets, read_named
 from hintrl.data.earlier import earlier_readings
 from hintrl.errors import HintRLError, suggest
 from hintrl.records import Problem
@@ -31,25 +31,34 @@ class Task:
     set_aside: list[str]
     settings: dict[str, Any]  # from the task file
     earlier_readings: Callable[[], list[list[Problem]]] = list  # its problems, as earlier releases read them
+    generated: str = ""  # the fingerprint of its generator, if it has one
 
 
 def load_tasks(
-    entries: Sequence[str], root: str, task_file: storage.Name | Mapping[str, Any] | None, **reading: Any
+    entries: Sequence[str],
+    root: str,
+    task_file: storage.Name | Mapping[str, Any] | None,
+    readings: Mapping[str, Mapping[str, Any]],
+    limit: int = 0,
 ) -> list[Task]:
+    """`readings` has the keywords of `read_named`, by source. A task with the name of a mix's source belongs to it."""
     sets = named_sets(entries)
     if not sets:
         raise HintRLError(f"Name at least one task: a file, or one of {', '.join(BENCHMARKS)}.")
     given = _read_task_file(task_file, [*sets, *BENCHMARKS, "default"])
     tasks = []
     for name, source in sets.items():
-        dataset = read_named(source, root, **reading)
-        audit.report(dataset)
+        in_mix = name if name in readings else ""
+        reading = readings[in_mix]
+        dataset = read_named(source, root, generated=limit or GENERATED, **reading)
+        audit.report(dataset, has_environment=not reading.get("needs_question", True))
+        problems = [replace(problem, source=in_mix) for problem in dataset.problems] if in_mix else dataset.problems
         settings = {**given.get("default", {}), **given.get(name, {})}
         if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
             settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
         found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
         earlier = functools.partial(earlier_readings, source, root, **reading)
-        tasks.append(Task(name, found, dataset.problems, dataset.set_aside, settings, earlier))
+        tasks.append(Task(name, found, problems, dataset.set_aside, settings, earlier, dataset.generated))
     return tasks
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +11,7 @@ from hintrl.errors import HintRLError
 from hintrl.grading import text
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
+from hintrl.grading.gym import grade_gym
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError, CheckerPool
 from hintrl.grading.reward_function import Graded
@@ -41,16 +42,19 @@ class GraderSettings:
 
 
 class Grader:
-    def __init__(self, settings: GraderSettings) -> None:
+    """Where sources are mixed, `of` gives the grader of a problem's own source."""
+
+    def __init__(
+        self, settings: GraderSettings, has_environment: bool = False, sources: Mapping[str, "Grader"] | None = None
+    ) -> None:
         self.settings = settings
-        self._function = None
-        if settings.function:
-            self._function = Rewards(
-                settings.function, settings.weights, settings.correct_at, settings.function_seconds
-            )
+        self.has_environment = has_environment
+        self._sources = sources or {}
+        self._rewards = Rewards(settings.function, settings.weights, settings.correct_at, settings.function_seconds)
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
+        self._gym_checkers = CheckerPool(workers, "gym")
         self.threads = ThreadPoolExecutor(workers, thread_name_prefix="hintrl-grader")
 
     def __enter__(self) -> Self:
@@ -62,13 +66,33 @@ class Grader:
     def close(self) -> None:
         self.threads.shutdown(cancel_futures=True)
         self._checkers.close()
+        self._gym_checkers.close()
+        for grader in self._sources.values():
+            grader.close()
+
+    def of(self, problem: Problem) -> "Grader":
+        return self._sources.get(problem.source, self)
+
+    def can_judge(self, problem: Problem) -> bool:
+        grader = self.of(problem)
+        return bool(problem.has_gold or grader.settings.function or grader.has_environment)
+
+    def can_judge_text(self, problem: Problem) -> bool:
+        """Whether it can judge supplied text, which no environment has seen."""
+        return self.can_judge(problem) and not self.of(problem).has_environment
 
     def check(self, problems: Iterable[Problem]) -> None:
         """Refuses now what could not be graded later."""
-        problems = list(problems)
-        if self._function:
+        by_grader: dict[Grader, list[Problem]] = {}
+        for problem in problems:
+            by_grader.setdefault(self.of(problem), []).append(problem)
+        for grader, its_own in by_grader.items():
+            grader._check_own(its_own)
+
+    def _check_own(self, problems: Sequence[Problem]) -> None:
+        if self.settings.function:
             for problem in {tuple(problem.columns): problem for problem in problems}.values():
-                self._function.check(problem)
+                self._rewards.check(problem, self.has_environment)
         elif any(problem.tests for problem in problems):
             if self.settings.grader == "exact":
                 raise HintRLError("Code problems have no answer to match exactly. Set reward.grader=auto.")
@@ -78,26 +102,30 @@ class Grader:
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[list[Verdict]]:
         """For the built-in graders. A user's function must be called on the main thread, through `grade_all`."""
-        assert not self._function
+        assert not self.settings.function
         return self.threads.submit(lambda: [self.grade(problem, response) for response in responses])
 
     def grade_all(self, groups: Sequence[Graded]) -> list[list[Verdict]]:
-        if self._function:
-            return self._function.grade(groups)
+        if self.settings.function:
+            return self._rewards.grade(groups)
         return [verdicts.result() for verdicts in [self.submit(*group) for group in groups]]
 
     def grade(self, problem: Problem, response: Response) -> Verdict:
+        if response.environment_score is not None:
+            return self._rewards.verdict([], response)
         if response.cut_off:
             return Verdict(Outcome.CUT_OFF)
         if self.settings.grader == "exact":
             if not (answer := response.text.strip()):
                 return Verdict(Outcome.NO_ANSWER)
             return Verdict(Outcome.CORRECT if answer == problem.answer else Outcome.WRONG, answer)
+        last_number = self.settings.extract == "last_number"
+        if problem.scorer:
+            return grade_gym(self._gym_checkers, problem, response.text, last_number, self.settings.timeout_seconds)
         kind = kind_of(problem)
         if kind == "choice":
             return grade_choice(problem, response.text)
 
-        last_number = self.settings.extract == "last_number"
         answers = [] if problem.tests else final_answers(response.text, last_number, problem.question)
         extracted = ", ".join(dict.fromkeys(answers)) or None
         try:

@@ -177,3 +177,8 @@ def _magnitudes(value: Any) -> list[Any] | None:
 
 def _order(number: Any) -> tuple[float, float]:
     return float(sympy.re(number)), float(sympy.im(number))
+
+
+def prepare() -> None:
+    """Builds the parser."""
+    equal("1", "x")

@@ -17,7 +17,8 @@ class CheckerError(Exception):
 
 
 class _Worker:
-    def __init__(self) -> None:
+    def __init__(self, module: str) -> None:
+        self._module = module
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: str, arguments: tuple[Any, ...], deadline: float) -> Any:
@@ -42,7 +43,7 @@ class _Worker:
     def _start(self) -> None:
         # Not multiprocessing: its children would import the user's script, and JAX with it.
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hintrl.grading.worker"],
+            [sys.executable, "-P", "-m", "hintrl.grading.worker", self._module],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
@@ -72,16 +73,16 @@ class _Worker:
 
 
 class CheckerPool:
-    """Safe to call from any thread. A worker starts when it is first needed."""
+    """Runs the functions of a module of this package, from any thread. A worker starts when it is first needed."""
 
-    def __init__(self, size: int) -> None:
-        self._workers = [_Worker() for _ in range(size)]
+    def __init__(self, size: int, module: str = "maths") -> None:
+        self._workers = [_Worker(module) for _ in range(size)]
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)
 
     def call(self, function: str, *arguments: Any, deadline: float) -> Any:
-        """Runs a function of `hintrl.grading.maths`. Raises TimeoutError or CheckerError."""
+        """What that function returns. Raises TimeoutError or CheckerError."""
         worker = self._idle.get()
         try:
             return worker.call(function, arguments, deadline)

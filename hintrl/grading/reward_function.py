@@ -5,14 +5,14 @@ import functools
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.records import Problem, Response
 from hintrl.support.deadline import Overdue, Stopped, deadline, stopping
-from hintrl.support.plugins import describe, load_function
+from hintrl.support.plugins import accepted_by, describe, load_function
 
 MOST_OVERDUE = 3  # calls in a row
 Graded = tuple[Problem, Sequence[Response]]
@@ -31,14 +31,15 @@ class RewardFunction:
         self._reference = reference
         self._seconds = seconds
         self._function = load_function(reference, "reward.function")
-        self._parameters = inspect.signature(self._function).parameters
         self._overdue = 0
 
-    def check(self, problem: Problem) -> None:
+    def check(self, problem: Problem, has_environment: bool) -> None:
         """Refuses a function that needs a column which the data lacks, without calling it."""
         offered = _keywords(problem, [])
+        if has_environment:
+            offered["environments"] = []
         try:
-            inspect.signature(self._function).bind(**self._accepted(offered))
+            inspect.signature(self._function).bind(**accepted_by(self._function, offered))
         except TypeError as error:
             raise HintRLError(
                 f"reward.function {self._reference} cannot be called: {error}. It is given {', '.join(offered)}."
@@ -58,7 +59,7 @@ class RewardFunction:
             raise Stopped
         try:
             with deadline(self._seconds):
-                result = self._function(**self._accepted(_keywords(*group)))
+                result = self._function(**accepted_by(self._function, _keywords(*group)))
                 if inspect.isawaitable(result):
                     return _listed(result)
                 result = list(result)  # a lazy one does its work here
@@ -110,10 +111,6 @@ class RewardFunction:
             return f"reward.function did not return within reward.function_seconds ({self._seconds:g}){where}"
         return f"reward.function: {describe(error)}"
 
-    def _accepted(self, keywords: Mapping[str, Any]) -> dict[str, Any]:
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
-        return {name: value for name, value in keywords.items() if takes_all or name in self._parameters}
-
 
 def _score_of(result: Any) -> Score:
     """`result` is a reward, or that with feedback as text."""
@@ -154,13 +151,34 @@ def _run(work: Any) -> None:
 
 
 def _keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:
-    """Where the row's prompt is a list of messages, so is each completion."""
+    """Where the row's prompt is a list of messages, or is left to an environment, so is each completion."""
     columns = {"question": problem.question, "answer": problem.answer, "solution": problem.solution, **problem.columns}
-    prompt = columns.get("prompt")
-    chat = isinstance(prompt, list)
-    return {
+    prompt = columns.get("prompt") if problem.question or "prompt" in columns else [{"role": "user", "content": ""}]
+    is_chat = isinstance(prompt, list)
+    keywords = {
         **{str(name): [value] * len(responses) for name, value in columns.items()},
-        "prompts": [prompt if chat else problem.question] * len(responses),
-        "completions": [[{"role": "assistant", "content": r.text}] if chat else r.text for r in responses],
+        "prompts": [_as_opened(prompt if is_chat else problem.question, response) for response in responses],
+        "completions": [_as_chat(response) if is_chat else response.text for response in responses],
         "completion_ids": [list(response.tokens) for response in responses],
     }
+    if any(response.environment is not None for response in responses):
+        keywords["environments"] = [response.environment for response in responses]
+    return keywords
+
+
+def _as_opened(prompt: Any, response: Response) -> Any:
+    """The prompt, with what the environment added to it."""
+    opening = response.episode.opening if response.episode else ""
+    if not opening:
+        return prompt
+    if isinstance(prompt, str):
+        return prompt + opening
+    content: Any = prompt[-1].get("content") or ""
+    added: Any = [{"type": "text", "text": opening}] if isinstance(content, list) else opening
+    return [*prompt[:-1], {**prompt[-1], "content": content + added}]
+
+
+def _as_chat(response: Response) -> list[dict[str, Any]]:
+    if response.episode:
+        return [message.as_dict() for message in response.episode.messages]
+    return [{"role": "assistant", "content": response.text}]

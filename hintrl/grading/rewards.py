@@ -1,5 +1,6 @@
-"""Verdicts from a user's reward functions: their weighted sum, as in TRL."""
+"""Verdicts from a user's reward functions and an environment's own reward: their weighted sum, as in TRL."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -14,28 +15,31 @@ class Rewards:
     ) -> None:
         references = each_reference(references)
         self._functions = [RewardFunction(reference, seconds) for reference in references]
-        self._names = _names_of(references)
-        self._weights = weights or [1.0] * len(references)
+        self._names = [*_names_of(references), "environment"]
+        self._weights = [*(weights or [1.0] * len(references)), 1.0]
         self._correct_at = correct_at
 
-    def check(self, problem: Problem) -> None:
+    def check(self, problem: Problem, has_environment: bool) -> None:
         for function in self._functions:
-            function.check(problem)
+            function.check(problem, has_environment)
 
     def grade(self, groups: Sequence[Graded]) -> list[list[Verdict]]:
         by_function = [function.score(groups) for function in self._functions]
         verdicts = []
         for number, (_, responses) in enumerate(groups):
             by_response = zip(*(scores[number] for scores in by_function), strict=True)
-            verdicts.append([self._verdict(*pair) for pair in zip(by_response, responses, strict=True)])
+            verdicts.append([self.verdict(*pair) for pair in zip(by_response, responses, strict=True)])
         return verdicts
 
-    def _verdict(self, scores: Sequence[Score], response: Response) -> Verdict:
+    def verdict(self, scores: Sequence[Score], response: Response) -> Verdict:
         """A function that gives None is left out of the sum. One that fails leaves the response without a verdict."""
+        if response.environment_score is not None:
+            scores = [*scores, _environments_score(response.environment_score)]
         faults = [score.fault for score in scores if score.fault]
         given = [(number, score.value) for number, score in enumerate(scores) if score.value is not None]
         if faults or not given:
-            return Verdict(Outcome.CHECKER_ERROR, detail=faults[0] if faults else "reward.function gave None or NaN")
+            giver = "reward.function" if self._functions else "the environment's get_reward"
+            return Verdict(Outcome.CHECKER_ERROR, detail=faults[0] if faults else f"{giver} gave None or NaN")
         total = sum(self._weights[number] * value for number, value in given)
         outcome = Outcome.CORRECT if total >= self._correct_at else Outcome.WRONG
         return Verdict(
@@ -44,6 +48,12 @@ class Rewards:
             feedback="\n".join(score.feedback for score in scores if score.feedback),
             scores=tuple((self._names[number], value) for number, value in given) if len(scores) > 1 else (),
         )
+
+
+def _environments_score(value: float) -> Score:
+    if math.isinf(value):
+        return Score(fault="the environment's get_reward gave a number that is not finite")
+    return Score(None if math.isnan(value) else value)
 
 
 def _names_of(references: Sequence[str]) -> list[str]:

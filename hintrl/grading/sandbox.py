@@ -42,7 +42,7 @@ class Sandbox:
         """Refuses, before any code is sampled, where code cannot be confined."""
         if (fault := bubblewrap_fault()) and not self.unsafe:
             raise HintRLError(
-                f"Code is graded in a sandbox, and {fault}. Install bubblewrap (apt install bubblewrap). To run a "
+                f"Code runs in a sandbox, and {fault}. Install bubblewrap (apt install bubblewrap). To run a "
                 "model's code unconfined, with your rights, pass --unsafe_code or set reward.unsafe_code=True."
             )
 

@@ -21,7 +21,7 @@ def faults_of(grader: Grader, problems: Sequence[Problem], seconds: float = floa
     def fault_in_time(problem: Problem) -> str:
         return _fault_of(grader, problem) if time.monotonic() < deadline else ""
 
-    distinct = {(p.answer, p.kind, p.choices): p for p in reversed(problems) if p.answer and not p.tests}
+    distinct = {(p.answer, p.kind, p.choices): p for p in reversed(problems) if p.answer and not (p.tests or p.scorer)}
     return list(filter(None, grader.threads.map(fault_in_time, reversed(distinct.values()))))
 
 

@@ -8,7 +8,9 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from hintrl.errors import HintRLError
+from hintrl.messages import Message
 from hintrl.records import Group, Problem, Prompt
+from hintrl.support.run_state import RunState
 from hintrl.support.tally import Tally
 
 MOST_CHOICES = 8  # of an `Ask`: the sampler keeps room for so many beside each row
@@ -20,28 +22,42 @@ class Sample:
 
     A hint that is too long, or a leak that is dropped, is not shown. The reply is then the problem's earlier
     group without it, if there is one. `label` names the hint in the transcript and in `hints/rescue_rate/LABEL`.
+    Unset, `stop_strings` and `max_new_tokens` are those of the config's `rollout` section.
+
+    Where the task has tools or an environment, each rollout is a whole episode.
     """
 
     prompt: Prompt
     count: int | None = None
     label: str = ""
+    stop_strings: Sequence[str] | None = None
+    max_new_tokens: int | None = None
 
     def __post_init__(self) -> None:
         _check_type("Sample", self.prompt, Prompt)
+        if self.stop_strings is not None and not _are_strings(self.stop_strings):
+            raise HintRLError("Sample's stop_strings are a list of strings, none empty.")
+        if self.max_new_tokens is not None and operator.index(self.max_new_tokens) < 1:
+            raise HintRLError(f"Sample's max_new_tokens must be at least 1. It is {self.max_new_tokens}.")
         if self.count is not None and operator.index(self.count) < 1:
             raise HintRLError(f"A method asked for {self.count} rollouts. Sample needs a count of at least 1.")
 
 
 @dataclass(frozen=True)
 class Grade:
-    """Answered with a `Rollout` that holds `text`, graded as if the model had written it and stopped."""
+    """Answered with a `Rollout` that holds `text`, graded as if the model had written it and stopped.
+
+    `text` may be the turns of a chat, as a problem's `replies` are. Only the assistant's then take a loss.
+    """
 
     prompt: Prompt
-    text: str
+    text: str | tuple[Message, ...]
 
     def __post_init__(self) -> None:
         _check_type("Grade", self.prompt, Prompt)
-        _check_type("Grade", self.text, str)
+        is_chat = isinstance(self.text, tuple) and self.text and all(isinstance(x, Message) for x in self.text)
+        if not is_chat:
+            _check_type("Grade", self.text, str)
 
 
 @dataclass(frozen=True)
@@ -67,7 +83,7 @@ class Ask:
 
     def __post_init__(self) -> None:
         _check_type("Ask", self.message, str)
-        if any(isinstance(x, str) or not all(isinstance(s, str) and s for s in x) for x in (self.keys, self.choices)):
+        if not (_are_strings(self.keys) and _are_strings(self.choices)):
             raise HintRLError("Ask's keys and choices are lists of strings, none empty.")
         if (self.keys and self.choices) or len(self.choices) > MOST_CHOICES:
             raise HintRLError(f"Ask takes keys, or up to {MOST_CHOICES} choices, and not both.")
@@ -81,6 +97,10 @@ class FindLeak:
 
     def __post_init__(self) -> None:
         _check_type("FindLeak", self.hint, str)
+
+
+def _are_strings(given: Sequence[str]) -> bool:
+    return not isinstance(given, str) and all(isinstance(text, str) and text for text in given)
 
 
 def _check_type(request: str, value: object, kind: type) -> None:
@@ -104,11 +124,12 @@ class Context:
     options: SimpleNamespace = field(default_factory=SimpleNamespace)  # those that the method declares
     rng: random.Random = field(default_factory=lambda: random.Random(0))  # seeded for this step and problem
     memory: dict[str, Any] = field(default_factory=dict)  # this problem's own, checkpointed as JSON
-    problems: Sequence[Problem] = field(default=(), repr=False)  # the training set
+    problems: Sequence[Problem] = field(default=(), repr=False)  # the training set, or of a generated one a sample
     fits: Callable[[Prompt], bool] = field(default=lambda prompt: True, repr=False)  # its hint and prefix have room
     message_chars: int = 16_000  # about how long an `Ask` may be
     tally: Tally = field(default_factory=Tally, repr=False)
     drops_leaks: bool = False  # leaks.drop
+    run_state: RunState = field(default_factory=RunState, repr=False)  # shared by all problems, and checkpointed
 
     def log(self, name: str, value: float) -> None:
         """The mean over the step's calls appears in `metrics.jsonl` as `method/NAME`."""
@@ -118,7 +139,7 @@ class Context:
 Method = Callable[[Problem, Context], Steps]
 M = TypeVar("M", bound=Callable[..., Any])
 
-NEEDS = ("hints", "solution", "levels", "tiers", "teacher")
+NEEDS = ("hints", "solution", "levels", "tiers", "teacher", "single_turn")
 Needs = Sequence[str] | Callable[[SimpleNamespace], Sequence[str]]
 
 

@@ -34,11 +34,24 @@ class OnMainThread(NamedTuple):
     item: Any
 
 
-Service = Generator[Decode | Call | OnMainThread | Future, Any, T]
+class Act(NamedTuple):
+    """The work of a tool or an environment. Like a verdict it is taken up on the scheduler's clock, but sooner."""
+
+    work: OnMainThread | Future
+
+
+class Together(NamedTuple):
+    """Services that run side by side. It is answered with the list of what they return."""
+
+    services: Sequence[Service[Any]]
+
+
+Service = Generator[Decode | Call | OnMainThread | Act | Together | Future, Any, T]
 
 
 def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> OnMainThread | Future:
     """A user's function runs on the scheduler's thread, and the built-in graders beside it."""
+    grader = grader.of(problem)
     if grader.settings.function:
         return OnMainThread(grader.grade_all, (problem, responses))
     return grader.submit(problem, responses)

@@ -19,7 +19,7 @@ def prefixes(solution: str, episodes: int) -> list[str]:
 
 def _needs(options: SimpleNamespace) -> list[str]:
     require(options.episodes >= 2, "episodes", "at least 2")
-    return ["solution"]
+    return ["solution", "single_turn"]
 
 
 @method(needs=_needs, episodes=10)

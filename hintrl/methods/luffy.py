@@ -4,7 +4,7 @@ from hintrl.interface.method import Context, Grade, Sample, Steps, method
 from hintrl.records import Problem, Prompt
 
 
-@method(needs=["solution"])
+@method(needs=["solution", "single_turn"])
 def luffy(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     if not problem.solution:

@@ -25,6 +25,7 @@ def two_attempt_reward(options: SimpleNamespace, whole: Rollout, first: Rollout,
 
 
 @method(
+    needs=["single_turn"],
     instruction=wording.REFLECT,
     format_reward=0.5,
     length_weight=0.1,

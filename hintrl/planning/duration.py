@@ -10,6 +10,7 @@ from tabulate import tabulate
 
 from hintrl.assembly.blueprint import rollout_settings
 from hintrl.assembly.phases import RunShapes
+from hintrl.assembly.tasks import plays_episodes, trained_sources
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.costs.rates import Rates
 from hintrl.costs.seconds import Seconds
@@ -26,6 +27,8 @@ from hintrl.support.plugins import describe, is_reference, load_function
 from hintrl.teaching.teacher import POLICY
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
+TURNS = 3  # a guess at an episode, until a run or a probe has measured one
+RESULT_LENGTH = 50
 LAST_STEPS = 20  # of a workdir, since lengths grow
 PROBLEMS_TO_SIMULATE = 128
 Range = tuple[float, float]
@@ -82,6 +85,8 @@ def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workloa
     else:
         prompt = min(Workload.prompt_length, config.prompt.max_tokens)
         workload = Workload(MEDIAN_LENGTHS.get(config.model.path, cap / 2), prompt, COLLAPSED)
+        if _most_turns(config) > 1:
+            workload = replace(workload, turns=min(TURNS, _most_turns(config)), result_length=RESULT_LENGTH)
     workload = replace(workload, **{name: x for name, x in given.items() if x is not None})  # type: ignore[arg-type]
     if not (0 <= workload.collapsed <= 1 and 1 <= workload.median_length < math.inf and workload.prompt_length >= 1):
         raise HintRLError(
@@ -89,7 +94,17 @@ def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workloa
         )
     if workload.prompt_length > config.prompt.max_tokens and given.get("prompt_length"):
         raise HintRLError(f"--prompt_length is more than prompt.max_tokens ({config.prompt.max_tokens}).")
-    return workload
+    if _most_turns(config) == 1 and (given.get("turns"), given.get("result_length")) != (None, None):
+        raise HintRLError("--turns and --result_length are for episodes, which need task.tools or task.environment.")
+    if not 1 <= workload.turns < math.inf or workload.result_length < 0:
+        raise HintRLError("--turns is at least 1, and --result_length is not negative.")
+    if workload.turns > _most_turns(config) and given.get("turns"):
+        raise HintRLError(f"--turns is more than task.max_turns ({_most_turns(config)}).")
+    return replace(workload, turns=min(workload.turns, _most_turns(config)))
+
+
+def _most_turns(config: ConfigDict) -> int:
+    return max(source.task.max_turns if plays_episodes(source) else 1 for source in trained_sources(config).values())
 
 
 def simulation_of(config: ConfigDict, run: RunShapes, workload: Workload, **sampling: Any) -> Simulation:
@@ -147,8 +162,12 @@ def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rate
 
 def _assumptions(workload: Workload, rates: Rates) -> list[str]:
     shares = rates.shares
+    median = workload.median_length
+    lengths = f"prompts of {workload.prompt_length} tokens, and a steady median response of {median:.0f}"
+    if workload.turns > 1:
+        lengths += f", in {workload.turns:.2g} turns with {workload.result_length} tokens of results between each two"
     return [
-        f"prompts of {workload.prompt_length} tokens, and a steady median response of {workload.median_length:.0f}",
+        lengths,
         f"{workload.collapsed:.0%} of groups collapse, and a retry rescues {workload.rescued:.0%} of those",
         f"products reach {shares.products:.0%} of {rates.peak.flops / 1e12:.3g} TFLOP/s on each chip",
         f"weights are read at {shares.weights:.0%} of {rates.peak.bandwidth / 1e9:,.0f} GB/s, and the KV cache at "
@@ -161,6 +180,8 @@ def _left_out(config: ConfigDict, run: RunShapes, rates: Rates) -> list[str]:
     left_out = ["compiling, saving and grading"]
     if config.teacher.url or is_reference(config.teacher.model):
         left_out.append("waiting for the teacher's server or function")
+    if _most_turns(config) > 1:
+        left_out.append("waiting for tools and environments")
     if model.layout.mesh.size > 1 and not rates.hardware:
         left_out.append("communication, since the links between these devices are not known")
     if any(model.spec.windows):

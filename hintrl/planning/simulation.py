@@ -19,6 +19,7 @@ from hintrl.rollouts.runner import RolloutSettings
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 from hintrl.run.collector import Collector, record_step
+from hintrl.run.supply import Stream, Supply
 
 RUN_STEPS = 1000  # the steps that are counted lie in the middle of so many, where a method's schedules are under way
 MESSAGE_CHARS = 16_000
@@ -47,10 +48,11 @@ class Simulation:
     ) -> None:
         """Counts `steps` steps from the middle of a run. Under look-ahead, two come before them, to settle."""
         settling = 2 * rollout.look_ahead
+        problems = stand_in_problems(rollout.problems_per_step * (steps + 2 * settling))
         collector = Collector(
             method=method,
             options=options,
-            problems=stand_in_problems(rollout.problems_per_step * (steps + 2 * settling)),
+            supply=Supply([Stream(problems)], seed),
             runner=self._stand_ins,
             seed=seed,
             budget=Budget(RUN_STEPS),

@@ -2,15 +2,15 @@
 
 import json
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hintrl.interface.method import Ask, Grade, Request, Sample
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Call, Decode, Service
+from hintrl.interface.waits import Act, Call, Decode, Service, Together
 from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.rollouts.actor import rollout_of
+from hintrl.rollouts.drafts import Draft
 from hintrl.rollouts.runner import Runner
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
@@ -63,21 +63,40 @@ class StandIns(Runner):
         prompt = request.prompt
         if prompt.help:
             yield from self._find_leak(prompt.help, visit)
-        lengths = self._lengths(visit, seed, request.count or self.settings.group_size)
+        cap = request.max_new_tokens or self.settings.max_new_tokens
+        lengths = self._lengths(visit, seed, request.count or self.settings.group_size, cap)
         job = Job(self.tokens(prompt), len(lengths), lengths, 1.0, seed, self.tokens(prompt.bare), visit.context.step)
-        completions = yield Decode(self.sampler, job, is_graded=True)
+        if self.workload.turns > 1:
+            drafts = yield Together([self._episode(job, row, cap) for row in range(job.count)])
+        else:
+            completions = yield Decode(self.sampler, job, is_graded=True)
+            drafts = list(map(Draft.of, completions))
         yield _ready()  # the verdicts
 
         correct = self._correct(request, visit, len(lengths))
         rollouts = []
-        for number, completion in enumerate(completions):
+        for number, draft in enumerate(drafts):
             verdict = Verdict(Outcome.CORRECT if number < correct else Outcome.WRONG)
-            rollouts.append(rollout_of(prompt, completion, "", verdict))
+            rollouts.append(draft.rollout(prompt, "", verdict))
         return Group(tuple(rollouts))
+
+    def _episode(self, group: Job, row: int, cap: int) -> Service[Draft]:
+        draft = Draft()
+        bookmark = None
+        for length in self.workload.split(derive_rng(group.seed, row), group.limits[row], cap):
+            if draft.tokens:
+                yield Act(_ready())
+                draft.add_context((1,) * self.workload.result_length)
+            text = (*group.prompt, *draft.tokens)
+            job = replace(group, prompt=text, count=1, max_new_tokens=length, is_turn=True, after=bookmark)
+            (completion,) = yield Decode(self.sampler, job)
+            draft.add_sampled(completion)
+            bookmark = completion.bookmark
+        return draft
 
     def _grade(self, request: Grade, visit: Visit, seed: int) -> Service[Rollout]:
         yield _ready()
-        (length,) = self._lengths(visit, seed, 1)
+        (length,) = self._lengths(visit, seed, 1, self.settings.max_new_tokens)
         return Rollout(request.prompt, request.prompt, "", (1,) * length, None, Verdict(Outcome.CORRECT), 1.0)
 
     def _ask(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
@@ -96,9 +115,9 @@ class StandIns(Runner):
             yield _ready()
         return visit.leaks.setdefault(hint, "")
 
-    def _lengths(self, visit: Visit, seed: int, count: int) -> list[int]:
+    def _lengths(self, visit: Visit, seed: int, count: int, cap: int) -> list[int]:
         typical = self.workload.typical(derive_rng(visit.seed))
-        return self.workload.draw(derive_rng(seed), typical, count, self.settings.max_new_tokens)
+        return self.workload.draw(derive_rng(seed), typical, count, cap)
 
     def _correct(self, request: Sample, visit: Visit, count: int) -> int:
         """How many rollouts of the group are. On a ladder of three levels, a third of the rescues come at each."""

@@ -22,6 +22,8 @@ class Workload:
     collapsed: float = 0.0  # the share of problems whose first group does
     rescued: float = 1.0  # the share of those on which a retry succeeds
     solved: float = 0.0  # the share of the others whose rollouts are all correct
+    turns: float = 1.0  # of an episode, on average. Its length, which is what the model writes, is shared among them
+    result_length: int = 0  # the tokens between two turns
 
     def typical(self, rng: random.Random) -> float:
         """One problem's median."""
@@ -31,6 +33,18 @@ class Workload:
         """The lengths of one group."""
         lengths = [round(typical * math.exp(rng.gauss(0, ROLLOUT_SPREAD))) for _ in range(count)]
         return [min(max(length, 1), cap) for length in lengths]
+
+    def split(self, rng: random.Random, length: int, cap: int) -> list[int]:
+        """The lengths of an episode's turns, as far as they fit under the cap with their results."""
+        count = min(math.floor(self.turns + rng.random()), length)
+        lengths = []
+        room = cap
+        for number in range(count):
+            if room < 1:
+                break
+            lengths.append(min((length + number) // count, room))
+            room -= lengths[-1] + self.result_length
+        return lengths
 
 
 def measured(rows: Sequence[Mapping[str, float]], cap: int) -> Workload:
@@ -48,7 +62,14 @@ def measured(rows: Sequence[Mapping[str, float]], cap: int) -> Workload:
         collapsed=collapsed / problems,
         rescued=rescued / collapsed if collapsed else 1.0,
         solved=1 - min(mixed / (problems - collapsed), 1) if problems > collapsed else 0.0,
+        turns=max(_mean_of("episode/turns", rows), 1),
+        result_length=round(_mean_of("episode/result_length", rows)),
     )
+
+
+def _mean_of(name: str, rows: Sequence[Mapping[str, float]]) -> float:
+    """Over the steps that measured it, or 0."""
+    return fmean([row[name] for row in rows if name in row] or [0])
 
 
 def _median_with_mean(mean: float, cap: int) -> int:

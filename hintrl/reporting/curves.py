@@ -14,6 +14,7 @@ ACCURACY, HINTS_USED = "eval/accuracy", "hints/used/"
 CHARTS = [
     ("Hint-free accuracy", "step", [ACCURACY]),
     ("Hint-free accuracy for the tokens", "tokens sampled", [ACCURACY]),
+    ("Held-out loss", "step", ["eval/loss"]),
     ("Unhinted and trained reward", "step", ["reward/unhinted", "reward/trained"]),
     ("Collapsed and rescued groups", "step", ["groups/collapsed", "groups/rescued"]),
     ("Share of problems hinted", "step", ["hints/share"]),
@@ -25,6 +26,8 @@ CHARTS = [
     ("Affinity, EUR and UC", "step", ["aapo/affinity", "aapo/eur", "aapo/uc"]),
     ("Entropy", "step", ["policy/entropy_unhinted", "policy/entropy_hinted", "trainer_entropy/"]),
     ("Distillation and supervision", "step", ["distil/", "supervised/"]),
+    ("Turns of an episode", "step", ["episode/turns", "eval/turns"]),
+    ("Tool calls", "step", ["tools/"]),
     ("Leaks", "step", ["hints/leaked", "hints/dropped"]),
     ("Seconds by phase", "step", ["time/sample", "time/update", "time/eval"]),
 ]
@@ -33,8 +36,10 @@ CHARTS = [
 def charts(arms: Sequence[Arm]) -> list[dict[str, Any]]:
     logged = sorted({name for arm in arms for run in arm.runs for row in run.rows for name in row})
     by_set = [(name, "step", [name]) for name in logged if name.endswith("/accuracy") and name.startswith("eval/")]
-    rows, drawn = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}, []
-    for title, axis, wanted in [*CHARTS, *(chart for chart in by_set if chart[0] != ACCURACY)]:
+    by_source = [(name, "step", [name]) for name in logged if name.endswith("/reward") and name.startswith("mix/")]
+    rows = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}
+    drawn = []
+    for title, axis, wanted in [*CHARTS, *(chart for chart in by_set if chart[0] != ACCURACY), *by_source]:
         names = [
             name for want in wanted for name in logged if name == want or (want[-1] == "/" and name.startswith(want))
         ]
@@ -51,7 +56,7 @@ def charts(arms: Sequence[Arm]) -> list[dict[str, Any]]:
 
 def all_points(arms: Sequence[Arm]) -> Iterator[tuple[Any, ...]]:
     """Every measured value of every seed, for the metrics that are drawn."""
-    drawn = tuple(name for _, _, names in CHARTS for name in names) + ("eval/", "loss", "method/")
+    drawn = tuple(name for _, _, names in CHARTS for name in names) + ("eval/", "loss", "method/", "mix/")
     for arm in arms:
         for run in arm.runs:
             for tokens, row in _measured_rows(run):

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import FORMAT
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
+from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
 from hintrl.text.templates import cut_middle
 
@@ -20,7 +22,8 @@ NO_EFFECT = (
     *("rollout.slots", "rollout.pool_tokens", "rollout.prefill_batch", "rollout.chunk_tokens", "rollout.max_requests"),
     *("optim.buffer_tokens", "optim.micro_batch_", "optim.logit_chunk", "optim.max_skipped_updates"),
     *("teacher.api_key_env", "teacher.concurrency", "teacher.slots", "teacher.wait_tokens", "teacher.max_failed_steps"),
-    "reward.wait_tokens",
+    *("reward.wait_tokens", "task.wait_tokens", "task.concurrency"),
+    *("data.chats", "data.supervised"),  # these count only where there are chats, which the fingerprint says
 )
 
 
@@ -100,7 +103,8 @@ def config_differences(arms: Sequence[Arm]) -> list[list[str]]:
 
 def _experiment(run: Run) -> dict[str, Any]:
     """A held-out split follows the seed, so the data's fingerprint counts only where there is none."""
-    defining = {key: x for key, x in run.config.items() if not key.startswith(NO_EFFECT)}
+    defining = {key: x for key, x in run.config.items() if not outside_mix(key).startswith(NO_EFFECT)}
+    defining["data.chats"] = CHATS in run.inputs.get("data.train", "")
     data = [run.inputs.get(key, "")[-8:] for key in ("data.train", "data.eval") if run.config["data.eval"]]
     code = {f"{key}'s source": "+".join(dict.fromkeys(x["function"] for x in all_)) for key, all_ in run.source.items()}
     return {**defining, "model.path": run.inputs["model.path"], "data": "/".join(data), **code}

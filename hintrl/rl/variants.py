@@ -41,3 +41,16 @@ def distil(group: LossInputs) -> LossResult:
     advantages_GT = (group.teacher_log_probs_GT - group.sampler_log_probs_GT) * group.taught_G[:, None]
     loss_GT, metrics = builtin_loss(group.replace(advantages_GT=advantages_GT))
     return loss_GT, {**metrics, "distil/sampled_kl": -advantages_GT}
+
+
+@loss(zero_without_advantage=True, rowwise=True, weight=0.01, sharpness=5.0)
+def sdar(group: LossInputs) -> LossResult:
+    """Adds sigmoid(sharpness d) d to each token's loss, with d = log T - log p (arXiv 2605.15155).
+
+    The gate has no gradient. It is near 1 where the hint makes a token likelier, and near 0 where less likely.
+    """
+    loss_GT, metrics = builtin_loss(group)
+    gap_GT = (jax.lax.stop_gradient(group.teacher_log_probs_GT) - group.log_probs_GT) * group.taught_G[:, None]
+    gate_GT = jax.lax.stop_gradient(jax.nn.sigmoid(group.options.sharpness * gap_GT))
+    term_GT = gate_GT * gap_GT
+    return loss_GT + group.options.weight * term_GT, {**metrics, "distil/gated_gap": term_GT}

@@ -1,17 +1,24 @@
 """The policy as methods use it. It serves each request with a generator, which yields what it waits for."""
 
-from dataclasses import dataclass, replace
-from statistics import fmean
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hintrl.episodes.toolkit import Toolkit
+from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.interface.method import Ask, Grade, Request, Sample, refusal
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Decode, Service, grading
-from hintrl.records import Group, Prompt, Response, Rollout, Verdict
+from hintrl.interface.waits import Decode, Service, Together, grading
+from hintrl.records import Ending, Group, Outcome, Prompt, Response, Rollout, Verdict
+from hintrl.rollouts.drafts import Draft
+from hintrl.rollouts.episodes import Play
 from hintrl.rollouts.runner import Runner
+from hintrl.rollouts.supplied import Supplied, supplied_ids
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
+from hintrl.sampling.stops import StopStrings
+from hintrl.support.seeding import derive_seed
 from hintrl.teaching.model_teacher import ModelTeacher
 from hintrl.teaching.tutoring import Tutoring
 from hintrl.text.prompts import Prompter
@@ -23,6 +30,7 @@ class Actor(Runner):
     grader: Grader
     tutoring: Tutoring
     end_token: int
+    toolkits: Mapping[str, Toolkit] = field(default_factory=dict)  # of the sources whose rollouts are episodes
 
     def with_sampling(self, count: int, temperature: float, max_new_tokens: int) -> "Actor":
         """An actor with other settings, and a queue of its own, so that rows which are sampled ahead wait for it."""
@@ -43,36 +51,74 @@ class Actor(Runner):
     def fits(self, prompt: Prompt) -> bool:
         return self.prompter.fits(prompt) and self._room(prompt) > 0
 
+    def ids_of(self, request: Grade) -> Supplied:
+        """The supplied text as the model would have written it, as far as a response may go."""
+        return supplied_ids(self.prompter, request.text, self.end_token, self._room(request.prompt))
+
     def _sample(self, request: Sample, visit: Visit, seed: int) -> Service[Group]:
-        count = request.count or self.settings.group_size
         prompt = yield from self._as_shown(request.prompt, visit)
+        count = request.count or self.settings.group_size
         if prompt != request.prompt:
             # Sampling the bare prompt again would be a re-roll, credited to a hint that was never shown.
-            for earlier in visit.sampled:
-                if earlier.rollouts[0].sampled_under == prompt and len(earlier.rollouts) == count:
-                    return earlier
+            earlier = _earlier_group(visit, request, prompt, count)
+            if earlier:
+                return earlier
 
+        strings = request.stop_strings
         job = Job(
             prompt=self.prompter.tokens(prompt),
             count=count,
-            max_new_tokens=self._room(prompt),
+            max_new_tokens=self._checked_room(prompt, request.max_new_tokens),
             temperature=self.settings.temperature,
             seed=seed,
             bare_prompt=self.prompter.tokens(prompt.bare),
             step=visit.context.step,
+            stop_strings=None if strings is None else StopStrings(strings, self.prompter.tokenizer.decode),
         )
-        completions: list[Completion] = yield Decode(self.sampler, job, is_graded=True)
-        visit.context.tally.add("tokens/sampled", sum(len(completion.tokens) for completion in completions))
-        visit.context.tally.average("prompt/length", len(job.bare_prompt))
+        toolkit = self.toolkits.get(prompt.problem.source)
+        if toolkit:
+            rollouts = yield from self._episodes(toolkit, prompt, job, visit)
+        else:
+            rollouts = yield from self._responses(prompt, job)
 
-        texts = [self.sampler.text_of(completion, self.prompter.tokenizer.decode) for completion in completions]
+        tally = visit.context.tally
+        tally.add("tokens/sampled", sum(rollout.length for rollout in rollouts))
+        first = rollouts[0]
+        tally.average("prompt/length", len(self.prompter.tokens(first.as_read(prompt.bare)) if toolkit else job.bare))
+        return Group(tuple(rollouts), spare_cut_off=self.settings.spare_cut_off_groups)
+
+    def _responses(self, prompt: Prompt, job: Job) -> Service[list[Rollout]]:
+        completions: list[Completion] = yield Decode(self.sampler, job, is_graded=True)
+        decode = self.prompter.tokenizer.decode
+        texts = [self.sampler.text_of(completion, decode, job.stop_strings) for completion in completions]
         responses = [
             Response(prompt.prefix + text, cut_off=not completion.finished, tokens=completion.tokens)
             for text, completion in zip(texts, completions, strict=True)
         ]
         verdicts = yield grading(self.grader, prompt.problem, responses)
-        rollouts = [rollout_of(prompt, *graded) for graded in zip(completions, texts, verdicts, strict=True)]
-        return Group(tuple(rollouts), spare_cut_off=self.settings.spare_cut_off_groups)
+
+        rollouts = []
+        for completion, text, verdict in zip(completions, texts, verdicts, strict=True):
+            draft = Draft.of(completion, self.sampler.stop_string_of(completion, decode, job.stop_strings))
+            rollouts.append(draft.rollout(prompt, text, verdict))
+        return rollouts
+
+    def _episodes(self, toolkit: Toolkit, prompt: Prompt, job: Job, visit: Visit) -> Service[list[Rollout]]:
+        """Each goes at its own pace, and they are graded together."""
+        jobs = [replace(job, count=1, seed=derive_seed(job.seed, row)) for row in range(job.count)]
+        plays = [Play(self.sampler, self.prompter, toolkit, prompt, one) for one in jobs]
+        # All of a visit's environments get one seed, so that its rollouts and its retries face the same task.
+        environment_seed = derive_seed(visit.seed, "environment") % 2**31
+        responses: list[Response] = yield Together([play.run(environment_seed) for play in plays])
+
+        sound = [response for play, response in zip(plays, responses, strict=True) if not play.fault]
+        verdicts = iter((yield grading(self.grader, prompt.problem, sound)) if sound else ())
+        rollouts = []
+        for play, response in zip(plays, responses, strict=True):
+            verdict = Verdict(Outcome.CHECKER_ERROR, detail=play.fault) if play.fault else next(verdicts)
+            text = self.prompter.tokenizer.decode(response.tokens)
+            rollouts.append(play.draft.rollout(prompt, text, verdict, response.episode))
+        return rollouts
 
     def _as_shown(self, prompt: Prompt, visit: Visit) -> Service[Prompt]:
         """The prompt, or the bare one if its help is refused."""
@@ -87,13 +133,28 @@ class Actor(Runner):
 
     def _grade(self, request: Grade) -> Service[Rollout]:
         prompt = request.prompt
-        tokenizer = self.prompter.tokenizer
-        whole = (*tokenizer.encode_response(request.text), self.end_token)
-        tokens = whole[: max(self._room(prompt), 1)]
-        cut_off = len(tokens) < len(whole)
-        text = tokenizer.decode(tokens) if cut_off else request.text
-        (verdict,) = yield grading(self.grader, prompt.problem, [Response(prompt.prefix + text, cut_off, tokens)])
-        return Rollout(prompt, prompt, text, tokens, None, verdict, verdict.reward)
+        tokens, loss_mask, is_cut = self.ids_of(request)
+        if isinstance(request.text, str):
+            text = self.prompter.tokenizer.decode(tokens) if is_cut else request.text
+            graded_text = prompt.prefix + text
+        else:
+            text = self.prompter.tokenizer.decode(tokens)
+            graded_text = request.text[-1].content
+
+        verdict = Verdict(Outcome.CHECKER_ERROR, detail="supplied text needs a gold answer and no environment")
+        if self.grader.can_judge_text(prompt.problem):
+            (verdict,) = yield grading(self.grader, prompt.problem, [Response(graded_text, is_cut, tokens)])
+        return Rollout(
+            sampled_under=prompt,
+            trained_under=prompt,
+            text=text,
+            tokens=tokens,
+            log_probs=None,
+            verdict=verdict,
+            reward=verdict.reward,
+            loss_mask=() if all(loss_mask) else loss_mask,
+            ended_by=Ending.LENGTH if is_cut else Ending.STOP_TOKEN,
+        )
 
     def _ask_policy(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
         policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)
@@ -105,21 +166,32 @@ class Actor(Runner):
         tally.add("ask/shortened", int(reply.shortened))
         return "" if reply.failure else reply.text
 
-    def _room(self, prompt: Prompt) -> int:
+    def _room(self, prompt: Prompt, cap: int | None = None) -> int:
         """How many tokens a response may have. A forced prefix counts toward the cap."""
         prefix = len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
-        return self.settings.max_new_tokens - prefix
+        return (cap or self.settings.max_new_tokens) - prefix
+
+    def _checked_room(self, prompt: Prompt, cap: int | None) -> int:
+        """The room under a request's own cap, which the config's checks have not seen."""
+        room = self._room(prompt, cap)
+        context = self.sampler.engine.model.spec.context
+        longest_prompt = self.prompter.settings.max_tokens
+        if cap and longest_prompt + cap > context:
+            raise HintRLError(
+                f"prompt.max_tokens ({longest_prompt}) + a Sample's max_new_tokens ({cap}) is more than the model's "
+                f"context of {context} tokens."
+            )
+        if cap and room < 1:
+            raise HintRLError(f"A Sample's max_new_tokens ({cap}) is used up by its prefix, which counts toward it.")
+        return room
 
 
-def rollout_of(prompt: Prompt, completion: Completion, text: str, verdict: Verdict) -> Rollout:
-    return Rollout(
-        sampled_under=prompt,
-        trained_under=prompt,
-        text=text,
-        tokens=tuple(completion.tokens),
-        log_probs=tuple(completion.log_probs),
-        verdict=verdict,
-        reward=verdict.reward,
-        entropy=fmean(completion.entropies),
-        weight_steps=tuple(completion.weight_steps),
-    )
+def _earlier_group(visit: Visit, request: Sample, prompt: Prompt, count: int) -> Group | None:
+    """One that the visit has already sampled under `prompt`, in the way that the request asks for."""
+    for earlier, group in visit.exchanges:
+        if not isinstance(earlier, Sample):
+            continue
+        same_ends = earlier.stop_strings == request.stop_strings and earlier.max_new_tokens == request.max_new_tokens
+        if same_ends and group.rollouts[0].sampled_under == prompt and len(group.rollouts) == count:
+            return group
+    return None

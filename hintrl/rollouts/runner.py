@@ -28,7 +28,7 @@ class RolloutSettings:
     spare_cut_off_groups: bool
     max_requests: int
     drops_leaks: bool  # leaks.drop
-    delays: Delays  # reward.wait_tokens and teacher.wait_tokens
+    delays: Delays  # the wait_tokens of reward, teacher and task
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 A sampler always gets the same jobs in the same order, however long anything else takes. For that, time is counted in
 decode chunks, and a result is taken up at a time on that clock, not when it arrives:
 
-- A verdict is taken up a fixed number of chunks after it was asked for, or when nothing else can move.
+- A verdict is taken up a fixed number of chunks after it was asked for, or when nothing else can move. So is a
+  tool's result.
 - A problem that calls a teacher *drifts*: it goes on whenever its replies arrive, through any further calls, while the
   others are sampled. Its next job joins them a fixed number of chunks after its first call, or when nothing else can
   move.
@@ -13,6 +14,7 @@ If a result is not there when its time has come, everything waits for it.
 
 from __future__ import annotations
 
+import bisect
 import queue
 import threading
 from collections import deque
@@ -23,7 +25,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hintrl.interface.method import Method, Request
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Call, Decode, OnMainThread, Service
+from hintrl.interface.waits import Act, Call, Decode, OnMainThread, Service, Together
 from hintrl.rollouts.caller import Caller
 
 if TYPE_CHECKING:
@@ -39,15 +41,19 @@ class Delays(NamedTuple):
 
     verdict: int = 1
     drift: int = 0
+    act: int = 1
 
 
 @dataclass(eq=False)
 class _Task:
-    """One request of a method, as it is being served."""
+    """One request of a method as it is being served, or one of several strands of such a request."""
 
     caller: Caller
-    index: int
+    place: tuple[int, ...]  # the request's index, and then the strand's
     service: Service[Any]
+    parent: _Task | None = None
+    strands: int = 0  # that it waits for
+    returned: dict[int, Any] = field(default_factory=dict)  # by those that have ended
 
 
 class _Ready(NamedTuple):
@@ -61,7 +67,7 @@ class _Ready(NamedTuple):
 
 class _Pending(NamedTuple):
     due: int  # on the clock
-    verdict: Future
+    result: Future  # a verdict, or what a tool gave
     task: _Task
 
 
@@ -124,7 +130,7 @@ class Scheduler:
         """Does one thing. The order of these cases is why timing changes no result.
 
         The clock moves only when all that is due has been taken up. The second and third cases depend on timing, but
-        neither gives a sampler a job: a drifting problem's jobs are held, and a call only makes verdicts.
+        neither gives a sampler a job: a drifting problem's jobs are held, and a call's result waits until it is due.
         """
         if self._ready:
             self._resume_service(self._ready.popleft())
@@ -132,8 +138,8 @@ class Scheduler:
             self._take_up_arrival(*self._arrived.get())
         elif self._calls:
             self._call_beside_decoding()
-        elif self._verdict_is_due():
-            self._take_up_verdict()
+        elif self._result_is_due():
+            self._take_up_result()
         elif self._due_to_rejoin():
             self._rejoin_or_wait(on_chunk)
         elif self._samplers:
@@ -141,7 +147,7 @@ class Scheduler:
             self._decode_chunk()
         else:
             on_chunk()
-            self._bring_verdicts_forward()
+            self._bring_results_forward()
 
     def _decode_chunk(self) -> None:
         self._clock += 1
@@ -151,20 +157,20 @@ class Scheduler:
                 self._ready.append(_Ready(task, completions, self._clock, wait.is_graded))
         self._samplers = [sampler for sampler in self._samplers if sampler.busy]
 
-    def _verdict_is_due(self) -> bool:
+    def _result_is_due(self) -> bool:
         return bool(self._pending) and self._pending[0].due <= self._clock
 
-    def _take_up_verdict(self) -> None:
+    def _take_up_result(self) -> None:
         pending = self._pending.popleft()
-        self._ready.append(_Ready(pending.task, pending.verdict.result(), self._clock))
+        self._ready.append(_Ready(pending.task, pending.result.result(), self._clock))
 
-    def _bring_verdicts_forward(self) -> None:
+    def _bring_results_forward(self) -> None:
         """Nothing else can move. All fall due at once, so that their retries are decoded together."""
         assert self._pending, "an open visit waits for nothing"
         self._pending = deque(pending._replace(due=self._clock) for pending in self._pending)
 
     def _call_beside_decoding(self) -> None:
-        """Calls a reward function here, where its signals work, while another thread decodes."""
+        """Calls a user's function here, where its signals work, while another thread decodes."""
         function, waiting = self._calls.popitem()
         ended = threading.Event()
         with ThreadPoolExecutor(1, thread_name_prefix="hintrl-decoding") as helper:
@@ -187,7 +193,7 @@ class Scheduler:
         for ready in self._ready:
             if not ready.only_asks_for_verdict or ready.since + self._delays.verdict <= self._clock:
                 return True
-        return self._verdict_is_due() or bool(self._due_to_rejoin())
+        return self._result_is_due() or bool(self._due_to_rejoin())
 
     def _due_to_rejoin(self) -> list[Caller]:
         nothing_else_moves = not self._samplers and not self._pending
@@ -206,7 +212,7 @@ class Scheduler:
 
     def _rejoin(self, caller: Caller) -> None:
         drift = self._drifts.pop(caller)
-        for task, wait in sorted(drift.held, key=lambda held: held[0].index):
+        for task, wait in sorted(drift.held, key=lambda held: held[0].place):
             self._submit(task, wait)
         if caller.is_done:
             self._close(caller.visit)
@@ -227,11 +233,16 @@ class Scheduler:
         try:
             wait = task.service.send(ready.value)
         except StopIteration as done:
-            task.caller.replies[task.index] = done.value
-            if task.caller.has_all_replies:
-                self._resume_method(task.caller)
+            self._hand_back(task, done.value, ready.since)
+            return
+        if isinstance(wait, Together):
+            self._fork(task, wait.services, ready.since)
             return
 
+        delay = self._delays.verdict
+        if isinstance(wait, Act):
+            delay = self._delays.act
+            wait = wait.work
         if isinstance(wait, Call):
             self._drifts.setdefault(task.caller, _Drift(self._clock + self._delays.drift))
             wait = wait.future
@@ -249,7 +260,26 @@ class Scheduler:
             drift.awaited += 1
             wait.add_done_callback(lambda future: self._arrived.put((task, future)))
         else:
-            self._pending.append(_Pending(ready.since + self._delays.verdict, wait, task))
+            bisect.insort(self._pending, _Pending(ready.since + delay, wait, task), key=lambda pending: pending.due)
+
+    def _fork(self, task: _Task, services: Sequence[Service[Any]], since: int) -> None:
+        task.strands = len(services)
+        task.returned = {}
+        for number, service in enumerate(services):
+            strand = _Task(task.caller, (*task.place, number), service, parent=task)
+            self._ready.append(_Ready(strand, None, since))
+
+    def _hand_back(self, task: _Task, value: Any, since: int) -> None:
+        """Gives what a task returned to the one that forked it, or else to the method."""
+        parent = task.parent
+        if not parent:
+            task.caller.replies[task.place[0]] = value
+            if task.caller.has_all_replies:
+                self._resume_method(task.caller)
+            return
+        parent.returned[task.place[-1]] = value
+        if len(parent.returned) == parent.strands:
+            self._ready.append(_Ready(parent, [parent.returned[n] for n in range(parent.strands)], since))
 
     def _begin(self, method: Method, visit: Visit) -> None:
         if visit.follows:
@@ -260,7 +290,7 @@ class Scheduler:
     def _resume_method(self, caller: Caller) -> None:
         for index, request in enumerate(caller.next_requests()):
             service = self._serve(request, caller.visit, caller.seed_of(index))
-            self._ready.append(_Ready(_Task(caller, index, service), None, self._clock))
+            self._ready.append(_Ready(_Task(caller, (index,), service), None, self._clock))
         if caller.is_done:
             self._on_done(caller.visit)
             # A drifting visit ends when it rejoins. Else its step's end would depend on the teacher's speed.

@@ -6,10 +6,12 @@ from statistics import fmean
 from hintrl.grading.grader import warn_of_checker_errors
 from hintrl.interface.method import Sample
 from hintrl.interface.visit import Visit
-from hintrl.records import Group, Outcome, Rollout
+from hintrl.messages import CallOutcome
+from hintrl.records import Ending, Group, Outcome, Rollout
 from hintrl.support.tally import Tally
 
 FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
+CALL_FAILURES = CallOutcome.FAILED, CallOutcome.MALFORMED, CallOutcome.TIMED_OUT
 
 
 def record_visits(visits: Sequence[Visit], tally: Tally) -> None:
@@ -23,6 +25,9 @@ def record_visits(visits: Sequence[Visit], tally: Tally) -> None:
         _record_rewards(visit, sampled, tally)
         for rollout in _rollouts_of(sampled):
             _record_rollout(rollout, tally)
+            _record_episode(rollout, tally)
+        if visit.problem.source:
+            _record_source(visit, sampled, tally)
 
 
 def _record_groups(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
@@ -74,8 +79,35 @@ def _record_rollout(rollout: Rollout, tally: Tally) -> None:
         tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
 
 
-def evaluation_metrics(sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
-    """Each set counts once in `eval/*`, whatever its size. Where there are several, each also has `eval/NAME/*`."""
+def _record_episode(rollout: Rollout, tally: Tally) -> None:
+    episode = rollout.episode
+    if not episode:
+        return
+    tally.average("episode/turns", episode.turns)
+    tally.average("episode/out_of_turns", rollout.ended_by is Ending.TURNS)
+    if not rollout.sampled_under.hinted:
+        tally.average("episode/unhinted_with_call", bool(episode.call_outcomes))
+    joints = episode.turns - 1
+    if joints > 0:
+        tally.average("episode/result_length", (len(rollout.tokens) - rollout.length) / joints, joints)
+    tally.add("tools/calls", len(episode.call_outcomes))
+    for outcome in CALL_FAILURES:
+        tally.add(f"tools/{outcome}", episode.call_outcomes.count(outcome))
+
+
+def _record_source(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
+    prefix = f"mix/{visit.problem.source}"
+    tally.add(f"{prefix}/problems")
+    tally.add(f"{prefix}/collapsed", visit.collapsed)
+    tally.add(f"{prefix}/rescued", visit.rescued)
+    for rollout in _rollouts_of(sampled[:1]):
+        if rollout.judged and not rollout.sampled_under.hinted:
+            tally.average(f"{prefix}/reward", rollout.reward)
+            tally.average(f"{prefix}/length", rollout.length)
+
+
+def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dict[str, float]:
+    """Each set counts once in `eval/*`, whatever its size. With `by_set`, each also has `eval/NAME/*`."""
     tally = Tally()
     unscored = set()
     for name, groups in sets.items():
@@ -83,7 +115,7 @@ def evaluation_metrics(sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
         errors = [rollout.verdict.detail for rollout in rollouts if not rollout.judged]
         if errors:
             warn_of_checker_errors(name, errors, len(rollouts))
-        prefixes = ["eval", f"eval/{name}"] if len(sets) > 1 else ["eval"]
+        prefixes = ["eval", f"eval/{name}"] if by_set else ["eval"]
         for prefix in prefixes:
             if len(errors) == len(rollouts):
                 unscored.add(f"{prefix}/accuracy")
@@ -92,7 +124,18 @@ def evaluation_metrics(sets: Mapping[str, Sequence[Group]]) -> dict[str, float]:
             tally.average(f"{prefix}/length", fmean(rollout.length for rollout in rollouts))
             for outcome in FAILURES:
                 tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))
+            _evaluate_episodes(prefix, rollouts, tally)
     return {name: value for name, value in tally.values().items() if name not in unscored}
+
+
+def _evaluate_episodes(prefix: str, rollouts: Sequence[Rollout], tally: Tally) -> None:
+    episodes = [rollout.episode for rollout in rollouts if rollout.episode]
+    if not episodes:
+        return
+    outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
+    tally.average(f"{prefix}/turns", fmean(episode.turns for episode in episodes))
+    tally.add(f"{prefix}/tool_calls", len(outcomes))
+    tally.add(f"{prefix}/tool_failures", sum(outcome in CALL_FAILURES for outcome in outcomes))
 
 
 def _rollouts_of(groups: Iterable[Group]) -> list[Rollout]:

@@ -26,7 +26,7 @@ class Alerts:
         row = history[-1]
         step = int(row["step"])
         patience = min(ILLUSION_STEPS, max(total_steps // 2, 10))
-        findings = [*_findings(row, failure), *_illusion(history, patience)]
+        findings = [*_findings(row, failure), *_findings_of_the_task(row), *_illusion(history, patience)]
         for kind, message in findings:
             if step - self._last_said.get(kind, -REPEAT_STEPS) >= REPEAT_STEPS:
                 self._last_said[kind] = step
@@ -65,6 +65,21 @@ def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
     problems = row.get("groups/problems")
     if problems == row["groups/collapsed"] and not row["groups/rescued"] and not row.get("groups/trained"):
         yield "collapse", f"every group collapsed ({problems:.0f} problems), so there was nothing to train on."
+
+
+def _findings_of_the_task(row: Metrics) -> Iterator[tuple[str, str]]:
+    calls = row.get("tools/calls", 0)
+    unanswered = row.get("tools/failed", 0) + row.get("tools/malformed", 0)
+    if calls and unanswered >= NEARLY_ALL * calls:
+        yield "tools", f"{unanswered:.0f} of {calls:.0f} tool calls failed or were malformed. Transcripts show them."
+    if count := row.get("tools/timed_out", 0):
+        yield "slow tools", f"{count:.0f} of {calls:.0f} tool calls took longer than task.tool_seconds."
+    if share := row.get("method/reference_cut_off", 0):
+        yield "cut rows", f"{share:.1%} of the supervised rows were cut short. Raise rollout.max_new_tokens."
+    if count := row.get("problems/set_aside", 0):
+        yield "generated", f"{count:.0f} generated problem(s) were unusable or too long, and others were drawn."
+    if count := row.get("problems/also_held_out", 0):
+        yield "held out", f"{count:.0f} generated problem(s) are also held out, since their source has too few others."
 
 
 def _illusion(history: Sequence[Metrics], patience: int) -> Iterator[tuple[str, str]]:

@@ -50,6 +50,7 @@ class Progress:
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)  # by problem id
     solved: dict[str, bool] = field(default_factory=dict)  # of each problem sampled: was any rollout ever correct?
     totals: dict[str, float] = field(default_factory=dict)  # of the metrics that are summed
+    run_state: dict[str, Any] = field(default_factory=dict)  # what methods and generators share
 
 
 def saved_steps(folder: storage.Name) -> list[int]:

@@ -5,13 +5,18 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
+from hintrl.data.generated import is_generated
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
+from hintrl.support.keys import SEVERAL, outside_mix
 from hintrl.support.logs import log
 from hintrl.support.plugins import Source, is_reference, load_function, source_of
 
 MOST_LINES = 40
-KEYS = ("method_function", "method.", "loss.", "reward.function", "optim.function", "teacher.model")
+KEYS = (
+    *("method_function", "method.", "loss.", "reward.function", "optim.function", "teacher.model"),
+    *("task.tools", "task.environment"),
+)
 Versions = dict[str, list[dict[str, Any]]]  # by config key, oldest first
 
 
@@ -19,9 +24,7 @@ def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Vers
     """`step` is the first that this code will train."""
     stored: Versions = workdir.read_record().get("source", {}) if workdir.holds_run else {}
     kept = {}
-    rewards = config.get("reward.function")
-    if isinstance(rewards, list | tuple):
-        config = {**config, **{f"reward.function.{number}": one for number, one in enumerate(rewards, 1)}}
+    config = {**config, **_listed_functions(config)}
     for key, reference in config.items():
         source = source_of(load_function(reference, key)) if _names_a_function(key, config) else None
         if source:
@@ -30,12 +33,25 @@ def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Vers
     return kept
 
 
+def _listed_functions(config: Mapping[str, Any]) -> dict[str, str]:
+    """Each function of a list, under a numbered key."""
+    numbered = {}
+    for key, value in config.items():
+        if outside_mix(key) in SEVERAL and isinstance(value, list | tuple):
+            numbered.update({f"{key}.{number}": one for number, one in enumerate(value, 1)})
+    return numbered
+
+
 def _names_a_function(key: str, config: Mapping[str, Any]) -> bool:
+    if not (isinstance(config[key], str) and is_reference(config[key])):
+        return False
+    if outside_mix(key) == "data.train":
+        return is_generated(config[key])  # other data is known by its fingerprint
     if key.startswith("method.") and not key.endswith("parser"):
         return False  # an option that only looks like one
     if key == "teacher.model" and config["teacher.url"]:
         return False  # a server's name for its model
-    return key.startswith(KEYS) and isinstance(config[key], str) and is_reference(config[key])
+    return outside_mix(key).startswith(KEYS)
 
 
 def _with_version(

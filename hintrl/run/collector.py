@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from hintrl.data import order
 from hintrl.interface.method import Method
 from hintrl.interface.visit import Visit
-from hintrl.records import Group, Problem
+from hintrl.records import Group
 from hintrl.rollouts.runner import Runner
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
+from hintrl.run.supply import Drawn, Supply
+from hintrl.support.run_state import merged, snapshot_of
 
 
 class Collected(NamedTuple):
     visits: list[Visit]
     problems_drawn: int
     drawn_ahead_at: int | None
+    run_state: dict[str, Any]  # with the step's changes
 
     @property
     def groups(self) -> list[Group]:
@@ -31,7 +33,7 @@ class Collected(NamedTuple):
 class Collector:
     method: Method
     options: Mapping[str, Any]
-    problems: Sequence[Problem]
+    supply: Supply
     runner: Runner
     seed: int
     budget: Budget
@@ -44,11 +46,13 @@ class Collector:
         self._ahead: list[Visit] = []  # the next step's, in flight. A restart samples them afresh
         self._last_visits: dict[str, Visit] = {}  # by problem, of the visits that `progress` does not have yet
         self._drawn = 0  # how far into the endless order of problems the run has come
+        self._snapshot: Mapping[str, Any] = {}  # of the run's state
 
     def collect(self, progress: Progress, on_chunk: Callable[[], None]) -> Collected:
         """The visits of the next step. `progress` is only read, so a step that is abandoned has changed nothing."""
         step = progress.step + 1
         self._drawn = progress.problems_drawn
+        self._snapshot = snapshot_of(progress.run_state)
         self._last_visits = {visit.problem.id: visit for visit in self._ahead}
         visits = self._ahead or self._start(progress, step, self._first_problems(progress))
         drawn_ahead_at = self._look_ahead(progress)
@@ -59,13 +63,14 @@ class Collector:
             visits = visits + self._start(progress, step, self._draw(missing), earlier=visits)
             self._scheduler.finish(visits, on_chunk)
         self._hand_memory_ahead()
-        return Collected(visits, self._drawn, drawn_ahead_at)
+        run_state = merged(progress.run_state, (visit.context.run_state for visit in visits))
+        return Collected(visits, self._drawn, drawn_ahead_at, run_state)
 
-    def _first_problems(self, progress: Progress) -> list[Problem]:
+    def _first_problems(self, progress: Progress) -> list[Drawn]:
         """A run that resumes takes those that it had drawn ahead."""
         if progress.drawn_ahead_at is None:
             return self._draw(self.problems_per_step)
-        return order.take(self.problems, self.seed, progress.drawn_ahead_at, self.problems_per_step)
+        return self.supply.take(progress.drawn_ahead_at, self.problems_per_step, self._snapshot)
 
     def _look_ahead(self, progress: Progress) -> int | None:
         """Starts the step after the next, if the run looks ahead. Returns where in the order its problems are."""
@@ -84,49 +89,56 @@ class Collector:
             if last.context.step < visit.context.step:
                 visit.context.memory = last.memory_as_stored()
 
-    def _draw(self, count: int) -> list[Problem]:
-        problems = order.take(self.problems, self.seed, self._drawn, count)
+    def _draw(self, count: int) -> list[Drawn]:
+        drawn = self.supply.take(self._drawn, count, self._snapshot)
         self._drawn += count
-        return problems
+        return drawn
 
     def _start(
-        self, progress: Progress, step: int, problems: Sequence[Problem], earlier: Sequence[Visit] = ()
+        self, progress: Progress, step: int, problems: Sequence[Drawn], earlier: Sequence[Visit] = ()
     ) -> list[Visit]:
         seen = Counter(visit.problem.id for visit in earlier)  # a step that spans two epochs may hold one twice
         visits = []
-        for problem in problems:
-            seen[problem.id] += 1
-            visit = self._visit(problem, progress, step, seen[problem.id])
-            visit.follows = self._last_visits.get(problem.id)
-            self._last_visits[problem.id] = visit
+        for drawn in problems:
+            name = drawn.problem.id
+            seen[name] += 1
+            visit = self._visit(drawn, progress, step, seen[name])
+            visit.follows = self._last_visits.get(name)
+            self._last_visits[name] = visit
             visits.append(visit)
         self._scheduler.start(self.method, visits)
         return visits
 
-    def _visit(self, problem: Problem, progress: Progress, step: int, number: int) -> Visit:
+    def _visit(self, drawn: Drawn, progress: Progress, step: int, number: int) -> Visit:
+        problem = drawn.problem
         return self.runner.visit(
             problem,
             [self.seed, step, number],
             step=step,
             total_steps=max(self.budget.total_steps(progress.step, progress.totals), step),
-            problems=self.problems,
+            problems=self.supply.streams[problem.source].problems,
             options=SimpleNamespace(**self.options),
             memory=copy.deepcopy(progress.memory.get(problem.id, {})),
+            run_state=drawn.run_state,
+            tally=drawn.tally,
         )
 
 
 def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:
+    """Nothing is kept of a problem that will not come again, or checkpoints would grow with every step."""
+    recurring = [visit for visit in collected.visits if not visit.problem.is_fresh]
     # First, since it raises for a memory that cannot be stored. Of a problem's visits, the last one counts.
-    memories = {visit.problem.id: visit.memory_as_stored() for visit in collected.visits}
+    memories = {visit.problem.id: visit.memory_as_stored() for visit in recurring}
     for name, memory in memories.items():
         if memory:
             progress.memory[name] = memory
         else:
             progress.memory.pop(name, None)
-    for visit in collected.visits:
+    for visit in recurring:
         if visit.sampled:
             was_solved = progress.solved.get(visit.problem.id, False)
             progress.solved[visit.problem.id] = was_solved or any(group.accuracy for group in visit.sampled)
+    progress.run_state = collected.run_state
     progress.problems_drawn = collected.problems_drawn
     progress.drawn_ahead_at = collected.drawn_ahead_at
     progress.step += 1

@@ -53,6 +53,8 @@ class Recorder:
         if "eval/accuracy" in row:
             accuracy = row["eval/accuracy"]
             log.info("step %d: hint-free accuracy %.3f on %d problems", row["step"], accuracy, row["eval/problems"])
+        if "eval/loss" in row:
+            log.info("step %d: held-out loss %.3f", row["step"], row["eval/loss"])
         if self._on_step:
             self._on_step(row)
 

@@ -8,6 +8,7 @@ from hintrl.data.earlier import warn_of_better_reading
 from hintrl.errors import HintRLError
 from hintrl.run.checkpoints import saved_steps
 from hintrl.run.workdir import Workdir
+from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
 from hintrl.teaching import wording
 
@@ -45,6 +46,9 @@ FREE_TO_CHANGE = (
     "reward.timeout_seconds",
     "reward.function_seconds",
     "reward.wait_tokens",
+    "task.tool_seconds",
+    "task.concurrency",
+    "task.wait_tokens",
     "rollout.max_requests",
     "rollout.slots",
     "rollout.pool_tokens",
@@ -79,6 +83,8 @@ CHANGED_DEFAULTS = {
     "method.repair_template": Change(ANY, wording.REPAIR),
     "reward.wait_tokens": Change(1, 256, since=3),
     "mesh.tensor": Change(ANY, 0, since=3),
+    "data.chats": Change(False, True, since=4),
+    "data.supervised": Change(False, True, since=4),
 }
 
 
@@ -135,9 +141,11 @@ def check_resumable(
             differences.append(
                 f"{key}: was {stored[key]!r} ({stored_fingerprint}), now {config[key]!r} ({fingerprint})"
             )
-    for key, value in stored.items():
-        if config.get(key, value) != value and not key.startswith(FREE_TO_CHANGE):
-            differences.append(f"{key}: was {value!r}, now {config[key]!r}")
+    of_a_mix = {key: None for key in (*stored, *config) if key.startswith("mix.")}  # these come and go
+    now = {**of_a_mix, **config}
+    for key, value in {**of_a_mix, **stored}.items():
+        if now.get(key, value) != value and not outside_mix(key).startswith(FREE_TO_CHANGE):
+            differences.append(f"{key}: was {value!r}, now {now[key]!r}")
     if differences:
         raise HintRLError(
             f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"

@@ -28,7 +28,10 @@ SETTINGS_FILE = "hintrl.json"
 SETTINGS_FORMAT = 1
 INHERITED = ("prompt.", "rollout.stop_", "rollout.max_new_tokens", "reward.grader", "reward.extract")
 # Not in an export: a downloaded folder must not be able to name code for us to run.
-INHERITED_FROM_WORKDIR = ("reward.function", "reward.weights", "reward.correct_at", "data.answer_kind")
+INHERITED_FROM_WORKDIR = (
+    *("reward.function", "reward.weights", "reward.correct_at"),
+    *("data.answer_kind", "data.chats", "data.options", "task.", "mix."),
+)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Summary:
     def __str__(self) -> str:
         if not self.step:
             return "Stopped before the first step, so there is nothing to save."
-        lines = [self._ending(), self._scores(), *self._counts()]
+        lines = [self._ending(), *self._losses(), *self._scores(), *self._counts()]
         lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")
         if self.stopped_by:
             lines.append("The same command resumes the run.")
@@ -45,13 +45,17 @@ class Summary:
         tokens = self.totals.get("tokens/sampled", 0)
         return f"{how} at step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."
 
-    def _scores(self) -> str:
+    def _losses(self) -> list[str]:
+        losses = [row["eval/loss"] for row in self.metrics if "eval/loss" in row]
+        return [f"Held-out loss: {losses[0]:.3f} -> {losses[-1]:.3f}."] if losses else []
+
+    def _scores(self) -> list[str]:
         if self.accuracy is None:
-            return "The last evaluation has no score."
+            return [] if self._losses() else ["The last evaluation has no score."]
         scores = {row["step"]: row["eval/accuracy"] for row in self.metrics if "eval/accuracy" in row}
         best = f" (best {scores[self.best_step]:.3f}, at step {self.best_step})" if self.best_step in scores else ""
         when = "" if max(scores) == self.step else f" at step {max(scores)}"
-        return f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{when}{best}."
+        return [f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{when}{best}."]
 
     def _counts(self) -> Iterator[str]:
         total = defaultdict(int, self.totals)
@@ -63,6 +67,11 @@ class Summary:
         if total["teacher/calls"]:
             trained += f" The teacher wrote {total['teacher/tokens']:,} in {total['teacher/calls']:,} calls."
         yield trained
+        if total["tools/calls"]:
+            yield (
+                f"Of {total['tools/calls']:,} tool calls, {total['tools/malformed']:,} were malformed, "
+                f"{total['tools/failed']:,} failed and {total['tools/timed_out']:,} timed out."
+            )
         if total["hints/leaked"]:
             yield f"{total['hints/leaked']:,} of {total['hints/checked']:,} hints leaked the answer or the solution."
         if not total["groups/trained"]:

@@ -20,6 +20,7 @@ from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
 from hintrl.run.collector import Collected, Collector, record_step
+from hintrl.run.held_out import held_out_loss
 from hintrl.run.metrics import Metrics, totals_after
 from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
@@ -40,6 +41,7 @@ class Schedule:
     max_skipped_updates: int
     max_failed_teacher_steps: int
     eval_every_steps: int
+    measures_loss: bool  # on the held-out problems
     checkpoint: CheckpointSettings
     transcripts: TranscriptSettings
 
@@ -145,14 +147,24 @@ class Trainer:
     def evaluate(self, stop: StopRequest) -> Metrics:
         started = time.perf_counter()
         self.is_sampling = True
-        self.examiner.sampler.use(self.state.weights)
-        sets = {
-            name: self.examiner.attempt(problems, self.schedule.seed, on_chunk=stop.check)
-            for name, problems in self.held_out.items()
-        }
-        self.examiner.sampler.release()
+        metrics = evaluation_metrics(self._attempt_held_out(stop), by_set=len(self.held_out) > 1)
+        if self.schedule.measures_loss:
+            metrics.update(held_out_loss(self.state, self.batcher.packer, self.actor, self.held_out))
+            metrics.setdefault("eval/problems", sum(map(len, self.held_out.values())))
         self.is_sampling = False
-        return {**evaluation_metrics(sets), "time/eval": time.perf_counter() - started}
+        return {**metrics, "time/eval": time.perf_counter() - started}
+
+    def _attempt_held_out(self, stop: StopRequest) -> dict[str, list[Group]]:
+        """The groups of each set. Supervised rows that nothing can judge are not sampled."""
+        examiner = self.examiner
+        examiner.sampler.use(self.state.weights)
+        sets = {}
+        for name, problems in self.held_out.items():
+            judged = [problem for problem in problems if examiner.grader.can_judge(problem)]
+            if judged:
+                sets[name] = examiner.attempt(judged, self.schedule.seed, on_chunk=stop.check)
+        examiner.sampler.release()
+        return sets
 
     def _learning_rate(self, spent_in_step: Metrics) -> float:
         step = self.progress.step + 1

@@ -8,7 +8,7 @@ from typing import Any
 
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
 from hintrl.interface.visit import Visit
-from hintrl.records import Rollout
+from hintrl.records import Ending, Rollout
 from hintrl.support import storage
 from hintrl.text.prompts import Prompter
 
@@ -60,7 +60,7 @@ def _event(request: Request, reply: Any, visit: Visit, prompter: Prompter) -> di
     rollouts = [reply] if isinstance(request, Grade) else reply.rollouts
     return {
         "kind": "grade" if isinstance(request, Grade) else "sample",
-        "prompt": prompter.text(rollouts[0].sampled_under),
+        "prompt": prompter.text(rollouts[0].as_read(rollouts[0].sampled_under)),
         "label": getattr(request, "label", ""),
         "hint": request.prompt.help or request.prompt.hint,
         "hint_skipped": request.prompt != rollouts[0].sampled_under,
@@ -71,8 +71,19 @@ def _event(request: Request, reply: Any, visit: Visit, prompter: Prompter) -> di
 
 def _rollout(rollout: Rollout) -> dict[str, Any]:
     verdict = rollout.verdict
-    fields = {"outcome": verdict.outcome, "extracted": verdict.extracted, "detail": verdict.detail}
-    return {"text": rollout.text, "tokens": len(rollout.tokens), "reward": rollout.reward, **fields}
+    record = {
+        "text": rollout.text,
+        "tokens": rollout.length,
+        "reward": rollout.reward,
+        "outcome": verdict.outcome,
+        "extracted": verdict.extracted,
+        "detail": verdict.detail,
+        "ended_by": rollout.ended_by,
+    }
+    if rollout.episode:
+        record["text"] = rollout.episode.as_text()
+        record["episode"] = rollout.episode.as_dict()
+    return record
 
 
 def _as_text(record: dict[str, Any]) -> str:
@@ -122,7 +133,8 @@ def _rollout_lines(event: dict[str, Any]) -> list[str]:
     for number, rollout in enumerate(event["rollouts"], 1):
         label = "supplied" if event["kind"] == "grade" else f"rollout {number}"
         answer = f"answer {rollout['extracted']}" if rollout["extracted"] else ""
-        notes = ", ".join(filter(None, [rollout["outcome"], answer, rollout["detail"]]))
+        ending = "out of turns" if rollout["ended_by"] is Ending.TURNS else ""
+        notes = ", ".join(filter(None, [rollout["outcome"], answer, ending, rollout["detail"]]))
         lines += [f"--- {label}: {notes}", _indent(rollout["text"])]
     return lines
 

@@ -23,7 +23,7 @@ from hintrl.teaching.teacher import without_secrets
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 3  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
+DEFAULTS_VERSION = 4  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
 # Keys that a stored config may lack, with the values that give its behaviour.
 LATER_KEYS: dict[str, Any] = {
     "optim.decay": "none",
@@ -53,6 +53,15 @@ LATER_KEYS: dict[str, Any] = {
     "mesh.decode_tensor": 0,
     "reward.weights": [],
     "data.answer_kind": "auto",
+    "data.options": "",
+    "data.chats": False,
+    "data.supervised": False,
+    "task.tools": "",
+    "task.environment": "",
+    "task.max_turns": 8,
+    "task.tool_seconds": 30.0,
+    "task.concurrency": 64,
+    "task.wait_tokens": 32,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 

@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from hintrl.sampling.stops import StopStrings
+
+
+class Bookmark(NamedTuple):
+    """Where a turn of an episode left off."""
+
+    shard: int  # that has its pages, until they are needed
+    job: int  # its place in the queue
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +29,8 @@ class Job:
     step: int = 0  # of training, which waits for it. Earlier steps go first
     stop_strings: StopStrings | None = None  # in place of the sampler's
     choices: Sequence[int] = ()  # if there are any, each token is the likeliest of these
+    is_turn: bool = False  # a later job may go on from its text, so its pages are kept
+    after: Bookmark | None = None  # of the turn that it goes on from
 
     @property
     def bare(self) -> tuple[int, ...]:
@@ -40,6 +50,7 @@ class Completion:
     weight_steps: list[int] = field(default_factory=list)  # how many steps the weights that sampled each token had had
     ends_in_stop_id: bool = False
     ends_in_stop_string: bool = False
+    bookmark: Bookmark | None = None  # of a turn
 
     @property
     def finished(self) -> bool:

@@ -44,9 +44,14 @@ class Pages:
         page = self._empty.pop() if self._empty else self._evict()
         self._holders[page] = 1
         if name:
+            self.name(page, name)
+        return page
+
+    def name(self, page: int, name: bytes) -> None:
+        """Lets others find a page that is held. Nothing changes if it has a name, or another has this text."""
+        if page not in self._names and name not in self._named:
             self._named[name] = page
             self._names[page] = name
-        return page
 
     def give_back(self, pages: Iterable[int]) -> None:
         for page in pages:

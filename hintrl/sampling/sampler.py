@@ -9,7 +9,7 @@ from hintrl.sampling import inputs, splice
 from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import Engine
 from hintrl.sampling.inputs import Paging
-from hintrl.sampling.jobs import Completion, Job
+from hintrl.sampling.jobs import Bookmark, Completion, Job
 from hintrl.sampling.pages import page_names
 from hintrl.sampling.shard import Age, Continuation, Shard
 from hintrl.sampling.stops import StopStrings
@@ -59,10 +59,12 @@ class Sampler:
     def submit(self, job: Job) -> None:
         names = page_names(job.prompt[:-1], self.paging.page_tokens)
         seams = splice.find_seams(job.bare, job.prompt)
+        # A later turn keeps its episode's place, so that it starts before others have taken its pages.
+        place = job.after.job if job.after else self._submitted
         rows = []
         for index, limit in enumerate(job.limits):
             key = divmod(derive_seed(job.seed, index), 2**32)
-            rows.append(Continuation(Age(job.step, self._submitted, index), job, names, seams, limit, key))
+            rows.append(Continuation(Age(job.step, place, index), job, names, seams, limit, key))
         self._submitted += 1
         self._unfinished[job] = _Unfinished([row.completion for row in rows], set(range(job.count)))
         self._wait(rows)
@@ -91,6 +93,13 @@ class Sampler:
         text = decode(completion.tokens[:-1] if completion.ends_in_stop_id else completion.tokens)
         stops = stops or self.stop_strings
         return stops.trim(text) if stops else text
+
+    def stop_string_of(
+        self, completion: Completion, decode: Callable[[Sequence[int]], str], stops: StopStrings | None = None
+    ) -> str:
+        """The stop string that ended it, if one did."""
+        stops = stops or self.stop_strings
+        return stops.first_in(decode(completion.tokens)) if stops and completion.ends_in_stop_string else ""
 
     def advance(self) -> list[tuple[Job, list[Completion]]]:
         """Fills free slots, decodes one chunk, and returns the jobs that it completed."""
@@ -151,7 +160,7 @@ class Sampler:
         wanted = 1
         if len(self.shards) > 1 and row.is_first_of_group and row.is_new:
             wanted = max(min(row.job.count, spare), 1)  # a group waits for a shard that has slots for all of it
-        home = self._homes.get(row.job.bare)
+        home = self.shards[row.job.after.shard] if row.job.after else self._homes.get(row.job.bare)
         free = [shard for shard in self.shards if len(shard.rows) + wanted <= slots]
         return sorted(free, key=lambda shard: (shard is not home, -shard.pages.available))
 
@@ -187,9 +196,15 @@ class Sampler:
             tokens = chosen_SC.token[slot][: gained_S[slot]]
             self._extend(row, tokens, chosen_SC.log_prob[slot], chosen_SC.entropy[slot])
             if row.is_done:
-                shard.release(row)
-                self._unfinished[row.job].open_rows.remove(row.age.row)
+                self._let_go(shard, row)
         shard.rows = [row for row in shard.rows if row.pages]
+
+    def _let_go(self, shard: Shard, row: Continuation) -> None:
+        if row.job.is_turn:
+            shard.keep_text(row)
+            row.completion.bookmark = Bookmark(self.shards.index(shard), row.age.job)
+        shard.release(row)
+        self._unfinished[row.job].open_rows.remove(row.age.row)
 
     def _extend(self, row: Continuation, tokens: list[int], log_probs: list[float], entropies: list[float]) -> None:
         completion = row.completion

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hintrl.sampling.jobs import Completion, Job
-from hintrl.sampling.pages import Pages
+from hintrl.sampling.pages import Pages, page_names
 from hintrl.sampling.splice import Seams
 from hintrl.support import ladder
 
@@ -116,6 +116,14 @@ class Shard:
                     self.release(youngest)
                     set_aside.append(youngest)
         return set_aside
+
+    def keep_text(self, row: Continuation) -> None:
+        """Names the row's whole pages, so that its next turn finds them after it is released."""
+        text = [*row.job.prompt, *row.completion.tokens]
+        whole_pages = row.cached // self._page_tokens
+        names = page_names(text[: whole_pages * self._page_tokens], self._page_tokens)
+        for page, name in zip(row.pages, names, strict=False):
+            self.pages.name(page, name)
 
     def release(self, row: Continuation) -> None:
         self.pages.give_back(reversed(row.pages))  # a prompt's first pages are the likeliest to be wanted again

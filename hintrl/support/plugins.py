@@ -8,7 +8,7 @@ import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -87,6 +87,13 @@ def load_function(reference: str, role: str) -> Callable[..., Any]:
     return function
 
 
+def accepted_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the keywords that the function takes."""
+    parameters = inspect.signature(function).parameters
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+    return {name: value for name, value in keywords.items() if takes_all or name in parameters}
+
+
 class Source(NamedTuple):
     own: str
     whole: str  # its file, where it has one, since it may call others there
@@ -95,7 +102,7 @@ class Source(NamedTuple):
 def source_of(function: Callable[..., Any]) -> Source | None:
     """None for hintrl's and other libraries' functions, and where Python has no source, as after `python -c`."""
     defined = inspect.unwrap(getattr(function, "func", function))
-    defined = defined if inspect.isroutine(defined) else type(defined).__call__
+    defined = defined if inspect.isroutine(defined) or inspect.isclass(defined) else type(defined).__call__
     try:
         file = inspect.getfile(defined)
         own = inspect.getsource(defined)

@@ -68,7 +68,7 @@ class LeakCheck:
         return next((" ".join(run[:6]) for run in runs(hint) if run in own), "")
 
     def _shown_answer(self, problem: Problem, hint: str) -> str | None:
-        if self.grader.settings.grader == "exact":
+        if self.grader.of(problem).settings.grader == "exact":
             return problem.answer if _holds(hint, problem.answer) else None
         declared = [box.content for box in boxes(hint)]
         declared += [_SENTENCE_END.split(text)[0] for text in _DECLARED.findall(hint)]

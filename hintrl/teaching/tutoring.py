@@ -8,7 +8,7 @@ from hintrl.errors import HintRLError
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
 from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Call, Service, grading
-from hintrl.records import Response, Rollout
+from hintrl.records import Prompt, Response, Rollout
 from hintrl.teaching.leaks import LeakCheck
 from hintrl.teaching.replies import RememberingTeacher
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
@@ -41,8 +41,8 @@ class Tutoring:
                 return self._ask_teacher(self.teacher, request, visit, seed)
             case FindLeak():
                 return self.find_leak(request.hint, visit)
-            case Grade():
-                return self._grade_text(request)
+            case Grade(prompt, str(text)):
+                return self._grade_text(prompt, text)
         raise HintRLError("A hint writer has no policy to sample from. It may yield Ask, Grade and FindLeak.")
 
     def ask(self, replier: Replier, request: Ask, visit: Visit, seed: int) -> Service[Reply]:
@@ -80,6 +80,6 @@ class Tutoring:
             visit.context.tally.add(name, amount)
         return "" if reply.failure else reply.text
 
-    def _grade_text(self, request: Grade) -> Service[Rollout]:
-        (verdict,) = yield grading(self.leaks.grader, request.prompt.problem, [Response(request.text)])
-        return Rollout(request.prompt, request.prompt, request.text, (), None, verdict, verdict.reward)
+    def _grade_text(self, prompt: Prompt, text: str) -> Service[Rollout]:
+        (verdict,) = yield grading(self.leaks.grader, prompt.problem, [Response(text)])
+        return Rollout(prompt, prompt, text, (), None, verdict, verdict.reward)

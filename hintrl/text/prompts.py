@@ -2,19 +2,16 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-import jinja2
-
-from hintrl.errors import HintRLError, first_line
+from hintrl.messages import Message
 from hintrl.records import Problem, Prompt
+from hintrl.text.chat import ChatFormat, Tokens, Tools
 from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
 
-Tokens = tuple[int, ...]
-
-# Llama 3.2's template would print today's date, and a run resumed tomorrow would see other prompts.
-_TEMPLATE_DATE = "26 Jul 2024"
 _ASKS_FOR_BOX = re.compile(r"\\boxed\{+ ?(\.\.\.|<?(your |final )*answer>?)? ?\}")
 
 
@@ -34,20 +31,42 @@ class PromptSettings:
     max_tokens: int
 
 
+class Framing(NamedTuple):
+    """What surrounds the questions of one source."""
+
+    system: str
+    instruction: str
+    tools: Tools = ()
+
+
 class Prompter:
-    def __init__(self, tokenizer: Tokenizer, settings: PromptSettings) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, settings: PromptSettings, framings: Mapping[str, Framing] | None = None
+    ) -> None:
+        """`framings` are by source. Any other problem gets that of the source "", which by default has no tools."""
         self.tokenizer = tokenizer
         self.settings = settings
-        self._encode_chat = functools.lru_cache(maxsize=4096)(self._encode_chat_afresh)
+        self.chat = ChatFormat(tokenizer, settings.chat_template, settings.thinking)
+        self._framings = {"": Framing(settings.system, settings.instruction), **(framings or {})}
+        self._encode_chat = functools.lru_cache(maxsize=4096)(self.chat.prompt)
+
+    def with_limit(self, max_tokens: int) -> "Prompter":
+        return Prompter(self.tokenizer, replace(self.settings, max_tokens=max_tokens), self._framings)
 
     def tokens(self, prompt: Prompt) -> Tokens:
         """The canonical ids. Pieces tokenised apart would give other ids at their seams."""
-        chat = self._encode_chat(self._user_text(prompt), self.settings.system)
+        problem = prompt.problem
+        messages = (*self._history(problem), Message("user", self._user_text(prompt)))
+        chat = self._encode_chat(messages, self.tools(problem))
         return chat + tuple(self.tokenizer.encode_response(prompt.prefix)) if prompt.prefix else chat
+
+    def tools(self, problem: Problem) -> Tools:
+        """The schemas that its prompt shows."""
+        return self._framing(problem).tools or problem.tools
 
     def message_tokens(self, message: str) -> Tokens:
         """A request that is not a problem, so it has no system text or instruction."""
-        return self._encode_chat(self.tokenizer.protect(message), "")
+        return self._encode_chat((Message("user", self.tokenizer.protect(message)),))
 
     def fits(self, prompt: Prompt) -> bool:
         """A forced prefix counts as response, so it is left out here."""
@@ -55,12 +74,24 @@ class Prompter:
 
     def length(self, prompt: Prompt, limit: int) -> int:
         """In tokens. For a text that is sure to pass `limit`, a lower bound: tokenising takes 400 bytes a character."""
-        fewest = (len(prompt.problem.question) + len(prompt.help)) // self.tokenizer.longest_token
+        texts = [prompt.problem.question, prompt.help, *(message.content for message in prompt.problem.history)]
+        fewest = self.tokenizer.fewest_tokens(texts)
         return fewest if fewest > limit else len(self.tokens(prompt))
 
     def text(self, prompt: Prompt) -> str:
         """What the model reads, for transcripts."""
         return self.tokenizer.decode(self.tokens(prompt), keep_markers=True)
+
+    def _framing(self, problem: Problem) -> Framing:
+        return self._framings.get(problem.source, self._framings[""])
+
+    def _history(self, problem: Problem) -> tuple[Message, ...]:
+        """The turns before the question. The config's system message replaces the row's."""
+        system = self._framing(problem).system
+        if system:
+            return (Message("system", system), *(message for message in problem.history if message.role != "system"))
+        protect = self.tokenizer.protect
+        return tuple(Message("system", protect(x.content)) if x.role == "system" else x for x in problem.history)
 
     def _user_text(self, prompt: Prompt) -> str:
         settings = self.settings
@@ -72,33 +103,16 @@ class Prompter:
         return f"{text}\n\n{instruction}" if instruction else text
 
     def _instruction(self, problem: Problem) -> str:
-        """What the question does not already say."""
-        settings, question = self.settings, " ".join(problem.question.casefold().split())
+        """What the question does not already say. A supervised chat gets nothing, since its replies never saw it."""
+        if problem.replies:
+            return ""
+        settings = self.settings
+        question = " ".join(problem.question.casefold().split())
         wanted = [settings.choice_instruction] if problem.choices else []
-        wanted.append(settings.code_instruction if problem.tests else settings.instruction)
+        wanted.append(settings.code_instruction if problem.tests else self._framing(problem).instruction)
         return " ".join(
             text
             for text in wanted
             if " ".join(text.casefold().split()) not in question
             and not ("\\boxed" in text and _ASKS_FOR_BOX.search(question))
         )
-
-    def _encode_chat_afresh(self, user: str, system: str) -> Tokens:
-        tokenizer = self.tokenizer
-        if not (self.settings.chat_template and tokenizer.inner.chat_template):
-            return (*tokenizer.start_ids, *tokenizer.encode("".join(f"{part}\n\n" for part in (system, user) if part)))
-        messages = [{"role": "system", "content": system}] if system else []
-        try:
-            chat = tokenizer.inner.apply_chat_template(
-                [*messages, {"role": "user", "content": user}],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=self.settings.thinking,
-                date_string=_TEMPLATE_DATE,
-            )
-        except jinja2.TemplateError as error:
-            raise HintRLError(
-                f"The model's chat template refused the prompt ({first_line(error)}). "
-                "Empty prompt.system, or set prompt.chat_template=False."
-            ) from error
-        return tuple(tokenizer.encode(chat))

@@ -4,7 +4,7 @@ import functools
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +26,10 @@ class Tokenizer:
         adds_bos = inner.bos_token_id is not None and inner.encode("a")[:1] == [inner.bos_token_id]
         self.start_ids: list[int] = [inner.bos_token_id] if adds_bos else []
         # Some role markers, such as DeepSeek's, are not flagged as special; the template gives them away.
-        markers = [
-            token.content
-            for token in inner.added_tokens_decoder.values()
-            if len(token.content.strip()) > 1 and (token.special or token.content in str(inner.chat_template))
-        ]
-        self._inside_marker = re.compile(
-            "|".join(f"{re.escape(m[0])}(?={re.escape(m[1:])})" for m in markers) or "(?!)"
-        )
+        added = [token for token in inner.added_tokens_decoder.values() if len(token.content.strip()) > 1]
+        markers = [token for token in added if token.special or token.content in str(inner.chat_template)]
+        self._inside_marker = _after_first_character([token.content for token in markers])
+        self._inside_added_token = _after_first_character([token.content for token in added])
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -70,9 +66,14 @@ class Tokenizer:
         marker = self.inner.added_tokens_decoder.get(following[0]) if following else None
         return following[0] if marker else None
 
-    def protect(self, text: str) -> str:
-        """Marks `text` so that `encode` finds no special token in it."""
-        return self._inside_marker.sub(lambda match: match[0] + _BREAK, text.replace(_BREAK, ""))
+    def protect(self, text: str, every_added_token: bool = False) -> str:
+        """Marks `text` so that `encode` finds no marker in it, or no token at all that was added to the vocabulary."""
+        inside = self._inside_added_token if every_added_token else self._inside_marker
+        return inside.sub(lambda match: match[0] + _BREAK, text.replace(_BREAK, ""))
+
+    def fewest_tokens(self, texts: Iterable[str]) -> int:
+        """A lower bound that costs nothing, however long the texts are."""
+        return sum(map(len, texts)) // self.longest_token
 
     def encode(self, text: str) -> list[int]:
         """Adds no BOS or EOS."""
@@ -101,3 +102,8 @@ class Tokenizer:
             special = {token["content"] for token in state["added_tokens"] if token["special"]}
             state["model"]["vocab"] = [[p, -1e4 if p in special else score] for p, score in state["model"]["vocab"]]
         return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+def _after_first_character(tokens: Sequence[str]) -> re.Pattern[str]:
+    """Matches the first character of any of these tokens."""
+    return re.compile("|".join(f"{re.escape(token[0])}(?={re.escape(token[1:])})" for token in tokens) or "(?!)")

@@ -122,6 +122,12 @@ def test_worked_rlsd_advantages(advantage, expected):
     assert (-2 * slope[0, :2]).tolist() == approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("teacher, term, gate", [(0.3, 0.3583, 0.8836), (0.1, -0.0210, 0.0303)])
+def test_worked_sdar_term(teacher, term, gate):
+    value, slope = loss_of("sdar", [sampled(0, 0.2).taught_under(BARE)], [[0.2]], teacher=[[teacher]])
+    assert (value / 0.01, slope[0, 0] / 0.01) == approx((term, -gate), abs=1e-4)
+
+
 def test_worked_loss_options():
     _, slope = loss_of("distil", [sampled(0, 0.5).taught_under(BARE)], [[0.5]], teacher=[[0.2]], teacher_model="x")
     assert -slope[0, 0] == approx(-0.9163, abs=1e-4)

@@ -56,7 +56,8 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
     assert rows[1]["reward/trained"] <= 0
     assert rows[3]["tokens/trained"] > 0
     assert rows[3]["optim/grad_norm"] > 0
-    assert any("tokens/taught" in row for row in rows) == (preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil"))
+    distils = preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil", "sdar")
+    assert any("tokens/taught" in row for row in rows) == distils
     if preset == "dapo":
         assert "every group collapsed (40 problems)" in said.text
         assert rows[2]["groups/problems"] == 40

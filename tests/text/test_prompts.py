@@ -14,7 +14,7 @@ from hintrl.records import Problem, Prompt
 from hintrl.sampling.splice import cut, find_seams, splice
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
-from tests.models import CORPUS, byte_tokenizer
+from tests.models import CORPUS, byte_tokenizer, real_template
 
 QUESTION = Prompt(Problem("1", "What is 2 + 3?", "5"))
 LLAMA3 = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
@@ -25,10 +25,6 @@ def prompter(inner, **keys):
     return Prompter(
         inner if isinstance(inner, Tokenizer) else Tokenizer(inner), settings_from(PromptSettings, config.prompt)
     )
-
-
-def real_template(shared_data, name):
-    return json.loads((shared_data / "model_configs" / name / "tokenizer_config.json").read_text())["chat_template"]
 
 
 def chat_ids(inner, text, **keys):

@@ -1,0 +1,35 @@
+"""A tiny model learns to call a tool, which at first it does only after a hint. It needs no download.
+
+    hintrl train --config=demo_tool:hint_distil --workdir=runs/tool
+    hintrl train --config=demo_tool:grpo --workdir=runs/tool-grpo
+
+Expect `eval/accuracy` to climb from 0 to about 1 with `hint_distil`, and to stay at 0 with `grpo`.
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import demo
+
+
+def get_config(method: str = "hint_distil") -> ConfigDict:
+    config = demo.get_config(method)
+    config.steps = 60
+
+    config.model.path = "hintrl.demo.lookup_warmup:model_folder"
+    config.data.train = "hintrl.demo.lookup:problem"
+    config.data.eval = ""
+    config.data.hold_out_cap = 200
+    config.task.tools = "hintrl.demo.lookup:lookup"
+    config.task.max_turns = 2
+
+    config.teacher.model = "hintrl.demo.lookup:teacher"
+    if "stored" in config.method:  # SAGE's levels, which this model cannot write
+        config.method.stored = True
+    if config.loss.teacher == "model":
+        config.loss.teacher_model = config.model.path
+
+    config.rollout.problems_per_step = 16
+    config.rollout.max_new_tokens = 24
+
+    config.eval.every_steps = 10
+    return config

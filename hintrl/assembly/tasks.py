@@ -1,0 +1,93 @@
+"""What each source of a config asks, and how it is judged: its reading, its framing, its tools and its grader.
+
+A source of a mix is the config with some keys set otherwise. The name "" stands for the config itself.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from hintrl.assembly.loading import flatten, unflatten
+from hintrl.assembly.settings import settings_from
+from hintrl.data.generated import OPENINGS
+from hintrl.episodes.toolkit import TaskSettings, Toolkit
+from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.sandbox import Sandbox
+from hintrl.text.prompts import Framing
+
+SANDBOX_GRACE_SECONDS = 1.0  # so that it is always the tool's own deadline that the model is told of
+
+
+def mixed_sources(config: ConfigDict) -> dict[str, ConfigDict]:
+    """The config of each source of the mix, by name. None has the run's own evaluation sets."""
+    if not config.mix:
+        return {}
+    shared = {key: value for key, value in flatten(config).items() if not key.startswith("mix.")}
+    sources = {}
+    for name in sorted(config.mix):
+        own = {key: value for key, value in flatten(config.mix[name]).items() if key != "weight"}
+        sources[name] = unflatten({**shared, "data.eval": "", **own}).lock()
+    return sources
+
+
+def all_sources(config: ConfigDict) -> dict[str, ConfigDict]:
+    """With the config itself, which judges the evaluation sets that belong to no source."""
+    return {"": config, **mixed_sources(config)}
+
+
+def trained_sources(config: ConfigDict) -> dict[str, ConfigDict]:
+    return mixed_sources(config) or {"": config}
+
+
+def weight_of(config: ConfigDict, source: str) -> float:
+    return config.mix[source].get("weight", 1.0) if source else 1.0
+
+
+def training_data(config: ConfigDict) -> str:
+    """Without any, an environment makes up its own problems."""
+    return config.data.train or (OPENINGS if config.task.environment else "")
+
+
+def plays_episodes(config: ConfigDict) -> bool:
+    return bool(config.task.tools or config.task.environment)
+
+
+def reading_of(config: ConfigDict) -> dict[str, Any]:
+    """The keywords for `read_named`."""
+    has_environment = bool(config.task.environment)
+    is_rewarded = config.reward.function or (has_environment and toolkit_of(config).gives_reward)
+    names = ("columns", "encoding", "answer_kind", "options", "chats", "supervised")
+    keys = {name: config.data[name] for name in names}
+    return {**keys, "needs_answer": not is_rewarded, "needs_question": not has_environment}
+
+
+def evaluation_readings(config: ConfigDict, strict_columns: bool) -> dict[str, dict[str, Any]]:
+    """The keywords for `read_named`, by source. Only what can be judged is evaluated."""
+    differences = {"supervised": False, "strict_columns": strict_columns}
+    return {name: {**reading_of(source), **differences} for name, source in all_sources(config).items()}
+
+
+def toolkit_of(config: ConfigDict) -> Toolkit:
+    seconds = config.task.tool_seconds + SANDBOX_GRACE_SECONDS
+    sandbox = Sandbox(seconds, config.reward.code_memory_mib, config.reward.unsafe_code)
+    return Toolkit(settings_from(TaskSettings, config.task), sandbox)
+
+
+def toolkits_of(config: ConfigDict) -> dict[str, Toolkit]:
+    """Those of the sources whose rollouts are episodes."""
+    return {name: toolkit_of(source) for name, source in all_sources(config).items() if plays_episodes(source)}
+
+
+def framings_of(config: ConfigDict, toolkits: Mapping[str, Toolkit]) -> dict[str, Framing]:
+    framings = {}
+    for name, source in all_sources(config).items():
+        tools = toolkits[name].schemas if name in toolkits else ()
+        framings[name] = Framing(source.prompt.system, source.prompt.instruction, tools)
+    return framings
+
+
+def open_grader(config: ConfigDict) -> Grader:
+    """Close it after use."""
+    sources = {name: open_grader(source) for name, source in mixed_sources(config).items()}
+    return Grader(settings_from(GraderSettings, config.reward), bool(config.task.environment), sources)

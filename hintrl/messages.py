@@ -1,0 +1,83 @@
+"""The turns of a chat, and what is kept of an episode."""
+
+import enum
+import json
+import textwrap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+
+
+@dataclass(frozen=True)
+class Message:
+    role: str  # system, user, assistant or tool
+    content: str = ""
+    calls: tuple[ToolCall, ...] = ()  # that an assistant makes
+    name: str = ""  # of the tool whose result this is
+
+    def as_dict(self) -> dict[str, Any]:
+        """The message as transformers and TRL write it."""
+        written: dict[str, Any] = {"role": self.role, "content": self.content}
+        if self.role == "tool":
+            written["name"] = self.name
+        if self.calls:
+            functions = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in self.calls]
+            written["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        return written
+
+    @classmethod
+    def from_dict(cls, written: Mapping[str, Any]) -> Self:
+        """The inverse of `as_dict`."""
+        functions = [call["function"] for call in written.get("tool_calls", ())]
+        calls = tuple(ToolCall(function["name"], json.dumps(function["arguments"])) for function in functions)
+        return cls(written["role"], written["content"], calls, written.get("name", ""))
+
+
+class CallOutcome(enum.StrEnum):
+    ANSWERED = "answered"
+    FAILED = "failed"  # the tool raised an error
+    MALFORMED = "malformed"  # it could not be read, or names no tool, or has the wrong arguments
+    TIMED_OUT = "timed_out"
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A rollout of a task with tools or an environment, as a chat."""
+
+    opening: str = ""  # what the environment added to the question
+    messages: tuple[Message, ...] = ()  # after the prompt: the model's turns, and what it read between them
+    call_outcomes: tuple[CallOutcome, ...] = ()
+
+    @property
+    def turns(self) -> int:
+        return sum(message.role == "assistant" for message in self.messages)
+
+    @property
+    def last_words(self) -> str:
+        """The model's last turn, without its calls. An answer is looked for here, so a tool's result is never one."""
+        return self.messages[-1].content if self.messages else ""
+
+    def as_text(self) -> str:
+        """For people. Each message stands under its role, and is indented, so that none can pass for another."""
+        lines = []
+        for message in self.messages:
+            lines.append(f"{message.role} {message.name}:" if message.name else f"{message.role}:")
+            if message.content:
+                lines.append(textwrap.indent(message.content, "    "))
+            lines += [f"calls {call.name} with {call.arguments}" for call in message.calls]
+        return "\n".join(lines)
+
+    def as_dict(self) -> dict[str, Any]:
+        """As transcripts and evaluations store it."""
+        messages = [message.as_dict() for message in self.messages]
+        return {"opening": self.opening, "messages": messages, "call_outcomes": list(map(str, self.call_outcomes))}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        messages = tuple(map(Message.from_dict, stored["messages"]))
+        return cls(stored["opening"], messages, tuple(map(CallOutcome, stored["call_outcomes"])))

@@ -1,0 +1,126 @@
+"""Plays one episode: the model takes a turn, its world reacts, and so on until one of them is done."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from hintrl.episodes.toolkit import Toolkit
+from hintrl.episodes.world import EnvironmentFault, World
+from hintrl.interface.waits import Decode, Service
+from hintrl.messages import CallOutcome, Episode, Message
+from hintrl.records import Ending, Prompt, Response
+from hintrl.rollouts.drafts import Draft
+from hintrl.sampling.jobs import Completion, Job
+from hintrl.sampling.sampler import Sampler
+from hintrl.support.seeding import derive_seed
+from hintrl.text.calls import Turn
+from hintrl.text.prompts import Prompter
+
+
+class Play:
+    """`job` is that of a single response to `prompt`. Its limit holds for the whole episode, with all its results."""
+
+    def __init__(self, sampler: Sampler, prompter: Prompter, toolkit: Toolkit, prompt: Prompt, job: Job) -> None:
+        self.draft = Draft()
+        self.fault = ""  # of the environment, which leaves the episode without a verdict
+        self._sampler = sampler
+        self._prompter = prompter
+        self._max_turns = toolkit.settings.max_turns
+        self._prompt = prompt
+        self._job = job
+        self._world = World(toolkit)
+        self._opening = ""
+        self._messages: list[Message] = []
+        self._call_outcomes: list[CallOutcome] = []
+
+    def run(self, environment_seed: int) -> Service[Response]:
+        """The episode, as a grader is given it."""
+        score = None
+        with closing(self._world) as world:
+            try:
+                self._opening = yield from world.open(self._prompt.problem.columns, environment_seed)
+                yield from self._take_turns(self._first_job())
+                score = yield from world.score()
+            except EnvironmentFault as fault:
+                self.fault = str(fault)
+                self.draft.ended_by = Ending.FAULT
+        episode = Episode(self._opening, tuple(self._messages), tuple(self._call_outcomes))
+        cut_off = self.draft.ended_by is Ending.LENGTH
+        return Response(episode.last_words, cut_off, self.draft.tokens, episode, world.environment, score)
+
+    def _first_job(self) -> Job:
+        """What the opening adds beyond `prompt.max_tokens` is taken from the response."""
+        if not self._opening:
+            return self._job
+        prompter = self._prompter
+        opened = self._prompt.opened_by(self._opening)
+        (limit,) = self._job.limits
+        most = prompter.settings.max_tokens
+        excess = max(prompter.length(opened.with_prefix(""), most + limit) - most, 0)
+        if excess >= limit:
+            raise EnvironmentFault(
+                f"the environment's opening leaves no room to respond. Raise prompt.max_tokens ({most})"
+            )
+        return replace(
+            self._job,
+            prompt=prompter.tokens(opened),
+            bare_prompt=prompter.tokens(opened.bare),
+            max_new_tokens=limit - excess,
+        )
+
+    def _take_turns(self, first: Job) -> Service[None]:
+        draft = self.draft
+        (limit,) = first.limits
+        bookmark = None
+        for number in range(1, self._max_turns + 1):
+            job = replace(
+                first,
+                prompt=(*first.prompt, *draft.tokens),
+                max_new_tokens=limit - len(draft.tokens),
+                seed=derive_seed(first.seed, number),
+                is_turn=True,
+                after=bookmark,
+            )
+            (completion,) = yield Decode(self._sampler, job)
+            bookmark = completion.bookmark
+            turn = self._add_turn(completion, start=self._prompt.prefix if number == 1 else "")
+            if not completion.finished:
+                return
+
+            reaction = yield from self._world.react(turn)
+            self._call_outcomes += reaction.call_outcomes
+            if not reaction.messages:
+                return
+            if number == self._max_turns:
+                draft.ended_by = Ending.TURNS
+                return
+            if not self._add_messages(reaction.messages, room=limit - len(draft.tokens)):
+                draft.ended_by = Ending.LENGTH
+                return
+
+    def _add_turn(self, completion: Completion, start: str) -> Turn:
+        """Appends what the model wrote after the forced `start`, and reads it."""
+        tokenizer = self._prompter.tokenizer
+        stops = self._job.stop_strings
+        stop_string = self._sampler.stop_string_of(completion, tokenizer.decode, stops)
+        self.draft.add_sampled(completion, stop_string)
+
+        turn = Turn(start + self._sampler.text_of(completion, tokenizer.decode, stops))
+        if completion.finished:
+            # A call's tags may be special tokens, and its closing one a stop string.
+            written = completion.tokens[:-1] if completion.ends_in_stop_id else completion.tokens
+            whole = start + tokenizer.decode(written, keep_markers=True)
+            with_calls = self._prompter.chat.read(whole, self._prompter.tools(self._prompt.problem))
+            turn = with_calls if with_calls.attempts else turn
+        self._messages.append(turn.message)
+        return turn
+
+    def _add_messages(self, messages: tuple[Message, ...], room: int) -> bool:
+        """Appends them, unless they would leave the model no token to answer with."""
+        if self._prompter.tokenizer.fewest_tokens(message.content for message in messages) >= room:
+            return False
+        joint = self._prompter.chat.joint(self.draft.tokens[-1], messages)
+        if len(joint) >= room:
+            return False
+        self.draft.add_context(joint)
+        self._messages += messages
+        return True

@@ -1,0 +1,32 @@
+"""The ids of text that is supplied in place of a sampled response: a solution, or the rest of a chat."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from hintrl.messages import Message
+from hintrl.text.prompts import Prompter
+
+
+class Supplied(NamedTuple):
+    tokens: tuple[int, ...]
+    loss_mask: tuple[bool, ...]
+    is_cut: bool
+
+
+def supplied_ids(prompter: Prompter, text: str | Sequence[Message], end_token: int, room: int) -> Supplied:
+    """As in an episode, the assistant's turns take a loss, with the token that ends each, and their joints do not."""
+    messages = [Message("assistant", text)] if isinstance(text, str) else text
+    tokens: list[int] = []
+    loss_mask: list[bool] = []
+    between: list[Message] = []
+    for message in messages:
+        if message.role != "assistant":
+            between.append(message)
+            continue
+        joint = prompter.chat.joint(end_token, between) if tokens else ()
+        turn = (*prompter.tokenizer.encode_response(prompter.chat.spell(message)), end_token)
+        tokens += (*joint, *turn)
+        loss_mask += [False] * len(joint) + [True] * len(turn)
+        between = []
+    kept = max(room, 1)
+    return Supplied(tuple(tokens[:kept]), tuple(loss_mask[:kept]), is_cut=len(tokens) > kept)

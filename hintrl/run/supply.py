@@ -1,0 +1,102 @@
+"""The endless order of a run's problems. A position in it is all the state there is."""
+
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from hintrl.data import order
+from hintrl.data.audit import problem_key
+from hintrl.data.columns import Unusable
+from hintrl.data.generated import SEEDS, Generator
+from hintrl.errors import HintRLError
+from hintrl.records import Problem
+from hintrl.support.run_state import RunState
+from hintrl.support.seeding import derive_seed
+from hintrl.support.tally import Tally
+
+MOST_TRIES = 100  # for one usable problem
+TRIES_FOR_A_NEW_ONE = 8  # that is not held out. A generator may have only few problems
+
+
+class Drawn(NamedTuple):
+    problem: Problem
+    run_state: RunState  # with whatever its generator changed
+    tally: Tally
+
+
+@dataclass(frozen=True)
+class Stream:
+    """One source's problems: those of a file, in shuffled epochs, or a generator's."""
+
+    problems: Sequence[Problem]  # of a generator, a sample
+    name: str = ""  # in the mix
+    weight: float = 1.0
+    generator: Generator | None = None
+    held_out: Container[str] = frozenset()  # the keys of the problems that a generator should not give
+    fits: Callable[[Problem], bool] = lambda problem: True
+
+    def draw(self, seed: int, index: int, snapshot: Mapping[str, Any]) -> Drawn:
+        if not self.generator:
+            (problem,) = order.take(self.problems, seed, index, 1)
+            return Drawn(problem, RunState(snapshot), Tally())
+
+        tally = Tally()
+        for attempt in range(MOST_TRIES):
+            run_state = RunState(snapshot)
+            found = self.generator.problem(derive_seed(seed, "problem", self.name, index, attempt) % SEEDS, run_state)
+            found = found if isinstance(found, Unusable) else self._admitted(found, index)
+            if isinstance(found, Unusable):
+                tally.add("problems/set_aside")
+                continue
+            is_held_out = problem_key(found) in self.held_out
+            if is_held_out and attempt < TRIES_FOR_A_NEW_ONE:
+                continue
+            tally.add("problems/also_held_out", is_held_out)
+            return Drawn(found, run_state, tally)
+        raise HintRLError(f"{self.generator.source} gave no usable problem in {MOST_TRIES} tries ({found}).")
+
+    def _admitted(self, generated: Problem, index: int) -> Problem | Unusable:
+        """A row with an id of its own may come again, and then finds its memory."""
+        problem = replace(generated, id=generated.id or f"fresh-{index + 1}", is_fresh=not generated.id)
+        problem = in_source(problem, self.name)
+        return problem if self.fits(problem) else Unusable("it is longer than prompt.max_tokens")
+
+
+class Supply:
+    """Sources take turns by weight, so that any stretch of the order has each in its share, to a problem or two."""
+
+    def __init__(self, streams: Sequence[Stream], seed: int) -> None:
+        self.streams = {stream.name: stream for stream in streams}
+        self._seed = seed
+        weights = [Fraction(stream.weight) for stream in streams]
+        self._shares = [weight / sum(weights) for weight in weights]
+
+    def take(self, start: int, count: int, snapshot: Mapping[str, Any]) -> list[Drawn]:
+        """The problems from position `start` on. `snapshot` is the run's state, as generators read it."""
+        streams = list(self.streams.values())
+        given = self._given_before(start)
+        drawn = []
+        for _ in range(count):
+            turn = self._whose_turn(given)
+            drawn.append(streams[turn].draw(self._seed, given[turn], snapshot))
+            given[turn] += 1
+        return drawn
+
+    def _whose_turn(self, given: Sequence[int]) -> int:
+        """A source's next problem falls due at (those that it has given + 1/2) / its share."""
+        return min(range(len(given)), key=lambda source: (given[source] + Fraction(1, 2)) / self._shares[source])
+
+    def _given_before(self, position: int) -> list[int]:
+        """How many problems each source has given. Those due by a time just before follow from the shares."""
+        time = max(position - len(self._shares), 0)
+        given = [math.floor(time * share + Fraction(1, 2)) for share in self._shares]
+        while sum(given) < position:
+            given[self._whose_turn(given)] += 1
+        return given
+
+
+def in_source(problem: Problem, name: str) -> Problem:
+    """The problem as a part of a mix, in which two sources may use the same ids."""
+    return replace(problem, id=f"{name}/{problem.id}", source=name) if name else problem
