@@ -1,6 +1,6 @@
-"""Trains the demo with several methods and seeds, and prints a Markdown table.
+"""Trains a demo with several methods and seeds, and prints a Markdown table.
 
-python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seeds 5] [--set rollout.look_ahead=1]
+python benchmarks/demo_accuracy.py --out runs/demo [--methods grpo hint] [--seeds 5] [--recipe demo_tool]
 """
 
 import argparse
@@ -25,8 +25,8 @@ TITLES = (
 )
 
 
-def finished_run(method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Summary:
-    run = hintrl.train(f"demo:{method}", out / f"{method}-{seed}", {**overrides, "seed": seed})
+def finished_run(recipe: str, method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Summary:
+    run = hintrl.train(f"{recipe}:{method}", out / f"{method}-{seed}", {**overrides, "seed": seed})
     if run.stopped_by:
         sys.exit(f"{method} was stopped at step {run.step} of seed {seed}. The same command resumes it.")
     return run
@@ -56,6 +56,7 @@ def cells_of(runs: Sequence[Summary]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="holds the workdirs; finished runs are reused")
+    parser.add_argument("--recipe", default="demo")
     parser.add_argument("--methods", nargs="+", default=[*MAIN, *(name for name in presets() if name not in MAIN)])
     parser.add_argument("--seeds", type=int, help="seeds 0 to SEEDS - 1; by default 5 for the main methods, else 1")
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="config overrides")
@@ -66,7 +67,7 @@ def main() -> None:
     print("|---" * len(TITLES) + "|")
     for method in arguments.methods:
         seeds = range(arguments.seeds or (5 if method in MAIN else 1))
-        runs = [finished_run(method, seed, arguments.out, overrides) for seed in seeds]
+        runs = [finished_run(arguments.recipe, method, seed, arguments.out, overrides) for seed in seeds]
         print(f"| `{method}` | {' | '.join(cells_of(runs))} |", flush=True)
 
 

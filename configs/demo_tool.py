@@ -31,5 +31,7 @@ def get_config(method: str = "hint_distil") -> ConfigDict:
     config.rollout.problems_per_step = 16
     config.rollout.max_new_tokens = 24
 
+    config.optim.learning_rate = 1e-3
+
     config.eval.every_steps = 10
     return config

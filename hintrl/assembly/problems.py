@@ -228,12 +228,13 @@ def _as_shown(problem: Problem) -> tuple[object, ...]:
 
 
 def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
-    for need in needs_of(method, config.method.to_dict()):
+    needs = needs_of(method, config.method.to_dict())
+    if "single_turn" in needs:  # first, since nothing else is worth supplying then
+        _require_single_turn(config)
+    for need in needs:
         if need == "teacher":
             require_teacher(config)
-        elif need == "single_turn":
-            _require_single_turn(config)
-        else:
+        elif need != "single_turn":
             _require_column(config, need, problems)
 
 

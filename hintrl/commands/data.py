@@ -56,13 +56,13 @@ def read_data(
 
 
 def _read(source: str, root: str, **options: Any) -> Dataset:
-    """Data with replies but no answers is shown as `sft` would read it."""
+    """Data with no answers is shown as `sft` would read it, or, with no replies either, as a reward function would."""
     try:
         return read_named(source, root, **options)
     except NothingUsable:
         if source == "-":  # it cannot be read twice
             raise
-        dataset = read_named(source, root, supervised=True, **options)
+        dataset = read_named(source, root, supervised=True, needs_answer=False, **options)
         dataset.notes.append("no row has an answer, so it suits only sft, a reward function or an environment")
         return dataset
 

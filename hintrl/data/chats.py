@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hintrl.data.columns import Fields, Unusable, as_text, as_written, is_empty, is_typed_parts, structured
+from hintrl.data.columns import Fields, Unusable, as_text, as_written, is_empty, structured
 from hintrl.messages import Message, ToolCall
 
 WHOLE_CHATS = ("messages", "conversations", "conversation")  # columns that hold the replies too
@@ -146,7 +146,7 @@ def _message(written: Mapping[str, Any]) -> Message:
     if role not in _ROLES:
         raise Unusable(f"the chat has a turn of the unknown role {role:.40}")
     content = written.get("content", written.get("value"))
-    if is_typed_parts(content) and any(not str(part["type"]).endswith("text") for part in content):
+    if isinstance(content, list) and any(map(_is_other_than_text, content)):
         raise Unusable("the chat has a part that is not text, such as an image")
     text = "" if is_empty(content) else as_written(content)
     thought = as_text(written.get("reasoning_content"))
@@ -154,6 +154,10 @@ def _message(written: Mapping[str, Any]) -> Message:
         text = f"<think>\n{thought}\n</think>\n\n{text}"
     calls = tuple(map(_call, _listed(written.get("tool_calls"), "tool_calls")))
     return Message(_ROLES[role], text, calls, as_text(written.get("name")) if _ROLES[role] == "tool" else "")
+
+
+def _is_other_than_text(part: Any) -> bool:
+    return isinstance(part, Mapping) and not str(part.get("type", "text")).endswith("text")
 
 
 def _call(written: Mapping[str, Any]) -> ToolCall:

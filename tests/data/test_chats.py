@@ -63,7 +63,8 @@ def test_a_prompt_keeps_its_system_message_and_its_earlier_turns(tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for system, expected in (("", prompt), ("Be slow.", chat("s Be slow.") + prompt[1:])):
         prompter = load(folder, prompt__system=system)[0]._parts.prompter
-        assert list(prompter.tokens(Prompt(problem))) == tokenizer.apply_chat_template(expected, return_dict=False)
+        ids = tokenizer.apply_chat_template(expected, add_generation_prompt=True, return_dict=False)
+        assert list(prompter.tokens(Prompt(problem))) == ids
 
 
 def test_a_stored_run_keeps_ignoring_a_rows_system_message(tmp_path):
@@ -86,7 +87,7 @@ def test_a_stored_run_keeps_ignoring_a_rows_system_message(tmp_path):
         ({"messages": [{"role": "narrator", "content": "Once"}]}, "unknown role narrator"),
         ({"messages": chat("a Hello.")}, "no user turn"),
         ({"messages": chat("u Hello.")}, "neither a reply nor an answer"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Hi."}]}]}, "not text"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text"),
         ({"messages": [*chat("u Hi."), {"role": "assistant", "tool_calls": [{"name": 3}]}]}, "needs a name"),
     ],
 )
@@ -120,7 +121,7 @@ def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, shared
 
 @pytest.mark.slow
 def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
-    turns = chat("u Name a fruit.", "a A fig.", "u Another?", "a A plum.")
+    turns = chat("u Name a fruit.", "a A fig.", "u Another?", "a A plum is one too.")
     long = chat("u Go on.", "a " + "and on " * 200)
     folder = talker(tmp_path / "model")
     keys = {
@@ -138,7 +139,7 @@ def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
         "<|im_start|>user\nName a fruit.<|im_end|>\n<|im_start|>assistant\n",
         "A fig.<|im_end|>",
         "\n<|im_start|>user\nAnother?<|im_end|>\n<|im_start|>assistant\n",
-        "A plum.<|im_end|>",
+        "A plum is one too.<|im_end|>",
     ]
     ids = [tokenizer.encode(piece) for piece in pieces]
     tokens = np.concatenate(ids)

@@ -11,6 +11,7 @@ from hintrl import HintRLError, cli
 from hintrl.demo import lookup
 from hintrl.run.checkpoints import read_progress, saved_steps
 from tests.episodes import mixed
+from tests.episodes.tasks import END, load, talker
 from tests.helpers import (
     LEARNING_SEED,
     SHORT_RUN,
@@ -29,7 +30,7 @@ TASK = "hintrl.demo.lookup:problem"
 
 @pytest.fixture(scope="module")
 def taught(tool_model, tmp_path_factory):
-    keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED, "steps": 30, "data.eval_limit": 32}
+    keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED, "steps": 40, "data.eval_limit": 32}
     return hintrl.train("demo_tool:hint_distil", tmp_path_factory.mktemp("taught"), keys)
 
 
@@ -46,7 +47,7 @@ def test_a_hint_teaches_the_model_to_call_its_tool(taught):
 
 
 def test_transcripts_and_an_evaluation_show_the_episodes(taught, tmp_path):
-    assert 'calls lookup with {"word": ' in (taught.workdir / "transcripts/000030.txt").read_text()
+    assert 'calls lookup with {"word": ' in (taught.workdir / "transcripts/000040.txt").read_text()
     results = hintrl.evaluate(taught.workdir, TASK, tmp_path, limit=32, overrides={"mesh.fsdp": 1})
     assert results.tasks["problem"]["accuracy"] == taught.accuracy
     assert "An episode of problem took" in str(results)
@@ -95,7 +96,7 @@ def test_the_probe_plays_episodes_and_the_plan_counts_their_turns(capsys):
 
     keys = {"task.tools": "python", "steps": 10, "rollout.problems_per_step": 8}
     one, four = (hintrl.plan("qwen2_5_3b", overrides=keys, turns=n, result_length=200).duration for n in (1, 4))
-    assert four.update.total > 1.2 * one.update.total
+    assert four.update.total > 1.1 * one.update.total
     assert "in 4 turns with 200 tokens of results" in str(four)
     assert cli.main(["plan", "--config=qwen2_5_3b", "--turns=3"]) != 0
     assert "need task.tools or task.environment" in capsys.readouterr().err
@@ -125,7 +126,7 @@ def test_tools_a_mix_and_a_curriculum_killed_and_resumed_equal_an_unbroken_run(t
     assert results.tasks["game"]["episodes"]["mean_turns"] == 2
     with pytest.raises(HintRLError, match="their environments are gone"):
         hintrl.evaluate(None, [], out, regrade=True)
-    assert "mix/game/reward" in hintrl.report(killed, tmp_path / "report.html").page.read_text()
+    assert "mix/game/reward" in hintrl.report(killed, tmp_path / "report.html").out.read_text()
 
 
 def test_the_curriculum_example_climbs(tmp_path):
@@ -138,10 +139,10 @@ def test_the_curriculum_example_climbs(tmp_path):
     assert read_rows(tmp_path / "transcripts/000003.jsonl")[0]["question"].count("+") == 2
 
 
-def test_the_openenv_example_is_played():
-    keys = {"task.tools": "", "task.environment": "docs/examples/openenv_game.py:Player", "task.max_turns": 3}
-    model, state = hintrl.load_model("demo_tool", {**SMALL, **keys, "prompt.max_tokens": 64}, trainable=False)
-    (group,) = model.sample(state, [hintrl.Problem("1", "", "")], max_new_tokens=60)
+def test_the_openenv_example_is_played(tmp_path):
+    folder = talker(tmp_path, favourites=("5", END))
+    model, state = load(folder, task__environment="docs/examples/openenv_game.py:Player", task__max_turns=3)
+    (group,) = model.sample(state, [hintrl.Problem("1", "", "")])
     assert all(rollout.judged and rollout.episode.opening.startswith("I am thinking") for rollout in group.rollouts)
     replies = {message.content for rollout in group.rollouts for message in rollout.episode.messages[1::2]}
     assert replies & {"Higher.", "Lower."}

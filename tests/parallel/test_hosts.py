@@ -12,6 +12,7 @@ import pytest
 
 import hintrl
 from hintrl.run.checkpoints import saved_steps
+from tests.episodes import mixed
 from tests.helpers import SHORT_RUN, metrics_of, read_rows, steps_logged, wait_until, weights_of
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
@@ -123,6 +124,21 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
     for name in ("stopped", "unbroken"):
         hintrl.train("demo:hint", tmp_path / name, keys)
     assert_close(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+@pytest.mark.usefixtures("tool_model")
+def test_on_two_hosts_a_run_with_tools_a_mix_and_a_curriculum_equals_one_on_one(hosts, tmp_path):
+    keys = {**mixed.KEYS, "steps": 4, "optim.buffer_tokens": 48, "rollout.pool_tokens": 256}
+    resumed = f"""
+for steps in (2, 4):
+    hintrl.train({mixed.CONFIG!r}, "../two", {{**KEYS, **{keys!r}, "steps": steps}})
+"""
+    for process in hosts(resumed):
+        _, err = process.communicate(timeout=500)
+        assert process.returncode == 0, err
+    one = hintrl.train(mixed.CONFIG, tmp_path / "one", {**KEYS, **keys})
+    assert one.metrics[-1]["method/length"] > one.metrics[1]["method/length"]
+    assert_close(tmp_path / "two", one.workdir)
 
 
 @pytest.mark.parametrize("victim", [0, 1])
