@@ -1,6 +1,6 @@
 """How long a step of 64 episodes takes when each tool call takes 0.2 s: python -m benchmarks.tool_overlap
 
-SmolLM2-135M plays docs/examples/counter.py, with the same seed each time, so the two runs differ only in the tool's time.
+SmolLM2-135M plays docs/examples/counter.py, with one seed, so the two runs differ only in the tool's time.
 """
 
 import statistics

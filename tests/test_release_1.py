@@ -87,7 +87,7 @@ def test_a_colab_run_from_before_lora_was_its_default_keeps_its_own_settings(sto
     record = json.loads((file := Path("full/config.json")).read_text())
     file.write_text(json.dumps({**record, "config": {**record["config"], "optim.learning_rate": 1e-6}}))
     now = flatten(hintrl.load_config("colab"))
-    others = {"optim.learning_rate": 1e-6, "mesh.tensor": 1, "reward.wait_tokens": 1}
+    others = {"optim.learning_rate": 1e-6, "mesh.tensor": 1, "reward.wait_tokens": 1, "data.chats": False}
     assert kept_from_start(Workdir("full"), now, ()) == {"lora.rank": 0, **others}
     assert kept_from_start(Workdir("full"), now, ["lora.rank"]) == others
 

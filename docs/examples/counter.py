@@ -6,7 +6,7 @@ hintrl train --config=cpu:grpo --workdir=runs/counter --config.data.train=docs/e
 
 from typing import Any
 
-# A small model needs to be shown a call before it makes one.
+# A small model needs to be shown a call before it makes one. Shown the result too, SmolLM2-135M copies that instead.
 SHOWN: list[dict[str, Any]] = [
     {"role": "user", "content": "Raise the counter by 12."},
     {
@@ -14,8 +14,6 @@ SHOWN: list[dict[str, Any]] = [
         "content": "",
         "tool_calls": [{"type": "function", "function": {"name": "increase", "arguments": {"amount": 12}}}],
     },
-    {"role": "tool", "name": "increase", "content": "12"},
-    {"role": "assistant", "content": "Done."},
 ]
 
 
