@@ -38,10 +38,8 @@ def test_overrides_take_the_type_of_their_key():
 def test_a_preset_sets_only_control_flow_and_loss(preset):
     ours, grpo = (flatten(hintrl.load_config(f"cpu:{name}")) for name in (preset, "grpo"))
     changed = {key for key in ours if ours[key] != grpo.get(key)}
-    assert all(
-        key.startswith(("method", "loss.", "prompt.hint_position", "leaks.drop", "rollout.max_rounds"))
-        for key in changed
-    )
+    allowed = ("method", "loss.", "prompt.hint_position", "leaks.drop", "rollout.max_rounds", "data.supervised")
+    assert all(key.startswith(allowed) for key in changed)
 
 
 def test_a_recipe_file_takes_a_method_and_its_keys_are_checked(tmp_path):

@@ -13,7 +13,7 @@ import pytest
 import hintrl
 from hintrl.run.checkpoints import saved_steps
 from tests.episodes import mixed
-from tests.helpers import SHORT_RUN, metrics_of, read_rows, steps_logged, wait_until, weights_of
+from tests.helpers import ROOT, SHORT_RUN, metrics_of, read_rows, steps_logged, wait_until, weights_of
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
@@ -58,7 +58,7 @@ def hosts(tmp_path):
             started.append(
                 subprocess.Popen(
                     [sys.executable, "-c", f"import hintrl\nKEYS = {SHARDED!r}\n{code}"],
-                    env={**os.environ, **cluster, "JAX_NUM_CPU_DEVICES": "2"},
+                    env={**os.environ, **cluster, "JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": str(ROOT)},
                     cwd=tmp_path / index,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
@@ -128,7 +128,7 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
 
 @pytest.mark.usefixtures("tool_model")
 def test_on_two_hosts_a_run_with_tools_a_mix_and_a_curriculum_equals_one_on_one(hosts, tmp_path):
-    keys = {**mixed.KEYS, "steps": 4, "optim.buffer_tokens": 48, "rollout.pool_tokens": 256}
+    keys = {**mixed.KEYS, "steps": 4, "eval.every_steps": 2, "optim.buffer_tokens": 48, "rollout.pool_tokens": 256}
     resumed = f"""
 for steps in (2, 4):
     hintrl.train({mixed.CONFIG!r}, "../two", {{**KEYS, **{keys!r}, "steps": steps}})
