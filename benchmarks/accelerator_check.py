@@ -154,7 +154,7 @@ def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, at
     sampler.release()
     live_T = (lengths.reshape(-1, 1) > np.arange(lengths.max())).sum(0)
     tokens_read = (lengths * (workload.prompt_length + lengths / 2)).sum()
-    cache_bytes = tokens_read * 4 * spec.depth * spec.heads.kv * spec.heads.width
+    cache_bytes = tokens_read * 4 * len(spec.attentions) * spec.heads.kv * spec.heads.width
     products = np.maximum(live_T * per_token, 2 * spec.weights_per_token / peak.bandwidth).sum()
     report("decoding", seconds, products + cache_bytes / peak.bandwidth / devices)
 

@@ -23,6 +23,16 @@ SIZES = {
     "num_key_value_heads": 4,
     "max_position_embeddings": 512,
 }
+QWEN3_5 = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+}
+SMOLLM3 = {"no_rope_layer_interval": 2, "pad_token_id": None}
 
 
 def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), plain=(), bos=None, eos="<|im_end|>"):
@@ -50,14 +60,22 @@ def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float3
     import transformers
 
     torch.manual_seed(0)
-    kind = "Gemma3Text" if family == "Gemma3" else family
+    kind = f"{family}Text" if family in ("Gemma3", "Qwen3_5") else family
     config = getattr(transformers, f"{kind}Config")(**{**SIZES, "bos_token_id": None, "eos_token_id": 301, **config})
     model = getattr(transformers, f"{family}ForCausalLM")(config)
-    for weight in model.parameters():
-        weight.data += 0.2 * torch.randn_like(weight)
+    disturb(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def disturb(model):
+    import torch
+
+    for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # as transformers draws it, a state would be forgotten within a few tokens
+            weight.data.uniform_(-6, -1)
+        weight.data += 0.2 * torch.randn_like(weight)
 
 
 def reference_logits(folder, tokens):

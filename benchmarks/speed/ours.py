@@ -177,7 +177,7 @@ def decode(model: str, repeats: int) -> None:
 def products_alone(engine: Engine, rows: int) -> Callable[[], Any]:
     """Each layer's four products and the head's, with float32 results, in the form that is fastest on a CPU."""
     spec = engine.model.spec
-    inputs = {name_in_layer(name, n): m.inputs for n in range(spec.depth) for name, m in spec.matrices().items()}
+    inputs = {name_in_layer(name, n): m.inputs for name, m in spec.matrices().items() for n in m.layers}
     inputs["embed" if spec.tied_head else "head"] = 1
     shapes = {name: (-1, math.prod(engine.params[name].shape[-axes:])) for name, axes in inputs.items()}
     columns = {width: jnp.ones((width, rows), engine.model.dtype) for _, width in shapes.values()}

@@ -157,10 +157,13 @@ class Blueprint:
             prefill_pages=min(sizes.prefill_tokens // sizes.page_tokens, all_slots_pages),
             longest=longest,
         )
-        if rollout.pool_tokens:
-            return paging
+        model = self.engine.model
         taken = self._bytes_beside_the_pool(training, teacher)
-        return replace(paging, pages=memory.pages_that_fit(self.engine.model, paging, self.capacity, taken))
+        if not rollout.slots:
+            paging = replace(paging, slots=memory.slots_that_fit(model, paging, self.capacity, taken))
+        if not rollout.pool_tokens:
+            paging = replace(paging, pages=memory.pages_that_fit(model, paging, self.capacity, taken))
+        return paging
 
     def _bytes_beside_the_pool(self, training: bool, teacher: "Blueprint | None") -> float:
         if training:

@@ -113,7 +113,7 @@ def _phases_of(job: RunShapes | Sampler) -> list[Phase]:
 def _compile_all(job: RunShapes | Sampler) -> list[Rehearsed]:
     """Every host compiles, since a GPU's compiler shares its tuning among them. It stops at the first fault."""
     sampler = job if isinstance(job, Sampler) else job.sampler
-    pool = memory.abstract_caches(sampler.engine.model, sampler.paging)[0]
+    pool = memory.abstract_pool(sampler.engine.model, sampler.paging.pages, sampler.paging.page_tokens)
     pool_size = math.prod(pool.sharding.shard_shape(pool.shape))
     programs: list[Rehearsed] = []
     for phase in _phases_of(job):

@@ -8,21 +8,29 @@ import tempfile
 import jax
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.weights import save_adapters, save_params
+from hintrl.model.adapters import Base, save_adapters
+from hintrl.model.weights import save_params
 from hintrl.parallel import hosts
-from hintrl.parallel.layout import make_layout
-from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, open_checkpoint, split_step
+from hintrl.parallel.layout import Layout, make_layout
+from hintrl.run.adapter_base import NoBaseError, loadable_base
+from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, ModelSource, open_checkpoint
 from hintrl.support import storage
 from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
 from hintrl.text.tokenizer import Tokenizer
+
+_BASE_WRITTEN = (
+    "%s So the adapter's base is exported too, as %s. If you move it, change base_model_name_or_path in "
+    "adapter_config.json."
+)
 
 
 @hosts.command
 def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", adapter: bool = False) -> storage.Path:
     """Writes a checkpoint (`DIR`, `DIR@STEP` or `DIR@best`) as a folder that transformers loads.
 
-    LoRA is merged, or with `adapter` is written alone, for PEFT.
+    LoRA is merged, or with `adapter` is written alone, for PEFT. If PEFT could not load the model that the
+    adapter was trained on, that is written too, to the folder `base`.
     bfloat16 halves the size, but rounds away the small changes of a short run.
     """
     target = storage.locate(out)
@@ -45,7 +53,11 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
             source.write_description(draft, tokenizer, dtype, stop_ids)
             if adapter and source.lora:
                 (draft / "config.json").unlink()  # transformers would look for whole weights beside it
-                base = split_step(source.name)[0].read_record()["config"]["model.path"]
+                try:
+                    base = loadable_base(source)
+                except NoBaseError as reason:
+                    base = _write_base(source, tokenizer, in_host_memory, dtype, draft, target)
+                    log.warning(_BASE_WRITTEN, reason, base.name)
                 save_adapters(draft, source.spec, source.lora, source.read_trained(in_host_memory), base, dtype)
             else:
                 save_params(draft, source.spec, source.load_params(in_host_memory, dtype), dtype)
@@ -61,3 +73,11 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
     if any(value for key, value in source.settings.items() if outside_mix(key) in ("task.tools", "task.environment")):
         log.warning("An export names no code. To evaluate it, give task.tools or task.environment again.")
     return target
+
+
+def _write_base(
+    source: ModelSource, tokenizer: Tokenizer, layout: Layout, dtype: str, draft: pathlib.Path, target: storage.Path
+) -> Base:
+    source.write_description(draft / "base", tokenizer, dtype)
+    save_params(draft / "base", source.spec, source.read_frozen(layout, dtype), dtype)
+    return Base(str(target / "base") if storage.is_object_store(target) else os.path.abspath(target / "base"))

@@ -2,7 +2,6 @@
 
 import math
 import os
-from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,11 +12,15 @@ from hintrl.learning.update import Rule
 from hintrl.model import placement
 from hintrl.model.attention import views
 from hintrl.model.decoder import Caches, Decoder
-from hintrl.sampling.inputs import Paging
+from hintrl.model.parts.layer import Layer
+from hintrl.model.recurrence.cached import States
+from hintrl.model.recurrence.packed import CHUNK
+from hintrl.sampling.inputs import FEWEST_SLOTS, Paging
 from hintrl.sampling.shard import HEADROOM
 
 USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
 SMALLEST_CPU_POOL = 2**28
+SEATING_SHARE = 0.5  # decoding at less than full width works on a copy of so many of the recurrent states, at most
 
 
 def capacity_here() -> float:
@@ -40,11 +43,21 @@ def abstract_weights(model: Decoder) -> dict[str, Any]:
 
 
 def abstract_caches(model: Decoder, paging: Paging) -> Caches:
-    return model.abstract_caches(paging.pages, paging.page_tokens)
+    return model.abstract_caches(paging.pages, paging.page_tokens, paging.slots)
+
+
+def abstract_pool(model: Decoder, pages: int, page_tokens: int) -> jax.ShapeDtypeStruct:
+    """The KV cache of one layer that has one."""
+    return next(cache for cache in model.abstract_caches(pages, page_tokens) if not isinstance(cache, States))
+
+
+def state_bytes(model: Decoder, slots: int) -> float:
+    """The recurrent layers' states, for so many slots on each shard."""
+    return bytes_of(model.abstract_caches(0, 1, slots))
 
 
 def sampler_bytes(model: Decoder, paging: Paging) -> float:
-    """Its weights and its KV cache."""
+    """Its weights and its caches."""
     return bytes_of((abstract_weights(model), abstract_caches(model, paging)))
 
 
@@ -74,11 +87,24 @@ def own_guide(rule: Rule) -> dict[str, Any]:
     return rule.optimizer.abstract_params() if rule.loss.guide_moves else {}
 
 
+def slots_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
+    """`paging`'s slots, halved until their recurrent states leave room for rows of half the greatest length."""
+    row_bytes = (1 + SEATING_SHARE) * state_bytes(model, 1)
+    if not row_bytes:
+        return paging.slots
+    row_bytes += bytes_of(model.abstract_caches(paging.table_width(), paging.page_tokens)) / 2
+    slots = paging.slots
+    while slots > FEWEST_SLOTS and slots * row_bytes > USABLE * capacity - taken:
+        slots //= 2
+    return slots
+
+
 def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
     """No more than every slot can use, and no fewer than the longest row needs."""
-    page_bytes = bytes_of(abstract_caches(model, replace(paging, pages=1)))
+    page_bytes = bytes_of(model.abstract_caches(1, paging.page_tokens))
     row_pages = paging.table_width() + 1
     room = USABLE * capacity - taken - max(prefill_bytes(model, paging), decode_bytes(model, paging))
+    room -= state_bytes(model, paging.slots)
     if model.layout.platform == "cpu":  # once the cache outweighs the weights, more rows gain little
         room = min(room, max(bytes_of(abstract_weights(model)), SMALLEST_CPU_POOL))
     most_useful = math.ceil(paging.slots * row_pages / (1 - HEADROOM))
@@ -87,13 +113,15 @@ def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float
 
 def prefill_bytes(model: Decoder, paging: Paging) -> float:
     tokens = paging.prefill_pages * paging.page_tokens
-    return 4 * tokens * _layer_width(model) + _one_layer_bytes(model) + _pages_read_bytes(model, paging)
+    in_a_layer = 4 * tokens * _layer_width(model) + _one_layer_bytes(model)
+    return in_a_layer + _pages_read_bytes(model, paging) + _chunk_states_bytes(model, paging.prefill_pages)
 
 
 def decode_bytes(model: Decoder, paging: Paging) -> float:
     """Mostly the logits, and the probabilities that a token is drawn from."""
     by_slot = 4 * (3 * model.spec.vocab + _layer_width(model))
-    return paging.slots * by_slot + _one_layer_bytes(model) + _pages_read_bytes(model, paging)
+    seating = SEATING_SHARE * state_bytes(model, paging.slots)
+    return paging.slots * by_slot + seating + _one_layer_bytes(model) + _pages_read_bytes(model, paging)
 
 
 def update_bytes(rule: Rule, batcher: Batcher) -> float:
@@ -101,10 +129,14 @@ def update_bytes(rule: Rule, batcher: Batcher) -> float:
     model = rule.policy.model
     tokens = batcher.packer.sizes[-1]
     gradient = bytes_of(rule.optimizer.abstract_params())
-    if model.spec.period > 1:  # what is scanned is then a copy of the weights, and has a gradient of its own
+    turns, layers_left = divmod(model.spec.depth, model.spec.period)
+    if layers_left:  # what is scanned is then a copy of the weights, and has a gradient of its own
         gradient += bytes_of(trained_with(rule)) + gradient
+    elif model.spec.period > 1:  # a turn of the scan has a copy of its layers, and their gradient
+        gradient += (bytes_of(trained_with(rule)) + gradient) / turns
     gathered = model.packed_kernel.gathered_tokens(tokens) * _attended_width(model)
     one_layer = 12 * (tokens * _layer_width(model) + gathered) + 2 * _one_layer_bytes(model)
+    one_layer += _packed_states_bytes(model, tokens)
     groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
     return gradient + _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups
 
@@ -117,7 +149,8 @@ def _kept_bytes(model: Decoder, tokens: int) -> float:
         "products": _attended_width(model) + _layer_width(model),
     }
     kept = by_policy[model.remat_policy] if model.remat else 4 * _layer_width(model)
-    return model.spec.depth * tokens * np.dtype(model.dtype).itemsize * (model.spec.width + kept)
+    states = 0 if model.remat else len(model.spec.recurrences) * _packed_states_bytes(model, tokens)
+    return model.spec.depth * tokens * np.dtype(model.dtype).itemsize * (model.spec.width + kept) + states
 
 
 def _head_bytes(rule: Rule, tokens: int) -> float:
@@ -137,7 +170,17 @@ def _pages_read_bytes(model: Decoder, paging: Paging) -> float:
     """The pages that a kernel copies out of one layer's pool at once, and as much again for what it makes of them."""
     heads = views.heads_on_device(model.layout, model.spec.heads)
     copied = min(model.paged_kernel.pages_at_once(heads, paging.page_tokens), paging.slots * paging.table_width())
-    return 2 * copied * bytes_of(model.abstract_caches(1, paging.page_tokens)[0])
+    return 2 * copied * bytes_of(abstract_pool(model, 1, paging.page_tokens))
+
+
+def _chunk_states_bytes(model: Decoder, chunks: float) -> float:
+    """One recurrent layer's state after each of so many chunks."""
+    return chunks * state_bytes(model, 1) / max(len(model.spec.recurrences), 1)
+
+
+def _packed_states_bytes(model: Decoder, tokens: int) -> float:
+    """Two states pass along a buffer. The gradient keeps them for each chunk, and about twice as much beside."""
+    return 3 * _chunk_states_bytes(model, 2 * tokens / CHUNK)
 
 
 def _attended_width(model: Decoder) -> float:
@@ -145,13 +188,16 @@ def _attended_width(model: Decoder) -> float:
 
 
 def _layer_width(model: Decoder) -> float:
-    """The numbers that a layer's products give for one token, on one device."""
-    matrices = model.spec.matrices()
-    split = sum(math.prod(matrices[name].shape[1:-1]) for name in ("layer_qkv", "layer_gate_up"))
-    return model.spec.width + split / model.layout.shape.tensor
+    """The most numbers that a layer's products give for one token, on one device."""
+
+    def split_by_tensor(layer: Layer) -> int:
+        widening = [weight for weight in layer.weights().values() if weight.inputs and weight.axes[-1] == "embed"]
+        return sum(math.prod(weight.shape[:-1]) for weight in widening)
+
+    return model.spec.width + max(map(split_by_tensor, set(model.spec.layers))) / model.layout.shape.tensor
 
 
 def _one_layer_bytes(model: Decoder) -> float:
-    """In float32, and whole along `embed`."""
-    weights = sum(math.prod(weight.shape) for weight in model.spec.layers[0].weights().values())
-    return 4 * weights / model.layout.shape.tensor
+    """Of the largest, in float32, and whole along `embed`."""
+    counts = [sum(math.prod(weight.shape) for weight in layer.weights().values()) for layer in set(model.spec.layers)]
+    return 4 * max(counts) / model.layout.shape.tensor

@@ -6,18 +6,21 @@ from dataclasses import astuple, dataclass
 
 from hintrl.costs import memory, traffic
 from hintrl.costs.rates import Rates
+from hintrl.model.attention import views
 from hintrl.model.decoder import Decoder
 
 # Reads and writes of an array of the trained weights' size.
 ADAM_PASSES = 10  # the gradient twice and its zeros, the weights and both moments in and out, and the decode copy
 ACCUMULATION_PASSES = 4  # a pass's own gradient out and in, and the sum in and out
+STATE_PASSES = 3  # a decoded token reads a recurrent state twice, and writes it once
+STATE_FLOPS = 16  # for each of its numbers, a token of a buffer costs about so many: it meets two states, thrice each
 
 
 @dataclass(frozen=True)
 class Seconds:
     products: float = 0.0  # with the weights, and of attention outside decoding
     weights: float = 0.0  # reading them for each token that is decoded, and updating them
-    cache: float = 0.0  # reading the KV cache, in decoding
+    cache: float = 0.0  # reading the KV cache, and updating recurrent states, in decoding
     communication: float = 0.0
     host: float = 0.0  # while the devices wait
 
@@ -40,10 +43,11 @@ class Timer:
     rates: Rates
 
     def decode_step(self, rows: float) -> Seconds:
-        """One token for each row, without reading the cache."""
+        """One token for each row, without reading the KV cache."""
         return Seconds(
             products=rows * self._token_flops / self.rates.decode_flops,
             weights=self._bytes_multiplied / self.rates.weight_bytes,
+            cache=STATE_PASSES * self._state_bytes(rows) / self.rates.cache_bytes,
             communication=self._on_links(traffic.of_decode_step(self.model, rows)),
         )
 
@@ -81,7 +85,7 @@ class Timer:
     def attention(self, pairs: float, trained: bool) -> Seconds:
         """For so many pairs of a query and a key that it sees, in a scoring pass or in a `trained` one."""
         model = self.model
-        forward = 4 * pairs * model.spec.depth * math.prod(model.spec.heads) / model.layout.shape.tensor
+        forward = 4 * pairs * len(model.spec.attentions) * math.prod(model.spec.heads) / model.layout.shape.tensor
         times = 1.0
         if trained:
             times += 2.5  # the backward pass computes the scores again
@@ -96,13 +100,21 @@ class Timer:
         """Of the weights, from the update's mesh to decoding's."""
         return Seconds(communication=self._on_links(traffic.of_move(self.model)))
 
+    def _state_bytes(self, rows: float) -> float:
+        """Of so many rows' recurrent states, on one device."""
+        layout = self.model.layout
+        shards_of_rows = views.row_shards(layout, self.model.spec.heads) // layout.batch_shards
+        return rows / shards_of_rows * memory.state_bytes(self.model, 1)
+
     def _on_links(self, collectives: list[traffic.Collective]) -> float:
         return traffic.seconds(collectives, self.rates.hardware) if self.rates.hardware else 0.0
 
     @functools.cached_property
     def _token_flops(self) -> float:
         """Of a token's forward pass, on one device."""
-        return 2 * self.model.spec.weights_per_token / self.model.layout.shape.tensor
+        spec = self.model.spec
+        in_states = sum(math.prod(mixer.heads.state_shape) for mixer in spec.recurrences)
+        return (2 * spec.weights_per_token + STATE_FLOPS * in_states) / self.model.layout.shape.tensor
 
     @functools.cached_property
     def _bytes_multiplied(self) -> float:

@@ -125,7 +125,7 @@ def _weights_moved(model: Decoder, layer_times: int, head_times: int) -> list[Co
     for name, weight in spec.matrices().items():
         in_layer = model.sharding_in_layer(name).shard_shape(weight.shape[1:])
         gathered = math.prod(in_layer) * fsdp * _item_bytes(model)
-        collectives.append(Collective(layer_times * spec.depth, gathered, fsdp, tensor))
+        collectives.append(Collective(layer_times * len(weight.layers), gathered, fsdp, tensor))
     return collectives
 
 

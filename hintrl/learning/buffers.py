@@ -7,6 +7,7 @@ import numpy as np
 
 from hintrl.learning.packing import Entry, Load, Pass, entries_of
 from hintrl.model.attention.interface import Span
+from hintrl.model.recurrence.packed import Order, reading_order
 
 NO_CELL = np.iinfo(np.int32).max
 PromptOf = Callable[[Entry], tuple[int, ...]]
@@ -16,6 +17,7 @@ class Inputs(NamedTuple):
     tokens_BT: Any
     positions_BT: Any
     places: Any  # of the rows, in the form that the attention kernel takes
+    order: Order
 
 
 class Buffers(NamedTuple):
@@ -53,7 +55,8 @@ def _inputs(loads: Pass, prompt_of: PromptOf) -> Inputs:
             span.write(tokens_BT[shard], text[:-1])
             span.write(positions_BT[shard], np.arange(span.length))
             spans_by_shard[shard].append(span)
-    return Inputs(tokens_BT, positions_BT, loads[0].kernel.lay_out(size, spans_by_shard))
+    places = loads[0].kernel.lay_out(size, spans_by_shard)
+    return Inputs(tokens_BT, positions_BT, places, reading_order(size, spans_by_shard))
 
 
 def _spans(load: Load, prompt_of: PromptOf) -> Iterator[tuple[Entry, Span]]:

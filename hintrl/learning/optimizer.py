@@ -114,7 +114,7 @@ class Optimizer:
         return {name: _flattened(unstacked(weight)) for name, weight in weights.items() if name.startswith(STACKED)}
 
     def _layers_of(self, name: str) -> list[str]:
-        return [name_in_layer(name, number) for number in range(self.model.spec.depth)]
+        return [name_in_layer(name, number) for number in self.model.weight(name).layers]
 
     def _viewed_weights(self) -> dict[str, Weight]:
         by_layer = {one: weight for name, weight in self._unstacked().items() for one in self._layers_of(name)}

@@ -1,4 +1,4 @@
-"""One decoder for Llama, Mistral, Qwen2, Qwen3 and Gemma 3, and its Hugging Face files.
+"""One decoder for all the `families`, and its Hugging Face files.
 
 Array names end in their axes, here and in `sampling` and `rl`:
 

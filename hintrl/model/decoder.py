@@ -13,12 +13,12 @@ from jax.sharding import NamedSharding
 from hintrl.model.attention import views
 from hintrl.model.attention.interface import RESIDUALS, PackedKernel, PagedKernel
 from hintrl.model.attention.plain import PlainPacked, PlainPaged
-from hintrl.model.attention.views import Cache, View
+from hintrl.model.attention.views import Cache, CacheSizes, View
 from hintrl.model.lora import Lora
-from hintrl.model.parts.attention import Prepared
-from hintrl.model.parts.layer import Layer
+from hintrl.model.parts.layer import Layer, Prepared
 from hintrl.model.parts.weight import PRODUCTS, LayerWeights
 from hintrl.model.products import full_precision, product
+from hintrl.model.recurrence.packed import Order
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
 
@@ -51,19 +51,25 @@ class Decoder(nn.Module):
             hidden_BTD = self._scan_layers(tokens_BT, views.Whole(mask_BT))
             return self.logits(self.head(), hidden_BTD)
 
-    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any) -> jax.Array:
+    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any, order: Order) -> jax.Array:
         """Hidden states [B, T, D] of packed buffers. `places` are from the packed kernel's `lay_out`."""
-        return self._scan_layers(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places))
+        return self._scan_layers(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places, order))
 
     def read_paged(
-        self, tokens_BNT: jax.Array, positions_BNT: jax.Array, table_BNM: jax.Array, caches: Caches, page_tokens: int
+        self,
+        tokens_BNT: jax.Array,
+        positions_BNT: jax.Array,
+        table_BNM: jax.Array,
+        caches: Caches,
+        page_tokens: int,
+        entry_BN: jax.Array | None = None,
     ) -> tuple[jax.Array, Caches]:
         """Hidden states [B, N * T, D] of tokens that continue the text in their pages, and the caches with them in.
 
         It takes the params that `placement` makes. The layers are unrolled, and each has arrays of its own, since a
         slice of a stacked weight or pool would be copied for every token.
         """
-        view = views.Paged(self.layout, self.paged_kernel, positions_BNT, table_BNM, page_tokens)
+        view = views.Paged(self.layout, self.paged_kernel, positions_BNT, table_BNM, page_tokens, entry_BN)
         # Under `jit`, layers that are alike are traced once.
         functions = {layer: jax.jit(function) for layer, function in self._layer_functions(view).items()}
         x_BTD = self._embed(tokens_BNT.reshape(len(tokens_BNT), -1))
@@ -116,12 +122,11 @@ class Decoder(nn.Module):
         return self.layout.sharding(weight.axes, weight.shape)
 
     @nn.nowrap
-    def abstract_caches(self, pages: int, page_tokens: int) -> Caches:
-        """Shapes and shardings alone."""
-        return tuple(
-            layer.mixer.cache(self.layout, self.paged_kernel, self.dtype, pages, page_tokens)
-            for layer in self.spec.layers
-        )
+    def abstract_caches(self, pages: int, page_tokens: int, slots: int = 0) -> Caches:
+        """Shapes and shardings alone, with so many pages of keys and so many recurrent states on each shard."""
+        shards = views.row_shards(self.layout, self.spec.heads)
+        sizes = CacheSizes(self.layout, self.paged_kernel, self.dtype, shards, slots, pages, page_tokens)
+        return tuple(layer.mixer.cache(sizes) for layer in self.spec.layers)
 
     def _scan_layers(self, tokens_BT: jax.Array, view: View) -> jax.Array:
         """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned."""
@@ -133,19 +138,27 @@ class Decoder(nn.Module):
                 layer: jax.checkpoint(f, prevent_cse=not alone, policy=policy) for layer, f in functions.items()
             }
 
-        def run_pattern(x_BTD: jax.Array, arrays_by_layer: list[Params]) -> tuple[jax.Array, None]:
-            for layer, arrays in zip(self.spec.layers, arrays_by_layer, strict=False):
+        def run_layers(count: int, x_BTD: jax.Array, stacks: Params) -> tuple[jax.Array, None]:
+            """The pattern's first `count` layers, from stacks that hold just those."""
+            by_layer: list[Params] = [{} for _ in range(count)]
+            for name, stack in stacks.items():
+                for number, array in zip(self.weight(STACKED + name).layers, jnp.unstack(stack), strict=False):
+                    by_layer[number][name] = array
+            for layer, arrays in zip(self.spec.layers, by_layer, strict=False):
                 x_BTD, _ = functions[layer](arrays, x_BTD, None)
             return x_BTD, None
 
-        def arrays_at(index: int | slice) -> Params:
-            return {name: array[index] for name, array in self._arrays_under(STACKED).items()}
-
         period = self.spec.period
-        scanned = self.spec.depth // period * period
-        patterns = [arrays_at(slice(first, scanned, period)) for first in range(period)]
-        x_BTD, _ = jax.lax.scan(run_pattern, self._embed(tokens_BT), patterns)
-        x_BTD, _ = run_pattern(x_BTD, [arrays_at(number) for number in range(scanned, self.spec.depth)])
+        turns, layers_left = divmod(self.spec.depth, period)
+        by_turn = {}
+        left_over = {}
+        for name, stack in self._arrays_under(STACKED).items():
+            each_turn = sum(number < period for number in self.weight(STACKED + name).layers)
+            by_turn[name] = stack[: turns * each_turn].reshape(turns, each_turn, *stack.shape[1:])
+            if len(stack) > turns * each_turn:
+                left_over[name] = stack[turns * each_turn :]
+        x_BTD, _ = jax.lax.scan(functools.partial(run_layers, period), self._embed(tokens_BT), by_turn)
+        x_BTD, _ = run_layers(layers_left, x_BTD, left_over)
         return self._final_norm(x_BTD)
 
     def _layer_functions(self, view: View) -> dict[Layer, LayerFunction]:

@@ -1,21 +1,40 @@
-"""From a Hugging Face `config.json` to a spec. Whatever the decoder would compute wrongly is refused by name."""
+"""From a Hugging Face `config.json` to a spec. Whatever the decoder would compute wrongly is refused by name.
 
-import json
+A family is a function that says which parts each layer has. docs/families.md shows how to add one.
+"""
+
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.model.attention.interface import Heads
+from hintrl.model.hf_config import Config, rope_of, text_config
 from hintrl.model.parts.attention import Attention
-from hintrl.model.parts.layer import Layer
+from hintrl.model.parts.delta_net import DeltaNet
+from hintrl.model.parts.layer import Layer, Mixer
 from hintrl.model.parts.mlp import Mlp
 from hintrl.model.parts.norm import Norm
+from hintrl.model.recurrence.rule import StateHeads
 from hintrl.model.rope import Rope
 from hintrl.model.spec import ModelSpec
 
-Config = Mapping[str, Any]
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+LINEAR = "linear_attention"
+
+# Fields that change the output, with the one value that is implemented. Left out or null, they have that value.
+FIXED = {
+    "mlp_bias": False,
+    "quantization_config": {},
+    "is_causal": True,
+    "use_bidirectional_attention": False,
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "partial_rotary_factor": 1,
+    "per_layer_config": {},
+}
 
 
 class Family(NamedTuple):
@@ -23,180 +42,155 @@ class Family(NamedTuple):
     describe: Callable[[Config], ModelSpec]
     activation_key: str = "hidden_act"
     activation: str = "silu"
+    implements: tuple[str, ...] = ()  # of the FIXED fields
 
 
-# What transformers takes where a config is silent. Gemma's published ones leave much out.
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "mistral": {"sliding_window": 4096},
-    "qwen2": {"sliding_window": 4096, "max_window_layers": 28},
-    "qwen3": {"sliding_window": 4096, "max_window_layers": 28, "head_dim": 128},
-    "gemma3_text": {
-        "vocab_size": 262_208,
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "max_position_embeddings": 131_072,
-        "query_pre_attn_scalar": 256,
-        "tie_word_embeddings": True,
-        "sliding_window": 4096,
-        "sliding_window_pattern": 6,
-        "rope_theta": 1e6,
-        "rope_local_base_freq": 1e4,
-    },
-}
-UNSUPPORTED = (
-    "mlp_bias",
-    "quantization_config",
-    "use_bidirectional_attention",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-)
-
-
-def text_config(config: Mapping[str, Any]) -> dict[str, Any]:
-    """The language model's config, with RoPE spelt as transformers 4 does."""
-    if config.get("model_type") == "gemma3" and "text_config" in config:
-        config = _without_images(config)
-    older = {key: value for key, value in config.items() if key != "rope_parameters"}
-    rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
-    if "sliding_attention" in rope:
-        local = rope["sliding_attention"]
-        if _kind(local) != "default":
-            raise HintRLError("The model's config.json scales RoPE in its sliding layers, which is not supported.")
-        older["rope_local_base_freq"] = local.get("rope_theta", 1e4)
-        rope = dict(rope.get("full_attention") or {})
-    if rope.pop("partial_rotary_factor", config.get("partial_rotary_factor", 1)) != 1:
-        raise HintRLError("The model's config.json sets partial_rotary_factor, which is not supported.")
-    theta = rope.pop("rope_theta", None)
-    if theta:
-        older["rope_theta"] = theta
-    if config.get("model_type") == "gemma3_text":
-        older = {**DEFAULTS["gemma3_text"], **older}
-    return {**older, "rope_scaling": rope if _kind(rope) != "default" else None}
-
-
-def _without_images(config: Mapping[str, Any]) -> dict[str, Any]:
-    shared = {key: config[key] for key in ("eos_token_id", "quantization_config") if key in config}
-    return {**config["text_config"], **shared, "model_type": "gemma3_text", "architectures": ["Gemma3ForCausalLM"]}
-
-
-def with_overrides(
-    config: Mapping[str, Any], context: int = 0, rope_theta: float = 0, rope_scaling: str = ""
-) -> dict[str, Any]:
-    """The config with another context, RoPE base or scaling (as JSON). 0 or empty keeps the model's own."""
-    given = {
-        "max_position_embeddings": context,
-        "rope_theta": rope_theta,
-        "rope_scaling": json.loads(rope_scaling or "{}"),
-    }
-    return {**text_config(config), **{key: value for key, value in given.items() if value}}
-
-
-def for_export(config: Mapping[str, Any]) -> dict[str, Any]:
-    """With RoPE in both spellings. transformers 4 would not read version 5's, and take a base of 10,000."""
-    scaling = config["rope_scaling"] or {}
-    rope = {**scaling, "rope_type": _kind(scaling), "rope_theta": config.get("rope_theta") or 10_000.0}
-    return dict(config) if config["model_type"] == "gemma3_text" else {**config, "rope_parameters": rope}
-
-
-def read_spec(config: Mapping[str, Any]) -> ModelSpec:
+def read_spec(config: Config) -> ModelSpec:
     config = text_config(config)
     family = _supported_family(config)
     try:
-        return FAMILIES[family].describe({**DEFAULTS.get(family, {}), **config})
+        return FAMILIES[family].describe(config)
     except KeyError as error:
         raise HintRLError(f"The model's config.json lacks {error}.") from error
 
 
 def _llama(config: Config) -> ModelSpec:
-    layer = _llama_layer(config, bias=bool(config.get("attention_bias")))
+    layer = _layer(config, _attention(config))
     return _model(config, [layer] * config["num_hidden_layers"])
 
 
 def _mistral(config: Config) -> ModelSpec:
-    """Llama, with a window in every layer."""
-    layer = _with_mixer(_llama_layer(config), window=config["sliding_window"] or 0)
-    return _model(config, [layer] * config["num_hidden_layers"])
+    """Llama without biases, and with a window in every layer, or in those that `layer_types` lists."""
+    full = replace(_attention(config), qkv_bias=False, out_bias=False)
+    mixers = {FULL: full, SLIDING: replace(full, window=config["sliding_window"] or 0)}
+    kinds = _layer_types(config, list(mixers), lambda number: SLIDING)
+    return _model(config, [_layer(config, mixers[kind]) for kind in kinds])
+
+
+def _smollm3(config: Config) -> ModelSpec:
+    """Llama, without RoPE in every fourth layer. Those layers may have a window."""
+    numbers = range(config["num_hidden_layers"])
+    has_rope = config.get("no_rope_layers") or [(n + 1) % config["no_rope_layer_interval"] for n in numbers]
+    slides = config.get("use_sliding_window")
+    kinds = _layer_types(config, [FULL, SLIDING], lambda number: SLIDING if slides and not has_rope[number] else FULL)
+    layers = []
+    for number in numbers:
+        mixer = _attention(config)
+        if not has_rope[number]:
+            mixer = replace(mixer, rope=None)
+        if kinds[number] == SLIDING:
+            mixer = replace(mixer, window=config.get("sliding_window") or 0)
+        layers.append(_layer(config, mixer))
+    return _model(config, layers)
 
 
 def _qwen2(config: Config) -> ModelSpec:
     """Llama, with a bias on the queries, keys and values."""
-    return _qwen(config, _with_mixer(_llama_layer(config), qkv_bias=True))
+    return _qwen(config, replace(_attention(config), qkv_bias=True, out_bias=False))
 
 
 def _qwen3(config: Config) -> ModelSpec:
     """Llama, with norms on the queries and keys."""
-    layer = _llama_layer(config, bias=bool(config.get("attention_bias")))
-    return _qwen(config, _with_head_norms(layer))
+    return _qwen(config, _with_head_norms(_attention(config), _norm(config)))
 
 
-def _qwen(config: Config, layer: Layer) -> ModelSpec:
+def _qwen(config: Config, full: Attention) -> ModelSpec:
     """The later layers may have a window."""
     window = config["sliding_window"] if config.get("use_sliding_window") else 0
-    windowed = _with_mixer(layer, window=window or 0)
-    slides = _sliding_layers(config, lambda number: number >= config["max_window_layers"])
-    return _model(config, [windowed if sliding else layer for sliding in slides])
+    mixers = {FULL: full, SLIDING: replace(full, window=window or 0)}
+    kinds = _layer_types(config, list(mixers), lambda n: SLIDING if n >= config["max_window_layers"] else FULL)
+    return _model(config, [_layer(config, mixers[kind]) for kind in kinds])
+
+
+def _qwen3_5(config: Config) -> ModelSpec:
+    """Three layers in four are Gated DeltaNet. The fourth is gated attention. Its norms multiply by 1 + w."""
+    norm = replace(_norm(config), offset=1.0)
+    rope = replace(rope_of(config), share=config["partial_rotary_factor"])
+    attention = replace(_with_head_norms(_attention(config), norm), rope=rope, gated=True)
+    key_heads = config["linear_num_key_heads"]
+    heads = StateHeads(
+        keys=key_heads,
+        values_per_key=config["linear_num_value_heads"] // key_heads,
+        key_width=config["linear_key_head_dim"],
+        value_width=config["linear_value_head_dim"],
+        taps=config["linear_conv_kernel_dim"],
+    )
+    delta_net = DeltaNet(config["hidden_size"], heads, output_norm=Norm(heads.value_width, norm.epsilon))
+    mixers: dict[str, Mixer] = {FULL: attention, LINEAR: delta_net}
+    kinds = _layer_types(
+        config, list(mixers), lambda n: LINEAR if (n + 1) % config["full_attention_interval"] else FULL
+    )
+    if FULL not in kinds:
+        raise HintRLError(f"The model's layer_types has no {FULL}, and hintrl needs one such layer.")
+    return _model(config, [replace(_layer(config, mixers[kind]), norm=norm) for kind in kinds])
 
 
 def _gemma3(config: Config) -> ModelSpec:
     """Its norms multiply by 1 + w, and follow each part too. Most layers have a window, and a RoPE of their own."""
-    llama = _llama_layer(config, bias=bool(config.get("attention_bias")))
-    query_scale = math.sqrt(llama.mixer.heads.width / config["query_pre_attn_scalar"])
-    layer = Layer(
-        norm=replace(llama.norm, offset=1.0),
-        mixer=replace(llama.mixer, query_scale=query_scale),
-        mlp=replace(llama.mlp, gelu=True),
-        output_norms=True,
-    )
-    layer = _with_head_norms(layer)
-    windowed = layer
+    norm = replace(_norm(config), offset=1.0)
+    full = _with_head_norms(_attention(config), norm)
+    full = replace(full, query_scale=math.sqrt(full.heads.width / config["query_pre_attn_scalar"]))
+    mixers = {FULL: full, SLIDING: full}
     if config["sliding_window"]:
         local_rope = Rope(float(config["rope_local_base_freq"]))
-        windowed = _with_mixer(layer, window=config["sliding_window"], rope=local_rope)
-    slides = _sliding_layers(config, lambda number: (number + 1) % config["sliding_window_pattern"] > 0)
-    model = _model(config, [windowed if sliding else layer for sliding in slides])
+        mixers[SLIDING] = replace(full, window=config["sliding_window"], rope=local_rope)
+    kinds = _layer_types(
+        config, list(mixers), lambda n: SLIDING if (n + 1) % config["sliding_window_pattern"] else FULL
+    )
+    mlp = Mlp(config["hidden_size"], config["intermediate_size"], gelu=True)
+    model = _model(config, [Layer(norm, mixers[kind], mlp, output_norms=True) for kind in kinds])
     return replace(model, embed_scale=math.sqrt(config["hidden_size"]))
 
 
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", _llama),
     "mistral": Family("MistralForCausalLM", _mistral),
+    "ministral": Family("MinistralForCausalLM", _mistral),  # transformers saves a Mistral with `layer_types` as this
+    "smollm3": Family("SmolLM3ForCausalLM", _smollm3),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", _qwen3_5, implements=("partial_rotary_factor",)),
     "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, "hidden_activation", "gelu_pytorch_tanh"),
 }
 
 
-def _llama_layer(config: Config, bias: bool = False) -> Layer:
+def _attention(config: Config) -> Attention:
+    """Llama's."""
     width = config["hidden_size"]
     query_heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or query_heads
     heads = Heads(kv_heads, query_heads // kv_heads, config.get("head_dim") or width // query_heads)
-    return Layer(
-        norm=Norm(width, config.get("rms_norm_eps", 1e-6)),
-        mixer=Attention(width, heads, _rope(config), qkv_bias=bias, out_bias=bias),
-        mlp=Mlp(width, config["intermediate_size"]),
-    )
+    bias = bool(config.get("attention_bias"))
+    return Attention(width, heads, rope_of(config), qkv_bias=bias, out_bias=bias)
 
 
-def _with_mixer(layer: Layer, **changes: Any) -> Layer:
-    return replace(layer, mixer=replace(layer.mixer, **changes))
+def _norm(config: Config) -> Norm:
+    return Norm(config["hidden_size"], config.get("rms_norm_eps", 1e-6))
 
 
-def _with_head_norms(layer: Layer) -> Layer:
-    return _with_mixer(layer, qk_norm=replace(layer.norm, width=layer.mixer.heads.width))
+def _layer(config: Config, mixer: Mixer) -> Layer:
+    """Llama's, around that mixer."""
+    return Layer(_norm(config), mixer, Mlp(config["hidden_size"], config["intermediate_size"]))
 
 
-def _sliding_layers(config: Config, by_default: Callable[[int], bool]) -> list[bool]:
-    """For each layer, whether it has the window. `by_default` says so where the config does not list them."""
-    numbers = range(config["num_hidden_layers"])
-    if config.get("layer_types"):
-        return [config["layer_types"][number] == "sliding_attention" for number in numbers]
-    return [by_default(number) for number in numbers]
+def _with_head_norms(mixer: Attention, like: Norm) -> Attention:
+    return replace(mixer, qk_norm=replace(like, width=mixer.heads.width))
+
+
+def _layer_types(config: Config, known: Sequence[str], by_default: Callable[[int], str]) -> list[str]:
+    """The kind of each layer. `by_default` gives it where the config does not list them."""
+    depth = config["num_hidden_layers"]
+    kinds = config.get("layer_types") or [by_default(number) for number in range(depth)]
+    if len(kinds) < depth:
+        raise HintRLError(f"The model's layer_types lists {len(kinds)} layers, and num_hidden_layers is {depth}.")
+    for kind in kinds:
+        if kind not in known:
+            raise HintRLError(f"The model's layer_types has {kind!r}. Its family has only {' and '.join(known)}.")
+    return kinds[:depth]
 
 
 def _model(config: Config, layers: Sequence[Layer]) -> ModelSpec:
-    rope = _rope(config)
+    rope = rope_of(config)
     stretched = int(rope.factor * rope.original_context) if rope.kind == "yarn" else 0
     return ModelSpec(
         vocab=config["vocab_size"],
@@ -217,52 +211,12 @@ def _supported_family(config: Config) -> str:
             f"The architecture {', '.join(architectures)} (model_type {name!r}) is not supported. "
             f"hintrl runs {', '.join(known.architecture for known in FAMILIES.values())}."
         )
-    for feature in UNSUPPORTED:
-        if config.get(feature):
-            raise HintRLError(f"The model's config.json sets {feature}, which is not supported.")
+    for field, implemented in FIXED.items():
+        if field not in family.implements and config.get(field) not in (None, implemented):
+            raise HintRLError(f"The model's config.json sets {field}, which is not supported.")
     activation = config.get(family.activation_key, family.activation)
     if activation != family.activation:
         raise HintRLError(
             f"The model's {family.activation_key} is {activation!r}; only {family.activation!r} is supported."
         )
     return name
-
-
-def _kind(scaling: Mapping[str, Any]) -> str:
-    return scaling.get("rope_type") or scaling.get("type") or "default"
-
-
-def _rope(config: Config) -> Rope:
-    theta = float(config.get("rope_theta") or 10_000)
-    scaling: Any = config["rope_scaling"] or {}
-    original = scaling.get("original_max_position_embeddings", config["max_position_embeddings"])
-    kind = _kind(scaling)
-    match kind:
-        case "default":
-            return Rope(theta)
-        case "linear":
-            return Rope(theta, kind, scaling["factor"])
-        case "llama3":
-            return Rope(
-                theta,
-                kind,
-                factor=scaling["factor"],
-                original_context=original,
-                few_turns=scaling["low_freq_factor"],
-                many_turns=scaling["high_freq_factor"],
-            )
-        case "yarn":
-            if scaling.get("mscale") and scaling.get("mscale_all_dim"):
-                raise HintRLError("The model's YaRN sets mscale_all_dim, which is not supported.")
-            factor = scaling.get("factor") or config["max_position_embeddings"] / original
-            return Rope(
-                theta,
-                kind,
-                factor=factor,
-                original_context=original,
-                few_turns=scaling.get("beta_slow") or 1,
-                many_turns=scaling.get("beta_fast") or 32,
-                whole_ramp=scaling.get("truncate", True),
-                amplitude=scaling.get("attention_factor") or 1 + 0.1 * math.log(max(factor, 1)),
-            )
-    raise HintRLError(f"The RoPE type {kind!r} is not supported. hintrl has default, linear, llama3 and yarn.")

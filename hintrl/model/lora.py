@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
-from hintrl.model.spec import ModelSpec, Params, Weight
+from hintrl.model.spec import ModelSpec, Params, Weight, stacked
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Lora:
         for name, matrix in spec.matrices().items():
             outputs = matrix.shape[1 : -matrix.inputs]
             inputs = matrix.shape[-matrix.inputs :]
-            weights[f"{name}_lora_a"] = Weight((spec.depth, self.rank, *inputs), inputs=matrix.inputs)
-            weights[f"{name}_lora_b"] = Weight((spec.depth, *outputs, self.rank), inputs=1)
+            weights[f"{name}_lora_a"] = stacked(Weight((self.rank, *inputs), inputs=matrix.inputs), matrix.layers)
+            weights[f"{name}_lora_b"] = stacked(Weight((*outputs, self.rank), inputs=1), matrix.layers)
         return weights
 
     def initial(self, spec: ModelSpec, seed: int) -> Params:

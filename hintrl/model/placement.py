@@ -45,7 +45,7 @@ def abstract_placed(model: Decoder, params: Mapping[str, Any]) -> dict[str, jax.
         shape = params[name].shape
         if name.startswith(STACKED):
             one = jax.ShapeDtypeStruct(shape[1:], model.dtype, sharding=model.sharding_in_layer(name))
-            placed.update({name_in_layer(name, number): one for number in range(shape[0])})
+            placed.update({name_in_layer(name, number): one for number in model.weight(name).layers})
         else:
             placed[name] = jax.ShapeDtypeStruct(shape, model.dtype, sharding=sharding)
     return placed
@@ -54,11 +54,12 @@ def abstract_placed(model: Decoder, params: Mapping[str, Any]) -> dict[str, jax.
 @everywhere
 @functools.partial(jax.jit, static_argnums=0)
 def cast(model: Decoder, params: Params) -> Params:
-    placed = {}
+    placed: Params = {}
     for name, array in params.items():
         array = model.layout.toward_decoding(array.astype(model.dtype), model.weight(name).axes)
         if name.startswith(STACKED):
-            placed.update({name_in_layer(name, number): one for number, one in enumerate(jnp.unstack(array))})
+            names = [name_in_layer(name, number) for number in model.weight(name).layers]
+            placed.update(zip(names, jnp.unstack(array), strict=True))
         else:
             placed[name] = array
     wanted = abstract_placed(model, params)

@@ -12,7 +12,7 @@ from hintrl.model.fusion import computed_once
 
 
 class Rotation(NamedTuple):
-    """Each is [B, T, 1, 1, H / 2]."""
+    """Each is [B, T, 1, 1, half the dimensions that are turned]."""
 
     cos: jax.Array
     sin: jax.Array
@@ -28,6 +28,7 @@ class Rope:
     many_turns: float = 0  # and one that makes more is kept
     whole_ramp: bool = True  # YaRN rounds the ends of what lies between to whole dimensions
     amplitude: float = 1.0
+    share: float = 1.0  # of a head's dimensions that are turned. They are its first
 
     def frequencies(self, width: int) -> np.ndarray:
         base = self.theta ** -(np.arange(0, width, 2) / width)
@@ -43,7 +44,8 @@ class Rope:
         def of_angles(angles: jax.Array) -> Rotation:
             return Rotation(self.amplitude * jnp.cos(angles), self.amplitude * jnp.sin(angles))
 
-        angles = positions_BT[:, :, None, None, None].astype(jnp.float32) * self.frequencies(width)
+        frequencies = self.frequencies(int(width * self.share))
+        angles = positions_BT[:, :, None, None, None].astype(jnp.float32) * frequencies
         return computed_once(of_angles, angles)
 
     def _yarn_ramp(self, width: int) -> np.ndarray:
@@ -63,7 +65,8 @@ class Rope:
 
 
 def rotate(x_BTKQH: jax.Array, by: Rotation) -> jax.Array:
-    """Turns each pair of dimensions i and i + H / 2."""
-    first, second = jnp.split(x_BTKQH.astype(jnp.float32), 2, axis=-1)
-    turned = [first * by.cos - second * by.sin, second * by.cos + first * by.sin]
+    """Turns each dimension of the first half with its like in the second. Any beyond those stay as they are."""
+    half = by.cos.shape[-1]
+    first, second, rest = jnp.split(x_BTKQH.astype(jnp.float32), [half, 2 * half], axis=-1)
+    turned = [first * by.cos - second * by.sin, second * by.cos + first * by.sin, rest]
     return jnp.concatenate(turned, axis=-1).astype(x_BTKQH.dtype)

@@ -1,15 +1,18 @@
 """Which parts a model has, and the arrays that follow from them."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from hintrl.model.attention.interface import Heads
+from hintrl.model.parts.attention import Attention
+from hintrl.model.parts.delta_net import DeltaNet
 from hintrl.model.parts.layer import Layer
 from hintrl.model.parts.norm import Norm
 from hintrl.model.parts.weight import Params as Params
 from hintrl.model.parts.weight import Weight as Weight
 
-STACKED = "layer_"  # starts the name of an array that holds one weight of every layer, such as `layer_qkv`
+STACKED = "layer_"  # starts the name of an array that holds one weight of every layer that has it, such as `layer_qkv`
 
 
 def name_in_layer(stacked_name: str, number: int) -> str:
@@ -21,8 +24,8 @@ def is_in_layer(name: str) -> bool:
     return name.removeprefix(STACKED)[0].isdigit()
 
 
-def stacked(weight: Weight, depth: int) -> Weight:
-    return Weight((depth, *weight.shape), (None, *weight.axes), weight.inputs)
+def stacked(weight: Weight, layers: tuple[int, ...]) -> Weight:
+    return Weight((len(layers), *weight.shape), (None, *weight.axes), weight.inputs, layers)
 
 
 def unstacked(weight: Weight) -> Weight:
@@ -34,7 +37,7 @@ class ModelSpec:
     vocab: int
     width: int
     context: int
-    layers: tuple[Layer, ...]  # all have the same weights, and may differ in their window and their RoPE
+    layers: tuple[Layer, ...]  # weights of one name have one shape in all of them
     final_norm: Norm
     tied_head: bool
     embed_scale: float = 1.0
@@ -44,13 +47,24 @@ class ModelSpec:
         return len(self.layers)
 
     @property
+    def attentions(self) -> list[Attention]:
+        """The mixers that keep a KV cache, one for each such layer."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @property
+    def recurrences(self) -> list[DeltaNet]:
+        """The mixers that keep a state."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)]
+
+    @property
     def heads(self) -> Heads:
-        return self.layers[0].mixer.heads
+        """Attention's."""
+        return self.attentions[0].heads
 
     @property
     def windows(self) -> tuple[int, ...]:
         """Those that its layers have. 0 is none."""
-        return tuple(sorted({layer.mixer.window for layer in self.layers}))
+        return tuple(sorted({mixer.window for mixer in self.attentions}))
 
     @property
     def period(self) -> int:
@@ -69,10 +83,7 @@ class ModelSpec:
     def weights(self) -> dict[str, Weight]:
         """Every array of the params, as they are trained and stored."""
         embedding = Weight((self.vocab, self.width), ("vocab", "embed"))
-        weights = {"embed": embedding}
-        for name, weight in self.layers[0].weights().items():
-            weights[STACKED + name] = stacked(weight, self.depth)
-        weights["final_norm"] = self.final_norm.weight
+        weights = {"embed": embedding, **self._stacks, "final_norm": self.final_norm.weight}
         if not self.tied_head:
             weights["head"] = embedding
         return weights
@@ -80,3 +91,13 @@ class ModelSpec:
     def matrices(self) -> dict[str, Weight]:
         """The layers' matrices."""
         return {name: weight for name, weight in self.weights().items() if weight.inputs}
+
+    @functools.cached_property
+    def _stacks(self) -> dict[str, Weight]:
+        by_layer = [layer.weights() for layer in self.layers]
+        described = {name: weight for weights in by_layer for name, weight in weights.items()}
+        stacks = {}
+        for name, weight in described.items():
+            layers = tuple(number for number, weights in enumerate(by_layer) if name in weights)
+            stacks[STACKED + name] = stacked(weight, layers)
+        return stacks

@@ -16,33 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.lora import Lora
-from hintrl.model.spec import ModelSpec, Params
+from hintrl.model.hf_names import OUTSIDE_LAYERS, Stored, shape_of, stored_as
+from hintrl.model.spec import STACKED, ModelSpec, Params
 from hintrl.parallel.layout import Layout
 
 INDEX_FILE = "model.safetensors.index.json"
 SHARD_BYTES = 4 * 2**30
 
-_WHOLE = {"embed": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "head": "lm_head.weight"}
-_PER_LAYER = {
-    "layer_attention_norm": ["input_layernorm.weight"],
-    "layer_mlp_norm": ["post_attention_layernorm.weight"],
-    "layer_q_norm": ["self_attn.q_norm.weight"],
-    "layer_k_norm": ["self_attn.k_norm.weight"],
-    "layer_qkv": [f"self_attn.{part}_proj.weight" for part in "qkv"],
-    "layer_qkv_bias": [f"self_attn.{part}_proj.bias" for part in "qkv"],
-    "layer_out": ["self_attn.o_proj.weight"],
-    "layer_out_bias": ["self_attn.o_proj.bias"],
-    "layer_gate_up": ["mlp.gate_proj.weight", "mlp.up_proj.weight"],
-    "layer_down": ["mlp.down_proj.weight"],
-}
-# Gemma has four norms in a layer, and its `post_attention_layernorm` is not Llama's.
-_WITH_OUTPUT_NORMS = {
-    **_PER_LAYER,
-    "layer_attention_out_norm": ["post_attention_layernorm.weight"],
-    "layer_mlp_norm": ["pre_feedforward_layernorm.weight"],
-    "layer_mlp_out_norm": ["post_feedforward_layernorm.weight"],
-}
 _BESIDE_IMAGES = re.compile(r"^language_model\.|(?<=^model\.)language_model\.")
 
 
@@ -59,9 +39,9 @@ def weight_files(folder: Path) -> list[Path]:
 def has_own_head(folder: Path) -> bool:
     """Whether the files hold a head that is not the embedding. transformers then unties them."""
     with _tensors(folder) as tensors:
-        if _WHOLE["head"] not in tensors or _WHOLE["embed"] not in tensors:
+        if OUTSIDE_LAYERS["head"] not in tensors or OUTSIDE_LAYERS["embed"] not in tensors:
             return False
-        return not np.array_equal(tensors[_WHOLE["head"]][:], tensors[_WHOLE["embed"]][:])
+        return not np.array_equal(tensors[OUTSIDE_LAYERS["head"]][:], tensors[OUTSIDE_LAYERS["embed"]][:])
 
 
 @contextmanager
@@ -100,7 +80,7 @@ def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype:
     for number, names in enumerate(files, 1):
         file = "model.safetensors" if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         shard = {name: np.ascontiguousarray(tensors[name], dtype=jnp.dtype(dtype)) for name in names}
-        _save_file(shard, folder / file)
+        save_tensors(shard, folder / file)
         weight_map.update(dict.fromkeys(names, file))
     if len(files) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
@@ -119,97 +99,43 @@ def _split_among_files(sizes: Mapping[str, int]) -> list[list[str]]:
     return files
 
 
-def save_adapters(
-    folder: Path, spec: ModelSpec, lora: Lora, adapters: Mapping[str, Any], base: str, dtype: str
-) -> None:
-    """Writes them as PEFT does. The parts of a fused matrix each get a copy of its A, and their own rows of its B."""
-    tensors: dict[str, np.ndarray] = {}
-    modules: list[str] = []
-    for name in spec.matrices():
-        parts = [suffix.removesuffix(".weight") for suffix in _PER_LAYER[name]]
-        modules += [part.rpartition(".")[2] for part in parts]
-        a_L = np.asarray(adapters[f"{name}_lora_a"])
-        b_L = np.asarray(adapters[f"{name}_lora_b"])
-        for layer in range(spec.depth):
-            for part, rows in zip(parts, _split_layer(spec, name, b_L[layer]), strict=True):
-                stem = f"base_model.model.model.layers.{layer}.{part}"
-                tensors[f"{stem}.lora_A.weight"] = a_L[layer].reshape(lora.rank, -1)
-                tensors[f"{stem}.lora_B.weight"] = rows
-    contiguous = {name: np.array(tensor, jnp.dtype(dtype), order="C") for name, tensor in tensors.items()}
-    _save_file(contiguous, folder / "adapter_model.safetensors")
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base,
-        "target_modules": modules,
-        "r": lora.rank,
-        "lora_alpha": lora.alpha,
-    }
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2))
-
-
-def _save_file(tensors: dict[str, np.ndarray], file: Path) -> None:
+def save_tensors(tensors: dict[str, np.ndarray], file: Path) -> None:
     file.touch()
     mode = file.stat().st_mode  # by the umask, which safetensors ignores
     save_file(tensors, file, metadata={"format": "pt"})
     file.chmod(mode)
 
 
-def _suffixes(spec: ModelSpec, name: str) -> list[str]:
-    return (_WITH_OUTPUT_NORMS if spec.layers[0].output_norms else _PER_LAYER)[name]
-
-
 def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: str, index: Any) -> np.ndarray:
-    shape = spec.weights()[name].shape
-    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
-    if name in _WHOLE:
-        return tensors[_WHOLE[name]][index].astype(jnp.dtype(dtype))
-    shard = np.empty([part.stop - part.start for part in index], jnp.dtype(dtype))
-    for layer in range(spec.depth):
-        sources = [tensors[f"model.layers.{layer}.{suffix}"] for suffix in _suffixes(spec, name)]
-        shard[layer] = _read_layer(sources, spec, name, index[1:])
+    weight = spec.weights()[name]
+    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, weight.shape, strict=True))
+    if name in OUTSIDE_LAYERS:
+        return tensors[OUTSIDE_LAYERS[name]][index].astype(jnp.dtype(dtype))
+    shard = np.empty(shape_of(index), jnp.dtype(dtype))
+    for place, number in enumerate(weight.layers):
+        prefix = f"model.layers.{number}."
+        own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        shard[place] = _stored(spec, name, number).read(own, index[1:])
     return shard
 
 
-def _read_layer(sources: list[Any], spec: ModelSpec, name: str, index: tuple[slice, ...]) -> np.ndarray:
-    """transformers keeps the fused matrices apart, and their heads flattened."""
-    _, Q, H = spec.heads
+def _stored(spec: ModelSpec, name: str, number: int) -> Stored:
+    return stored_as(spec.layers[number])[name.removeprefix(STACKED)]
 
-    def flat(kv_heads: slice, heads_each: int) -> slice:
-        return slice(kv_heads.start * heads_each * H, kv_heads.stop * heads_each * H)
 
-    if name in ("layer_qkv", "layer_qkv_bias"):
-        parts = []
-        for source, heads_each in zip(sources, (Q, 1, 1), strict=True):
-            rows = source[(flat(index[0], heads_each), *index[3:])]
-            parts.append(rows.reshape(-1, heads_each, H, *rows.shape[1:]))
-        return np.concatenate(parts, axis=1)
-    if name == "layer_out":
-        out = sources[0][index[0], flat(index[1], Q)]
-        return out.reshape(len(out), -1, Q, H)
-    if name == "layer_gate_up":
-        return np.stack([x[index[1:]] for x in sources])
-    return sources[0][index]
+def layer_tensors(spec: ModelSpec, name: str, stack: np.ndarray) -> Iterator[tuple[int, str, np.ndarray]]:
+    """transformers' tensors for the stacked weight `name`, each with its place in the stack and its name."""
+    for place, number in enumerate(spec.weights()[name].layers):
+        for suffix, tensor in _stored(spec, name, number).split(stack[place]).items():
+            yield place, f"layers.{number}.{suffix}", tensor
 
 
 def _hf_tensors(spec: ModelSpec, params: Mapping[str, np.ndarray]) -> Iterator[tuple[str, np.ndarray]]:
     for name, weight in params.items():
-        if name in _WHOLE:
-            yield _WHOLE[name], weight
-            continue
-        for layer, own in enumerate(weight):
-            for suffix, tensor in zip(_suffixes(spec, name), _split_layer(spec, name, own), strict=True):
-                yield f"model.layers.{layer}.{suffix}", tensor
-
-
-def _split_layer(spec: ModelSpec, name: str, weight: np.ndarray) -> list[np.ndarray]:
-    if name in ("layer_qkv", "layer_qkv_bias"):
-        Q = spec.heads.queries_per_kv
-        parts = np.split(weight, [Q, Q + 1], axis=1)
-        return [x.reshape(-1, *x.shape[3:]) for x in parts]
-    if name == "layer_out":
-        return [weight.reshape(spec.width, -1)]
-    return list(weight) if name == "layer_gate_up" else [weight]
+        if name in OUTSIDE_LAYERS:
+            yield OUTSIDE_LAYERS[name], weight
+        else:
+            yield from ((f"model.{key}", tensor) for _, key, tensor in layer_tensors(spec, name, weight))
 
 
 def _hf_shapes(spec: ModelSpec) -> dict[str, tuple[int, ...]]:

@@ -10,7 +10,8 @@ from hintrl.assembly.phases import RunShapes, shapes_of
 from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.model import hub
-from hintrl.model.families import read_spec, with_overrides
+from hintrl.model.families import read_spec
+from hintrl.model.hf_config import with_overrides
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.slices import Slice
 from hintrl.run.sources import open_model

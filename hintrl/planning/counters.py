@@ -66,7 +66,7 @@ class CountingEngine(Engine):
     def use(self, params: Params) -> None:
         pass
 
-    def allocate(self, pages: int, page_tokens: int) -> None:
+    def allocate(self, pages: int, page_tokens: int, slots: int) -> None:
         pass
 
     def copy(self, source_BC: Any, target_BC: Any) -> None:

@@ -11,7 +11,8 @@ import jax
 
 from hintrl.errors import HintRLError
 from hintrl.model import hub
-from hintrl.model.families import for_export, read_spec, text_config, with_overrides
+from hintrl.model.families import read_spec
+from hintrl.model.hf_config import for_export, text_config, with_overrides
 from hintrl.model.lora import Lora, merged
 from hintrl.model.spec import ModelSpec, Params, Weight
 from hintrl.model.weights import has_own_head, load_params
@@ -81,17 +82,20 @@ class ModelSource:
         like = _like(self.lora.weights(self.spec) if self.lora else self.spec.weights(), layout, dtype)
         return checkpoints.read_items(split_step(self.name)[0].checkpoints, self.step, {"params": like})["params"]
 
+    def read_frozen(self, layout: Layout, dtype: str) -> Params:
+        """The weights that a checkpoint's adapters were trained on."""
+        return checkpoints.read_frozen(split_step(self.name)[0].frozen, _like(self.spec.weights(), layout, dtype))
+
     def _load(self, layout: Layout, dtype: str) -> Params:
         if self.step is None:
             return load_params(self.folder, self.spec, layout, dtype)
         if not self.lora:
             return self.read_trained(layout, dtype)
-        base = _like(self.spec.weights(), layout, dtype)
-        params = checkpoints.read_frozen(split_step(self.name)[0].frozen, base)
+        params = self.read_frozen(layout, dtype)
         adapters = self.read_trained(layout)
         for name in self.spec.matrices():
             weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
-            params[name] = jax.device_put(weight, base[name].sharding)
+            params[name] = jax.device_put(weight, params[name].sharding)
         return params
 
 
@@ -107,7 +111,7 @@ def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
 
 
 def open_model(name: str, *overrides: Any) -> ModelSource:
-    """`overrides` are those of `families.with_overrides`."""
+    """`overrides` are those of `hf_config.with_overrides`."""
     workdir, which = split_step(name)
     source = open_checkpoint(name) if which or workdir.holds_run else _open_folder(name)
     return replace(source, config=with_overrides(source.config, *overrides))

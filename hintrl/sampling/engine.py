@@ -1,4 +1,4 @@
-"""The sampler's side on the devices: the weights, the KV cache, and the jitted programs that fill and read it.
+"""The sampler's side on the devices: the weights, the caches, and the jitted programs that fill and read them.
 
 A row's last token is never prefilled. Decoding feeds it, so a new row needs no logits and starts like any other step.
 """
@@ -13,7 +13,10 @@ import numpy as np
 
 from hintrl.model import placement
 from hintrl.model.attention import views
+from hintrl.model.attention.views import Cache
 from hintrl.model.decoder import Caches, Decoder
+from hintrl.model.recurrence.cached import States
+from hintrl.model.recurrence.views import seated, stored
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
@@ -48,11 +51,11 @@ class Engine:
         self.params = {}  # so that two copies never exist at once
         self.params = placement.place_for(self.model, params)
 
-    def allocate(self, pages: int, page_tokens: int) -> None:
+    def allocate(self, pages: int, page_tokens: int, slots: int) -> None:
         self._caches = ()  # likewise
         self._page_tokens = page_tokens
         if pages:
-            self._caches = empty_caches(self.model, pages, page_tokens)
+            self._caches = empty_caches(self.model, pages, page_tokens, slots)
 
     def prefill(self, prefills: Prefills) -> None:
         self._caches = prefill(self.model, self.params, self._caches, prefills)
@@ -74,9 +77,9 @@ class Engine:
 
 
 @everywhere
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def empty_caches(model: Decoder, pages: int, page_tokens: int) -> Caches:
-    shapes = model.abstract_caches(pages, page_tokens)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def empty_caches(model: Decoder, pages: int, page_tokens: int, slots: int) -> Caches:
+    shapes = model.abstract_caches(pages, page_tokens, slots)
     return _placed(model, jax.tree.map(lambda like: jnp.zeros(like.shape, like.dtype), shapes))
 
 
@@ -90,15 +93,21 @@ def prefill(model: Decoder, params: Params, caches: Caches, prefills: Prefills) 
     positions_BNU = jnp.where(positions_BNU < prefills.end_BN[..., None], positions_BNU, -1)
     bound = model.bind({"params": params})
     with model.precision():
-        _, caches = bound.read_paged(tokens_BNU, positions_BNU, prefills.table_BNM, caches, page_tokens)
+        _, caches = bound.read_paged(
+            tokens_BNU, positions_BNU, prefills.table_BNM, caches, page_tokens, prefills.entry_BN
+        )
     return _placed(model, caches)
 
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def copy_pages(model: Decoder, caches: Caches, source_BC: jax.Array, target_BC: jax.Array) -> Caches:
-    copied = [views.copy_pages(model.layout, model.spec.heads, cache, source_BC, target_BC) for cache in caches]
-    return _placed(model, tuple(copied))
+    def copied(cache: Cache) -> Cache:
+        if isinstance(cache, States):
+            return cache
+        return views.copy_pages(model.layout, model.spec.heads, cache, source_BC, target_BC)
+
+    return _placed(model, tuple(map(copied, caches)))
 
 
 class _Loop(NamedTuple):
@@ -138,10 +147,24 @@ def decode_chunk(
     shape = rule.chunk, *slots.token_BS.shape
     nothing_CBS = Choice(token=jnp.zeros(shape, jnp.int32), log_prob=jnp.zeros(shape), entropy=jnp.zeros(shape))
     nothing = Decoded(jnp.zeros_like(slots.token_BS), nothing_CBS)
-    start = _Loop(jnp.int32(0), caches, slots.limit_BS > 0, slots.token_BS, nothing)
+    start = _Loop(
+        jnp.int32(0), _with_states_by_slot(model.layout, caches, slots), slots.limit_BS > 0, slots.token_BS, nothing
+    )
     with model.precision():
         end = jax.lax.while_loop(unfinished, one_token, start)
-    return _placed(model, end.caches), jax.tree.map(model.layout.constrain, end.decoded)
+    return _placed(model, _with_states_stored(caches, end.caches)), jax.tree.map(model.layout.constrain, end.decoded)
+
+
+def _with_states_by_slot(layout: Layout, caches: Caches, slots: Slots) -> Caches:
+    """Rows change slots between chunks. Their recurrent states follow them once a chunk, and not for every token."""
+    has_state_BS = slots.position_BS > 0
+    return tuple(
+        seated(layout, cache, slots.entry_BS, has_state_BS) if isinstance(cache, States) else cache for cache in caches
+    )
+
+
+def _with_states_stored(before: Caches, after: Caches) -> Caches:
+    return tuple(stored(old, new) if isinstance(new, States) else new for old, new in zip(before, after, strict=True))
 
 
 def _choose_for(layout: Layout, slots: Slots, step: jax.Array, rule: DecodeRule, logits_SV: jax.Array) -> Choice:
@@ -179,4 +202,5 @@ def _uniform_pair(key_data: jax.Array, position: jax.Array) -> jax.Array:
 
 
 def _placed(model: Decoder, caches: Caches) -> Caches:
-    return jax.tree.map(lambda pool: model.layout.constrain(pool, *views.POOL_AXES), caches)
+    shardings = jax.tree.map(lambda like: like.sharding, model.abstract_caches(1, 1, 1))
+    return jax.lax.with_sharding_constraint(caches, shardings)

@@ -48,6 +48,7 @@ class Prefills(NamedTuple):
     start_BN: Any
     end_BN: Any
     table_BNM: Any
+    entry_BN: Any  # for its row's recurrent state
 
 
 class Slots(NamedTuple):
@@ -61,6 +62,7 @@ class Slots(NamedTuple):
     key_BS2: Any
     table_BSM: Any
     choices_BSK: Any
+    entry_BS: Any  # that holds its recurrent state
 
 
 def prefills_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Prefill]]) -> Prefills:
@@ -69,11 +71,13 @@ def prefills_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Prefill]
 
     most_pages = max((len(page.table) for pages in by_shard for page in pages), default=0)
     pieces = splice.Pieces(zeros(paging.page_tokens), zeros(paging.page_tokens), zeros(), zeros())
-    prefills = Prefills(pieces, start_BN=zeros(), end_BN=zeros(), table_BNM=zeros(paging.table_width(most_pages)))
+    table_BNM = zeros(paging.table_width(most_pages))
+    prefills = Prefills(pieces, start_BN=zeros(), end_BN=zeros(), table_BNM=table_BNM, entry_BN=zeros())
     for shard, pages in enumerate(by_shard):
         for place, page in enumerate(pages):
             prefills.start_BN[shard, place] = page.start
             prefills.end_BN[shard, place] = page.end
+            prefills.entry_BN[shard, place] = page.row.entry
             prefills.table_BNM[shard, place, : len(page.table)] = page.table
             for column, value in zip(pieces, _text_of(page, paging.page_tokens), strict=True):
                 column[shard, place] = value
@@ -113,6 +117,7 @@ def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Continuatio
         key_BS2=np.zeros((*shape, 2), np.uint32),
         table_BSM=np.zeros((*shape, paging.table_width(most_pages)), np.int32),
         choices_BSK=np.full((*shape, MOST_CHOICES), -1, np.int32),
+        entry_BS=np.zeros(shape, np.int32),
     )
     for shard, rows in enumerate(by_shard):
         for slot, row in enumerate(rows):
@@ -122,6 +127,7 @@ def slots_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Continuatio
             slots.limit_BS[shard, slot] = row.limit
             slots.temperature_BS[shard, slot] = row.job.temperature
             slots.key_BS2[shard, slot] = row.key
+            slots.entry_BS[shard, slot] = row.entry
             slots.table_BSM[shard, slot, : len(row.pages)] = row.pages
             if row.job.choices:
                 slots.choices_BSK[shard, slot, : len(row.job.choices)] = row.job.choices

@@ -11,6 +11,7 @@ from hintrl.sampling.engine import Engine
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Bookmark, Completion, Job
 from hintrl.sampling.pages import page_names
+from hintrl.sampling.recurrent_shard import RecurrentShard
 from hintrl.sampling.shard import Age, Continuation, Shard
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import ladder
@@ -126,15 +127,19 @@ class Sampler:
     def _allocate_pool(self) -> None:
         paging = self.paging
         pages = max(paging.pages, *map(self._pages_needed, self._unfinished))
-        self.engine.allocate(pages, paging.page_tokens)
-        self.shards = [Shard(pages, paging.page_tokens, self.engine.rule.chunk) for _ in range(paging.shards)]
+        self.engine.allocate(pages, paging.page_tokens, paging.slots)
+        self.shards = [self._empty_shard(pages) for _ in range(paging.shards)]
+
+    def _empty_shard(self, pages: int) -> Shard:
+        sizes = pages, self.paging.page_tokens, self.engine.rule.chunk
+        return RecurrentShard(*sizes, self.paging.slots) if self.engine.model.spec.recurrences else Shard(*sizes)
 
     def _free_pool(self) -> None:
         for shard in self.shards:
             self._wait(shard.rows)
         self.shards = []
         self._homes = {}
-        self.engine.allocate(0, 0)
+        self.engine.allocate(0, 0, 0)
 
     def _admit(self) -> None:
         """Starts waiting rows, oldest first, until one finds no room."""
@@ -193,6 +198,7 @@ class Sampler:
     def _take_in(self, shard: Shard, gained_S: list[int], chosen_SC: Choice) -> None:
         """Adds a chunk to the shard's rows, and lets go of those that have ended."""
         for slot, row in enumerate(shard.rows):
+            row.entry = slot  # decoding has moved its state there
             tokens = chosen_SC.token[slot][: gained_S[slot]]
             self._extend(row, tokens, chosen_SC.log_prob[slot], chosen_SC.entropy[slot])
             if row.is_done:

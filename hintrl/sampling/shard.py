@@ -31,6 +31,7 @@ class Continuation:
     key: tuple[int, int] = field(compare=False)
     completion: Completion = field(compare=False, default_factory=Completion)
     pages: list[int] = field(compare=False, default_factory=list)
+    entry: int = field(compare=False, default=0)  # where its state is, in each recurrent layer's cache
 
     @property
     def cached(self) -> int:
@@ -79,18 +80,16 @@ class Shard:
 
     def has_room(self, row: Continuation) -> bool:
         """Whether the row may start here. In an empty shard it may, since the pool is never smaller than a row."""
-        held = sum(self.pages.is_held(name) for name in row.names[: self._whole_prompt_pages(row)])
+        held = sum(self.pages.is_held(name) for name in self._shared_names(row)[: self._whole_prompt_pages(row)])
         needed = self._pages_for_next_chunk(row) - held + 1
         return not self.rows or self.pages.available - needed >= HEADROOM * self.pages.count
 
     def admit(self, row: Continuation) -> int:
         """Gives the row pages for its text and its next chunk. Returns how many of its tokens were already cached."""
-        whole_pages = self._whole_prompt_pages(row)
-        # A row writes on from the middle of its prompt's last page. A group prefills that once, and each row copies it.
-        copies_last_page = row.job.count > 1 and row.is_new and len(row.names) > whole_pages
-        table, reused = self._cached_pages(row, row.names if copies_last_page else row.names[:whole_pages])
+        names = self._shared_names(row)
+        table, reused = self._cached_pages(row, names)
         row.pages = list(table)
-        if copies_last_page:
+        if len(names) > self._whole_prompt_pages(row):
             row.pages[-1] = self.pages.take()
             self.copies.append(Copy(table[-1], row.pages[-1]))
         while len(row.pages) < self._pages_for_next_chunk(row):
@@ -128,6 +127,14 @@ class Shard:
     def release(self, row: Continuation) -> None:
         self.pages.give_back(reversed(row.pages))  # a prompt's first pages are the likeliest to be wanted again
         row.pages = []
+
+    def _shared_names(self, row: Continuation) -> list[bytes]:
+        """The names of the pages that the row shares with others.
+
+        A row writes on from the middle of its prompt's last page. A group prefills that once, and each row copies it.
+        """
+        starts_in_a_group = row.job.count > 1 and row.is_new
+        return row.names if starts_in_a_group else row.names[: self._whole_prompt_pages(row)]
 
     def _cached_pages(self, row: Continuation, names: list[bytes]) -> tuple[list[int], int]:
         """Pages for the row's text so far, and how many tokens the shared ones hold. The others are to be prefilled."""

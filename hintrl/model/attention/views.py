@@ -1,11 +1,12 @@
 """The three ways in which tokens see each other: as whole sequences, in packed buffers, and through a KV cache.
 
-A view runs a kernel on each device's share of the mesh.
+A view's `attention` gives the function that each layer with that window calls. It runs a kernel on each device's
+share of the mesh.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,12 +25,16 @@ POOL_AXES = ("rows",)
 Attend = Callable[[jax.Array, jax.Array, jax.Array, Cache], tuple[jax.Array, Cache]]
 
 
-class View(Protocol):
-    @property
-    def positions_BT(self) -> jax.Array: ...
+class CacheSizes(NamedTuple):
+    """All that the shape of a mixer's cache may follow from."""
 
-    def attention(self, heads: Heads, window: int) -> Attend:
-        """The function that each layer with that window calls."""
+    layout: Layout
+    kernel: PagedKernel
+    dtype: str
+    shards: int
+    slots: int  # this and `pages` are on each shard
+    pages: int
+    page_tokens: int
 
 
 @dataclass(frozen=True)
@@ -69,10 +74,11 @@ class Packed:
     kernel: PackedKernel
     positions_BT: jax.Array
     places: Any
+    order: Any  # in which a recurrence reads the tokens
 
     def attention(self, heads: Heads, window: int) -> Attend:
         plans = jax.vmap(lambda places: self.kernel.plan(places, window))(self.places)
-        by_head, by_shard = _partitions(self.layout, heads, len(self.positions_BT))
+        by_head, by_shard = partitions(self.layout, heads.kv, len(self.positions_BT))
 
         def on_device(q_BTKQH: jax.Array, k_BTKH: jax.Array, v_BTKH: jax.Array, plans: Any) -> jax.Array:
             # Not `vmap`, since each buffer has its own number of blocks. A device usually has one buffer.
@@ -82,7 +88,7 @@ class Packed:
             ]
             return jnp.stack(outputs)
 
-        sharded = _on_each_device(self.layout, on_device, (by_head, by_head, by_head, by_shard), by_head)
+        sharded = on_each_device(self.layout, on_device, (by_head, by_head, by_head, by_shard), by_head)
         return lambda q_BTKQH, k_BTKH, v_BTKH, cache: (sharded(q_BTKQH, k_BTKH, v_BTKH, plans), cache)
 
 
@@ -95,6 +101,7 @@ class Paged:
     positions_BNT: jax.Array
     table_BNM: jax.Array
     page_tokens: int
+    entry_BN: jax.Array | None  # in prefill, where each row's recurrent state is kept. In decoding, that is its slot
 
     @property
     def positions_BT(self) -> jax.Array:
@@ -105,7 +112,7 @@ class Paged:
         blocks = Blocks(self.positions_BNT, self.table_BNM)
         own_heads = heads_on_device(self.layout, heads)
         plans = jax.vmap(lambda blocks: self.kernel.plan(blocks, own_heads, self.page_tokens, window))(blocks)
-        by_head, by_shard = _partitions(self.layout, heads, B)
+        by_head, by_shard = partitions(self.layout, heads.kv, B)
         by_pool = _pool_partition(self.layout)
 
         def on_device(
@@ -116,8 +123,11 @@ class Paged:
             out_NTKQH = self.kernel.attend(q_NTKQH, pool, _entry(plans, 0), window)
             return out_NTKQH.reshape(tokens[0].shape), pool
 
-        sharded = _on_each_device(self.layout, on_device, (by_head, by_pool, by_shard, by_shard), (by_head, by_pool))
+        sharded = on_each_device(self.layout, on_device, (by_head, by_pool, by_shard, by_shard), (by_head, by_pool))
         return lambda q_BTKQH, k_BTKH, v_BTKH, cache: sharded((q_BTKQH, k_BTKH, v_BTKH), cache, blocks, plans)
+
+
+View = Whole | Packed | Paged
 
 
 def heads_on_device(layout: Layout, heads: Heads) -> Heads:
@@ -129,11 +139,10 @@ def row_shards(layout: Layout, heads: Heads) -> int:
     return layout.mesh.size // _head_shards(layout, heads)
 
 
-def abstract_pool(
-    layout: Layout, kernel: PagedKernel, heads: Heads, dtype: str, pages: int, page_tokens: int
-) -> jax.ShapeDtypeStruct:
-    shape = layout.mesh.size * pages, *kernel.page_shape(heads_on_device(layout, heads), page_tokens)
-    return jax.ShapeDtypeStruct(shape, stored_dtype(layout, dtype), sharding=layout.sharding(POOL_AXES, shape))
+def abstract_pool(sizes: CacheSizes, heads: Heads) -> jax.ShapeDtypeStruct:
+    layout = sizes.layout
+    shape = layout.mesh.size * sizes.pages, *sizes.kernel.page_shape(heads_on_device(layout, heads), sizes.page_tokens)
+    return jax.ShapeDtypeStruct(shape, stored_dtype(layout, sizes.dtype), sharding=layout.sharding(POOL_AXES, shape))
 
 
 def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array, target_BC: jax.Array) -> Cache:
@@ -144,8 +153,8 @@ def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array,
         return pool.at[target_C].set(pool[source_1C[0]], mode="drop")
 
     by_pool = _pool_partition(layout)
-    _, by_shard = _partitions(layout, heads, len(source_BC))
-    return _on_each_device(layout, on_device, (by_pool, by_shard, by_shard), by_pool)(cache, source_BC, target_BC)
+    _, by_shard = partitions(layout, heads.kv, len(source_BC))
+    return on_each_device(layout, on_device, (by_pool, by_shard, by_shard), by_pool)(cache, source_BC, target_BC)
 
 
 def _head_shards(layout: Layout, heads: Heads) -> int:
@@ -153,9 +162,9 @@ def _head_shards(layout: Layout, heads: Heads) -> int:
     return 1 if heads.kv % tensor else tensor
 
 
-def _partitions(layout: Layout, heads: Heads, batch: int) -> tuple[PartitionSpec, PartitionSpec]:
+def partitions(layout: Layout, kv_heads: int, batch: int) -> tuple[PartitionSpec, PartitionSpec]:
     """Of an array [B, T, K, ...], and of one [B, ...] that has no heads."""
-    by_head = layout.sharding(("batch", None, "kv_heads"), (batch, 1, heads.kv)).spec
+    by_head = layout.sharding(("batch", None, "kv_heads"), (batch, 1, kv_heads)).spec
     return by_head, PartitionSpec(*by_head[:1])
 
 
@@ -163,7 +172,7 @@ def _pool_partition(layout: Layout) -> PartitionSpec:
     return layout.sharding(POOL_AXES, (layout.mesh.size,)).spec
 
 
-def _on_each_device(layout: Layout, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+def on_each_device(layout: Layout, function: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
     return jax.shard_map(function, mesh=layout.mesh, in_specs=inputs, out_specs=outputs, check_vma=False)
 
 

@@ -6,18 +6,17 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from hintrl.model import rope
-from hintrl.model.attention.interface import Heads, PagedKernel
-from hintrl.model.attention.views import Attend, Cache, View, abstract_pool
+from hintrl.model.attention.interface import Heads
+from hintrl.model.attention.views import Attend, Cache, CacheSizes, View, abstract_pool
 from hintrl.model.parts.norm import Norm
 from hintrl.model.parts.weight import LayerWeights, Weight
-from hintrl.parallel.layout import Layout
+from hintrl.model.rope import Rope, Rotation, rotate
 
 
 class Prepared(NamedTuple):
     """What depends on the tokens' places alone, and so serves every layer that has this mixer."""
 
-    rotation: rope.Rotation
+    rotation: Rotation | None
     attend: Attend
 
 
@@ -25,22 +24,29 @@ class Prepared(NamedTuple):
 class Attention:
     width: int
     heads: Heads
-    rope: rope.Rope
+    rope: Rope | None
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: Norm | None = None
     query_scale: float = 1.0  # beside the usual H ** -0.5
+    gated: bool = False  # each query comes with a vector, by whose sigmoid its output is multiplied
+
+    @property
+    def query_vectors(self) -> int:
+        """For each key/value head. A gate follows its query."""
+        return self.heads.queries_per_kv * (2 if self.gated else 1)
 
     def weights(self) -> dict[str, Weight]:
         """`qkv` holds, for each key/value head, its queries, then its key, then its value."""
         K, Q, H = self.heads
+        vectors = self.query_vectors + 2
         weights = {
-            "qkv": Weight((K, Q + 2, H, self.width), ("kv_heads", None, None, "embed"), inputs=1),
+            "qkv": Weight((K, vectors, H, self.width), ("kv_heads", None, None, "embed"), inputs=1),
             "out": Weight((self.width, K, Q, H), ("embed", "kv_heads"), inputs=3),
         }
         if self.qkv_bias:
-            weights["qkv_bias"] = Weight((K, Q + 2, H), ("kv_heads",))
+            weights["qkv_bias"] = Weight((K, vectors, H), ("kv_heads",))
         if self.out_bias:
             weights["out_bias"] = Weight((self.width,))
         if self.qk_norm:
@@ -48,24 +54,29 @@ class Attention:
             weights["k_norm"] = self.qk_norm.weight
         return weights
 
-    def cache(self, layout: Layout, kernel: PagedKernel, dtype: str, pages: int, page_tokens: int) -> Cache:
+    def cache(self, sizes: CacheSizes) -> Cache:
         """The shape of its KV cache: a pool with that many pages on each shard."""
-        return abstract_pool(layout, kernel, self.heads, dtype, pages, page_tokens)
+        return abstract_pool(sizes, self.heads)
 
     def prepare(self, view: View) -> Prepared:
-        rotation = self.rope.rotation(self.heads.width, view.positions_BT)
+        rotation = self.rope.rotation(self.heads.width, view.positions_BT) if self.rope else None
         return Prepared(rotation, view.attention(self.heads, self.window))
 
     def __call__(
         self, weights: LayerWeights, x_BTD: jax.Array, prepared: Prepared, cache: Cache
     ) -> tuple[jax.Array, Cache]:
         """What the mixer adds to the stream, and the cache with these tokens in it."""
-        Q = self.heads.queries_per_kv
-        q_BTKQH, k_BTK1H, v_BTK1H = jnp.split(weights.times("qkv", x_BTD), [Q, Q + 1], axis=3)
+        split = self.query_vectors
+        queries, k_BTK1H, v_BTK1H = jnp.split(weights.times("qkv", x_BTD), [split, split + 1], axis=3)
+        q_BTKQH = queries[:, :, :, ::2] if self.gated else queries
         if self.qk_norm:
             q_BTKQH = self.qk_norm(weights["q_norm"], q_BTKQH)
             k_BTK1H = self.qk_norm(weights["k_norm"], k_BTK1H)
-        q_BTKQH = rope.rotate(q_BTKQH * self.query_scale, prepared.rotation)
-        k_BTK1H = rope.rotate(k_BTK1H, prepared.rotation)
+        q_BTKQH *= self.query_scale
+        if prepared.rotation:
+            q_BTKQH = rotate(q_BTKQH, prepared.rotation)
+            k_BTK1H = rotate(k_BTK1H, prepared.rotation)
         attended_BTKQH, cache = prepared.attend(q_BTKQH, k_BTK1H[:, :, :, 0], v_BTK1H[:, :, :, 0], cache)
+        if self.gated:
+            attended_BTKQH *= jax.nn.sigmoid(queries[:, :, :, 1::2])
         return weights.times("out", attended_BTKQH.astype(x_BTD.dtype)), cache

@@ -1,20 +1,25 @@
 """A layer: a mixer, by which tokens see each other, and then an MLP. Each reads the stream through a norm."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 
 from hintrl.model.attention.views import Cache
-from hintrl.model.parts.attention import Attention, Prepared
+from hintrl.model.parts.attention import Attention
+from hintrl.model.parts.delta_net import DeltaNet
 from hintrl.model.parts.mlp import Mlp
 from hintrl.model.parts.norm import Norm
 from hintrl.model.parts.weight import LayerWeights, Weight
+
+Mixer = Attention | DeltaNet
+Prepared = Any  # what a mixer's `prepare` gives, for that mixer to use
 
 
 @dataclass(frozen=True)
 class Layer:
     norm: Norm
-    mixer: Attention
+    mixer: Mixer
     mlp: Mlp
     output_norms: bool = False  # on what the mixer and the MLP add to the stream
 

@@ -17,6 +17,7 @@ class Weight(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[str | None, ...] = ()  # logical ones, which `Layout` maps to the mesh
     inputs: int = 0  # a matrix is [out, in], and this many of its last axes are the input's
+    layers: tuple[int, ...] = ()  # the numbers of those that its first axis counts, if it is a stack
 
 
 @dataclass(frozen=True)
