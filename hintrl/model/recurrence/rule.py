@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.scipy.linalg import solve_triangular
+import numpy as np
 
 LENGTH_EPSILON = 1e-6
 
@@ -127,16 +127,14 @@ def _chunk(
     links: Links,
 ) -> _Chunk:
     sees_CC, inherits_CJ, hands_on_JC = links
-    C, J = inherits_CJ.shape
+    _, J = inherits_CJ.shape
     # Not a running sum, in whose rounding one sequence would touch the next.
     summed_KQC = jnp.where(sees_CC, log_decay_KQC[..., None, :], 0).sum(-1)
     between_KQCC = summed_KQC[..., :, None] - summed_KQC[..., None, :]
     decay_KQCC = jnp.exp(jnp.where(sees_CC, between_KQCC, -jnp.inf))
 
     overlap_K1CC = jnp.einsum("kih,kjh->kij", k_KCH, k_KCH)[:, None]
-    system_KQCC = jnp.tril(strength_KQC[..., None] * overlap_K1CC * decay_KQCC, -1)
-    identity_KQCC = jnp.broadcast_to(jnp.eye(C), system_KQCC.shape)
-    inverse_KQCC = solve_triangular(system_KQCC, identity_KQCC, lower=True, unit_diagonal=True)
+    inverse_KQCC = _inverse(jnp.tril(strength_KQC[..., None] * overlap_K1CC * decay_KQCC, -1))
 
     inherited_JKQC = inherits_CJ.T[:, None, None, :] * jnp.exp(summed_KQC)
     stays_JJ = jnp.eye(J) * ~hands_on_JC.any(-1)
@@ -151,6 +149,35 @@ def _chunk(
         kept_JJKQ=kept_JJKQ + stays_JJ[..., None, None],
         written_JKQC=jnp.where(hands_on_JC[:, None, None, :, None], decay_KQCC, 0).sum(-2),
     )
+
+
+@jax.custom_jvp
+def _inverse(lower_CC: jax.Array) -> jax.Array:
+    """(I + L)^-1 for a strictly lower triangular L, from the inverses of diagonal blocks that double in size.
+
+    JAX's own solver can deadlock on a CPU: each device's thread waits for helpers from the pool that they fill.
+    """
+    C = lower_CC.shape[-1]
+    row_C1, column_1C = np.ogrid[:C, :C]
+
+    def joining_blocks_of(size: int) -> jax.Array:
+        return jnp.where((row_C1 // size) ^ (column_1C // size) == 1, lower_CC, 0)
+
+    inverse_CC = jnp.eye(C) - joining_blocks_of(1)
+    for level in range(1, (C - 1).bit_length()):
+        inverse_CC -= _between(inverse_CC, joining_blocks_of(2**level))
+    return inverse_CC
+
+
+@_inverse.defjvp
+def _inverse_and_its_change(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    inverse_CC = _inverse(*primals)
+    return inverse_CC, -_between(inverse_CC, *tangents)
+
+
+def _between(outer: jax.Array, inner: jax.Array) -> jax.Array:
+    """outer @ inner @ outer, at a precision at which errors do not build up from one product to the next."""
+    return jnp.matmul(jnp.matmul(outer, inner, precision="highest"), outer, precision="highest")
 
 
 def _pass_chunk(states_JKQHE: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
