@@ -115,6 +115,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     teacher.extra_body = ""  # a JSON object that is added to each request
     teacher.temperature = 0.7  # unless the method sets one
     teacher.max_tokens = 1024  # a longer reply is a failure, or if it is a hint, ends at its last whole sentence
+    teacher.thinking_tokens = 16384  # what a server's model gets beside max_tokens, if it is found to think
     teacher.max_prompt_tokens = 8192  # methods cut failed attempts to fit this
     teacher.concurrency = 16  # calls at once, to a server or a function
     teacher.deadline_seconds = 180.0  # for one call, with its retries

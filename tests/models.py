@@ -32,6 +32,11 @@ QWEN3_5 = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 6,
 }
+YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+GEMMA = {
+    **{"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 40, "pad_token_id": None},
+    **{"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+}
 SMOLLM3 = {"no_rope_layer_interval": 2, "pad_token_id": None}
 
 
@@ -67,6 +72,35 @@ def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float3
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_model_that_sees_images(folder, family, **text_fields):
+    """It returns transformers' model. Qwen3.5's has a head for drafting too, and is tied at the top level alone."""
+    import torch
+    import transformers
+    from safetensors.torch import load_file, save_file
+
+    vision = {"hidden_size": 8, "intermediate_size": 8}
+    if family == "Gemma3":
+        vision |= {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 32}
+        own = {"mm_tokens_per_image": 4}
+    else:
+        vision |= {"depth": 1, "num_heads": 1, "out_hidden_size": SIZES["hidden_size"]}
+        own = {"tie_word_embeddings": True}
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{family}Config")(text_config=SIZES | text_fields, vision_config=vision, **own)
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config).eval()
+    disturb(model)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    if family == "Qwen3_5":
+        weights = folder / "model.safetensors"
+        tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
+        save_file({**tensors, "mtp.layers.0.mlp.up_proj.weight": torch.ones(2, 2)}, weights, {"format": "pt"})
+        saved = json.loads((folder / "config.json").read_text())
+        saved["text_config"].pop("tie_word_embeddings", None)
+        (folder / "config.json").write_text(json.dumps(saved))
+    return model
 
 
 def disturb(model):

@@ -53,7 +53,7 @@ class Actor(Runner):
 
     def ids_of(self, request: Grade) -> Supplied:
         """The supplied text as the model would have written it, as far as a response may go."""
-        return supplied_ids(self.prompter, request.text, self.end_token, self._room(request.prompt))
+        return supplied_ids(self.prompter, request, self.end_token, self._room(request.prompt))
 
     def _sample(self, request: Sample, visit: Visit, seed: int) -> Service[Group]:
         prompt = yield from self._as_shown(request.prompt, visit)

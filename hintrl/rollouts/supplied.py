@@ -1,8 +1,8 @@
 """The ids of text that is supplied in place of a sampled response: a solution, or the rest of a chat."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
+from hintrl.interface.method import Grade
 from hintrl.messages import Message
 from hintrl.text.prompts import Prompter
 
@@ -13,9 +13,9 @@ class Supplied(NamedTuple):
     is_cut: bool
 
 
-def supplied_ids(prompter: Prompter, text: str | Sequence[Message], end_token: int, room: int) -> Supplied:
+def supplied_ids(prompter: Prompter, request: Grade, end_token: int, room: int) -> Supplied:
     """As in an episode, the assistant's turns take a loss, with the token that ends each, and their joints do not."""
-    messages = [Message("assistant", text)] if isinstance(text, str) else text
+    messages = [Message("assistant", request.text)] if isinstance(request.text, str) else request.text
     tokens: list[int] = []
     loss_mask: list[bool] = []
     between: list[Message] = []
@@ -24,7 +24,9 @@ def supplied_ids(prompter: Prompter, text: str | Sequence[Message], end_token: i
             between.append(message)
             continue
         joint = prompter.chat.joint(end_token, between) if tokens else ()
-        turn = (*prompter.tokenizer.encode_response(prompter.chat.spell(message)), end_token)
+        goes_on_from_prefix = request.prompt.prefix and not tokens and not message.calls
+        text = message.content if goes_on_from_prefix else prompter.chat.spell(message)
+        turn = (*prompter.tokenizer.encode_response(text), end_token)
         tokens += (*joint, *turn)
         loss_mask += [False] * len(joint) + [True] * len(turn)
         between = []

@@ -23,6 +23,7 @@ FREE_TO_CHANGE = (
     "teacher.concurrency",
     "teacher.deadline_seconds",
     "teacher.retries",
+    "teacher.thinking_tokens",
     "teacher.max_failed_steps",
     "teacher.slots",
     "checkpoint.",

@@ -62,6 +62,7 @@ LATER_KEYS: dict[str, Any] = {
     "task.tool_seconds": 30.0,
     "task.concurrency": 64,
     "task.wait_tokens": 32,
+    "teacher.thinking_tokens": 16_384,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 

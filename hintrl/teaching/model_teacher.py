@@ -15,6 +15,7 @@ from hintrl.sampling.stops import StopStrings
 from hintrl.support.seeding import derive_seed
 from hintrl.teaching.parsing import whole_sentences
 from hintrl.teaching.teacher import CUT_OFF, Query, Reply
+from hintrl.text import thoughts
 from hintrl.text.prompts import Prompter
 
 if TYPE_CHECKING:
@@ -36,6 +37,9 @@ class ModelTeacher:
 
     def reply(self, query: Query, step: int) -> Service[Reply]:
         prompt = self.prompter.message_tokens(query.message)
+        frame = self.prompter.chat.thought_frame
+        if frame.prompt_opens and (query.keys or query.choices):  # what we put into its mouth is not a thought
+            prompt += tuple(self._encode(frame.without_thought))
         # Each forced part is tokenised again with the text before it, which may take a few tokens more.
         forced = sum(len(self._encode(f'", "{part}": "')) + 2 for part in (*query.keys, *query.choices))
         room = min(query.max_tokens, self.sampler.engine.model.spec.context - len(prompt) - forced)
@@ -44,8 +48,12 @@ class ModelTeacher:
         job = Job(prompt, 1, room, query.temperature, query.seed, step=step)
         if query.keys:
             reply = yield from self._object(job, query.keys)
+        elif query.choices:
+            reply = yield from self._choice(job, query.choices)
         else:
-            reply = yield from self._choice(job, query.choices) if query.choices else self._free(job)
+            reply = yield from self._free(job)
+            if frame.prompt_opens:  # so that a thought which never ends is seen to be one
+                reply = replace(reply, text=thoughts.START + reply.text)
         if not self.is_policy and not self.sampler.busy:  # pages that outlived a step would differ after a resume
             self.sampler.clear()
         return replace(reply, prompt_tokens=len(prompt))

@@ -3,28 +3,37 @@
 import asyncio
 import json
 import os
+import re
 import threading
 import time
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import openai
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.support.logs import log
 from hintrl.teaching.teacher import CUT_OFF, Query, Reply, TeacherSettings
+from hintrl.text import thoughts
 
 T = TypeVar("T")
-THINKING_TOKENS = 16_384  # that a reasoning model gets beside its reply's limit
+# A model that does not think answers this well within its limit.
+GREETING = Query("Say hello.", temperature=0.0, max_tokens=256, seed=0)
+_LIMIT_DOES_NOT_FIT = re.compile(r"context (length|window|size)|max_model_len|is too large", re.IGNORECASE)
 SPENT_ON_THINKING = "it reached its limit by thinking"
 _requests: ContextVar[int] = ContextVar("requests", default=0)  # of one call; the client counts only those that succeed
 
 
 async def _count_request(request: Any) -> None:
     _requests.set(_requests.get() + 1)
+
+
+class _Answer(NamedTuple):
+    reply: Reply
+    shows_thinking: bool = False
 
 
 class ServerTeacher:
@@ -37,7 +46,7 @@ class ServerTeacher:
         self._extra_body = json.loads(settings.extra_body or "{}")
         self._length_field = "max_tokens"
         self._takes_temperature = True
-        self._thinking_tokens = 0
+        self._thinks = False
         self._client = openai.AsyncOpenAI(
             base_url=settings.url,
             api_key=self._key or "none",
@@ -51,12 +60,17 @@ class ServerTeacher:
         self._thread.start()
 
     def check(self) -> None:
-        """Makes one tiny call, so that a wrong address, key or model is refused before any long work."""
+        """Makes one tiny call, to refuse a wrong address, key or model early, and to learn whether the model thinks."""
         self._model = self._model or self._run(self._only_model()).result()
-        while self._adapt((reply := self.submit(Query("Say hello.", 0.0, 1, 0)).result()).failure):
-            continue
+        reply, shows_thinking = self._run(self._answer(GREETING)).result()
+        while self._adapt(reply.failure):
+            reply, shows_thinking = self._run(self._answer(GREETING)).result()
         if reply.unreachable or reply.failure.startswith("the reply is not"):
             raise self._refusal(reply.failure)
+        # Where the template opens the block and the server has no parser, a thought that is cut off bears no tag.
+        self._thinks = self._thinks or shows_thinking or reply.failure.startswith(CUT_OFF)
+        if self._thinks:
+            log.info("The teacher thinks, so it gets teacher.thinking_tokens (%d) more.", self._thinking_tokens)
 
     def _adapt(self, failure: str) -> bool:
         """Whether the failure called for a change. OpenAI's reasoning models refuse each of three things in turn."""
@@ -65,15 +79,19 @@ class ServerTeacher:
         elif "temperature" in failure and self._takes_temperature:
             log.info("The teacher refuses a temperature, so it uses its own.")
             self._takes_temperature = False
-            self._thinking_tokens = THINKING_TOKENS
-        elif (SPENT_ON_THINKING in failure or "output limit" in failure) and not self._thinking_tokens:
-            self._thinking_tokens = THINKING_TOKENS
+            self._thinks = True
+        elif "output limit" in failure and not self._thinks:
+            self._thinks = True
         else:
             return False
         return True
 
+    @property
+    def _thinking_tokens(self) -> int:
+        return self._settings.thinking_tokens if self._thinks else 0
+
     def submit(self, query: Query) -> Future[Reply]:
-        return self._run(self._call(query))
+        return self._run(self._reply(query))
 
     def close(self) -> None:
         self._run(self._shut_down()).result()
@@ -84,22 +102,41 @@ class ServerTeacher:
     def _run(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    async def _call(self, query: Query) -> Reply:
+    async def _reply(self, query: Query) -> Reply:
+        return (await self._answer(query)).reply
+
+    async def _answer(self, query: Query) -> _Answer:
         async with self._places:
             started = time.monotonic()
             try:
                 # The client's own timeout is for each read, so a trickle would never trip it.
                 async with asyncio.timeout(self._settings.deadline_seconds):
-                    response = await self._client.chat.completions.with_raw_response.create(
-                        model=self._model,
-                        messages=[{"role": "user", "content": query.message}],
-                        temperature=query.temperature if self._takes_temperature else openai.omit,
-                        extra_body={self._length_field: query.max_tokens + self._thinking_tokens, **self._extra_body},
-                    )
-                reply = _read(self._redact(response.text))
+                    body = await self._post_within_context(query)
+                reply, shows_thinking = _read(self._redact(body), self._thinks)
             except Exception as error:
                 reply = Reply(failure=self._describe(error), unreachable=True)
-            return replace(reply, retries=max(_requests.get() - 1, 0), seconds=time.monotonic() - started)
+                shows_thinking = False
+            reply = replace(reply, retries=max(_requests.get() - 1, 0), seconds=time.monotonic() - started)
+            return _Answer(reply, shows_thinking)
+
+    async def _post_within_context(self, query: Query) -> str:
+        """vLLM refuses a limit that passes its context. With none, it gives what is left, which is then less."""
+        try:
+            return await self._post(query, {self._length_field: query.max_tokens + self._thinking_tokens})
+        except openai.BadRequestError as error:
+            if not _LIMIT_DOES_NOT_FIT.search(str(error)):
+                raise
+        _requests.set(_requests.get() - 1)  # what follows is not a retry
+        return await self._post(query, {})
+
+    async def _post(self, query: Query, limit: dict[str, int]) -> str:
+        response = await self._client.chat.completions.with_raw_response.create(
+            model=self._model,
+            messages=[{"role": "user", "content": query.message}],
+            temperature=query.temperature if self._takes_temperature else openai.omit,
+            extra_body={**limit, **self._extra_body},
+        )
+        return response.text
 
     async def _only_model(self) -> str:
         try:
@@ -138,18 +175,29 @@ class ServerTeacher:
         )
 
 
-def _read(body: str) -> Reply:
+def _read(body: str, known_to_think: bool) -> _Answer:
     try:
         parsed = json.loads(body)
         choice = parsed["choices"][0]
+        message = choice["message"]
         usage = parsed.get("usage") or {}
-        text = choice["message"].get("content")
+        content = message.get("content")
         finish = choice.get("finish_reason")
-        tokens = [int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens")]
-        thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+        prompt_tokens = int(usage.get("prompt_tokens") or 0)
+        reply_tokens = int(usage.get("completion_tokens") or 0)
+        counted_thought = (usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
     except (ValueError, LookupError, TypeError, AttributeError):
-        return Reply(failure=f"the reply is not a chat completion: {body[:80]!r}")
-    failure = {"length": f"{CUT_OFF} at teacher.max_tokens", "content_filter": "it was filtered"}.get(str(finish), "")
-    if finish == "length" and thought:
-        failure = f"{SPENT_ON_THINKING}, {thought} tokens. Raise teacher.max_tokens"
-    return Reply(text if isinstance(text, str) else "", failure, prompt_tokens=tokens[0], reply_tokens=tokens[1])
+        return _Answer(Reply(failure=f"the reply is not a chat completion: {body[:80]!r}"))
+
+    text = content if isinstance(content, str) else ""
+    thought_apart = bool(counted_thought or message.get("reasoning_content") or message.get("reasoning"))
+    shows_thinking = thought_apart or thoughts.START in text or thoughts.END in text
+    thought_ended = thoughts.END in text or (thought_apart and bool(text.strip()))
+    failure = ""
+    if finish == "content_filter":
+        failure = "it was filtered"
+    elif finish == "length" and (known_to_think or shows_thinking) and not thought_ended:
+        failure = f"{SPENT_ON_THINKING}, {reply_tokens} tokens. Raise teacher.thinking_tokens, or the server's context"
+    elif finish == "length":
+        failure = f"{CUT_OFF} at teacher.max_tokens"
+    return _Answer(Reply(text, failure, prompt_tokens=prompt_tokens, reply_tokens=reply_tokens), shows_thinking)

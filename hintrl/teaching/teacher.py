@@ -42,6 +42,7 @@ class TeacherSettings:
     extra_body: str = ""
     temperature: float = 0.7
     max_tokens: int = 1024
+    thinking_tokens: int = 16_384
     max_prompt_tokens: int = 8192
     concurrency: int = 16
     deadline_seconds: float = 180.0

@@ -9,13 +9,15 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import jinja2
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.messages import Message, ToolCall
-from hintrl.text import calls
+from hintrl.text import calls, thoughts
 from hintrl.text.calls import Syntax, Turn
+from hintrl.text.thoughts import ThoughtFrame
 from hintrl.text.tokenizer import Tokenizer
 
 Tokens = tuple[int, ...]
@@ -33,7 +35,6 @@ RESULT = "<tool_response>\n{result}\n</tool_response>"
 _TEMPLATE_DATE = "26 Jul 2024"
 _MARK = "hintrl0mark"
 _QUESTION = Message("user", "?")
-_THOUGHT_END = "</think>"
 
 
 class ChatFormat:
@@ -60,6 +61,15 @@ class ChatFormat:
         readers = (syntax for syntax in calls.SYNTAXES if list(syntax(spelt, [tool]).attempts) == [call])
         return next(readers, None) if shows_tools and shows_results else None
 
+    @functools.cached_property
+    def thought_frame(self) -> ThoughtFrame:
+        if thoughts.START not in self._template:
+            return ThoughtFrame()
+        return ThoughtFrame.of(
+            prompt=self._apply_template([_QUESTION]),
+            followed_by=lambda turn: self._apply_to_dicts([_QUESTION.as_dict(), turn], (), then_model=False),
+        )
+
     def prompt(self, messages: Sequence[Message], tools: Tools = ()) -> Tokens:
         """The ids up to where the model starts to write. The last message is taken to be protected already."""
         earlier = [self._protected(message) for message in messages[:-1]]
@@ -82,16 +92,18 @@ class ChatFormat:
         """The turn's words and its calls. One that the model only thinks about is not made."""
         if not tools:
             return Turn(text)
-        thought, end, spoken = text.rpartition(_THOUGHT_END)
-        spoken, start, unfinished = spoken.partition("<think>")
+        thought, end, spoken = text.rpartition(thoughts.END)
+        spoken, start, unfinished = spoken.partition(thoughts.START)
         turn = (self.own_syntax or calls.tagged_json)(spoken, _schemas(tools))
         return turn._replace(content=thought + end + turn.content + start + unfinished)
 
     def spell(self, turn: Message) -> str:
-        """What the model would write for this turn of its own."""
+        """What the model would write for this turn of its own, after a prompt or a joint."""
+        thought, spoken = self.thought_frame.split(turn.content)
+        turn = replace(turn, content=spoken)
         if turn.calls and self.own_syntax:
-            return self._as_template_spells(turn)
-        return _with_calls_as_text(turn).content
+            return thought + self._as_template_spells(turn).removeprefix(self.thought_frame.without_thought)
+        return thought + _with_calls_as_text(turn).content
 
     @functools.cached_property
     def _turn_end(self) -> str:
@@ -109,8 +121,8 @@ class ChatFormat:
     def _protected(self, message: Message) -> Message:
         """The message, with its text kept from becoming markers. Protected, a thought could not be dropped later."""
         content = message.content
-        if message.role == "assistant" and _THOUGHT_END in self._template and _THOUGHT_END in content:
-            content = content.rpartition(_THOUGHT_END)[2].lstrip("\n")
+        if message.role == "assistant" and thoughts.END in self._template and thoughts.END in content:
+            content = content.rpartition(thoughts.END)[2].lstrip("\n")
         protect = self._tokenizer.protect
         arguments = [json.dumps(json.loads(call.arguments), ensure_ascii=False) for call in message.calls]
         made = tuple(ToolCall(call.name, protect(text)) for call, text in zip(message.calls, arguments, strict=True))
@@ -127,9 +139,12 @@ class ChatFormat:
         return "".join(f"{message.content}\n\n" for message in messages if message.content)
 
     def _apply_template(self, messages: Sequence[Message], tools: Tools = (), then_model: bool = True) -> str:
+        return self._apply_to_dicts([message.as_dict() for message in messages], tools, then_model)
+
+    def _apply_to_dicts(self, messages: list[dict[str, Any]], tools: Tools, then_model: bool) -> str:
         try:
             return self._tokenizer.inner.apply_chat_template(
-                [message.as_dict() for message in messages],
+                messages,
                 tools=_schemas(tools) or None,
                 tokenize=False,
                 add_generation_prompt=then_model,
@@ -137,7 +152,7 @@ class ChatFormat:
                 date_string=_TEMPLATE_DATE,
             )
         except (jinja2.TemplateError, TypeError) as error:
-            roles = ", ".join(message.role for message in messages[:6])
+            roles = ", ".join(message["role"] for message in messages[:6])
             raise HintRLError(
                 f"The model's chat template refused a prompt with the roles {roles} ({first_line(error)}). "
                 "Empty prompt.system, or set prompt.chat_template=False."

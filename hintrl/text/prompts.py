@@ -58,7 +58,9 @@ class Prompter:
         problem = prompt.problem
         messages = (*self._history(problem), Message("user", self._user_text(prompt)))
         chat = self._encode_chat(messages, self.tools(problem))
-        return chat + tuple(self.tokenizer.encode_response(prompt.prefix)) if prompt.prefix else chat
+        if not prompt.prefix:
+            return chat
+        return (*chat, *self.tokenizer.encode_response(self.chat.thought_frame.beginning(prompt.prefix)))
 
     def tools(self, problem: Problem) -> Tools:
         """The schemas that its prompt shows."""

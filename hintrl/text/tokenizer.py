@@ -12,8 +12,13 @@ import jinja2
 import tokenizers
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.support.storage import read_json
+from hintrl.text import thoughts
 
 _BREAK = "\U0010ffff"  # a noncharacter, put inside a marker so that it is not matched, then normalised away
+# A model writes these within its reply, even where its tokenizer flags them as special.
+_THOUGHT_TAGS = (thoughts.START, thoughts.END)
+_REPLY_TAGS = (*_THOUGHT_TAGS, "<tool_call>", "</tool_call>")
 
 
 class Tokenizer:
@@ -30,6 +35,10 @@ class Tokenizer:
         markers = [token for token in added if token.special or token.content in str(inner.chat_template)]
         self._inside_marker = _after_first_character([token.content for token in markers])
         self._inside_added_token = _after_first_character([token.content for token in added])
+        special = {number: token.content for number, token in inner.added_tokens_decoder.items() if token.special}
+        self._special_tags = [tag for tag in special.values() if tag in _REPLY_TAGS]
+        self._inside_other_special = _after_first_character([x for x in special.values() if x not in _REPLY_TAGS])
+        self._unshown_ids = {number for number, content in special.items() if content not in _THOUGHT_TAGS}
 
     @classmethod
     def load(cls, folder: Path) -> "Tokenizer":
@@ -39,7 +48,11 @@ class Tokenizer:
         if not any(any(folder.glob(name)) for name in ("tokenizer.json", "*.model", "vocab.*")):
             raise HintRLError(f"{folder} has no tokenizer: no tokenizer.json, SentencePiece model or vocabulary.")
         try:
-            return cls(AutoTokenizer.from_pretrained(folder, trust_remote_code=False))
+            inner = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            processors_file = folder / "chat_template.json"  # of a model that also sees images
+            if not inner.chat_template and processors_file.exists():
+                inner.chat_template = read_json(processors_file)["chat_template"]
+            return cls(inner)
         except Exception as error:
             raise HintRLError(f"Cannot load the tokenizer in {folder} ({first_line(error)}).") from error
 
@@ -69,7 +82,7 @@ class Tokenizer:
     def protect(self, text: str, every_added_token: bool = False) -> str:
         """Marks `text` so that `encode` finds no marker in it, or no token at all that was added to the vocabulary."""
         inside = self._inside_added_token if every_added_token else self._inside_marker
-        return inside.sub(lambda match: match[0] + _BREAK, text.replace(_BREAK, ""))
+        return _broken(inside, text)
 
     def fewest_tokens(self, texts: Iterable[str]) -> int:
         """A lower bound that costs nothing, however long the texts are."""
@@ -85,10 +98,14 @@ class Tokenizer:
 
     def encode_response(self, text: str) -> list[int]:
         """Supplied text as the model would write it: `<think>` is a token, but a chat marker is text."""
+        if any(tag in text for tag in self._special_tags):
+            return self.encode(_broken(self._inside_other_special, text))
         return self.inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, tokens: Sequence[int], keep_markers: bool = False) -> str:
-        return self.inner.decode(list(tokens), skip_special_tokens=not keep_markers, clean_up_tokenization_spaces=False)
+        """The text. Think tags always stay in it, since an answer counts only after them."""
+        shown = list(tokens) if keep_markers else [token for token in tokens if token not in self._unshown_ids]
+        return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     @functools.cached_property
     def _protecting_backend(self) -> tokenizers.Tokenizer:
@@ -102,6 +119,10 @@ class Tokenizer:
             special = {token["content"] for token in state["added_tokens"] if token["special"]}
             state["model"]["vocab"] = [[p, -1e4 if p in special else score] for p, score in state["model"]["vocab"]]
         return tokenizers.Tokenizer.from_str(json.dumps(state))
+
+
+def _broken(inside: re.Pattern[str], text: str) -> str:
+    return inside.sub(lambda match: match[0] + _BREAK, text.replace(_BREAK, ""))
 
 
 def _after_first_character(tokens: Sequence[str]) -> re.Pattern[str]:

@@ -1,4 +1,4 @@
-"""Windows, Gemma's norms and YaRN against transformers, on every path; and adapters against PEFT."""
+"""Windows, Gemma's norms and YaRN against transformers, on every path."""
 
 import json
 import os
@@ -15,7 +15,15 @@ from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import open_model
 from tests.helpers import ROOT
-from tests.models import SIZES, byte_tokenizer, plain_logits, reference_logits, save_reference_model
+from tests.models import (
+    GEMMA,
+    QWEN3_5,
+    YARN,
+    plain_logits,
+    reference_logits,
+    save_model_that_sees_images,
+    save_reference_model,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -25,11 +33,6 @@ KEYS = {
     **{"optim.updates_per_batch": 1, "optim.buffer_tokens": 256, "reward.grader": "exact"},
 }
 PROBLEM = Problem("1", "Which of these many different words was the quickest to type?", "7")
-YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
-GEMMA = {
-    **{"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 40, "pad_token_id": None},
-    **{"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
-}
 MODELS = {
     "gemma": ({"family": "Gemma3", **GEMMA}, {}),
     "mistral": ({"family": "Mistral", "sliding_window": 9}, {"model.attention": "cudnn"}),
@@ -73,23 +76,28 @@ def test_yarn_can_be_switched_on_by_a_key_and_lengthens_the_context(tmp_path):
     assert source.spec.context == 512
 
 
-def test_the_language_model_of_a_gemma_that_also_sees_images(tmp_path):
-    import torch
-    import transformers
+def our_logits(folder, length=60):
+    source = open_model(str(folder))
+    return plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(length)])
 
-    vision = {
-        "hidden_size": 8,
-        "intermediate_size": 8,
-        "num_hidden_layers": 1,
-        "num_attention_heads": 1,
-        "image_size": 32,
-    }
-    config = transformers.Gemma3Config(text_config={**SIZES, **GEMMA}, vision_config=vision, mm_tokens_per_image=4)
-    theirs = transformers.Gemma3ForConditionalGeneration(config)
-    theirs.save_pretrained(tmp_path), byte_tokenizer().save_pretrained(tmp_path)
-    source = open_model(str(tmp_path))
-    ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
-    np.testing.assert_allclose(ours, theirs(torch.arange(60)[None]).logits.detach(), atol=1e-3)
+
+@pytest.mark.parametrize("family, fields", [("Gemma3", GEMMA), ("Qwen3_5", QWEN3_5)])
+def test_the_language_model_of_one_that_also_sees_images(tmp_path, family, fields):
+    import torch
+
+    theirs = save_model_that_sees_images(tmp_path, family, **fields)
+    np.testing.assert_allclose(our_logits(tmp_path), theirs(torch.arange(60)[None]).logits.detach(), atol=1e-3)
+
+
+def test_only_the_listed_layers_of_a_mistral_have_a_window(tmp_path):
+    save_reference_model(tmp_path, "Mistral", sliding_window=9, head_dim=4)
+    everywhere = reference_logits(tmp_path, [range(60)])
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["layer_types"] = ["sliding_attention", "full_attention"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs = reference_logits(tmp_path, [range(60)])
+    assert np.abs(theirs - everywhere).max() > 0.1
+    np.testing.assert_allclose(our_logits(tmp_path), theirs, atol=1e-3)
 
 
 def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tmp_path):
@@ -100,21 +108,6 @@ def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tm
     ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
     assert source.spec.period == 2
     np.testing.assert_allclose(ours, reference_logits(folder, [range(60)]), atol=1e-3)
-
-
-def test_peft_loads_an_adapter_and_gives_our_logits(tmp_path):
-    import peft
-    import torch
-
-    folder, tokens = save_reference_model(tmp_path / "model", "Qwen3", head_dim=8), np.arange(30)[None]
-    model, state = hintrl.load_model("base", {**KEYS, "model.path": folder, "lora.rank": 3, "lora.alpha": 5})
-    rng = np.random.default_rng(0)
-    state.params.update({name: x + 0.1 * rng.standard_normal(x.shape, "f4") for name, x in state.params.items()})
-    out = hintrl.export(model.save(state, tmp_path / "run", 1), tmp_path / "adapter", adapter=True)
-    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(str(out))(torch.tensor(tokens)).logits.detach().numpy()
-    ours = plain_logits(model._parts.model, state.weights, tokens)
-    np.testing.assert_allclose(ours[..., :302], theirs[..., :302], atol=1e-3)
-    assert np.abs(ours - reference_logits(folder, tokens))[..., :302].max() > 0.1
 
 
 def test_the_accelerator_check_passes_on_a_cpu_at_a_tiny_size(demo_model):

@@ -14,6 +14,7 @@ from hintrl.sampling.jobs import Completion
 from hintrl.teaching.model_teacher import ModelTeacher
 from hintrl.teaching.parsing import LEVEL_KEYS, json_objects, parse_levels, whole_sentences
 from hintrl.teaching.teacher import CUT_OFF, Query, Reply
+from hintrl.text.thoughts import ThoughtFrame
 from hintrl.text.tokenizer import Tokenizer
 from tests.helpers import read_rows, write_rows
 from tests.models import byte_tokenizer, reference_logits, save_reference_model
@@ -67,7 +68,8 @@ def forced(values, finished=True):
         engine=SimpleNamespace(model=SimpleNamespace(spec=SimpleNamespace(context=999))),
         text_of=lambda completion, decode, stops: stops.trim(completion.text),
     )
-    prompter = SimpleNamespace(tokenizer=tokenizer, message_tokens=lambda message: ())
+    chat = SimpleNamespace(thought_frame=ThoughtFrame())
+    prompter = SimpleNamespace(tokenizer=tokenizer, chat=chat, message_tokens=lambda message: ())
     service, prompts = ModelTeacher(sampler, prompter, 99).reply(Query("?", 0, 30, 0, LEVEL_KEYS), 0), []
     with pytest.raises(StopIteration) as done:
         wait = next(service)

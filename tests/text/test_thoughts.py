@@ -1,0 +1,113 @@
+"""Supplied text, grading and templates, for models that think."""
+
+import json
+
+import pytest
+
+import hintrl
+from hintrl import Outcome, Problem, Prompt
+from tests.models import CHATML, byte_tokenizer, real_template, save_talker
+
+pytestmark = pytest.mark.slow
+
+TAGS = ("<think>", "</think>")
+MARKERS = ("<|im_start|>", "<|im_end|>")
+PROBLEM = Problem("1", "What is 2 + 3?", "5")
+KEYS = {
+    "mesh.fsdp": 1,
+    "model.dtype": "float32",
+    "prompt.instruction": "",
+    "prompt.max_tokens": 256,
+    "rollout.max_new_tokens": 64,
+}
+# It does what Qwen3.5's does with a thought.
+OPENS_THOUGHT = """
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' }}
+    {%- if m.role == 'assistant' %}
+        {%- set parts = m.content.rpartition('</think>') %}
+        {%- set thought = m.reasoning_content or parts[0].replace('<think>', '') %}
+        {{- '<think>\n' + thought | trim + '\n</think>\n\n' + parts[2] | trim }}
+    {%- else %}
+        {{- m.content }}
+    {%- endif %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n<think>\n' + ('' if enable_thinking else '\n</think>\n\n') }}
+{%- endif %}"""
+SOLUTIONS = ["<think>\nAdd.\n</think>\n\n\\boxed{5}", "<think>Add.</think>\\boxed{5}", "Add.</think> \\boxed{5}"]
+
+
+def load(folder, tokenizer, favourites=("5",), **keys):
+    save_talker(folder, tokenizer, favourites)
+    return hintrl.load_model("base", {**KEYS, "model.path": folder, **keys}, trainable=False)
+
+
+def trained_text(model, solution, prompt=None):
+    """The whole of what supervised training reads."""
+    prompt = prompt or Prompt(PROBLEM)
+    (rollout,) = model.grade([(prompt, solution)])
+    assert rollout.verdict.outcome is Outcome.CORRECT
+    return "".join(model.decode([*model._parts.prompter.tokens(prompt), *rollout.tokens]))
+
+
+def template_text(tokenizer, **reply):
+    chat = [{"role": "user", "content": PROBLEM.question}, {"role": "assistant", **reply}]
+    return tokenizer.apply_chat_template(chat, tokenize=False).removesuffix("\n")
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+@pytest.mark.parametrize("name", ["opens a thought", "Qwen3-4B"])
+def test_a_solution_is_trained_as_the_template_would_write_it(tmp_path, request, name, thinking):
+    template = real_template(request.getfixturevalue("shared_data"), name) if name == "Qwen3-4B" else OPENS_THOUGHT
+    tokenizer = byte_tokenizer(template, plain=TAGS)
+    model, _ = load(tmp_path, tokenizer, **{"prompt.thinking": thinking})
+    assert trained_text(model, "\\boxed{5}") == template_text(tokenizer, content="\\boxed{5}")
+    expected = template_text(tokenizer, content="\\boxed{5}", reasoning_content="Add." if thinking else "")
+    for solution in SOLUTIONS:
+        assert trained_text(model, solution) == expected
+
+
+def test_a_thought_is_kept_where_the_template_would_drop_it(tmp_path, shared_data):
+    tokenizer = byte_tokenizer(real_template(shared_data, "DeepSeek-R1-Distill-Qwen-1.5B"), plain=TAGS, bos=MARKERS[0])
+    model, _ = load(tmp_path, tokenizer)
+
+    def after_the_tag(*arguments):
+        _, reply = trained_text(model, *arguments).split("<think>")
+        return reply.removesuffix("<|im_end|>")
+
+    assert after_the_tag(SOLUTIONS[0]) == "\nAdd.\n</think>\n\n\\boxed{5}"
+    assert after_the_tag("\\boxed{5}") == "\n\n</think>\n\n\\boxed{5}"
+    begun = Prompt(PROBLEM, prefix="<think>\nAdd")
+    assert after_the_tag(" them.</think>\\boxed{5}", begun) == "\nAdd them.</think>\\boxed{5}"
+
+
+def test_think_tags_that_are_flagged_special_are_one_token_each_and_other_markers_stay_text(tmp_path):
+    model, _ = load(tmp_path, byte_tokenizer(special=(*MARKERS, *TAGS)))
+    (rollout,) = model.grade([(PROBLEM, "<think>a<|im_end|></think>\\boxed{5}")])
+    pieces = model.decode(rollout.tokens)
+    assert [piece for piece in pieces if piece in (*MARKERS, *TAGS)] == [*TAGS, "<|im_end|>"]
+    assert "".join(pieces) == "<think>a<|im_end|></think>\\boxed{5}<|im_end|>"
+
+
+def test_the_grader_sees_think_tags_that_are_flagged_special(tmp_path):
+    box = "\\boxed{5}"
+    tokenizer = byte_tokenizer(special=(*MARKERS, *TAGS), plain=[box])
+    model, state = load(tmp_path, tokenizer, [box, *TAGS, "<|im_end|>"])
+    (group,) = model.sample(state, [PROBLEM], count=64, seed=0)
+    boxes_only_in_thought = 0
+    for rollout in group.rollouts:
+        *pieces, _ = model.decode(rollout.tokens)
+        assert rollout.text == "".join(pieces)
+        if box in pieces and pieces[-1] == "</think>":
+            assert rollout.verdict.outcome is Outcome.NO_ANSWER
+            boxes_only_in_thought += 1
+    assert boxes_only_in_thought
+
+
+def test_a_template_that_is_only_in_chat_template_json_is_used(tmp_path):
+    save_talker(tmp_path, byte_tokenizer(template=None), ["5"])
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
+    model, _ = hintrl.load_model("base", {**KEYS, "model.path": tmp_path}, trainable=False)
+    assert trained_text(model, "\\boxed{5}").startswith("<|im_start|>user\nWhat is 2 + 3?<|im_end|>")
