@@ -75,7 +75,7 @@ def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float3
 
 
 def save_model_that_sees_images(folder, family, **text_fields):
-    """It returns transformers' model. Qwen3.5's has a head for drafting too, and is tied at the top level alone."""
+    """It returns transformers' model. Qwen3.5's has a head for drafting too, and is tied at the top level."""
     import torch
     import transformers
     from safetensors.torch import load_file, save_file
@@ -98,7 +98,8 @@ def save_model_that_sees_images(folder, family, **text_fields):
         tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
         save_file({**tensors, "mtp.layers.0.mlp.up_proj.weight": torch.ones(2, 2)}, weights, {"format": "pt"})
         saved = json.loads((folder / "config.json").read_text())
-        saved["text_config"].pop("tie_word_embeddings", None)
+        if "tie_word_embeddings" not in text_fields:
+            del saved["text_config"]["tie_word_embeddings"]
         (folder / "config.json").write_text(json.dumps(saved))
     return model
 

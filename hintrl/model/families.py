@@ -110,7 +110,7 @@ def _qwen3_5(config: Config) -> ModelSpec:
     key_heads = config["linear_num_key_heads"]
     heads = StateHeads(
         keys=key_heads,
-        values_per_key=config["linear_num_value_heads"] // key_heads,
+        values_per_key=_heads_per(config, "linear_num_value_heads", key_heads),
         key_width=config["linear_key_head_dim"],
         value_width=config["linear_value_head_dim"],
         taps=config["linear_conv_kernel_dim"],
@@ -159,9 +159,16 @@ def _attention(config: Config) -> Attention:
     width = config["hidden_size"]
     query_heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or query_heads
-    heads = Heads(kv_heads, query_heads // kv_heads, config.get("head_dim") or width // query_heads)
+    queries_per_kv = _heads_per(config, "num_attention_heads", kv_heads)
+    heads = Heads(kv_heads, queries_per_kv, config.get("head_dim") or width // query_heads)
     bias = bool(config.get("attention_bias"))
     return Attention(width, heads, rope_of(config), qkv_bias=bias, out_bias=bias)
+
+
+def _heads_per(config: Config, field: str, key_heads: int) -> int:
+    if config[field] % key_heads:
+        raise HintRLError(f"The model's {field} ({config[field]}) is no multiple of its {key_heads} key heads.")
+    return config[field] // key_heads
 
 
 def _norm(config: Config) -> Norm:

@@ -6,7 +6,7 @@ from hintrl.errors import HintRLError
 from hintrl.model import hub
 from hintrl.model.adapters import Base
 from hintrl.model.families import read_spec
-from hintrl.model.hf_config import Config
+from hintrl.model.hf_config import Config, sees_images
 from hintrl.run.sources import ModelSource, split_step
 from hintrl.run.workdir import Workdir
 from hintrl.support.storage import read_json
@@ -31,7 +31,11 @@ def loadable_base(source: ModelSource) -> Base:
     if read_spec(config).layers != source.spec.layers:
         raise NoBaseError(f"The run changed the RoPE of {name}, and an adapter cannot say so.")
     # For a causal model, transformers loads all of a Gemma 3 that sees images, but only the text part of a Qwen3.5.
-    return Base(name, "model.language_model" if config["model_type"] == "gemma3" else "model")
+    if config["model_type"] == "gemma3":
+        return Base(name, "model.language_model")
+    if sees_images(config) and source.spec.tied_head and not config["text_config"].get("tie_word_embeddings"):
+        raise NoBaseError(f"{name} ties its head outside text_config, so PEFT would load it with a random head.")
+    return Base(name)
 
 
 def _config_in(folder: pathlib.Path, fingerprint: str | None) -> Config:

@@ -49,11 +49,14 @@ def test_an_adapter_names_the_model_that_it_was_trained_on(tmp_path, family, fie
     assert not (tmp_path / "adapter/base").exists()
 
 
-@pytest.mark.parametrize("family, fields", [("Gemma3", GEMMA), ("Qwen3_5", QWEN3_5)])
-def test_the_adapter_of_a_model_that_also_sees_images(tmp_path, family, fields):
+@pytest.mark.parametrize(
+    "family, fields, needs_a_base",
+    [("Gemma3", GEMMA, False), ("Qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}, False), ("Qwen3_5", QWEN3_5, True)],
+)
+def test_the_adapter_of_a_model_that_also_sees_images(tmp_path, family, fields, needs_a_base):
     save_model_that_sees_images(tmp_path / "model", family, **fields)
     assert_peft_gives_our_logits(tmp_path, tmp_path / "model")
-    assert not (tmp_path / "adapter/base").exists()
+    assert (tmp_path / "adapter/base").exists() == needs_a_base
 
 
 def test_an_adapter_that_was_trained_from_a_workdir_comes_with_its_base(tmp_path, said):

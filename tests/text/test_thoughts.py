@@ -36,6 +36,12 @@ OPENS_THOUGHT = """
 {%- if add_generation_prompt %}
     {{- '<|im_start|>assistant\n<think>\n' + ('' if enable_thinking else '\n</think>\n\n') }}
 {%- endif %}"""
+# And this what DeepSeek-R1's does.
+DROPS_THOUGHT = """
+{%- for m in messages %}
+    {{- '<|im_start|>' + m.role + '\n' + m.content.split('</think>')[-1] + '<|im_end|>' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\n<think>\n' if add_generation_prompt }}"""
 SOLUTIONS = ["<think>\nAdd.\n</think>\n\n\\boxed{5}", "<think>Add.</think>\\boxed{5}", "Add.</think> \\boxed{5}"]
 
 
@@ -69,8 +75,8 @@ def test_a_solution_is_trained_as_the_template_would_write_it(tmp_path, request,
         assert trained_text(model, solution) == expected
 
 
-def test_a_thought_is_kept_where_the_template_would_drop_it(tmp_path, shared_data):
-    tokenizer = byte_tokenizer(real_template(shared_data, "DeepSeek-R1-Distill-Qwen-1.5B"), plain=TAGS, bos=MARKERS[0])
+def test_a_thought_is_kept_where_the_template_would_drop_it(tmp_path):
+    tokenizer = byte_tokenizer(DROPS_THOUGHT, plain=TAGS)
     model, _ = load(tmp_path, tokenizer)
 
     def after_the_tag(*arguments):
