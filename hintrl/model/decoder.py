@@ -17,7 +17,7 @@ from hintrl.model.attention.views import Cache, CacheSizes, View
 from hintrl.model.lora import Lora
 from hintrl.model.parts.layer import Layer, Prepared
 from hintrl.model.parts.weight import PRODUCTS, LayerWeights
-from hintrl.model.products import full_precision, product
+from hintrl.model.products import full_precision, looked_up, product
 from hintrl.model.recurrence.packed import Order
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
@@ -187,7 +187,8 @@ class Decoder(nn.Module):
         return {name.removeprefix(prefix): array for name, array in params.items() if name.startswith(prefix)}
 
     def _embed(self, tokens_BT: jax.Array) -> jax.Array:
-        return self.variables["params"]["embed"][tokens_BT].astype(self.dtype) * self.spec.embed_scale
+        rows_BTD = looked_up(self.layout, self.variables["params"]["embed"], tokens_BT)
+        return rows_BTD.astype(self.dtype) * self.spec.embed_scale
 
     def _final_norm(self, x_BTD: jax.Array) -> jax.Array:
         return self.spec.final_norm(self.variables["params"]["final_norm"].astype(self.dtype), x_BTD)

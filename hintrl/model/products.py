@@ -39,6 +39,14 @@ def stored_dtype(layout: Layout, dtype: Any) -> Any:
     return jnp.uint16 if layout.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16 else dtype
 
 
+def looked_up(layout: Layout, table: jax.Array, ids: jax.Array) -> jax.Array:
+    """The table's rows. Decoding needs no gradient, so it may read them as their bits, and not widen the table."""
+    if not layout.decoding:
+        return table[ids]
+    bits = stored_dtype(layout, table.dtype)
+    return computed_once(lambda table, ids: table.view(bits)[ids], table, ids).view(table.dtype)
+
+
 def product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: Any = None) -> jax.Array:
     """The contraction of the last `inputs` axes of both, in `dtype`, which by default is theirs."""
     dtype = dtype or x.dtype
@@ -46,9 +54,14 @@ def product(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype:
         return _contract(inputs, dtype, x, matrix)
     # XLA's bfloat16 product is fast on a CPU only with a float32 result, so it is rounded afterwards.
     rows = math.prod(x.shape[:-inputs])
-    if layout.decoding and layout.mesh.size == 1 and rows <= FEW_ROWS:
+    if layout.mesh.size > 1:
+        return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
+    if layout.decoding and rows <= FEW_ROWS:
         return _matrix_on_the_left(inputs, x, matrix).astype(dtype)
-    return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
+    # A matrix with more than two axes would first be transposed. An x with only two would get a float32 gradient.
+    flat_x = x.reshape(1, rows, -1)
+    flat_y = _contract(1, jnp.float32, flat_x, matrix.reshape(-1, flat_x.shape[-1]))
+    return flat_y.astype(dtype).reshape(*x.shape[:-inputs], *matrix.shape[:-inputs])
 
 
 def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Array:

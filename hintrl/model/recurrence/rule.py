@@ -55,7 +55,8 @@ class Links(NamedTuple):
 def convolved(heads: StateHeads, filter_KXA: jax.Array, taps: Sequence[jax.Array], gates: Gates) -> Tokens:
     """The rule's inputs. `taps` are [T, K, X]: the projections of the tokens up to each one, oldest first."""
     weights = jnp.unstack(filter_KXA.astype(jnp.float32), axis=-1)
-    terms = [weight_KX * tap_TKX for weight_KX, tap_TKX in zip(weights, taps, strict=True)]
+    # With an implicit broadcast, the filter's gradient is a sum that takes 70 times as long on a CPU.
+    terms = [jnp.broadcast_to(weight_KX, tap.shape) * tap for weight_KX, tap in zip(weights, taps, strict=True)]
     mixed_TKX = jax.nn.silu(sum(terms[1:], terms[0]))
     H = heads.key_width
     q_TKH, k_TKH, values = jnp.split(mixed_TKX, [H, 2 * H], axis=-1)
@@ -70,13 +71,13 @@ def one_step(tokens: Tokens, state_TKQHE: jax.Array) -> tuple[jax.Array, jax.Arr
     """
     q_TKH, k_TKH, v_TKQE, gates = tokens
     decay_TKQ1 = jnp.exp(gates.log_decay_TKQ)[..., None]
-    k_TK1H1 = k_TKH[:, :, None, :, None]
-    q_TK1H1 = q_TKH[:, :, None, :, None]
-    by_key_TKQE = decay_TKQ1 * (k_TK1H1 * state_TKQHE).sum(-2)
-    by_query_TKQE = decay_TKQ1 * (q_TK1H1 * state_TKQHE).sum(-2)
+    readers_TK2H = jnp.stack([k_TKH, q_TKH], axis=2)
+    read_TKQ2E = jnp.repeat(readers_TK2H[:, :, None], v_TKQE.shape[2], axis=2) @ state_TKQHE
+    by_key_TKQE, by_query_TKQE = jnp.unstack(decay_TKQ1[..., None] * read_TKQ2E, axis=3)
     u_TKQE = gates.strength_TKQ[..., None] * (v_TKQE - by_key_TKQE)
-    out_TKQE = by_query_TKQE + (q_TK1H1 * k_TK1H1).sum(-2) * u_TKQE
-    return out_TKQE, decay_TKQ1[..., None] * state_TKQHE + k_TK1H1 * u_TKQE[..., None, :]
+    out_TKQE = by_query_TKQE + (q_TKH * k_TKH).sum(-1)[..., None, None] * u_TKQE
+    written_TKQHE = k_TKH[:, :, None, :, None] * u_TKQE[..., None, :]
+    return out_TKQE, decay_TKQ1[..., None] * state_TKQHE + written_TKQHE
 
 
 def in_chunks(tokens: Tokens, links: Links, states_JKQHE: jax.Array) -> tuple[jax.Array, jax.Array]:

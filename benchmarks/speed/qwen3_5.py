@@ -1,0 +1,172 @@
+"""Sampling and the update at Qwen3.5-0.8B's sizes, with random weights, in hintrl and in transformers.
+
+    python benchmarks/speed/qwen3_5.py runs/qwen3_5
+
+The work is the real step of workload.py. Each side runs in a process of its own, which needs up to 20 GiB.
+"""
+
+import argparse
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import workload as w
+
+from hintrl.configs.backbones.sizes import SIZES
+
+CONFIG = SIZES["Qwen/Qwen3.5-0.8B"]
+PROMPTS = [random.Random(n).choices(range(1, CONFIG["vocab_size"]), k=w.PROMPT_TOKENS) for n in range(w.PROMPTS)]
+LENGTHS = [w.real_lengths()[n * w.GROUP :][: w.GROUP] for n in range(w.PROMPTS)]
+ROWS = [(prompt, length) for prompt, lengths in zip(PROMPTS, LENGTHS, strict=True) for length in lengths]
+
+
+def save_model(options: argparse.Namespace) -> None:
+    """With a tokenizer that has a word for each id, since hintrl gives no logit to an id that has none."""
+    import tokenizers
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**CONFIG)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(options.folder)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t0").save_pretrained(options.folder)
+
+
+def timed(name: str, action: Callable[[], Any], repeats: int) -> None:
+    for _ in range(repeats):
+        started = time.perf_counter()
+        action()
+        w.report(name, seconds=time.perf_counter() - started)
+
+
+def our_parts(options: argparse.Namespace) -> Any:
+    import hintrl
+    from hintrl.assembly.parts import assemble
+
+    keys = {
+        "model.path": options.folder,
+        "model.dtype": options.dtype,
+        "prompt.chat_template": False,
+        "prompt.max_tokens": w.PROMPT_TOKENS,
+        "rollout.max_new_tokens": w.REAL_CAP,
+        "optim.updates_per_batch": 1,
+    }
+    return assemble(hintrl.load_config("cpu", keys))
+
+
+def hintrl_sampling(options: argparse.Namespace) -> None:
+    from hintrl.sampling.jobs import Job
+    from hintrl.sampling.sampler import Sampler
+
+    parts = our_parts(options)
+    sampler = Sampler(parts.engine, parts.paging())
+    sampler.use(parts.load_for_decoding())
+
+    def sample() -> None:
+        sampler.clear()
+        groups = sampler.generate(Job(PROMPTS[n], w.GROUP, LENGTHS[n], 1.0, n) for n in range(w.PROMPTS))
+        assert [[len(completion.tokens) for completion in group] for group in groups] == LENGTHS
+
+    timed("warm-up", sample, 1)
+    timed("hintrl_sampling", sample, options.repeats)
+
+
+def hintrl_update(options: argparse.Namespace) -> None:
+    import jax
+
+    from hintrl.learning.optimizer import initial_state
+    from hintrl.learning.update import TrainState, update
+    from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
+    from hintrl.support.tally import Tally
+
+    parts = our_parts(options)
+    params = parts.source.load_params(parts.layout)
+    state = TrainState(parts.rule, params, initial_state(parts.rule.optimizer, params), {})
+    batcher = parts.batcher(lambda prompt: tuple(PROMPTS[int(prompt.problem.id)]))
+
+    def group(number: int) -> Group:
+        prompt = Prompt(Problem(str(number), "", ""))
+        rows = enumerate(LENGTHS[number])
+        verdict = Verdict(Outcome.WRONG)
+        return Group(tuple(Rollout(prompt, prompt, "", (9,) * n, (-12.0,) * n, verdict, row % 2) for row, n in rows))
+
+    def step() -> None:
+        nonlocal state
+        (batch,) = batcher.batches(state, [group(number) for number in range(w.PROMPTS)], 1, w.LEARNING_RATE, Tally())
+        state, _ = jax.block_until_ready(update(state, batch))
+
+    timed("warm-up", step, 1)
+    timed("hintrl_update", step, options.repeats)
+
+
+def transformers_sampling(options: argparse.Namespace) -> None:
+    """A batch goes on until its longest row ends."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=options.dtype)
+
+    def sample() -> None:
+        for start in range(0, len(ROWS), options.sampled_rows):
+            prompts, lengths = zip(*ROWS[start : start + options.sampled_rows], strict=True)
+            tokens = model.generate(torch.tensor(prompts), do_sample=True, top_k=0, max_new_tokens=max(lengths))
+            assert tokens.shape[1] == w.PROMPT_TOKENS + max(lengths)
+
+    timed("transformers_sampling", sample, options.repeats)
+
+
+def transformers_update(options: argparse.Namespace) -> None:
+    """Rows of like length go together, nothing is recomputed, and only responses get logits."""
+    import torch
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32).train()
+    optimizer = torch.optim.AdamW(model.parameters(), w.LEARNING_RATE, fused=True)
+    by_length = sorted(ROWS, key=lambda row: row[1])
+
+    def step() -> None:
+        for start in range(0, len(by_length), options.trained_rows):
+            prompts, lengths = zip(*by_length[start : start + options.trained_rows], strict=True)
+            longest = max(lengths)
+            tokens = torch.tensor([prompt + [9] * (longest - 1) for prompt in prompts])
+            with torch.autocast("cpu", torch.bfloat16, enabled=options.dtype == "bfloat16"):
+                logits = model(tokens, logits_to_keep=longest, use_cache=False).logits
+            log_probs = logits.float().log_softmax(-1)[..., 9]
+            log_probs[torch.arange(longest) < torch.tensor(lengths)[:, None]].sum().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    timed("transformers_update", step, options.repeats)
+
+
+TASKS = {
+    task.__name__: task
+    for task in (save_model, hintrl_sampling, transformers_sampling, hintrl_update, transformers_update)
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="for the random model")
+    parser.add_argument("--only", choices=TASKS)
+    parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--sampled_rows", type=int, default=8, help="that transformers samples at once")
+    parser.add_argument("--trained_rows", type=int, default=4, help="that transformers trains at once")
+    options = parser.parse_args()
+    if options.only:
+        TASKS[options.only](options)
+        return
+    for name in TASKS:
+        subprocess.run([sys.executable, *sys.argv, "--only", name], check=True)
+
+
+if __name__ == "__main__":
+    main()
