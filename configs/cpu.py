@@ -34,6 +34,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
         config.method.free_attempts = 0  # so small a model seldom writes the JSON unaided
 
     config.optim.learning_rate = 1e-5
+    config.optim.logit_chunk = 1152  # a whole buffer: a second chunk costs another gradient of the head
 
     config.eval.every_steps = 10
     config.checkpoint.every_steps = 10

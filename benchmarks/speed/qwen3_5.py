@@ -2,7 +2,7 @@
 
     python benchmarks/speed/qwen3_5.py runs/qwen3_5
 
-The work is the real step of workload.py. Each side runs in a process of its own, which needs up to 20 GiB.
+The work is the real step of workload.py. Each side runs in a process of its own, which needs up to 22 GiB.
 """
 
 import argparse
@@ -56,6 +56,8 @@ def our_parts(options: argparse.Namespace) -> Any:
         "prompt.max_tokens": w.PROMPT_TOKENS,
         "rollout.max_new_tokens": w.REAL_CAP,
         "optim.updates_per_batch": 1,
+        "optim.buffer_tokens": options.buffer_tokens,
+        "optim.logit_chunk": options.buffer_tokens,
     }
     return assemble(hintrl.load_config("cpu", keys))
 
@@ -158,6 +160,7 @@ def main() -> None:
     parser.add_argument("--only", choices=TASKS)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--buffer_tokens", type=int, default=1216, help="that hintrl trains at once")
     parser.add_argument("--sampled_rows", type=int, default=8, help="that transformers samples at once")
     parser.add_argument("--trained_rows", type=int, default=4, help="that transformers trains at once")
     options = parser.parse_args()

@@ -82,6 +82,9 @@ def _read(
     bound = model.bind({"params": params})
     hidden_BTD = bound.read_packed(*inputs)
     head_VD = bound.head()
+    if model.layout.platform == "cpu" and len(hidden_BTD) == 1:  # under vmap, a CPU would transpose the head first
+        return hidden_BTD, lambda hidden_BCD: model.logits(head_VD, hidden_BCD) / temperature
+
     # With a copy for each shard, the head is gathered once and its gradient summed once, and not for each chunk.
     head_BVD = jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape))
     head_BVD = model.layout.constrain(head_BVD, "batch", "vocab")

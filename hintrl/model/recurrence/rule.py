@@ -55,8 +55,7 @@ class Links(NamedTuple):
 def convolved(heads: StateHeads, filter_KXA: jax.Array, taps: Sequence[jax.Array], gates: Gates) -> Tokens:
     """The rule's inputs. `taps` are [T, K, X]: the projections of the tokens up to each one, oldest first."""
     weights = jnp.unstack(filter_KXA.astype(jnp.float32), axis=-1)
-    # With an implicit broadcast, the filter's gradient is a sum that takes 70 times as long on a CPU.
-    terms = [jnp.broadcast_to(weight_KX, tap.shape) * tap for weight_KX, tap in zip(weights, taps, strict=True)]
+    terms = [_scaled(tap_TKX, weight_KX) for tap_TKX, weight_KX in zip(taps, weights, strict=True)]
     mixed_TKX = jax.nn.silu(sum(terms[1:], terms[0]))
     H = heads.key_width
     q_TKH, k_TKH, values = jnp.split(mixed_TKX, [H, 2 * H], axis=-1)
@@ -190,7 +189,7 @@ def _pass_chunk(states_JKQHE: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tupl
 
     def read_by(x_KCH: jax.Array) -> jax.Array:
         x_KQCH = for_each_value_head(x_KCH)
-        reads = [left[..., None] * (x_KQCH @ state) for left, state in zip(chunk.inherited_JKQC, states, strict=True)]
+        reads = [_scaled(x_KQCH @ state, left[..., None]) for left, state in zip(chunk.inherited_JKQC, states, strict=True)]
         return sum(reads[1:], reads[0])
 
     u_KQCE = chunk.solver_KQCC @ (chunk.v_KQCE - read_by(chunk.k_KCH))
@@ -199,13 +198,18 @@ def _pass_chunk(states_JKQHE: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tupl
     k_KQHC = for_each_value_head(chunk.k_KCH).swapaxes(-1, -2)
     next_states = []
     for kept_JKQ, written_KQC in zip(chunk.kept_JJKQ, chunk.written_JKQC, strict=True):
-        state_KQHE = k_KQHC @ (written_KQC[..., None] * u_KQCE)
+        state_KQHE = k_KQHC @ _scaled(u_KQCE, written_KQC[..., None])
         for kept_KQ, old_KQHE in zip(kept_JKQ, states, strict=True):
-            state_KQHE += kept_KQ[..., None, None] * old_KQHE
+            state_KQHE += _scaled(old_KQHE, kept_KQ[..., None, None])
         next_states.append(state_KQHE)
     next_JKQHE = jnp.stack(next_states)
     return next_JKQHE, (out_KQCE, next_JKQHE)
 
 
+def _scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
+    """With an implicit broadcast, the factor's gradient is a sum that takes up to 70 times as long on a CPU."""
+    return x * jnp.broadcast_to(factor, x.shape)
+
+
 def _unit(x: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + LENGTH_EPSILON)
+    return _scaled(x, jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + LENGTH_EPSILON))
