@@ -161,7 +161,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--buffer_tokens", type=int, default=1216, help="that hintrl trains at once")
-    parser.add_argument("--sampled_rows", type=int, default=8, help="that transformers samples at once")
+    parser.add_argument("--sampled_rows", type=int, default=32, help="that transformers samples at once")
     parser.add_argument("--trained_rows", type=int, default=4, help="that transformers trains at once")
     options = parser.parse_args()
     if options.only:
