@@ -20,8 +20,8 @@ from hintrl.teaching.teacher import CUT_OFF, Query, Reply, TeacherSettings
 from hintrl.text import thoughts
 
 T = TypeVar("T")
-# A model that does not think answers this well within its limit.
 GREETING = Query("Say hello.", temperature=0.0, max_tokens=256, seed=0)
+LONG_GREETING = replace(GREETING, max_tokens=4096)
 _LIMIT_DOES_NOT_FIT = re.compile(r"context (length|window|size)|max_model_len|is too large", re.IGNORECASE)
 SPENT_ON_THINKING = "it reached its limit by thinking"
 _requests: ContextVar[int] = ContextVar("requests", default=0)  # of one call; the client counts only those that succeed
@@ -67,8 +67,11 @@ class ServerTeacher:
             reply, shows_thinking = self._run(self._answer(GREETING)).result()
         if reply.unreachable or reply.failure.startswith("the reply is not"):
             raise self._refusal(reply.failure)
-        # Where the template opens the block and the server has no parser, a thought that is cut off bears no tag.
-        self._thinks = self._thinks or shows_thinking or reply.failure.startswith(CUT_OFF)
+        if reply.failure.startswith(CUT_OFF) and not shows_thinking:
+            # Where the template opens the block and the server has no parser, a thought shows only as it ends.
+            reply, shows_thinking = self._run(self._answer(LONG_GREETING)).result()
+        # If that call timed out, it is safer to lose hints that are cut off than to take thoughts for them.
+        self._thinks = self._thinks or shows_thinking or reply.unreachable
         if self._thinks:
             log.info("The teacher thinks, so it gets teacher.thinking_tokens (%d) more.", self._thinking_tokens)
 

@@ -43,6 +43,7 @@ def one_step(model, state, step=1):
     return state, {name: float(value) for name, value in metrics.items()}
 
 
+@pytest.mark.long
 def test_the_own_loop_learns_the_demo_from_public_names_alone(monkeypatch, optimised):
     script = ROOT / "docs/examples/own_loop.py"
     text = script.read_text()

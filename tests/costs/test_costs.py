@@ -8,8 +8,13 @@ import sys
 import pytest
 
 from benchmarks import collectives, published_runs
+from hintrl.configs.backbones.sizes import SIZES
+from hintrl.costs import memory
 from hintrl.costs.rates import ON_GPU, ON_TPU
 from hintrl.costs.traffic import Collective, seconds
+from hintrl.model.decoder import Decoder
+from hintrl.model.families import read_spec
+from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import find_slice
 from tests.helpers import ROOT
 
@@ -43,6 +48,7 @@ def test_a_collective_takes_what_its_links_allow(hardware, collective, expected)
     assert seconds([collective], find_slice(hardware)) == pytest.approx(expected, rel=1e-9)
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_planned_bytes_are_those_that_xla_emits_on_sixteen_devices():
     command = [sys.executable, "-m", "benchmarks.collectives", *list(collectives.CASES)[:3]]
@@ -51,3 +57,12 @@ def test_the_planned_bytes_are_those_that_xla_emits_on_sixteen_devices():
     differences = [float(text) for text in re.findall(r"([+-][\d.]+)%", done.stdout)]
     assert len(differences) == 9, done.stderr
     assert max(map(abs, differences)) < 20, done.stdout
+
+
+def test_the_state_and_the_cache_of_qwen3_5_4b_are_those_worked_by_hand():
+    spec = read_spec(SIZES["Qwen/Qwen3.5-4B"])
+    model = Decoder(spec, make_layout(1), spec.vocab, "bfloat16").for_decoding()
+    matrices = 24 * 32 * 128 * 128 * 4
+    recent_tokens = 24 * 3 * (16 + 16 + 32) * 128 * 4
+    assert memory.state_bytes(model, 512) == 512 * (matrices + recent_tokens)
+    assert memory.bytes_of(model.abstract_caches(1, 128)) == 128 * 32 * 1024

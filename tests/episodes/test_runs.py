@@ -148,6 +148,7 @@ def test_the_openenv_example_is_played(tmp_path):
     assert replies & {"Higher.", "Lower."}
 
 
+@pytest.mark.long
 def test_trls_environment_and_reward_run_unedited_on_a_real_model(smollm):
     example = "docs/examples/counter.py"
     keys = {"task.environment": f"{example}:Counter", "reward.function": f"{example}:reached", "task.max_turns": 2}

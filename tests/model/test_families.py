@@ -45,7 +45,9 @@ def their_log_probs(logits, prompt, response):
     return table[np.arange(len(response)), list(response)]
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name", ["gemma", pytest.param("mistral", marks=pytest.mark.long), pytest.param("yarn", marks=pytest.mark.long)]
+)
 def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(tmp_path, name):
     folder = save_reference_model(tmp_path / "model", **MODELS[name][0])
     model, state = hintrl.load_model("base", {**KEYS, **MODELS[name][1], "model.path": folder})
@@ -110,6 +112,7 @@ def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tm
     np.testing.assert_allclose(ours, reference_logits(folder, [range(60)]), atol=1e-3)
 
 
+@pytest.mark.long
 def test_the_accelerator_check_passes_on_a_cpu_at_a_tiny_size(demo_model):
     script = ROOT / "benchmarks/accelerator_check.py"
     command = [sys.executable, script, "--tiny", "--attention=cudnn"]

@@ -126,6 +126,7 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
     assert_close(tmp_path / "stopped", tmp_path / "unbroken")
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("tool_model")
 def test_on_two_hosts_a_run_with_tools_a_mix_and_a_curriculum_equals_one_on_one(hosts, tmp_path):
     keys = {**mixed.KEYS, "steps": 4, "eval.every_steps": 2, "optim.buffer_tokens": 48, "rollout.pool_tokens": 256}
@@ -141,7 +142,7 @@ for steps in (2, 4):
     assert_close(tmp_path / "two", one.workdir)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.long)])
 def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
     processes = hosts('hintrl.train("demo:hint", "../run", {**KEYS, "steps": 10_000})')
     wait_until(lambda: steps_logged(tmp_path / "run") >= 0, processes[0])

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.slow
 
 TWIN = "qwen2_5_math_7b"
 RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu.startswith("v") and name != TWIN]
+ALWAYS_LOWERED = ("colab", "colab_qwen3_5", "qwen2_5_7b", "qwen3_5_4b")
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 14}
 
 
@@ -58,7 +59,9 @@ def assert_no_square_array(text, buffer, mlp_width=0):
     assert not [shape for shape in shapes_in(text) if shape.count(buffer) > 1]
 
 
-@pytest.mark.parametrize("name", RECIPES)
+@pytest.mark.parametrize(
+    "name", [x if x in ALWAYS_LOWERED else pytest.param(x, marks=pytest.mark.long) for x in RECIPES]
+)
 def test_a_recipe_lowers_for_its_slice_through_both_kernels(name):
     config = hintrl.load_config(f"{name}:hint")
     run = run_on(config, find_slice(config.tpu))

@@ -134,6 +134,7 @@ def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, bro
     notebook.frame_locator("iframe").locator(".plot .scatterlayer .trace").first.wait_for(state="attached")
 
 
+@pytest.mark.long
 def test_twenty_long_runs_stay_under_20_mb(swept, browser, tmp_path):
     source = swept[0] / "mentor-seed0"
     record, row = json.loads((source / "config.json").read_text()), read_rows(source / "metrics.jsonl")[-1]

@@ -43,7 +43,9 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize("stop_at", [3, 4, 5])
+@pytest.mark.parametrize(
+    "stop_at", [pytest.param(3, marks=pytest.mark.long), 4, pytest.param(5, marks=pytest.mark.long)]
+)
 def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, keys, unbroken, monkeypatch, stop_at):
     step = Trainer.step
 

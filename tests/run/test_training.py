@@ -39,6 +39,17 @@ def train(method, workdir, **overrides):
     return hintrl.train(f"demo:{method}", workdir, {**SHORT_RUN, **overrides})
 
 
+def test_hints_give_a_gradient_where_grpo_has_none(tmp_path):
+    hinted = train("hint", tmp_path / "hint")
+    control = train("grpo", tmp_path / "grpo")
+    assert hinted.totals["groups/rescued"] > 0
+    assert all(row["optim/grad_norm"] > 0 for row in hinted.metrics[1:])
+    assert not any(row["optim/grad_norm"] for row in control.metrics[1:])
+    assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
+    assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted)
+
+
+@pytest.mark.long
 def test_hints_teach_what_grpo_cannot_learn(tmp_path, optimised):
     """It trains until it has learnt, for up to twice the recipe's steps. The control gets as many."""
     keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED}

@@ -26,7 +26,7 @@ class TextEngine(SimpleNamespace):
     def use(self, params):
         pass
 
-    def allocate(self, pages, page_tokens):
+    def allocate(self, pages, page_tokens, slots):
         self.cells = {}
 
     def write(self, shard, table, position, token):

@@ -27,7 +27,7 @@ class Order(NamedTuple):
     prompt_length_T: Any  # of the shared prompt that the token belongs to, or follows
 
 
-class Plan(NamedTuple):
+class Route(NamedTuple):
     places_AT: jax.Array  # of each token's predecessors, oldest first, and then its own
     links: Links
     read_at_T: jax.Array  # for each place of the buffer, its turn in the order
@@ -51,7 +51,7 @@ def reading_order(size: int, spans_by_shard: Sequence[Sequence[Span]]) -> Order:
     return order
 
 
-def plan(order: Order, buffer_positions_T: jax.Array, taps: int) -> Plan:
+def route(order: Order, buffer_positions_T: jax.Array, taps: int) -> Route:
     """What `read` needs of one buffer. It is worked out once, for all layers."""
     size = len(buffer_positions_T)
     chunk = min(CHUNK, size)
@@ -67,20 +67,20 @@ def plan(order: Order, buffer_positions_T: jax.Array, taps: int) -> Plan:
         its_turn_T = jnp.where(position_T < prompt_length_T, first_turn_T + position_T, turn_T - behind)
         return jnp.where(position_T >= 0, places_T[its_turn_T], NOWHERE)
 
-    return Plan(
+    return Route(
         places_AT=jnp.stack([predecessor(behind) for behind in reversed(range(taps))]),
         links=_links(positions_T, prompt_length_T, chunk),
         read_at_T=jnp.full(size, NOWHERE).at[places_T].set(turn_T, mode="drop"),
     )
 
 
-def read(heads: StateHeads, filter_KXA: jax.Array, qkv_TKX: jax.Array, gates: Gates, plan: Plan) -> jax.Array:
+def read(heads: StateHeads, filter_KXA: jax.Array, qkv_TKX: jax.Array, gates: Gates, route: Route) -> jax.Array:
     """The output [T, K, Q, E], in the buffer's own order. That of padding is 0."""
-    taps = [_at(qkv_TKX, places_T) for places_T in plan.places_AT]
-    gates = Gates(*(_at(gate_TKQ, plan.places_AT[-1]) for gate_TKQ in gates))
+    taps = [_at(qkv_TKX, places_T) for places_T in route.places_AT]
+    gates = Gates(*(_at(gate_TKQ, route.places_AT[-1]) for gate_TKQ in gates))
     tokens = rule.convolved(heads, filter_KXA, taps, gates)
-    out_TKQE, _ = rule.in_chunks(tokens, plan.links, jnp.zeros((2, *heads.state_shape)))
-    return _at(out_TKQE, plan.read_at_T)
+    out_TKQE, _ = rule.in_chunks(tokens, route.links, jnp.zeros((2, *heads.state_shape)))
+    return _at(out_TKQE, route.read_at_T)
 
 
 def _links(positions_T: jax.Array, prompt_length_T: jax.Array, chunk: int) -> Links:

@@ -75,9 +75,9 @@ def _token_by_token(
 
 
 def _over_buffers(view: Packed, heads: StateHeads) -> Recur:
-    plans = jax.vmap(functools.partial(packed.plan, taps=heads.taps))(view.order, view.positions_BT)
+    routes = jax.vmap(functools.partial(packed.route, taps=heads.taps))(view.order, view.positions_BT)
     read = _on_each_shard(view.layout, heads, len(view.positions_BT), packed.read, by_head=2, by_shard=1)
-    return lambda filter_KXA, qkv_BTKX, gates, cache: (read(filter_KXA, qkv_BTKX, gates, plans), cache)
+    return lambda filter_KXA, qkv_BTKX, gates, cache: (read(filter_KXA, qkv_BTKX, gates, routes), cache)
 
 
 def _with_states(view: Paged, heads: StateHeads) -> Recur:
