@@ -23,6 +23,8 @@ def following(text):
 class TextEngine(SimpleNamespace):
     """A cell holds the whole text up to its token, as keys and values do. So any stray write changes a result."""
 
+    model = SimpleNamespace(spec=SimpleNamespace(recurrences=()))
+
     def use(self, params):
         pass
 
