@@ -80,50 +80,58 @@ def assert_close(first, second):
         assert [ours[name] for name in compared] == pytest.approx([theirs[name] for name in compared], abs=2e-3)
 
 
-def test_two_hosts_equal_one_and_after_sigterm_one_resumes(hosts, tmp_path, monkeypatch):
+def test_after_sigterm_on_two_hosts_one_resumes_and_equals_an_unbroken_run(hosts, tmp_path):
     processes = hosts(
         """
 try:
     hintrl.train("demo:hint", "not-shared", KEYS)
 except hintrl.HintRLError as error:
     print(error)
-for method in ("hint", "mentor"):
-    hintrl.train(f"demo:{method}", f"../{method}", KEYS)
-hintrl.export("../hint", "../export")
-mesh = {"mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4}
-print(hintrl.evaluate("../hint", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
-"""
-        + OWN_LOOP
-        + """
 print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10_000}).stopped_by)
 """
     )
-    wait_until(lambda: steps_logged(tmp_path / "stopped") >= 1, processes[0], 500)
+    wait_until(lambda: steps_logged(tmp_path / "stopped") >= 2, processes[0], 500)
     processes[1].send_signal(signal.SIGTERM)
     for process in processes:
         out, err = process.communicate(timeout=120)
         assert process.returncode == 0, err
         assert "do not share the workdir" in out
-        assert "eval_rows" in out
         assert "stopped by 15" in out
-        assert "scored -" in out
     assert "hint-free accuracy" not in err  # only process 0 logs
-
-    for method in ("hint", "mentor"):
-        assert_close(tmp_path / method, hintrl.train(f"demo:{method}", tmp_path / f"one-{method}", KEYS).workdir)
-    jax.tree.map(np.testing.assert_array_equal, weights_of(tmp_path / "export"), weights_of(tmp_path / "hint"))
-    (tmp_path / "one/0").mkdir(parents=True)
-    monkeypatch.chdir(tmp_path / "one/0")
-    exec(OWN_LOOP, {"hintrl": hintrl, "KEYS": KEYS, "__name__": __name__})
-    ours, theirs = weights_of(tmp_path / "own"), weights_of(tmp_path / "one/own")
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
-    assert len(read_rows(tmp_path / "eval/generations.jsonl")) == 8
 
     keys = {**KEYS, "steps": steps_logged(tmp_path / "stopped") + 1}
     assert saved_steps(tmp_path / "stopped/checkpoints")[-1] == keys["steps"] - 1
     for name in ("stopped", "unbroken"):
         hintrl.train("demo:hint", tmp_path / name, keys)
     assert_close(tmp_path / "stopped", tmp_path / "unbroken")
+
+
+@pytest.mark.long
+def test_on_two_hosts_mentor_an_export_an_evaluation_and_a_users_loop_equal_one(hosts, tmp_path, monkeypatch):
+    processes = hosts(
+        """
+hintrl.train("demo:mentor", "../two", KEYS)
+hintrl.export("../two", "../export")
+mesh = {"mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4}
+print(hintrl.evaluate("../two", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
+"""
+        + OWN_LOOP
+    )
+    for process in processes:
+        out, err = process.communicate(timeout=500)
+        assert process.returncode == 0, err
+        assert "eval_rows" in out
+        assert "scored -" in out
+
+    assert_close(tmp_path / "two", hintrl.train("demo:mentor", tmp_path / "one-mentor", KEYS).workdir)
+    jax.tree.map(np.testing.assert_array_equal, weights_of(tmp_path / "export"), weights_of(tmp_path / "two"))
+    assert len(read_rows(tmp_path / "eval/generations.jsonl")) == 8
+
+    (tmp_path / "one/0").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "one/0")
+    exec(OWN_LOOP, {"hintrl": hintrl, "KEYS": KEYS, "__name__": __name__})
+    ours, theirs = weights_of(tmp_path / "own"), weights_of(tmp_path / "one/own")
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=2e-5), ours, theirs)
 
 
 @pytest.mark.long

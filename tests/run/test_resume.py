@@ -95,6 +95,7 @@ def test_a_second_run_is_refused_and_sigterm_ends_the_first_with_a_checkpoint(tm
     assert saved_steps(tmp_path / "checkpoints")[-1] == steps_logged(tmp_path)
 
 
+@pytest.mark.long
 def test_a_full_disk_leaves_the_last_whole_checkpoint(tmp_path, keys, unbroken):
     hintrl.train("demo:hint", tmp_path, {**keys, "steps": 10})
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
