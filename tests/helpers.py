@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import optax
+import pytest
 
 import hintrl
 from hintrl.assembly.settings import loss_settings, settings_from
@@ -189,3 +190,8 @@ def wait_until(condition, process, seconds=240):
 def steps_logged(workdir):
     path = workdir / "metrics.jsonl"
     return path.read_text().count("\n") - 1 if path.exists() else -1
+
+
+def long_except(cases, *short):
+    """The cases, for `parametrize`. All but the `short` ones run only with --long."""
+    return [case if case in short else pytest.param(case, marks=pytest.mark.long) for case in cases]

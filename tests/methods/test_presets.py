@@ -18,6 +18,7 @@ from hintrl.run.checkpoints import saved_steps
 from tests.helpers import (
     SHORT_RUN,
     assert_same_run,
+    long_except,
     metrics_of,
     start,
     steps_logged,
@@ -154,7 +155,7 @@ def test_a_teacher_that_stays_down_gets_a_fallback_then_a_checkpoint_and_a_stop(
     assert metrics_of(tmp_path)[1]["method/fallback"] == 1
 
 
-@pytest.mark.parametrize("preset", [pytest.param("mentor", marks=pytest.mark.long), "sage_light"])
+@pytest.mark.parametrize("preset", long_except(["mentor", "sage_light"], "sage_light"))
 def test_killed_and_resumed_equals_unbroken(tmp_path, preset):
     rows = write_rows(tmp_path / "rows.jsonl", cipher.train_rows()[:8])
     keys = {**SMALL, "steps": 24, "checkpoint.every_steps": 5, "data.train": rows}

@@ -14,7 +14,7 @@ from hintrl import Problem
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
 from hintrl.run.sources import open_model
-from tests.helpers import ROOT
+from tests.helpers import ROOT, long_except
 from tests.models import (
     GEMMA,
     QWEN3_5,
@@ -45,9 +45,7 @@ def their_log_probs(logits, prompt, response):
     return table[np.arange(len(response)), list(response)]
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma", pytest.param("mistral", marks=pytest.mark.long), pytest.param("yarn", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("name", long_except(MODELS, "gemma"))
 def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(tmp_path, name):
     folder = save_reference_model(tmp_path / "model", **MODELS[name][0])
     model, state = hintrl.load_model("base", {**KEYS, **MODELS[name][1], "model.path": folder})

@@ -13,7 +13,7 @@ import pytest
 import hintrl
 from hintrl.run.checkpoints import saved_steps
 from tests.episodes import mixed
-from tests.helpers import ROOT, SHORT_RUN, metrics_of, read_rows, steps_logged, wait_until, weights_of
+from tests.helpers import ROOT, SHORT_RUN, long_except, metrics_of, read_rows, steps_logged, wait_until, weights_of
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
@@ -150,7 +150,7 @@ for steps in (2, 4):
     assert_close(tmp_path / "two", one.workdir)
 
 
-@pytest.mark.parametrize("victim", [0, pytest.param(1, marks=pytest.mark.long)])
+@pytest.mark.parametrize("victim", long_except([0, 1], 0))
 def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
     processes = hosts('hintrl.train("demo:hint", "../run", {**KEYS, "steps": 10_000})')
     wait_until(lambda: steps_logged(tmp_path / "run") >= 0, processes[0])

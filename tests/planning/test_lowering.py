@@ -16,6 +16,7 @@ from hintrl.model.attention.tpu import MOST_TABLE_ENTRIES
 from hintrl.parallel.layout import Layout, make_layout
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.absent import absent_run, run_on
+from tests.helpers import long_except
 
 pytestmark = pytest.mark.slow
 
@@ -59,9 +60,7 @@ def assert_no_square_array(text, buffer, mlp_width=0):
     assert not [shape for shape in shapes_in(text) if shape.count(buffer) > 1]
 
 
-@pytest.mark.parametrize(
-    "name", [x if x in ALWAYS_LOWERED else pytest.param(x, marks=pytest.mark.long) for x in RECIPES]
-)
+@pytest.mark.parametrize("name", long_except(RECIPES, *ALWAYS_LOWERED))
 def test_a_recipe_lowers_for_its_slice_through_both_kernels(name):
     config = hintrl.load_config(f"{name}:hint")
     run = run_on(config, find_slice(config.tpu))

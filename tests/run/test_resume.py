@@ -16,6 +16,7 @@ from hintrl.run.workdir import Workdir
 from tests.helpers import (
     SHORT_RUN,
     assert_same_run,
+    long_except,
     start,
     steps_logged,
     train_arguments,
@@ -43,9 +44,7 @@ def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
 
-@pytest.mark.parametrize(
-    "stop_at", [pytest.param(3, marks=pytest.mark.long), 4, pytest.param(5, marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("stop_at", long_except([3, 4, 5], 4))
 def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, keys, unbroken, monkeypatch, stop_at):
     step = Trainer.step
 
