@@ -86,14 +86,15 @@ def train(model: str, method: str, new_clock: w.Clock, keys: dict[str, Any]) -> 
 
 def steps(model: str, count: int) -> None:
     """Each row ends at its scripted length, which plays no part in how it is scheduled."""
-    submit, lengths = Sampler.submit, w.lengths(sys.argv[2])
+    submit = Sampler.submit
+    lengths = w.by_group(w.lengths(sys.argv[2]))
     prompter = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model})).prompter
     numbers = {prompter.tokens(Prompt(Problem("", w.prompt(n), ""))): n for n in range(w.PROMPTS)}
     assert {len(prompt) for prompt in numbers} == {w.PROMPT_TOKENS}
 
     def scripted(sampler: Sampler, job: Job) -> None:
         if job.count == w.GROUP:
-            object.__setattr__(job, "max_new_tokens", lengths[numbers[tuple(job.prompt)] * w.GROUP :][: w.GROUP])
+            object.__setattr__(job, "max_new_tokens", lengths[numbers[tuple(job.prompt)]])
         submit(sampler, job)
 
     Sampler.submit = scripted  # type: ignore[method-assign, assignment]
@@ -132,7 +133,8 @@ def raggedness(model: str, count: int) -> None:
 
 def caps(model: str, count: int) -> None:
     """Sampling alone: the real step's responses, cut at 48 tokens, under a cap of 64 and of 4,096."""
-    lengths, samplers = [min(length, 48) for length in w.real_lengths()], {}
+    lengths = w.by_group([min(length, 48) for length in w.real_lengths()])
+    samplers = {}
     for cap in (64, 4096):
         parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": cap}))
         samplers[f"cap {cap}"] = Sampler(parts.engine, parts.paging())
@@ -142,7 +144,7 @@ def caps(model: str, count: int) -> None:
         for kind, sampler in samplers.items():
             started = time.perf_counter()
             sampler.use(params)
-            sampler.generate(Job(x, w.GROUP, lengths[n * w.GROUP :][: w.GROUP], 1.0, n) for n, x in enumerate(prompts))
+            sampler.generate(Job(x, w.GROUP, lengths[n], 1.0, n) for n, x in enumerate(prompts))
             sampler.release()
             w.report(kind if warm else "warm-up", seconds=time.perf_counter() - started)
 

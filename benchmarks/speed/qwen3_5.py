@@ -20,7 +20,7 @@ from hintrl.configs.backbones.sizes import SIZES
 
 CONFIG = SIZES["Qwen/Qwen3.5-0.8B"]
 PROMPTS = [random.Random(n).choices(range(1, CONFIG["vocab_size"]), k=w.PROMPT_TOKENS) for n in range(w.PROMPTS)]
-LENGTHS = [w.real_lengths()[n * w.GROUP :][: w.GROUP] for n in range(w.PROMPTS)]
+LENGTHS = w.by_group(w.real_lengths())
 ROWS = [(prompt, length) for prompt, lengths in zip(PROMPTS, LENGTHS, strict=True) for length in lengths]
 
 

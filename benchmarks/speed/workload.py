@@ -35,6 +35,10 @@ def lengths(kind: str) -> list[int]:
     return real_lengths() if kind == "real" else [NEW_TOKENS] * (PROMPTS * GROUP)
 
 
+def by_group(lengths: list[int]) -> list[list[int]]:
+    return [lengths[start : start + GROUP] for start in range(0, len(lengths), GROUP)]
+
+
 def cap(kind: str) -> int:
     return REAL_CAP if kind == "real" else NEW_TOKENS
 

@@ -189,9 +189,9 @@ def _pass_chunk(states_JKQHE: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tupl
 
     def read_by(x_KCH: jax.Array) -> jax.Array:
         x_KQCH = for_each_value_head(x_KCH)
-        reads = [
-            _scaled(x_KQCH @ state, left[..., None]) for left, state in zip(chunk.inherited_JKQC, states, strict=True)
-        ]
+        reads = []
+        for inherited_KQC, state_KQHE in zip(chunk.inherited_JKQC, states, strict=True):
+            reads.append(_scaled(x_KQCH @ state_KQHE, inherited_KQC[..., None]))
         return sum(reads[1:], reads[0])
 
     u_KQCE = chunk.solver_KQCC @ (chunk.v_KQCE - read_by(chunk.k_KCH))
