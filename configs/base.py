@@ -199,6 +199,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.transcripts = transcripts = ConfigDict()
     transcripts.every_steps = 1  # 0 writes none
     transcripts.problems = 4  # of each step, those that collapsed first
+    transcripts.followed = 2  # further problems of each step, chosen so that the same ones come up throughout the run
+    transcripts.by_token = True  # also keep each token's log-probs, advantage and entropy: about 30 bytes a token
 
     config.trackers = trackers = ConfigDict()
     trackers.names = ()  # any of tensorboard, wandb and swanlab; each is an extra

@@ -25,7 +25,7 @@ _PUBLIC = {
     "hintrl.learning.update": ["TrainState", "update"],
     "hintrl.interface.loss": ["loss"],
     "hintrl.errors": ["HintRLError"],
-    "hintrl.interface.method": ["Ask", "Context", "FindLeak", "Grade", "Sample", "method"],
+    "hintrl.interface.method": ["Ask", "Context", "FindLeak", "Grade", "Sample", "Score", "Write", "method"],
     "hintrl.records": ["Ending", "Group", "Outcome", "Problem", "Prompt", "Rollout"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}

@@ -74,6 +74,7 @@ class Prompt:
     problem: Problem
     hint: str | None = None
     prefix: str = ""
+    message: str | None = None  # of a `Write`: the model reads this alone, in place of the question
 
     def __post_init__(self) -> None:
         given = self.problem, self.hint, self.prefix
@@ -179,6 +180,8 @@ class Rollout:
     ended_by: Ending = Ending.STOP_TOKEN
     stop_string: str = ""  # the one that ended it
     episode: Episode | None = None  # its turns, where the task has tools or an environment
+    entropies: tuple[float, ...] = field(default=(), repr=False)  # the sampler's, for each token
+    temperature: float | None = None  # of a `Write`, which is trained at the one that it was sampled at
 
     def __post_init__(self) -> None:
         if MOST_REWARD < abs(self.reward) < math.inf:
@@ -201,6 +204,11 @@ class Rollout:
     def as_read(self, prompt: Prompt) -> Prompt:
         """One of its prompts as the model reads it, which is with its environment's opening."""
         return prompt.opened_by(self.episode.opening) if self.episode else prompt
+
+    @property
+    def is_written(self) -> bool:
+        """It is a reply to a `Write`, and no attempt at the problem."""
+        return self.sampled_under.message is not None
 
     @property
     def takes_ratio(self) -> bool:
@@ -267,6 +275,15 @@ class Rollout:
                 f"It got {values.size}, of which {np.isfinite(values).sum()} are finite."
             )
         return tuple(np.broadcast_to(values, len(self.tokens)).tolist())
+
+
+class Passage(NamedTuple):
+    """The token ids of a response, and of the prompt that it is to be scored under."""
+
+    prompt: Sequence[int]
+    response: Any
+    temperature: float | None = None  # unset, it is the policy's
+    guide_prompt: Sequence[int] = ()
 
 
 def collapses(correct_G: Any, counted_G: Any, cut_off_G: Any, spare_cut_off: Any) -> Any:

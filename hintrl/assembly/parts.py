@@ -26,6 +26,7 @@ from hintrl.model.spec import Params
 from hintrl.parallel.layout import Layout
 from hintrl.records import Problem
 from hintrl.rollouts.actor import Actor
+from hintrl.rollouts.scoring_queue import ScoringQueue
 from hintrl.run import checkpoints
 from hintrl.run.sources import ModelSource, open_model
 from hintrl.run.workdir import Workdir
@@ -131,10 +132,16 @@ class Assembly(Blueprint):
         elif config.teacher.model == POLICY and not config.teacher.url:
             teacher = ModelTeacher(sampler, self.prompter, config.teacher.max_prompt_tokens)
             tutoring = replace(tutoring, teacher=teacher.reply)
-        settings = rollout_settings(config)
-        end_token = self.stop_ids[0]
         return Actor(
-            sampler, settings, tutoring.message_chars, self.prompter, grader, tutoring, end_token, self.toolkits
+            sampler=sampler,
+            settings=rollout_settings(config),
+            message_chars=tutoring.message_chars,
+            scoring=ScoringQueue(sampler),
+            prompter=self.prompter,
+            grader=grader,
+            tutoring=tutoring,
+            end_token=self.stop_ids[0],
+            toolkits=self.toolkits,
         )
 
     def as_teacher(self, tutoring: Tutoring) -> Tutoring:

@@ -1,5 +1,6 @@
 """`hintrl probe`"""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -17,7 +18,8 @@ from hintrl.data import writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import Estimate, estimate
 from hintrl.interface.method import Context, Method, Steps
-from hintrl.interface.visit import Visit
+from hintrl.interface.visit import Fate, Visit
+from hintrl.learning.scoring import score
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
 from hintrl.records import Problem
@@ -35,6 +37,20 @@ SHOWN = (
     *("teacher/calls", "teacher/failures", "teacher/shortened", "tokens/sampled"),
 )
 SHOWN_OF_EPISODES = ("tools/calls", "tools/malformed", "tools/failed", "tools/timed_out")
+ADVICE = {  # by the commonest fate
+    Fate.ALL_WRONG: (
+        "These hints mostly leave a group all wrong, so a retry teaches little. hint_distil needs no correct rollout, "
+        "and luffy, hpt and sft learn from solutions. Or write stronger hints."
+    ),
+    Fate.MIXED: (
+        "These hints mostly give a mixed group, which suits every method that retries: hint, hint_joined, and those "
+        "that train under the hint, as sage and mentor do."
+    ),
+    Fate.ALL_RIGHT: (
+        "These hints mostly make a retry all right, which gives hint, sage and mentor no advantage to learn from. "
+        "hint_joined and hint_distil suit them."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +66,11 @@ class Probe:
     counts: dict[str, float] = field(repr=False)
     workload: Workload = field(repr=False)  # what `plan` takes from it
 
+    @property
+    def fates(self) -> dict[str, float]:
+        """The shares of the collapsed groups whose hinted retries were `all_wrong`, `mixed` and `all_right`."""
+        return {fate: self.counts[f"collapsed/{fate}"] / max(self.collapsed, 1) for fate in Fate}
+
     def __str__(self) -> str:
         lines = [f"{self.collapsed:,} of {self.problems:,} groups collapsed ({self.collapsed / self.problems:.0%})."]
         if self.collapsed:
@@ -58,6 +79,10 @@ class Probe:
                 f"Hints rescued {self.rescued_by_hints:,} of them. The same method with its hints blanked rescued "
                 f"{self.rescued_by_reroll:,}: a gain of {gain:.0f} ± {100 * self.margin:.0f} points."
             )
+        if self.counts["collapsed/hinted"]:
+            shares = "With their hints, {:.0%} stayed all wrong, {:.0%} became mixed and {:.0%} all right."
+            lines.append(shares.format(*self.fates.values()))
+            lines.append(ADVICE[max(Fate, key=self.fates.__getitem__)])
         lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in SHOWN))
         if "episode/turns" in self.counts:
             calls = ", ".join(f"{name} {self.counts[name]:,.0f}" for name in SHOWN_OF_EPISODES)
@@ -125,6 +150,9 @@ def probe(
     tally = Tally()
     record_visits(visits, tally)
     counts = {**tally.values(), "groups/collapsed": len(stuck), "groups/rescued": sum(hinted)}
+    fates = [visit.context.memory["fate"] for visit in visits if visit.context.memory["collapsed"]]
+    counts.update({f"collapsed/{fate}": fates.count(fate) for fate in Fate})
+    counts["collapsed/hinted"] = sum(rate["hinted_pass_rate"] is not None for rate in stuck)
     workload = measured([counts], config.rollout.max_new_tokens)
     margin = max(gain.high - gain.mean, gain.mean - gain.low)
     return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
@@ -148,6 +176,8 @@ def _sample(config: ConfigDict, method: Method, streams: Sequence[Stream], limit
         parts = parts.rehearsed(training=False)
         actor = parts.actor(grader, tutoring)
         actor.sampler.use(parts.load_for_decoding())
+        weights = functools.cache(parts.load_weights)  # a second copy, so only for a method that scores
+        actor.scoring.score = lambda passages: score(parts.policy, parts.packer, weights(), passages)
 
         by_source = {stream.name: stream.problems for stream in streams}
         visits = {}

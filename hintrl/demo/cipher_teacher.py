@@ -10,6 +10,11 @@ _SAGE = {"write_template": "?{solution}", "parser": "hintrl.demo.cipher_teacher:
 OPTIONS = {
     "sage": _SAGE,
     "sage_light": _SAGE,
+    "hatch": {
+        "write_template": "?{solution}",
+        "parser": "hintrl.demo.cipher_teacher:parse_last_level",
+        "max_hint_tokens": 24,
+    },
     "mentor": {
         "failure_template": "{text}",
         "diagnose_template": "diagnose {answer}\n{failures}",
@@ -37,6 +42,11 @@ OPTIONS = {
 def parse_levels(reply: str) -> list[str] | None:
     levels = reply.split("|")
     return levels if len(levels) == len(LEVEL_ENTRIES) and all(re.fullmatch(r"([a-z]\d)+", x) for x in levels) else None
+
+
+def parse_last_level(reply: str) -> str:
+    hint = reply.rpartition("|")[2]
+    return hint if re.fullmatch(r"([a-z]\d)+", hint) else ""
 
 
 def teacher(message: str, seed: int) -> str:

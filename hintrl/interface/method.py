@@ -1,5 +1,6 @@
 """What a method can ask for, and what it is told. It never sees a device, padding or a host."""
 
+import math
 import operator
 import random
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 from hintrl.errors import HintRLError
 from hintrl.messages import Message
-from hintrl.records import Group, Problem, Prompt
+from hintrl.records import Group, Problem, Prompt, Rollout
 from hintrl.support.run_state import RunState
 from hintrl.support.tally import Tally
 
@@ -90,6 +91,49 @@ class Ask:
 
 
 @dataclass(frozen=True)
+class Write:
+    """Answered with a `Group` of the policy's replies to `message`, such as hints. Unlike an `Ask`, it can be trained.
+
+    No grader sees them. Give each its reward with `with_reward`, and return the group. The replies are trained under
+    `message`, at the temperature that they were sampled at, and their metrics are `writer/*`.
+
+    Unset, the three settings are those of the config's `rollout` section. The group is empty if the message passes
+    `teacher.max_prompt_tokens` or the model's context. `label` names the call in the transcript.
+    """
+
+    message: str
+    count: int | None = None
+    temperature: float | None = None
+    max_new_tokens: int | None = None
+    label: str = ""
+
+    def __post_init__(self) -> None:
+        _check_type("Write", self.message, str)
+        for name in ("count", "max_new_tokens"):
+            value = getattr(self, name)
+            if value is not None and operator.index(value) < 1:
+                raise HintRLError(f"Write's {name} must be at least 1. It is {value}.")
+        if self.temperature is not None and not 0 < self.temperature < math.inf:
+            raise HintRLError(f"Write's temperature must be finite and above 0. It is {self.temperature}.")
+
+
+@dataclass(frozen=True)
+class Score:
+    """Answered with the log-prob of each of the rollout's tokens under `prompt`, as a tuple.
+
+    The weights are those that are sampling, and the temperature is the one that the rollout is trained at. A step's
+    rollouts are scored together once its decoding is idle, so ask last, and for all of a problem's in one list.
+    """
+
+    prompt: Prompt
+    rollout: Rollout
+
+    def __post_init__(self) -> None:
+        _check_type("Score", self.prompt, Prompt)
+        _check_type("Score", self.rollout, Rollout)
+
+
+@dataclass(frozen=True)
 class FindLeak:
     """Answered with the reason why `hint` gives this problem away, or with "" if it does not."""
 
@@ -109,7 +153,7 @@ def _check_type(request: str, value: object, kind: type) -> None:
         raise HintRLError(f"{request} takes a {kind.__name__}, not {type(value).__name__}.")
 
 
-Request = Sample | Grade | Ask | FindLeak
+Request = Sample | Grade | Ask | Write | Score | FindLeak
 T = TypeVar("T")
 Asking = Generator[Request | Sequence[Request], Any, T]  # a part of a method, used with `yield from`
 Steps = Asking[Sequence[Group]]

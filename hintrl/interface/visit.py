@@ -2,16 +2,34 @@
 
 from __future__ import annotations
 
+import enum
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from hintrl.errors import HintRLError
 from hintrl.interface.method import Context, Request, Sample
-from hintrl.records import Group, Problem
+from hintrl.records import Group, Problem, Rollout
 
 if TYPE_CHECKING:
     from hintrl.teaching.teacher import Reply
+
+
+class Fate(enum.StrEnum):
+    """What became of a collapsed group."""
+
+    ALL_WRONG = "all_wrong"
+    MIXED = "mixed"
+    ALL_RIGHT = "all_right"
+
+
+def fate_of(retries: Iterable[Group]) -> Fate:
+    """Of several retries, a mixed one counts first, since that has a gradient."""
+    accuracies = [group.accuracy for group in retries]
+    if any(0 < accuracy < 1 for accuracy in accuracies):
+        return Fate.MIXED
+    return Fate.ALL_RIGHT if any(accuracies) else Fate.ALL_WRONG
 
 
 @dataclass(eq=False)
@@ -37,6 +55,11 @@ class Visit:
         return [reply for request, reply in self.exchanges if isinstance(request, Sample)]
 
     @property
+    def attempts(self) -> list[Rollout]:
+        """The rollouts that the method returned, without the replies to a `Write`."""
+        return [rollout for group in self.groups for rollout in group.rollouts if not rollout.is_written]
+
+    @property
     def collapsed(self) -> bool:
         """Its first group was."""
         return bool(self.sampled) and self.sampled[0].collapsed
@@ -44,4 +67,9 @@ class Visit:
     @property
     def rescued(self) -> bool:
         """It collapsed, and yet has something correct to train on."""
-        return self.collapsed and any(rollout.correct for group in self.groups for rollout in group.rollouts)
+        return self.collapsed and any(rollout.correct for rollout in self.attempts)
+
+    @property
+    def fate(self) -> Fate | None:
+        """If it collapsed: how its retries came out, or without any, the groups that the method returned."""
+        return fate_of(self.sampled[1:] or self.groups) if self.collapsed else None

@@ -4,20 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 if TYPE_CHECKING:
     from hintrl.grading.grader import Grader
     from hintrl.records import Problem, Response
-    from hintrl.sampling.jobs import Job
-    from hintrl.sampling.sampler import Sampler
 
 T = TypeVar("T")
 
 
-class Decode(NamedTuple):
-    sampler: Sampler
-    job: Job
+class JobQueue(Protocol):
+    """Work for the devices, which the scheduler advances once in each tick of its clock. A `Sampler` is one."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, job: Any) -> None: ...
+
+    def advance(self) -> Sequence[tuple[Any, Any]]:
+        """The jobs that have ended, each with its result."""
+
+    def clear(self) -> None: ...
+
+
+class OnDevices(NamedTuple):
+    """A job to decode, or to score."""
+
+    queue: JobQueue
+    job: Any
     is_graded: bool = False  # its completions go to a grader, so nothing follows from them until the verdict is due
 
 
@@ -46,7 +60,7 @@ class Together(NamedTuple):
     services: Sequence[Service[Any]]
 
 
-Service = Generator[Decode | Call | OnMainThread | Act | Together | Future, Any, T]
+Service = Generator[OnDevices | Call | OnMainThread | Act | Together | Future, Any, T]
 
 
 def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> OnMainThread | Future:

@@ -70,7 +70,13 @@ class Batcher:
         tally: Tally,
         step: int = 0,
     ) -> list[Batch]:
-        """`groups`, in their order, as `updates` batches. Old log-probs are those of `state`, for all of them.
+        """Those of `prepare`, alone."""
+        return [batch for batch, _ in self.prepare(state, groups, updates, learning_rate, tally, step)]
+
+    def prepare(
+        self, state: TrainState, groups: Sequence[Group], updates: int, learning_rate: float, tally: Tally, step: int
+    ) -> list[tuple[Batch, list[Row]]]:
+        """`groups`, in their order, as `updates` batches, each with its rows. All have `state`'s old log-probs.
 
         `step` is how many steps `state` has had. A token that earlier weights sampled is stale.
         """
@@ -91,7 +97,7 @@ class Batcher:
                 learning_rate=learning_rate,
                 guide_rate=guide.rate_after(step + 1) if guide and is_last else 0.0,
             )
-            batches.append(batch)
+            batches.append((batch, packing.rows))
             _count(packing, step, tally)
         return batches
 
@@ -140,7 +146,10 @@ class Batcher:
 
     def _pack(self, loss: LossSettings, groups: Sequence[Group], rows: list[Row]) -> Packing:
         shape = self._shape_of(groups)
-        entries = [Entry(row.prompt, row.tokens, shape.first_cell(row), row.guide_prompt) for row in rows]
+        entries = [
+            Entry(row.prompt, row.tokens, shape.first_cell(row), row.guide_prompt, row.rollout.temperature)
+            for row in rows
+        ]
         passes = self.packer.pack(entries)
         previews = self.packer.pack(_needed_early(loss, groups, shape, passes))
         return Packing(groups, rows, shape, passes, previews)

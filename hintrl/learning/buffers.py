@@ -27,20 +27,28 @@ class Buffers(NamedTuple):
     targets_BT: Any  # the token that follows each input
     cells_BT: Any  # where its score goes in the batch's table; NO_CELL outside the responses
     guide_inputs: Inputs | None = None  # the taught responses in the same places, with the guide's prompts
+    temperatures_BT: Any = None  # only where a response has its own; 0 stands for the policy's
 
 
 def lay_out(loads: Pass) -> Buffers:
     shape = len(loads), loads[0].size
     targets_BT = np.zeros(shape, np.int32)
     cells_BT = np.full(shape, NO_CELL, np.int32)
+    temperatures_BT = np.zeros(shape, np.float32)
     for shard, load in enumerate(loads):
         for entry, span in _spans(load, _student_prompt):
             own = slice(span.own.start, span.own.stop)
             targets_BT[shard, own] = entry.response
             cells_BT[shard, own] = np.arange(entry.cell, entry.cell + len(entry.response))
+            temperatures_BT[shard, own] = entry.temperature or 0
     is_taught = any(entry.guide_prompt for entry in entries_of(loads))
-    guide_inputs = _inputs(loads, _guide_prompt) if is_taught else None
-    return Buffers(_inputs(loads, _student_prompt), targets_BT, cells_BT, guide_inputs)
+    return Buffers(
+        inputs=_inputs(loads, _student_prompt),
+        targets_BT=targets_BT,
+        cells_BT=cells_BT,
+        guide_inputs=_inputs(loads, _guide_prompt) if is_taught else None,
+        temperatures_BT=temperatures_BT if temperatures_BT.any() else None,
+    )
 
 
 def _inputs(loads: Pass, prompt_of: PromptOf) -> Inputs:

@@ -20,6 +20,7 @@ class Entry(NamedTuple):
     response: Any  # token ids
     cell: int
     guide_prompt: tuple[int, ...] = ()  # if it is taught
+    temperature: float | None = None  # unset, it is the policy's
 
     @property
     def tokens(self) -> int:

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from hintrl.errors import HintRLError
-from hintrl.records import Group, Outcome, Prompt, Rollout
+from hintrl.records import Group, Outcome, Passage, Prompt, Rollout
 from hintrl.rl.losses import row_weights
 from hintrl.rl.settings import LossSettings
 
 STALE_WEIGHT_CAP = 2.0
 Ids = tuple[int, ...]
-# For each (prompt, response), the log-probs of the response's tokens.
-Scorer = Callable[[Sequence[tuple[Ids, np.ndarray]]], Sequence[np.ndarray]]
+Scorer = Callable[[Sequence[Passage]], Sequence[np.ndarray]]  # for each, the log-probs of its response's tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -190,6 +189,10 @@ def _rescoring(loss: LossSettings, row: Selected, step: int) -> Rescoring:
 
 def _scored(scorer: Scorer, wanted: Sequence[tuple[Ids, Selected]]) -> dict[tuple[Ids, Selected], np.ndarray]:
     """Log-probs for each (prompt, row). Rows with equal tokens are scored once."""
-    texts = {(prompt, row.tokens.tobytes()): (prompt, row.tokens) for prompt, row in wanted}
-    found = dict(zip(texts, scorer(list(texts.values())), strict=True))
-    return {(prompt, row): found[prompt, row.tokens.tobytes()] for prompt, row in wanted}
+
+    def key_of(prompt: Ids, row: Selected) -> tuple[object, ...]:
+        return prompt, row.tokens.tobytes(), row.rollout.temperature
+
+    passages = {key_of(prompt, row): Passage(prompt, row.tokens, row.rollout.temperature) for prompt, row in wanted}
+    found = dict(zip(passages, scorer(list(passages.values())), strict=True))
+    return {(prompt, row): found[key_of(prompt, row)] for prompt, row in wanted}

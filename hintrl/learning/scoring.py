@@ -16,6 +16,7 @@ from hintrl.model.decoder import Decoder
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
+from hintrl.records import Passage
 from hintrl.rl.terms import Scores
 from hintrl.support import ladder
 
@@ -30,7 +31,7 @@ class Policy:
     guide: Guide | None = None
     log_entropy: bool = False
 
-    def blank_scores(self, blank: jax.Array) -> Scores:
+    def blank_scores(self, blank: Any) -> Scores:
         """`blank` in each field that its passes fill."""
         return Scores(
             log_probs=blank,
@@ -48,22 +49,26 @@ def read_buffers(
     layout = policy.model.layout
     guide = policy.guide
     buffers = jax.tree.map(lambda x: layout.constrain(jnp.asarray(x), "batch"), buffers)
-    hidden_BTD, logits_of = _read(policy.model, params, buffers.inputs, policy.temperature)
+    hidden_BTD, logits_of = _read(policy.model, params, buffers.inputs)
     guide_hidden_BTD = None
     if guide and guide_params and buffers.guide_inputs:
-        guide_hidden_BTD, guide_logits_of = _read(guide.model, guide_params, buffers.guide_inputs, policy.temperature)
+        guide_hidden_BTD, guide_logits_of = _read(guide.model, guide_params, buffers.guide_inputs)
 
-    def score_chunk(targets_BC: jax.Array, hidden_BCD: jax.Array, guide_hidden_BCD: jax.Array | None) -> Scores:
-        logits_BCV = logits_of(hidden_BCD)
+    def score_chunk(
+        targets_BC: jax.Array, own_BC: jax.Array | None, hidden_BCD: jax.Array, guide_hidden_BCD: jax.Array | None
+    ) -> Scores:
+        temperature = policy.temperature
+        temperature_BC1 = temperature if own_BC is None else jnp.where(own_BC > 0, own_BC, temperature)[..., None]
+        logits_BCV = logits_of(hidden_BCD) / temperature_BC1
         log_probs_BC = _picked(layout, logits_BCV, targets_BC)
         scores = policy.blank_scores(jnp.zeros_like(log_probs_BC))._replace(log_probs=log_probs_BC)
         if with_entropy:
             scores = scores._replace(entropy=_entropy(logits_BCV))
         if policy.log_entropy:
-            untempered_BCV = jax.lax.stop_gradient(logits_BCV) * policy.temperature
+            untempered_BCV = jax.lax.stop_gradient(logits_BCV) * temperature_BC1
             scores = scores._replace(untempered_entropy=_entropy(untempered_BCV))
         if guide and guide_hidden_BCD is not None:
-            guide_logits_BCV = jax.lax.stop_gradient(guide_logits_of(guide_hidden_BCD))
+            guide_logits_BCV = jax.lax.stop_gradient(guide_logits_of(guide_hidden_BCD) / temperature_BC1)
             scores = scores._replace(
                 divergence=guide.divergence(logits_BCV, guide_logits_BCV),
                 guide_log_probs=_picked(layout, guide_logits_BCV, targets_BC),
@@ -71,26 +76,24 @@ def read_buffers(
         return scores
 
     response_tokens = (buffers.cells_BT != NO_CELL).sum(-1).max()
-    arrays_BT = buffers.targets_BT, hidden_BTD, guide_hidden_BTD
+    arrays_BT = buffers.targets_BT, buffers.temperatures_BT, hidden_BTD, guide_hidden_BTD
     return _in_chunks(score_chunk, policy.logit_chunk, response_tokens, arrays_BT)
 
 
-def _read(
-    model: Decoder, params: Params, inputs: Inputs, temperature: float
-) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
+def _read(model: Decoder, params: Params, inputs: Inputs) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
     """Hidden states [B, T, D], and the function from a chunk of them to its logits."""
     bound = model.bind({"params": params})
     hidden_BTD = bound.read_packed(*inputs)
     head_VD = bound.head()
     if model.layout.platform == "cpu" and len(hidden_BTD) == 1:  # under vmap, a CPU would transpose the head first
-        return hidden_BTD, lambda hidden_BCD: model.logits(head_VD, hidden_BCD) / temperature
+        return hidden_BTD, lambda hidden_BCD: model.logits(head_VD, hidden_BCD)
 
     # With a copy for each shard, the head is gathered once and its gradient summed once, and not for each chunk.
     head_BVD = jnp.broadcast_to(head_VD, (len(hidden_BTD), *head_VD.shape))
     head_BVD = model.layout.constrain(head_BVD, "batch", "vocab")
 
     def logits_of(hidden_BCD: jax.Array) -> jax.Array:
-        return jax.vmap(model.logits)(head_BVD, hidden_BCD) / temperature
+        return jax.vmap(model.logits)(head_BVD, hidden_BCD)
 
     return hidden_BTD, logits_of
 
@@ -174,24 +177,37 @@ def score_buffers(
     return jax.tree.map(policy.model.layout.constrain, scores)
 
 
-def score(
-    policy: Policy, packer: Packer, params: Params, pairs: Sequence[tuple[Sequence[int], Any]]
-) -> list[np.ndarray]:
-    """The log-prob of each token of each (prompt, response)."""
+def score(policy: Policy, packer: Packer, params: Params, passages: Sequence[tuple[Any, ...]]) -> list[np.ndarray]:
+    """The log-prob of each token of each `Passage`, or of each (prompt, response)."""
+    found = score_fully(policy, packer, params, [Passage(*passage) for passage in passages])
+    return [np.asarray(scores.log_probs) for scores in found]
+
+
+def score_fully(
+    policy: Policy,
+    packer: Packer,
+    params: Params,
+    passages: Sequence[Passage],
+    with_entropy: bool = False,
+    guide_params: Params | None = None,
+) -> list[Scores]:
+    """For each passage, the scores of its tokens."""
     entries = []
     cells = 0
-    for prompt, response in pairs:
-        entries.append(Entry(tuple(prompt), response, cells))
-        cells += len(response)
+    for passage in passages:
+        prompt = tuple(passage.prompt)
+        entries.append(Entry(prompt, passage.response, cells, tuple(passage.guide_prompt), passage.temperature))
+        cells += len(passage.response)
 
     # Each pass is dispatched before the next is laid out, and none is read until all are under way.
     dispatched = []
     for loads in packer.pack([entry for entry in entries if len(entry.response)]):
         buffers = lay_out(loads)
-        dispatched.append((buffers.cells_BT, score_buffers(policy, params, buffers, False)))
+        dispatched.append((buffers.cells_BT, score_buffers(policy, params, buffers, with_entropy, guide_params)))
 
-    table = np.zeros(cells, np.float32)
+    table = jax.tree.map(np.copy, policy.blank_scores(np.zeros(cells, np.float32)))
     for cells_BT, scores in dispatched:
         is_response_BT = cells_BT != NO_CELL
-        table[cells_BT[is_response_BT]] = np.asarray(scores.log_probs)[is_response_BT]
-    return [table[entry.cell : entry.cell + len(entry.response)] for entry in entries]
+        for column, new_BT in zip(jax.tree.leaves(table), jax.tree.leaves(scores), strict=True):
+            column[cells_BT[is_response_BT]] = np.asarray(new_BT)[is_response_BT]
+    return [table.at(slice(entry.cell, entry.cell + len(entry.response))) for entry in entries]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from hintrl.errors import HintRLError
 from hintrl.learning.buffers import Buffers
 from hintrl.learning.guide import follow
-from hintrl.learning.optimizer import Optimizer
+from hintrl.learning.optimizer import Norms, Optimizer
 from hintrl.learning.scoring import Policy, read_buffers, score_buffers
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import command, everywhere
@@ -66,9 +66,15 @@ class Batch(NamedTuple):
 
 
 @command
-@everywhere
 def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
-    """The state after one optimiser step, and metrics. The arrays of `state` are donated, so do not use it again.
+    """The state after one optimiser step, and metrics. The arrays of `state` are donated, so do not use it again."""
+    state, metrics, _ = update_and_scores(state, batch)
+    return state, metrics
+
+
+@everywhere
+def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean], Scores]:
+    """What `update` gives, and the scores [P, G, T] of the batch's tokens from before the optimiser's step.
 
     The model runs on packed buffers, and the loss on whole groups. A table of every token's score lies between.
     Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.
@@ -88,13 +94,14 @@ def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]
     for buffers in batch.passes:
         grads, table = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
 
-    params, optimizer_state, norm = apply_gradient(
+    params, optimizer_state, norms = apply_gradient(
         rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
     )
     state = replace(state, params=params, optimizer_state=optimizer_state)
     if batch.guide_rate:
         state = replace(state, guide=follow(model, state.guide, params, batch.guide_rate))
-    return state, {**_measure(rule, table, groups), "optim/grad_norm": Mean(norm, 1)}
+    of_optimizer = {"optim/grad_norm": Mean(norms.gradient, 1), "optim/weight_change": Mean(norms.change, 1)}
+    return state, {**_measure(rule, table, groups), **of_optimizer}, table
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
@@ -124,7 +131,7 @@ def add_gradient(
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
 def apply_gradient(
     optimizer: Optimizer, params: Params, state: Any, grads: Params, learning_rate: float
-) -> tuple[Params, Any, jax.Array]:
+) -> tuple[Params, Any, Norms]:
     return optimizer.step(params, state, grads, learning_rate)
 
 

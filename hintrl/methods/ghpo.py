@@ -1,23 +1,37 @@
-"""GHPO (arXiv 2507.10628): a collapsed group is sampled again, with more and more of the solution."""
+"""GHPO (arXiv 2507.10628) and OC-GRPO (arXiv 2607.19313): a collapsed group gets more and more of the solution."""
 
 from types import SimpleNamespace
 
-from hintrl.interface.method import Context, Sample, Steps, method, require
-from hintrl.records import Problem, Prompt
+from hintrl.interface.method import Asking, Context, Sample, Steps, method, require
+from hintrl.records import Group, Problem, Prompt
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
-    require(
-        all(isinstance(x, int | float) and 0 < x <= 1 for x in options.shares), "shares", "numbers above 0, up to 1"
-    )
+    are_shares = all(isinstance(share, int | float) and 0 < share <= 1 for share in options.shares)
+    require(are_shares, "shares", "numbers above 0, up to 1")
     return ["solution"]
+
+
+def _climb(problem: Problem, context: Context) -> Asking[Group]:
+    """The first group that has a correct rollout, or else the last."""
+    solution = problem.solution or ""
+    group = yield Sample(Prompt(problem))
+    for level, share in enumerate(context.options.shares, 1):
+        opening = solution[: int(len(solution) * share)]
+        if group.collapsed and opening:
+            group = yield Sample(Prompt(problem, opening), label=f"level_{level}")
+    return group
 
 
 @method(needs=_needs, shares=(0.25, 0.5, 0.75))
 def ghpo(problem: Problem, context: Context) -> Steps:
-    group, solution = (yield Sample(Prompt(problem))), problem.solution or ""
-    for level, share in enumerate(context.options.shares, 1):
-        hinted = Prompt(problem, solution[: int(len(solution) * share)])
-        if group.collapsed and hinted.hint:
-            group = yield Sample(hinted, label=f"level_{level}")
+    """The group is trained under the hint that it was sampled with."""
+    group = yield from _climb(problem, context)
     return [group]
+
+
+@method(needs=_needs, shares=(0.2, 0.4, 0.6, 0.8, 1.0))
+def oc_grpo(problem: Problem, context: Context) -> Steps:
+    """The group is trained under the bare question. `rl.variants.oc_grpo` corrects for the change of prompt."""
+    group = yield from _climb(problem, context)
+    return [group.trained_under(Prompt(problem))]

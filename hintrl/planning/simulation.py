@@ -9,13 +9,13 @@ import numpy as np
 from hintrl.assembly.phases import RunShapes
 from hintrl.interface.method import Method
 from hintrl.learning.packing import Entry, Pass, entries_of
-from hintrl.learning.rows import Ids
 from hintrl.planning.counters import CountingEngine, Work
 from hintrl.planning.stand_ins import StandIns, stand_in_problems
 from hintrl.planning.workload import Workload
-from hintrl.records import Group
+from hintrl.records import Group, Passage
 from hintrl.rl.settings import LossSettings
 from hintrl.rollouts.runner import RolloutSettings
+from hintrl.rollouts.scoring_queue import ScoringQueue
 from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import Progress
 from hintrl.run.collector import Collector, record_step
@@ -31,10 +31,13 @@ class Simulation:
     ) -> None:
         self.policy = CountingEngine(run.sampler)
         self.teacher = CountingEngine(run.teacher) if run.teacher else None
+        scoring = ScoringQueue(self.policy.sampler)
+        scoring.score = self._count_scoring
         self._stand_ins = StandIns(
             sampler=self.policy.sampler,
             settings=settings,
             message_chars=MESSAGE_CHARS,
+            scoring=scoring,
             workload=workload,
             teacher=self.teacher.sampler if self.teacher else None,
             asks_policy=asks_policy,
@@ -87,10 +90,10 @@ class Simulation:
             work.updates += 1
         work.steps += 1
 
-    def _count_scoring(self, pairs: Sequence[tuple[Ids, np.ndarray]]) -> list[np.ndarray]:
-        entries = [Entry(prompt, response, 0) for prompt, response in pairs]
+    def _count_scoring(self, passages: Sequence[Passage]) -> list[np.ndarray]:
+        entries = [Entry(tuple(passage.prompt), passage.response, 0) for passage in passages]
         self.policy.work.scored.add(self._batcher.packer.pack(entries))
-        return [np.zeros(len(response), np.float32) for _, response in pairs]
+        return [np.zeros(len(passage.response), np.float32) for passage in passages]
 
 
 def _off_the_first(loss: LossSettings, rewards_PG: np.ndarray, counts_PG: np.ndarray) -> np.ndarray:

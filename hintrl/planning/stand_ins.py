@@ -5,13 +5,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from hintrl.interface.method import Ask, Grade, Request, Sample
+from hintrl.interface.method import Ask, Grade, Request, Sample, Score, Write
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Act, Call, Decode, Service, Together
+from hintrl.interface.waits import Act, Call, OnDevices, Service, Together
 from hintrl.planning.workload import Workload
-from hintrl.records import TIER_COLUMNS, Group, Outcome, Problem, Prompt, Rollout, Verdict
+from hintrl.records import TIER_COLUMNS, Group, Outcome, Passage, Problem, Prompt, Rollout, Verdict
 from hintrl.rollouts.drafts import Draft
 from hintrl.rollouts.runner import Runner
+from hintrl.rollouts.scoring_queue import ScoringJob
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support import ladder
@@ -45,6 +46,8 @@ class StandIns(Runner):
         return True
 
     def tokens(self, prompt: Prompt) -> tuple[int, ...]:
+        if prompt.message is not None:
+            return self._message(derive_seed(prompt.problem.id, prompt.message))
         question = (_token_for(prompt.problem.id),) * self.workload.prompt_length
         hint = (_token_for(prompt.help),) * HINT_TOKENS if prompt.help else ()
         return question + hint
@@ -57,6 +60,10 @@ class StandIns(Runner):
                 return self._grade(request, visit, seed)
             case Ask():
                 return self._ask(request, visit, seed)
+            case Write():
+                return self._write(request, visit, seed)
+            case Score():
+                return self._score(request, visit)
         return self._find_leak(request.hint, visit)
 
     def _sample(self, request: Sample, visit: Visit, seed: int) -> Service[Group]:
@@ -69,7 +76,7 @@ class StandIns(Runner):
         if self.workload.turns > 1:
             drafts = yield Together([self._episode(job, row, cap) for row in range(job.count)])
         else:
-            completions = yield Decode(self.sampler, job, is_graded=True)
+            completions = yield OnDevices(self.sampler, job, is_graded=True)
             drafts = list(map(Draft.of, completions))
         yield _ready()  # the verdicts
 
@@ -89,7 +96,7 @@ class StandIns(Runner):
                 draft.add_context((1,) * self.workload.result_length)
             text = (*group.prompt, *draft.tokens)
             job = replace(group, prompt=text, count=1, max_new_tokens=length, is_turn=True, after=bookmark)
-            (completion,) = yield Decode(self.sampler, job)
+            (completion,) = yield OnDevices(self.sampler, job)
             draft.add_sampled(completion)
             bookmark = completion.bookmark
         return draft
@@ -105,10 +112,32 @@ class StandIns(Runner):
             yield Call(_ready())
             return REPLY
         limit = request.max_tokens or self.reply_tokens
-        message = (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
         lengths = self.workload.draw(derive_rng(seed), REPLY_SHARE * limit, 1, limit)
-        yield Decode(sampler, Job(message, 1, lengths, 1.0, seed, step=visit.context.step))
+        yield OnDevices(sampler, Job(self._message(seed), 1, lengths, 1.0, seed, step=visit.context.step))
         return REPLY
+
+    def _write(self, request: Write, visit: Visit, seed: int) -> Service[Group]:
+        prompt = Prompt(visit.problem, message=request.message)
+        limit = request.max_new_tokens or self.settings.max_new_tokens
+        count = request.count or self.settings.group_size
+        lengths = self.workload.draw(derive_rng(seed), REPLY_SHARE * limit, count, limit)
+        job = Job(self.tokens(prompt), count, lengths, 1.0, seed, step=visit.context.step)
+        completions = yield OnDevices(self.sampler, job)
+        replies = []
+        for number, completion in enumerate(completions):
+            completion.ends_in_stop_id = True
+            replies.append(Draft.of(completion).rollout(prompt, f"<hint>{number}</hint>", Verdict(Outcome.NO_ANSWER)))
+        return Group(tuple(replies))
+
+    def _score(self, request: Score, visit: Visit) -> Service[tuple[float, ...]]:
+        passage = Passage(self.tokens(request.prompt), request.rollout.tokens)
+        yield OnDevices(self.scoring, ScoringJob(passage, visit.context.step))
+        # They differ between hints, as real ones do: a group of equal rewards would not be trained.
+        return (-derive_rng(request.rollout.sampled_under.help).random(),) * len(passage.response)
+
+    def _message(self, seed: int) -> tuple[int, ...]:
+        """As long as a question and a response together."""
+        return (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
 
     def _find_leak(self, hint: str, visit: Visit) -> Service[str]:
         if hint not in visit.leaks:

@@ -16,6 +16,10 @@ class Scores(NamedTuple):
     guide_log_probs: Any = None
     untempered_entropy: Any = None  # only under loss.log_entropy
 
+    def at(self, place: Any) -> "Scores":
+        """The same part of each array."""
+        return jax.tree.map(lambda column: column[place], self)
+
 
 class Terms(NamedTuple):
     """A group's rows, padded. A batch adds a leading P to each. A token that takes no loss holds what padding does."""

@@ -54,3 +54,21 @@ def sdar(group: LossInputs) -> LossResult:
     gate_GT = jax.lax.stop_gradient(jax.nn.sigmoid(group.options.sharpness * gap_GT))
     term_GT = gate_GT * gap_GT
     return loss_GT + group.options.weight * term_GT, {**metrics, "distil/gated_gap": term_GT}
+
+
+@loss(zero_without_advantage=True, rowwise=True, least_weight=0.01)
+def oc_grpo(group: LossInputs) -> LossResult:
+    """A hinted token's advantage is multiplied by clip(p_old(y | q) / p_old(y | q+h), 0.01, 1) (arXiv 2607.19313)."""
+    # The gap's weight takes a stale token from the weights that sampled it to the old ones.
+    with_hint_GT = group.sampler_log_probs_GT + jnp.log(group.gap_weight_GT)
+    correction_GT = jnp.clip(jnp.exp(group.old_log_probs_GT - with_hint_GT), group.options.least_weight, 1)
+    weight_GT = jnp.where(group.hinted_G[:, None], correction_GT, 1)
+    loss_GT, metrics = builtin_loss(group.replace(advantages_GT=weight_GT * group.advantages_GT))
+    return loss_GT, {**metrics, "correction": weight_GT}
+
+
+@loss(zero_without_advantage=True, rowwise=True)
+def hatch(group: LossInputs) -> LossResult:
+    """A hinted rollout's advantage is multiplied by the weight that the method gave it (arXiv 2609.34975)."""
+    weight_GT = jnp.where(group.hinted_G[:, None], group.data["weight"], 1)
+    return builtin_loss(group.replace(advantages_GT=weight_GT * group.advantages_GT))

@@ -7,13 +7,14 @@ from typing import Any
 from hintrl.episodes.toolkit import Toolkit
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.interface.method import Ask, Grade, Request, Sample, refusal
+from hintrl.interface.method import Ask, Grade, Request, Sample, Score, Write, refusal
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Decode, Service, Together, grading
-from hintrl.records import Ending, Group, Outcome, Prompt, Response, Rollout, Verdict
+from hintrl.interface.waits import OnDevices, Service, Together, grading
+from hintrl.records import Ending, Group, Outcome, Passage, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts.drafts import Draft
 from hintrl.rollouts.episodes import Play
 from hintrl.rollouts.runner import Runner
+from hintrl.rollouts.scoring_queue import ScoringJob
 from hintrl.rollouts.supplied import Supplied, supplied_ids
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
@@ -44,6 +45,10 @@ class Actor(Runner):
                 return self._sample(request, visit, seed)
             case Grade():
                 return self._grade(request)
+            case Write():
+                return self._write(request, visit, seed)
+            case Score():
+                return self._score(request, visit)
             case Ask() if request.policy or not self.tutoring.teacher:
                 return self._ask_policy(request, visit, seed)
         return self.tutoring.serve(request, visit, seed)
@@ -88,7 +93,7 @@ class Actor(Runner):
         return Group(tuple(rollouts), spare_cut_off=self.settings.spare_cut_off_groups)
 
     def _responses(self, prompt: Prompt, job: Job) -> Service[list[Rollout]]:
-        completions: list[Completion] = yield Decode(self.sampler, job, is_graded=True)
+        completions: list[Completion] = yield OnDevices(self.sampler, job, is_graded=True)
         decode = self.prompter.tokenizer.decode
         texts = [self.sampler.text_of(completion, decode, job.stop_strings) for completion in completions]
         responses = [
@@ -155,6 +160,47 @@ class Actor(Runner):
             loss_mask=() if all(loss_mask) else loss_mask,
             ended_by=Ending.LENGTH if is_cut else Ending.STOP_TOKEN,
         )
+
+    def _write(self, request: Write, visit: Visit, seed: int) -> Service[Group]:
+        tally = visit.context.tally
+        prompt = Prompt(visit.problem, message=request.message)
+        tokens = self.prompter.tokens(prompt)
+        room = self.sampler.engine.model.spec.context - len(tokens)
+        if room < 1 or len(tokens) > self.tutoring.settings.max_prompt_tokens:
+            tally.add("writer/too_long")
+            return Group(())
+
+        job = Job(
+            prompt=tokens,
+            count=request.count or self.settings.group_size,
+            max_new_tokens=min(request.max_new_tokens or self.settings.max_new_tokens, room),
+            temperature=request.temperature or self.settings.temperature,
+            seed=seed,
+            step=visit.context.step,
+        )
+        completions: list[Completion] = yield OnDevices(self.sampler, job)
+        decode = self.prompter.tokenizer.decode
+        replies = []
+        for completion in completions:
+            draft = Draft.of(completion, self.sampler.stop_string_of(completion, decode))
+            verdict = Verdict(Outcome.NO_ANSWER if completion.finished else Outcome.CUT_OFF)
+            reply = draft.rollout(prompt, self.sampler.text_of(completion, decode), verdict)
+            replies.append(replace(reply, temperature=request.temperature))
+            tally.add("tokens/sampled", reply.length)
+        return Group(tuple(replies))
+
+    def _score(self, request: Score, visit: Visit) -> Service[tuple[float, ...]]:
+        rollout = request.rollout
+        prompt = self.prompter.tokens(rollout.as_read(request.prompt))
+        context = self.sampler.engine.model.spec.context
+        if len(prompt) + len(rollout.tokens) > context:
+            raise HintRLError(
+                f"A Score's prompt and rollout pass the model's context of {context} tokens. Check context.fits."
+            )
+        job = ScoringJob(Passage(prompt, rollout.tokens, rollout.temperature), visit.context.step)
+        log_probs = yield OnDevices(self.scoring, job)
+        visit.context.tally.add("tokens/scored", len(rollout.tokens))
+        return tuple(log_probs.tolist())
 
     def _ask_policy(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
         policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)

@@ -63,7 +63,8 @@ class Caller:
     def _check(self, requests: Sequence[Any]) -> None:
         strays = [request for request in requests if not isinstance(request, Request)]
         if strays:
-            fault = f"must yield Sample, Grade, Ask, FindLeak or a list of them, not {type(strays[0]).__name__}."
+            found = type(strays[0]).__name__
+            fault = f"must yield Sample, Grade, Ask, Write, Score, FindLeak or a list of them, not {found}."
         elif self._asked > self._max_requests:
             fault = (
                 f"made more than {self._max_requests:,} requests for problem {self.visit.problem.id}. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from statistics import fmean
 from typing import Self
 
@@ -16,7 +17,7 @@ class Draft:
     log_probs: list[float] = field(default_factory=list)
     weight_steps: list[int] = field(default_factory=list)
     loss_mask: list[bool] = field(default_factory=list)
-    entropies: list[float] = field(default_factory=list)  # of the sampled tokens alone
+    entropies: list[float] = field(default_factory=list)
     ended_by: Ending = Ending.LENGTH
     stop_string: str = ""
 
@@ -48,8 +49,10 @@ class Draft:
         self.log_probs += [0.0] * len(tokens)
         self.weight_steps += self.weight_steps[-1:] * len(tokens)
         self.loss_mask += [False] * len(tokens)
+        self.entropies += [0.0] * len(tokens)
 
     def rollout(self, prompt: Prompt, text: str, verdict: Verdict, episode: Episode | None = None) -> Rollout:
+        sampled_entropies = list(compress(self.entropies, self.loss_mask))
         return Rollout(
             sampled_under=prompt,
             trained_under=prompt,
@@ -58,9 +61,10 @@ class Draft:
             log_probs=tuple(self.log_probs),
             verdict=verdict,
             reward=verdict.reward,
-            entropy=fmean(self.entropies) if self.entropies else 0.0,
+            entropy=fmean(sampled_entropies) if sampled_entropies else 0.0,
+            entropies=tuple(self.entropies),
             weight_steps=tuple(self.weight_steps),
-            loss_mask=() if len(self.entropies) == len(self.tokens) else tuple(self.loss_mask),
+            loss_mask=() if all(self.loss_mask) else tuple(self.loss_mask),
             ended_by=self.ended_by,
             stop_string=self.stop_string if self.ended_by is Ending.STOP_STRING else "",
             episode=episode,

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from hintrl.episodes.toolkit import Toolkit
 from hintrl.episodes.world import EnvironmentFault, World
-from hintrl.interface.waits import Decode, Service
+from hintrl.interface.waits import OnDevices, Service
 from hintrl.messages import CallOutcome, Episode, Message
 from hintrl.records import Ending, Prompt, Response
 from hintrl.rollouts.drafts import Draft
@@ -80,7 +80,7 @@ class Play:
                 is_turn=True,
                 after=bookmark,
             )
-            (completion,) = yield Decode(self._sampler, job)
+            (completion,) = yield OnDevices(self._sampler, job)
             bookmark = completion.bookmark
             turn = self._add_turn(completion, start=self._prompt.prefix if number == 1 else "")
             if not completion.finished:

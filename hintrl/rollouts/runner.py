@@ -12,6 +12,7 @@ from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Service
 from hintrl.records import Group, Problem, Prompt
 from hintrl.rollouts.scheduler import Delays, Scheduler
+from hintrl.rollouts.scoring_queue import ScoringQueue
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng, derive_seed
 
@@ -36,6 +37,7 @@ class Runner(abc.ABC):
     sampler: Sampler
     settings: RolloutSettings
     message_chars: int
+    scoring: ScoringQueue
 
     @abc.abstractmethod
     def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:

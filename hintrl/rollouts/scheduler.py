@@ -21,16 +21,12 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from hintrl.interface.method import Method, Request
 from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Act, Call, Decode, OnMainThread, Service, Together
+from hintrl.interface.waits import Act, Call, JobQueue, OnDevices, OnMainThread, Service, Together
 from hintrl.rollouts.caller import Caller
-
-if TYPE_CHECKING:
-    from hintrl.sampling.jobs import Job
-    from hintrl.sampling.sampler import Sampler
 
 PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to stop is heard
 QUICK_SECONDS = 0.02  # a call on the main thread that ends within this gets no decoding beside it
@@ -75,7 +71,7 @@ class _Pending(NamedTuple):
 class _Drift:
     ends_at: int  # on the clock
     awaited: int = 0  # replies that have not arrived
-    held: list[tuple[_Task, Decode]] = field(default_factory=list)
+    held: list[tuple[_Task, OnDevices]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -96,8 +92,8 @@ class Scheduler:
         self._open: set[Visit] = set()
         self._followers: dict[Visit, tuple[Method, Visit]] = {}  # each starts when its key has ended
         self._ready: deque[_Ready] = deque()
-        self._samplers: list[Sampler] = []  # the busy ones
-        self._decoding: dict[Job, tuple[_Task, Decode]] = {}
+        self._queues: list[JobQueue] = []  # the busy ones: samplers, and the one that scores
+        self._on_devices: dict[Any, tuple[_Task, OnDevices]] = {}
         self._pending: deque[_Pending] = deque()  # in the order in which they fall due
         self._calls: dict[Callable[..., Any], list[tuple[Any, Future]]] = {}  # to be made on the main thread
         self._drifts: dict[Caller, _Drift] = {}
@@ -122,8 +118,8 @@ class Scheduler:
                 while visit in self._open:
                     self._advance(on_chunk)
         except BaseException:
-            for sampler in self._samplers:
-                sampler.clear()
+            for jobs in self._queues:
+                jobs.clear()
             raise
 
     def _advance(self, on_chunk: Callable[[], None]) -> None:
@@ -142,7 +138,7 @@ class Scheduler:
             self._take_up_result()
         elif self._due_to_rejoin():
             self._rejoin_or_wait(on_chunk)
-        elif self._samplers:
+        elif self._queues:
             on_chunk()
             self._decode_chunk()
         else:
@@ -151,11 +147,11 @@ class Scheduler:
 
     def _decode_chunk(self) -> None:
         self._clock += 1
-        for sampler in self._samplers:
-            for job, completions in sampler.advance():
-                task, wait = self._decoding.pop(job)
-                self._ready.append(_Ready(task, completions, self._clock, wait.is_graded))
-        self._samplers = [sampler for sampler in self._samplers if sampler.busy]
+        for jobs in self._queues:
+            for job, result in jobs.advance():
+                task, wait = self._on_devices.pop(job)
+                self._ready.append(_Ready(task, result, self._clock, wait.is_graded))
+        self._queues = [jobs for jobs in self._queues if jobs.busy]
 
     def _result_is_due(self) -> bool:
         return bool(self._pending) and self._pending[0].due <= self._clock
@@ -185,7 +181,7 @@ class Scheduler:
 
     def _decode_until(self, ended: threading.Event) -> None:
         ended.wait(QUICK_SECONDS)
-        while not ended.is_set() and self._samplers and not self._a_job_may_be_due():
+        while not ended.is_set() and self._queues and not self._a_job_may_be_due():
             self._decode_chunk()
 
     def _a_job_may_be_due(self) -> bool:
@@ -196,7 +192,7 @@ class Scheduler:
         return self._result_is_due() or bool(self._due_to_rejoin())
 
     def _due_to_rejoin(self) -> list[Caller]:
-        nothing_else_moves = not self._samplers and not self._pending
+        nothing_else_moves = not self._queues and not self._pending
         return [caller for caller, drift in self._drifts.items() if nothing_else_moves or drift.ends_at <= self._clock]
 
     def _rejoin_or_wait(self, on_chunk: Callable[[], None]) -> None:
@@ -221,11 +217,11 @@ class Scheduler:
         self._drifts[task.caller].awaited -= 1
         self._ready.append(_Ready(task, future.result(), self._clock))
 
-    def _submit(self, task: _Task, wait: Decode) -> None:
-        self._decoding[wait.job] = task, wait
-        wait.sampler.submit(wait.job)
-        if wait.sampler not in self._samplers:
-            self._samplers.append(wait.sampler)
+    def _submit(self, task: _Task, wait: OnDevices) -> None:
+        self._on_devices[wait.job] = task, wait
+        wait.queue.submit(wait.job)
+        if wait.queue not in self._queues:
+            self._queues.append(wait.queue)
 
     def _resume_service(self, ready: _Ready) -> None:
         """Runs a task up to the next thing that it waits for."""
@@ -252,9 +248,9 @@ class Scheduler:
             wait = future
 
         drift = self._drifts.get(task.caller)
-        if isinstance(wait, Decode) and drift:
+        if isinstance(wait, OnDevices) and drift:
             drift.held.append((task, wait))
-        elif isinstance(wait, Decode):
+        elif isinstance(wait, OnDevices):
             self._submit(task, wait)
         elif drift:
             drift.awaited += 1

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 from hintrl.grading.grader import warn_of_checker_errors
-from hintrl.interface.method import Sample
-from hintrl.interface.visit import Visit
+from hintrl.interface.method import Sample, Write
+from hintrl.interface.visit import Fate, Visit
 from hintrl.messages import CallOutcome
 from hintrl.records import Ending, Group, Outcome, Rollout
 from hintrl.support.tally import Tally
@@ -23,6 +23,7 @@ def record_visits(visits: Sequence[Visit], tally: Tally) -> None:
         _record_groups(visit, sampled, tally)
         _record_hints(visit, sampled, tally)
         _record_rewards(visit, sampled, tally)
+        _record_writing(visit, tally)
         for rollout in _rollouts_of(sampled):
             _record_rollout(rollout, tally)
             _record_episode(rollout, tally)
@@ -34,6 +35,8 @@ def _record_groups(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None
     tally.add("groups/problems")
     tally.add("groups/collapsed", visit.collapsed)
     tally.add("groups/rescued", visit.rescued)
+    for fate in Fate:
+        tally.add(f"collapsed/{fate}", visit.fate is fate)
     if sampled:
         p = sampled[-1].accuracy
         G = len(sampled[-1].rollouts)
@@ -62,10 +65,22 @@ def _record_rewards(visit: Visit, sampled: Sequence[Group], tally: Tally) -> Non
         if rollout.judged and not rollout.sampled_under.hinted:
             tally.average("reward/unhinted", rollout.reward)
             tally.add("rollouts/unhinted")
-    for rollout in _rollouts_of(visit.groups):
+    for rollout in visit.attempts:
         if rollout.judged:
             tally.average("reward/trained", rollout.reward)
             tally.add("rollouts/returned")
+
+
+def _record_writing(visit: Visit, tally: Tally) -> None:
+    written = [group for request, group in visit.exchanges if isinstance(request, Write)]
+    for reply in _rollouts_of(written):
+        tally.add("writer/replies")
+        tally.average("writer/length", reply.length)
+        tally.average("writer/entropy", reply.entropy, reply.length)
+        tally.average("writer/cut_off", reply.ended_by is Ending.LENGTH)
+    for rollout in _rollouts_of(visit.groups):
+        if rollout.is_written:
+            tally.average("writer/reward", rollout.reward)
 
 
 def _record_rollout(rollout: Rollout, tally: Tally) -> None:

@@ -1,12 +1,13 @@
 """The probe's experiment on one problem: a method, and then the same method with its hints blanked."""
 
 import copy
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from dataclasses import replace
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.method import Ask, Asking, Context, FindLeak, Method, Request, Sample, Steps, refusal
+from hintrl.interface.method import Ask, Asking, Context, FindLeak, Method, Request, Sample, Steps, Write, refusal
+from hintrl.interface.visit import fate_of
 from hintrl.records import Group, Problem, Prompt
 from hintrl.support.tally import Tally
 
@@ -18,7 +19,7 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool) ->
     twin = replace(context, rng=copy.copy(context.rng), memory={}, tally=Tally())
     real: Exchanges = []
     first = yield from _relay(_with_fallback(method, problem, context, hint_all), real, None)
-    shared = [(request, reply) for request, reply in real if isinstance(request, Sample | Ask) and not _help(request)]
+    shared = [(request, reply) for request, reply in real if _is_shared(request)]
     control: Exchanges = []
 
     def blanked(request: Any) -> Asking[Any]:
@@ -36,7 +37,7 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool) ->
     if first.collapsed:
         yield from _relay(_with_fallback(method, problem, twin, hint_all), control, blanked)
     rates = {"pass_rate": first.accuracy, "hinted_pass_rate": _pass_rate(real), "reroll_pass_rate": _pass_rate(control)}
-    context.memory.update(probe=rates, collapsed=first.collapsed)
+    context.memory.update(probe=rates, collapsed=first.collapsed, fate=fate_of(_hinted_groups(real)))
     return []
 
 
@@ -75,11 +76,18 @@ def _relay(steps: Asking[Any], seen: Exchanges, serve: Callable[[Any], Asking[An
         reply = replies if is_list else replies[0]
 
 
+def _is_shared(request: Request) -> bool:
+    return isinstance(request, Sample | Ask | Write) and not _help(request)
+
+
 def _help(request: Any) -> str:
     return request.prompt.help if isinstance(request, Sample) else ""
 
 
-def _pass_rate(exchanges: Sequence[tuple[Request, Any]]) -> float | None:
-    hinted = [group for request, group in exchanges if _help(request) and group.hinted]
-    rollouts = [rollout for group in hinted for rollout in group.rollouts]
+def _hinted_groups(exchanges: Exchanges) -> list[Group]:
+    return [group for request, group in exchanges if _help(request) and group.hinted]
+
+
+def _pass_rate(exchanges: Exchanges) -> float | None:
+    rollouts = [rollout for group in _hinted_groups(exchanges) for rollout in group.rollouts]
     return Group(tuple(rollouts)).accuracy if rollouts else None

@@ -1,18 +1,17 @@
 """Warnings about a run that goes on, but not as its owner would want, and the faults that end one."""
 
 from collections.abc import Iterator, Sequence
-from statistics import fmean
 
 from hintrl.errors import HintRLError
 from hintrl.interface.visit import Visit
-from hintrl.run.metrics import Metrics, measured
+from hintrl.run.diagnosis import only_under_hints, unused_retries
+from hintrl.run.metrics import Metrics
 from hintrl.support.logs import log
 
 REPEAT_STEPS = 50
 NEARLY_ALL = 0.9
 ILLUSION_STEPS = 100  # hints take some time to show in the unhinted reward
-ILLUSION_CLIMB = 0.1
-ILLUSION_FLAT = 0.02
+RECENT_STEPS = 10
 
 
 class Alerts:
@@ -25,8 +24,7 @@ class Alerts:
         """`failure` is why the step's last failed call failed."""
         row = history[-1]
         step = int(row["step"])
-        patience = min(ILLUSION_STEPS, max(total_steps // 2, 10))
-        findings = [*_findings(row, failure), *_findings_of_the_task(row), *_illusion(history, patience)]
+        findings = [*_findings(row, failure), *_findings_of_the_task(row), *_findings_over_time(history, total_steps)]
         for kind, message in findings:
             if step - self._last_said.get(kind, -REPEAT_STEPS) >= REPEAT_STEPS:
                 self._last_said[kind] = step
@@ -58,6 +56,8 @@ def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
     for source, name in (("teacher", "the teacher"), ("ask", "the policy")):
         if count := row.get(f"{source}/failures", 0):
             yield source, f"{count:.0f} of {row[f'{source}/calls']:.0f} calls to {name} failed ({failure})."
+    if count := row.get("writer/too_long", 0):
+        yield "writer", f"{count:.0f} Write request(s) got no replies: the message passes teacher.max_prompt_tokens."
     if 0 in (row.get("method/parse_rate"), row.get("method/usable_rate")):
         yield "parse", "no hint could be used: none parsed, or all leaked or were too long. Transcripts show them."
     if count := row.get("optim/skipped_updates", 0):
@@ -82,26 +82,11 @@ def _findings_of_the_task(row: Metrics) -> Iterator[tuple[str, str]]:
         yield "held out", f"{count:.0f} generated problem(s) are also held out, since their source has too few others."
 
 
-def _illusion(history: Sequence[Metrics], patience: int) -> Iterator[tuple[str, str]]:
-    """The illusion of high rewards (HINT, arXiv 2510.09388). It compares the first and last tenth of the run so far."""
-    scores = [row["eval/accuracy"] for row in history if "eval/accuracy" in row]
-    if len(history) <= patience or len(scores) < 2 or "eval/accuracy" not in history[-1]:
-        return
-    span = max(len(history) // 10, 3)
-
-    def mean_of(name: str, rows: Sequence[Metrics]) -> float | None:
-        values = [row[name] for row in map(measured, rows) if name in row]
-        return fmean(values) if values else None
-
-    def rise(name: str) -> float:
-        early = mean_of(name, history[1 : span + 1])
-        late = mean_of(name, history[-span:])
-        return 0.0 if early is None or late is None else late - early
-
-    rise_without_hints = max(rise("reward/unhinted"), scores[-1] - scores[0])
-    if rise("reward/trained") >= ILLUSION_CLIMB and rise_without_hints < ILLUSION_FLAT:
-        yield (
-            "illusion",
-            f"the illusion of high rewards: reward/trained rose by {rise('reward/trained'):.2f}, while reward/unhinted "
-            "and eval/accuracy stayed flat. The model may be learning to use hints, not to do without them.",
-        )
+def _findings_over_time(history: Sequence[Metrics], total_steps: int) -> Iterator[tuple[str, str]]:
+    recent = [row for row in history[-RECENT_STEPS:] if row["step"]]
+    for finding in unused_retries(recent):
+        yield "all right", f"in the last {len(recent)} step(s), {finding}"
+    patience = min(ILLUSION_STEPS, max(total_steps // 2, 10))
+    if len(history) > patience and "eval/accuracy" in history[-1]:
+        for finding in only_under_hints(history):
+            yield "illusion", finding

@@ -11,6 +11,7 @@ ALWAYS_LOGGED = (
 SUMMED = (
     *("groups/problems", "groups/collapsed", "groups/rescued", "groups/trained", "tokens/sampled", "tokens/trained"),
     *("teacher/tokens", "teacher/calls", "hints/checked", "hints/leaked", "time/step", "time/eval"),
+    *("collapsed/all_wrong", "collapsed/mixed", "collapsed/all_right"),
     *("tools/calls", "tools/failed", "tools/malformed", "tools/timed_out"),
 )
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from hintrl.interface.visit import Fate
+from hintrl.run.diagnosis import diagnose
 from hintrl.run.metrics import last_accuracy
 from hintrl.support.storage import Path
 
@@ -26,10 +28,17 @@ class Summary:
         """The latest hint-free, held-out accuracy."""
         return last_accuracy(self.metrics)
 
+    @property
+    def diagnosis(self) -> list[str]:
+        """The likely causes, if the held-out score has not improved."""
+        return diagnose(self.metrics)
+
     def __str__(self) -> str:
         if not self.step:
             return "Stopped before the first step, so there is nothing to save."
         lines = [self._ending(), *self._losses(), *self._scores(), *self._counts()]
+        if self.diagnosis and not self.stopped_by:
+            lines += ["The held-out score did not improve:", *(f"- {finding}" for finding in self.diagnosis)]
         lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")
         if self.stopped_by:
             lines.append("The same command resumes the run.")
@@ -63,6 +72,9 @@ class Summary:
             f"{total['groups/collapsed']:,} of {total['groups/problems']:,} groups collapsed, "
             f"and {total['groups/rescued']:,} of those were rescued."
         )
+        fates = [total[f"collapsed/{fate}"] for fate in Fate]
+        if total["groups/rescued"] and sum(fates) == total["groups/collapsed"]:  # earlier releases did not count them
+            yield "Of the collapsed, {:,} stayed all wrong, {:,} became mixed and {:,} all right.".format(*fates)
         trained = f"{total['tokens/trained']:,} tokens were trained on."
         if total["teacher/calls"]:
             trained += f" The teacher wrote {total['teacher/tokens']:,} in {total['teacher/calls']:,} calls."
@@ -74,5 +86,5 @@ class Summary:
             )
         if total["hints/leaked"]:
             yield f"{total['hints/leaked']:,} of {total['hints/checked']:,} hints leaked the answer or the solution."
-        if not total["groups/trained"]:
+        if not total["groups/trained"] and (self.stopped_by or not self.diagnosis):
             yield "No group had a better and a worse rollout, so there was no gradient and nothing was learnt."

@@ -1,5 +1,6 @@
 """The training loop. `Trainer.step` is one step, end to end."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -12,23 +13,26 @@ import jax
 from hintrl.errors import HintRLError
 from hintrl.learning.batches import Batcher
 from hintrl.learning.optimizer import LearningRate
-from hintrl.learning.update import TrainState, update
+from hintrl.learning.scoring import score
+from hintrl.learning.update import TrainState, update_and_scores
 from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import evaluation_metrics, record_visits
 from hintrl.run.alerts import Alerts, refuse_if_never_judged
 from hintrl.run.budget import Budget
+from hintrl.run.by_token import TokenRecorder
 from hintrl.run.checkpoints import CheckpointSettings, CheckpointWriter, Progress
 from hintrl.run.collector import Collected, Collector, record_step
 from hintrl.run.held_out import held_out_loss
-from hintrl.run.metrics import Metrics, totals_after
+from hintrl.run.lessons import Lesson, Lessons, record_lessons
+from hintrl.run.metrics import Metrics, measured, totals_after
 from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
 from hintrl.run.summary import Summary
-from hintrl.run.transcripts import TranscriptSettings, write_transcripts
+from hintrl.run.transcripts import Transcriber, TranscriptSettings
 from hintrl.run.workdir import Workdir
 from hintrl.support.logs import log, progress_bar
-from hintrl.support.tally import Tally
+from hintrl.support.tally import Mean, Tally
 
 
 @dataclass(frozen=True)
@@ -101,10 +105,12 @@ class Trainer:
         sampled = time.perf_counter()
 
         learning_rate = self._learning_rate({**tally.values(), "time/step": sampled - started})
-        self.learn(collected.groups, learning_rate, tally)
+        lessons = self.learn(collected.groups, learning_rate, tally)
         learnt = time.perf_counter()
 
+        record_lessons(collected.visits, lessons, self.state.rule.loss, tally)
         self._note_progress(collected, tally)
+        self._transcribe(collected, lessons)
         metrics = {
             **tally.values(),
             "optim/learning_rate": learning_rate,
@@ -119,6 +125,8 @@ class Trainer:
         if teacher:
             teacher.keep_in(self.workdir.replies / f"{self.progress.step + 1:06}.jsonl")
         self.actor.sampler.use(self.state.weights, self.progress.step, tally)
+        policy = self.state.rule.policy
+        self.actor.scoring.score = functools.partial(score, policy, self.batcher.packer, self.state.weights)
         self.is_sampling = True
         collected = self.collector.collect(self.progress, on_chunk=stop.check)
         self.actor.sampler.release()
@@ -127,22 +135,39 @@ class Trainer:
         self.is_sampling = False
         return collected
 
-    def learn(self, groups: Sequence[Group], learning_rate: float, tally: Tally) -> None:
-        for name in ("tokens/trained", "groups/trained", "optim/skipped_updates"):
+    def learn(self, groups: Sequence[Group], learning_rate: float, tally: Tally) -> Lessons:
+        """Makes the step's updates, and returns the rollouts that went through them."""
+        for name in ("tokens/trained", "groups/trained", "optim/skipped_updates", "optim/weight_change"):
             tally.add(name, 0)
-        updates = self.schedule.updates_per_batch
-        batches = self.batcher.batches(self.state, groups, updates, learning_rate, tally, self.progress.step)
+        step = self.progress.step
+        transcripts = self.schedule.transcripts
+        keeps_scores = transcripts.by_token and _due(step + 1, transcripts.every_steps)
+        batches = self.batcher.prepare(self.state, groups, self.schedule.updates_per_batch, learning_rate, tally, step)
+
+        lessons = {}
         # A batch whose groups were all skipped still steps: the optimiser's momentum moves the weights.
-        for batch in batches:
-            self.state, metrics = update(self.state, batch)
-            metrics = jax.device_get(metrics)
-            if not math.isfinite(metrics["optim/grad_norm"].total):
-                self.progress.skipped_in_a_row += 1
-                tally.add("optim/skipped_updates")
-            elif batch.passes:
-                self.progress.skipped_in_a_row = 0
-            for name, mean in metrics.items():
-                tally.pool(name, mean)
+        for batch, rows in batches:
+            self.state, metrics, table = update_and_scores(self.state, batch)
+            self._note_update(jax.device_get(metrics), bool(batch.passes), tally)
+            scores = jax.device_get(table) if keeps_scores else None
+            for row in rows:
+                its_scores = scores.at((row.group, row.place, slice(len(row.tokens)))) if scores else None
+                lessons[id(row.rollout)] = Lesson(row, its_scores)
+        return lessons
+
+    def _note_update(self, metrics: dict[str, Mean], had_passes: bool, tally: Tally) -> None:
+        if not math.isfinite(metrics["optim/grad_norm"].total):
+            self.progress.skipped_in_a_row += 1
+            tally.add("optim/skipped_updates")
+        elif had_passes:
+            self.progress.skipped_in_a_row = 0
+        change = float(metrics.pop("optim/weight_change"))  # a step's is the sum of its updates'
+        if math.isfinite(change):
+            tally.add("optim/weight_change", change)
+        else:
+            tally.add("metrics/not_finite")
+        for name, mean in metrics.items():
+            tally.pool(name, mean)
 
     def evaluate(self, stop: StopRequest) -> Metrics:
         started = time.perf_counter()
@@ -179,9 +204,15 @@ class Trainer:
             tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
         failures = [reply.failure for visit in visits for reply in visit.failures.values()]
         self.last_failure = failures[0] if failures else ""
+
+    def _transcribe(self, collected: Collected, lessons: Lessons) -> None:
         settings = self.schedule.transcripts
-        if _due(progress.step, settings.every_steps):
-            write_transcripts(self.workdir.transcripts, progress.step, visits, self.actor.prompter, settings.problems)
+        if not _due(self.progress.step, settings.every_steps):
+            return
+        prompter = self.actor.prompter
+        tokens = TokenRecorder(prompter, self.state.rule.loss, lessons) if settings.by_token else None
+        visits = settings.chosen(collected.visits)
+        Transcriber(prompter, tokens).write(self.workdir.transcripts, self.progress.step, visits)
 
     def _record(self, metrics: Metrics, stop: StopRequest, evaluate: bool) -> Metrics:
         """The step's row. It is written even if its evaluation is abandoned, since the step itself will be saved."""
@@ -279,8 +310,9 @@ class Trainer:
 
 
 def _headline(row: Mapping[str, float]) -> dict[str, Any]:
-    reward = f"{row['reward/unhinted']:.2f}"
-    return {"reward": reward, "collapsed": row["groups/collapsed"], "rescued": row["groups/rescued"]}
+    counts = {"collapsed": row["groups/collapsed"], "rescued": row["groups/rescued"]}
+    reward = measured(row).get("reward/unhinted")
+    return counts if reward is None else {"reward": f"{reward:.2f}", **counts}
 
 
 def _due(step: int, period: int) -> bool:

@@ -63,6 +63,8 @@ LATER_KEYS: dict[str, Any] = {
     "task.concurrency": 64,
     "task.wait_tokens": 32,
     "teacher.thinking_tokens": 16_384,
+    "transcripts.followed": 0,
+    "transcripts.by_token": False,
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 

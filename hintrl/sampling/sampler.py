@@ -48,7 +48,7 @@ class Sampler:
 
     def use(self, params: Params, step: int = 0, tally: Tally | None = None) -> None:
         """Takes weights that have had `step` steps. Unfinished rows go on with them."""
-        self._free_pool()
+        self.free_pool()
         self.engine.use(params)
         self._weight_step = step
         self.tally = tally or Tally()
@@ -56,6 +56,17 @@ class Sampler:
     def release(self) -> None:
         """Frees the pool and the decode copy of the weights, to leave the memory to the update."""
         self.use({}, tally=self.tally)
+
+    def free_pool(self) -> None:
+        """Frees the KV cache. Unfinished rows are prefilled again when they go on."""
+        for shard in self.shards:
+            self._wait(shard.rows)
+        self.shards = []
+        self._homes = {}
+        self.engine.allocate(0, 0, 0)
+
+    def has_jobs_up_to(self, step: int) -> bool:
+        return any(job.step <= step for job in self._unfinished)
 
     def submit(self, job: Job) -> None:
         names = page_names(job.prompt[:-1], self.paging.page_tokens)
@@ -70,11 +81,11 @@ class Sampler:
         self._unfinished[job] = _Unfinished([row.completion for row in rows], set(range(job.count)))
         self._wait(rows)
         if self.shards and self._pages_needed(job) > self.shards[0].pages.count:
-            self._free_pool()  # the next one will be larger
+            self.free_pool()  # the next one will be larger
 
     def clear(self) -> None:
         """Drops all jobs, and the pool."""
-        self._free_pool()
+        self.free_pool()
         self.waiting = []
         self._unfinished = {}
 
@@ -133,13 +144,6 @@ class Sampler:
     def _empty_shard(self, pages: int) -> Shard:
         sizes = pages, self.paging.page_tokens, self.engine.rule.chunk
         return RecurrentShard(*sizes, self.paging.slots) if self.engine.model.spec.recurrences else Shard(*sizes)
-
-    def _free_pool(self) -> None:
-        for shard in self.shards:
-            self._wait(shard.rows)
-        self.shards = []
-        self._homes = {}
-        self.engine.allocate(0, 0, 0)
 
     def _admit(self) -> None:
         """Starts waiting rows, oldest first, until one finds no room."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from hintrl.errors import HintRLError
-from hintrl.interface.waits import Decode, Service
+from hintrl.interface.waits import OnDevices, Service
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.stops import StopStrings
 from hintrl.support.seeding import derive_seed
@@ -60,7 +60,7 @@ class ModelTeacher:
 
     def _free(self, job: Job, start: str = "") -> Service[Reply]:
         """What the model writes after `start`, which is put into its mouth."""
-        (completion,) = yield Decode(self.sampler, replace(job, prompt=(*job.prompt, *self._encode(start))))
+        (completion,) = yield OnDevices(self.sampler, replace(job, prompt=(*job.prompt, *self._encode(start))))
         text = self.sampler.text_of(completion, self.prompter.tokenizer.decode, job.stop_strings)
         failure = "" if completion.finished else f"{CUT_OFF} at {job.limits[0]} tokens"
         return Reply(text, failure, reply_tokens=len(completion.tokens))
@@ -86,7 +86,7 @@ class ModelTeacher:
         by_token = {self._encode(choice)[0]: choice for choice in choices}
         if len(by_token) < len(choices):
             raise HintRLError(f"The choices {', '.join(choices)} must differ in their first token.")
-        (chosen,) = yield Decode(self.sampler, replace(job, max_new_tokens=1, choices=list(by_token)))
+        (chosen,) = yield OnDevices(self.sampler, replace(job, max_new_tokens=1, choices=list(by_token)))
         label = by_token[chosen.tokens[0]]
         stops = StopStrings(LINE_ENDS, self.prompter.tokenizer.decode)
         rest = yield from self._free(replace(job, stop_strings=stops), f"{label}:")

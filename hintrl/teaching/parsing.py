@@ -42,6 +42,13 @@ def parse_levels(reply: str) -> list[str] | None:
     return None
 
 
+def parse_tagged_hint(reply: str) -> str:
+    """What stands in the reply's last <hint> tags, or ""."""
+    before_end, has_end, _ = after_thinking(reply).rpartition("</hint>")
+    _, has_start, hint = before_end.rpartition("<hint>")
+    return hint.strip() if has_start and has_end and is_hint(hint) else ""
+
+
 def keys_for(parser: str) -> Sequence[str]:
     """The keys to hold a reply to. A user's parser may want another format."""
     return LEVEL_KEYS if parser == LEVELS_PARSER else ()

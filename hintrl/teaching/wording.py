@@ -13,6 +13,17 @@ Solution:
 Reply with this JSON object and nothing else:
 {"level_1": "...", "level_2": "...", "level_3": "..."}"""
 
+TAGGED_HINT = """A student has failed at this problem several times. You can see its solution, and they cannot.
+
+Problem:
+{question}
+
+Solution:
+{solution}
+
+Say briefly what makes it hard. Then write a hint of one to three sentences, between <hint> and </hint>. It should \
+give the student a fair chance, and leave the work to them. It may not contain the answer, or repeat the solution."""
+
 DIAGNOSE = """A student tried this problem several times, and every attempt failed.
 
 Problem:

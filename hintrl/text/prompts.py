@@ -55,6 +55,8 @@ class Prompter:
 
     def tokens(self, prompt: Prompt) -> Tokens:
         """The canonical ids. Pieces tokenised apart would give other ids at their seams."""
+        if prompt.message is not None:
+            return self.message_tokens(prompt.message)
         problem = prompt.problem
         messages = (*self._history(problem), Message("user", self._user_text(prompt)))
         chat = self._encode_chat(messages, self.tools(problem))

@@ -107,6 +107,14 @@ class Tokenizer:
         shown = list(tokens) if keep_markers else [token for token in tokens if token not in self._unshown_ids]
         return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """The text that each token adds, markers included. A character of several tokens comes with its last."""
+        if not hasattr(self.inner, "backend_tokenizer"):
+            return [self.decode([token], keep_markers=True) for token in tokens]
+        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+        backend = self.inner.backend_tokenizer
+        return [stream.step(backend, token) or "" for token in tokens]
+
     @functools.cached_property
     def _protecting_backend(self) -> tokenizers.Tokenizer:
         state = json.loads(self.inner.backend_tokenizer.to_str())

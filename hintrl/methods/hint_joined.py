@@ -1,0 +1,24 @@
+"""Our own method, between HINT and Scaf-GRPO: hinted rollouts are compared with the failures that they follow."""
+
+from hintrl.interface.method import Context, Sample, Steps, admitted, method
+from hintrl.records import Problem, Prompt
+
+
+@method(needs=["hints"])
+def hint_joined(problem: Problem, context: Context) -> Steps:
+    """Half of a collapsed group is sampled again with the hint. All are trained under the bare question.
+
+    So taking the hint's way earns an advantage even where it always works.
+    """
+    bare = Prompt(problem)
+    group = yield Sample(bare)
+    if not (group.collapsed and problem.hints):
+        return [group]
+    hinted = bare.with_hint(problem.hints[0])
+    if not (yield from admitted(hinted, context)):
+        return [group]
+
+    retried = context.group_size // 2
+    retry = yield Sample(hinted, retried)
+    failures = group.rollouts[: context.group_size - retried]
+    return [group.with_rollouts([*failures, *retry.rollouts]).trained_under(bare)]
