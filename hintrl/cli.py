@@ -118,7 +118,7 @@ def _plan(arguments: argparse.Namespace) -> int:
 
 
 def _report(arguments: argparse.Namespace) -> None:
-    print(hintrl.report(**_pick(arguments, "folders out baseline figures")))
+    print(hintrl.report(**_pick(arguments, "folders out baseline figures search score watch")))
 
 
 def _sweep(arguments: argparse.Namespace) -> int:
@@ -236,10 +236,17 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--result_length", type=int, metavar="TOKENS", help="between two turns; by default 50")
 
     report = command("report", _report, "Compare runs in one HTML page.")
-    report.add_argument("folders", nargs="+", metavar="DIR", help="workdirs, or folders of them")
+    report.add_argument("folders", nargs="+", metavar="[NAME=]DIR", help="workdirs, or folders of them")
     report.add_argument("--out", required=True, metavar="FILE.html")
     report.add_argument(
         "--figures", default="pdf", choices=["pdf", "svg", "none"], help="the format of the charts' files"
+    )
+    report.add_argument("--search", default="", metavar="TEXT", help="only transcripts with this text or problem id")
+    report.add_argument(
+        "--score", nargs="?", const=True, default=False, metavar="STEP|best", help="score the tokens with a checkpoint"
+    )
+    report.add_argument(
+        "--watch", nargs="?", type=float, const=30.0, default=0.0, metavar="SECONDS", help="keep the page current"
     )
 
     sweep = command("sweep", _sweep, "Train methods x seeds x overrides, and report. The same command resumes.")
@@ -252,9 +259,7 @@ def _parser() -> argparse.ArgumentParser:
     sweep.add_argument("--dry_run", action="store_true", help="check every run and its data, and list them")
     add_tasks(sweep)
     for comparing in (report, sweep):
-        comparing.add_argument(
-            "--baseline", default="", metavar="METHOD", help="for paired differences; by default grpo"
-        )
+        comparing.add_argument("--baseline", default="", metavar="METHOD", help="for the differences; by default grpo")
     return parser
 
 

@@ -116,11 +116,12 @@ def group_of(outcomes, prompt=BARE):
     return Group(rollouts, collapsed=1 not in outcomes)
 
 
-def play(method, replies, problem=PROBLEM, step=1, memory=None, problems=(), **options):
+def play(method, replies, problem=PROBLEM, step=1, memory=None, problems=(), group_size=4, **options):
     """Runs a method against scripted replies. A list of 0s and 1s answers a Sample. Returns what happened."""
+    of_context = {name: options.pop(name) for name in ("drops_leaks", "run_state") if name in options}
     options = SimpleNamespace(**{**declaration_of(method).options, **options})
     memory = {} if memory is None else memory
-    context = Context(step, 100, 4, 100, options, derive_rng(0), memory, problems or [problem])
+    context = Context(step, 100, group_size, 100, options, derive_rng(0), memory, problems or [problem], **of_context)
     steps, replies, asked = method(problem, context), list(replies), []
 
     def answer(request):

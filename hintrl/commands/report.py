@@ -2,8 +2,9 @@
 
 import html
 import importlib.util
-import os
+import math
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,9 +12,12 @@ from typing import Any
 from tabulate import tabulate
 
 from hintrl.errors import HintRLError, how_to_install, suggest
-from hintrl.reporting import curves, files, page, runs, tables
+from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
+from hintrl.reporting.folders import Folder, Folders, named_folders, workdirs_in
+from hintrl.run.diagnosis import diagnose
+from hintrl.run.sources import open_checkpoint
 from hintrl.support import storage
-from hintrl.support.logs import log
+from hintrl.support.logs import log, show_logs
 
 
 @dataclass(frozen=True)
@@ -38,47 +42,135 @@ class Report:
 
 
 def report(
-    folders: Sequence[storage.Name] | storage.Name, out: storage.Name, baseline: str = "", figures: str = "pdf"
+    folders: Folders,
+    out: storage.Name,
+    baseline: str = "",
+    figures: str = "pdf",
+    search: str = "",
+    score: str | int | bool = False,
+    watch: float = 0.0,
 ) -> Report:
     """Compares the runs in `folders`, each a workdir or a folder of them, in one HTML page.
 
-    Beside it go the scores and the curves as CSV, the tables as LaTeX, and a folder of `figures`: pdf, svg or none.
-    Differences are from `baseline`: by default `grpo`, else the first method.
+    `NAME=DIR`, or a dict, names runs for the legend. Differences are from `baseline`: by default `grpo`, else the first
+    method. Beside the page go the scores and the curves as CSV, the tables as LaTeX, and `figures`: pdf, svg or none.
+
+    With `search`, the page holds only the transcripts that have that text or that id. `score` scores them with each
+    run's last checkpoint, its "best", or that of a step. `watch` rewrites the page every so many seconds, until Ctrl-C.
     """
-    paths = [storage.locate(folder) for folder in ([folders] if isinstance(folders, str | os.PathLike) else folders)]
-    if (target := storage.locate(out)).suffix != ".html":
+    show_logs()
+    target = storage.locate(out)
+    if target.suffix != ".html":
         raise HintRLError(f"The report's name must end in .html, and {target} does not.")
     if figures not in ("pdf", "svg", "none"):
         raise HintRLError(f"figures must be pdf, svg or none, not {figures!r}.")
-    found = runs.find_runs(paths)
-    arms = runs.group_by_seed(found)
-    labels = [arm.label for arm in arms]
-    if baseline and baseline not in (*labels, runs.UNTRAINED):
-        raise HintRLError(f"No run is labelled {baseline}. {suggest(baseline, [*labels, runs.UNTRAINED])}")
-    baseline = baseline or next((label for label in labels if label.split()[0] == "grpo"), labels[0])
-    untrained = next(filter(None, (runs.read_benchmarks(path / runs.UNTRAINED) for path in paths)), {})
-    cells = tables.benchmark_cells(arms, untrained, baseline)
+    if not 0 <= watch < math.inf:
+        raise HintRLError(f"watch is a number of seconds, and cannot be {watch}.")
+    if watch and score:
+        raise HintRLError("Scoring needs the devices that the run is using, so it cannot be combined with watching.")
+    page.plotting_library()
 
-    made = Report(target, tables.summary(arms), tables.benchmark_table(cells))
-    data: dict[str, Any] = {
-        "arms": labels,
-        "baseline": baseline,
-        "summary": made.summary,
-        "benchmarks": made.benchmarks,
-        "charts": curves.charts(arms),
-        "differences": runs.config_differences(arms),
-        "transcripts": [page.transcripts(run, page.TRANSCRIPT_BYTES // len(found)) for run in found],
-    }
-    target.parent.mkdir(parents=True, exist_ok=True)
-    storage.write_whole(target, page.render(data))
-    storage.write_whole(target.with_suffix(".csv"), files.scores_csv(cells or tables.held_out_cells(arms)))
-    storage.write_whole(target.with_suffix(".tex"), files.latex([made.summary, made.benchmarks]))
-    storage.write_whole(target.with_name(f"{target.stem}-curves.csv"), files.curves_csv(curves.all_points(arms)))
-    if figures != "none" and not importlib.util.find_spec("matplotlib"):
-        log.warning("No figures were written: they need matplotlib. %s", how_to_install("report"))
-    elif figures != "none":
-        (folder := target.with_name(f"{target.stem}-figures")).mkdir(exist_ok=True)
-        for chart in data["charts"]:
+    writer = _ReportWriter(named_folders(folders), target, baseline, search)
+    if watch:
+        _keep_current(writer, watch)
+    return writer.write(figures, score)
+
+
+@dataclass(frozen=True)
+class _ReportWriter:
+    folders: Sequence[Folder]
+    target: storage.Path
+    baseline: str
+    search: str
+
+    def write(self, figures: str, score: str | int | bool = False, refresh_seconds: float = 0.0) -> Report:
+        found = runs.find_runs(self.folders)
+        arms = runs.group_by_seed(found)
+        labels = [arm.label for arm in arms]
+        baseline = self._baseline_among(arms, may_come=bool(refresh_seconds))
+        untrained = (runs.read_benchmarks(folder.path / runs.UNTRAINED) for folder in self.folders)
+        cells = tables.benchmark_cells(arms, next(filter(None, untrained), {}), baseline)
+        held_out = tables.held_out_cells(arms, baseline)
+        if self.baseline and not any(cell.difference is not None for cell in [*cells, *held_out]):
+            log.warning("Nothing is compared with the baseline %s: it and another method need a score.", self.baseline)
+
+        made = Report(self.target, tables.summary(arms, held_out, baseline), tables.benchmark_table(cells))
+        charts = curves.charts(arms)
+        data = {
+            "arms": labels,
+            "baseline": baseline,
+            "summary": made.summary,
+            "benchmarks": made.benchmarks,
+            "diagnoses": [{"run": run.name, "findings": diagnose(run.rows)} for run in found],
+            "charts": charts,
+            "differences": runs.config_differences(arms),
+            "search": self.search,
+            "transcripts": self._transcripts(found, score),
+            "refresh_seconds": refresh_seconds,
+        }
+        target = self.target
+        target.parent.mkdir(parents=True, exist_ok=True)
+        storage.write_whole(target, page.render(data))
+        storage.write_whole(target.with_suffix(".csv"), files.scores_csv(cells or held_out))
+        storage.write_whole(target.with_suffix(".tex"), files.latex([made.summary, made.benchmarks]))
+        storage.write_whole(target.with_name(f"{target.stem}-curves.csv"), files.curves_csv(curves.all_points(arms)))
+        if figures != "none":
+            self._write_figures([chart for chart in charts if not chart["section"]], labels, figures)
+        return made
+
+    def _baseline_among(self, arms: Sequence[runs.Arm], may_come: bool) -> str:
+        """`may_come` says that runs are still being added."""
+        known = [*(arm.label for arm in arms), runs.UNTRAINED]
+        if self.baseline and self.baseline not in known and not may_come:
+            raise HintRLError(f"No run is labelled {self.baseline}. {suggest(self.baseline, known)}")
+        of_grpo = (arm.label for arm in arms if arm.runs[0].config["method_name"] == "grpo")
+        return self.baseline or next(of_grpo, known[0])
+
+    def _transcripts(self, found: Sequence[runs.Run], score: str | int | bool) -> list[dict[str, Any]]:
+        which = "" if score is True else f"@{score}"
+        # Every run's checkpoint is found before any is loaded.
+        checkpoints = [open_checkpoint(f"{run.workdir.path}{which}") if score else None for run in found]
+        text_bytes = excerpts.TEXT_BYTES // len(found)
+        token_bytes = excerpts.TOKEN_BYTES // len(found) // (2 if score else 1)
+        transcripts = []
+        for run, checkpoint in zip(found, checkpoints, strict=True):
+            excerpt = excerpts.excerpt_of(run, text_bytes, token_bytes, self.search)
+            if checkpoint:
+                rescoring.add_scores(excerpt, checkpoint)
+            transcripts.append(excerpt.for_page())
+        if self.search and not any(transcript["records"] for transcript in transcripts):
+            log.warning("No stored transcript holds %r.", self.search)
+        return transcripts
+
+    def _write_figures(self, charts: Sequence[dict[str, Any]], labels: Sequence[str], kind: str) -> None:
+        if not importlib.util.find_spec("matplotlib"):
+            log.warning("No figures were written: they need matplotlib. %s", how_to_install("report"))
+            return
+        folder = self.target.with_name(f"{self.target.stem}-figures")
+        folder.mkdir(exist_ok=True)
+        for chart in charts:
             name = re.sub(r"\W+", "-", chart["title"].lower())
-            storage.write_whole(folder / f"{name}.{figures}", files.figure(chart, labels, figures))
-    return made
+            storage.write_whole(folder / f"{name}.{kind}", files.figure(chart, labels, kind))
+
+
+def _keep_current(writer: _ReportWriter, seconds: float) -> None:
+    """Rewrites the page whenever a run has logged more, until Ctrl-C. A run may start later than this."""
+    log.info("Keeping %s current. Ctrl-C ends that, and writes the figures.", writer.target)
+    written = None
+    try:
+        while True:
+            state = _sizes_of_metrics(writer.folders)
+            started = [folder for folder in writer.folders if workdirs_in(folder.path)]
+            if state != written and started:
+                _ReportWriter(started, writer.target, writer.baseline, writer.search).write("none", False, seconds)
+            elif state != written:
+                log.info("Waiting for a run to start in %s.", writer.folders[0].path)
+            written = state
+            time.sleep(seconds)
+    except KeyboardInterrupt:
+        log.info("Writing the final page.")
+
+
+def _sizes_of_metrics(folders: Sequence[Folder]) -> dict[str, int]:
+    logs = [workdir.metrics_file for folder in folders for workdir in workdirs_in(folder.path)]
+    return {str(file): file.stat().length if file.exists() else 0 for file in logs}

@@ -14,6 +14,7 @@ OPTIONS = {
         "write_template": "?{solution}",
         "parser": "hintrl.demo.cipher_teacher:parse_last_level",
         "max_hint_tokens": 24,
+        "hint_temperature": 2.0,  # below that, this model's replies are all equal, and so have no advantages
     },
     "mentor": {
         "failure_template": "{text}",

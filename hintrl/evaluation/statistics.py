@@ -16,6 +16,13 @@ class Estimate(NamedTuple):
     high: float
 
 
+class Accuracies(NamedTuple):
+    """An arm's scores, where those of single problems are not known."""
+
+    by_seed: Sequence[float]
+    problems: float  # that each is the mean over
+
+
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """1 - C(n - c, k) / C(n, k): unbiased for the chance that k tries hold a correct one (arXiv 2107.03374)."""
     return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
@@ -38,6 +45,23 @@ def estimate(scores: ArrayLike, baseline: ArrayLike | None = None) -> Estimate:
     centre, over_problems = _over_problems(by_problem, lowest)
     reach = math.hypot(over_problems, _over_seeds(arms))
     return Estimate(mean, min(max(centre - reach, lowest), mean), max(min(centre + reach, 1), mean))
+
+
+def unpaired_difference(arm: Accuracies, baseline: Accuracies) -> Estimate:
+    """The difference of two mean accuracies. Its reach adds Agresti and Caffo's, for the problems, to Welch's."""
+    from scipy import stats  # slow to import
+
+    centres = []
+    variance = 0.0
+    for by_seed, problems in (arm, baseline):
+        centre = (statistics.fmean(by_seed) * problems + 1) / (problems + 2)
+        variance += centre * (1 - centre) / (problems + 2)
+        centres.append(centre)
+    over_seeds = _over_seeds([np.array(one.by_seed)[:, None] for one in (arm, baseline)])
+    reach = math.hypot(stats.norm.ppf(0.975) * math.sqrt(variance), over_seeds)
+    mean = statistics.fmean(arm.by_seed) - statistics.fmean(baseline.by_seed)
+    middle = centres[0] - centres[1]
+    return Estimate(mean, min(max(middle - reach, -1), mean), max(min(middle + reach, 1), mean))
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:

@@ -1,5 +1,7 @@
 """Curves of an arm: the mean over its seeds, with the lowest and the highest."""
 
+import itertools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -9,7 +11,11 @@ from hintrl.reporting.runs import Arm, Run
 from hintrl.run.metrics import measured
 
 MOST_POINTS = 200
-ACCURACY, HINTS_USED = "eval/accuracy", "hints/used/"
+MOST_FOLDED_POINTS = 100
+ACCURACY = "eval/accuracy"
+HINTS_USED = "hints/used/"
+# Beside those of CHARTS, these are not folded away: each set's and each source's score, and the user's own metrics.
+IN_VIEW = re.compile(r"eval/.+/accuracy|mix/.+/reward|(method|loss|rewards)/.+")
 # (title, the x axis, metrics). One that ends in / stands for all that start so.
 CHARTS = [
     ("Hint-free accuracy", "step", [ACCURACY]),
@@ -17,6 +23,13 @@ CHARTS = [
     ("Held-out loss", "step", ["eval/loss"]),
     ("Unhinted and trained reward", "step", ["reward/unhinted", "reward/trained"]),
     ("Collapsed and rescued groups", "step", ["groups/collapsed", "groups/rescued"]),
+    ("What became of collapsed groups", "step", ["collapsed/all_wrong", "collapsed/mixed", "collapsed/all_right"]),
+    ("Problems that gave a gradient", "step", ["groups/learnt_from", "groups/problems"]),
+    ("Gradient norm", "step", ["optim/grad_norm"]),
+    ("Change of the weights", "step", ["optim/weight_change"]),
+    ("Response length", "step", ["response/length", "eval/length"]),
+    ("Outcomes", "step", ["outcome/"]),
+    ("The hint writer's reward", "step", ["writer/reward"]),
     ("Share of problems hinted", "step", ["hints/share"]),
     ("Chance that a group has a gradient", "step", ["groups/gradient_chance"]),
     ("Share of problems never solved", "step", ["problems/never_solved"]),
@@ -34,34 +47,45 @@ CHARTS = [
 
 
 def charts(arms: Sequence[Arm]) -> list[dict[str, Any]]:
-    logged = sorted({name for arm in arms for run in arm.runs for row in run.rows for name in row})
-    by_set = [(name, "step", [name]) for name in logged if name.endswith("/accuracy") and name.startswith("eval/")]
-    by_source = [(name, "step", [name]) for name in logged if name.endswith("/reward") and name.startswith("mix/")]
+    """One for every metric that was measured. Those with a `section` are folded away under it."""
     rows = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}
+    logged = sorted({name for some in rows.values() for _, row in some for name in row} - {"step"})
     drawn = []
-    for title, axis, wanted in [*CHARTS, *(chart for chart in by_set if chart[0] != ACCURACY), *by_source]:
-        names = [
-            name for want in wanted for name in logged if name == want or (want[-1] == "/" and name.startswith(want))
-        ]
-        lines = [
-            {"arm": arm.label, "metric": name, **line}
-            for arm in arms
-            for name in names
-            if (line := _across_seeds([_points(rows[run.name], name, axis) for run in arm.runs]))
-        ]
+    for title, axis, names, section in _planned(logged):
+        lines = []
+        for arm, name in itertools.product(arms, names):
+            points = MOST_FOLDED_POINTS if section else MOST_POINTS
+            line = _across_seeds([_points(rows[run.name], name, axis, points) for run in arm.runs])
+            if line:
+                lines.append({"arm": arm.label, "metric": name, **line})
         if lines:
-            drawn.append({"title": title, "axis": axis, "metrics": names, "lines": lines})
+            drawn.append({"title": title, "axis": axis, "metrics": names, "section": section, "lines": lines})
     return drawn
 
 
+def _planned(logged: Sequence[str]) -> Iterator[tuple[str, str, list[str], str]]:
+    """Each chart's title, x axis, metrics and section."""
+    charted = set()
+    for title, axis, wanted in CHARTS:
+        names = [name for want in wanted for name in logged if _stands_for(want, name)]
+        charted.update(names)
+        yield title, axis, names, ""
+    for name in logged:
+        if name not in charted:
+            yield name, "step", [name], "" if IN_VIEW.fullmatch(name) else name.partition("/")[0]
+
+
+def _stands_for(wanted: str, name: str) -> bool:
+    return name.startswith(wanted) if wanted.endswith("/") else name == wanted
+
+
 def all_points(arms: Sequence[Arm]) -> Iterator[tuple[Any, ...]]:
-    """Every measured value of every seed, for the metrics that are drawn."""
-    drawn = tuple(name for _, _, names in CHARTS for name in names) + ("eval/", "loss", "method/", "mix/")
+    """Every measured value of every seed."""
     for arm in arms:
         for run in arm.runs:
             for tokens, row in _measured_rows(run):
                 where = arm.label, run.config["seed"], row["step"], tokens
-                yield from ((*where, name, value) for name, value in row.items() if name.startswith(drawn))
+                yield from ((*where, name, value) for name, value in row.items() if name != "step")
 
 
 def _measured_rows(run: Run) -> Iterator[tuple[float, dict[str, float]]]:
@@ -75,7 +99,7 @@ def _measured_rows(run: Run) -> Iterator[tuple[float, dict[str, float]]]:
         )
 
 
-def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str) -> np.ndarray:
+def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str, most: int) -> np.ndarray:
     """[n, 2], with NaN where a step measured nothing or its row is lost. A long curve is averaged in equal spans."""
     if name.startswith("eval/") or name == "time/eval":
         evaluated = [
@@ -88,9 +112,9 @@ def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str
         absent = 0 if name.startswith(HINTS_USED) and any(name in row for _, row in rows) else np.nan  # it is a count
         values = {row["step"]: row.get(name, absent) for _, row in rows}
         points = np.array([(step, values.get(step, np.nan)) for step in range(1, int(max(values, default=0)) + 1)])
-    if len(points) <= MOST_POINTS:
+    if len(points) <= most:
         return points
-    return np.array([_ignoring_gaps(np.nanmean, span) for span in np.array_split(points, MOST_POINTS)])
+    return np.array([_ignoring_gaps(np.nanmean, span) for span in np.array_split(points, most)])
 
 
 def _across_seeds(curves: Sequence[np.ndarray]) -> dict[str, Any] | None:

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from hintrl.reporting.tables import Cell, Table
 
-DASHES = ("-", "--", ":", "-.")
+DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (8, 2, 1, 2)))
 
 
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
@@ -49,7 +49,7 @@ def figure(chart: Mapping[str, Any], arms: Sequence[str], kind: str) -> bytes:
             for name in ("mean", "low", "high")
             if name in line
         }
-        handles += axes.plot(line["x"], y["mean"], dash, color=colour, marker="." if line["dotted"] else "")
+        handles += axes.plot(line["x"], y["mean"], linestyle=dash, color=colour, marker="." if line["dotted"] else "")
         labels.append(line["arm"] + f": {line['metric']}" * (len(chart["metrics"]) > 1))
         if "low" in y:
             axes.fill_between(line["x"], y["low"], y["high"], color=colour, alpha=0.15, linewidth=0)

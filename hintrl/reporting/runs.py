@@ -8,6 +8,7 @@ from typing import Any
 from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import FORMAT
+from hintrl.reporting.folders import Folder, workdirs_in
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.keys import outside_mix
@@ -29,7 +30,8 @@ NO_EFFECT = (
 
 @dataclass(frozen=True)
 class Run:
-    name: str
+    name: str  # of its folder
+    given_name: str  # for the legend, if the user gave one
     workdir: Workdir
     config: dict[str, Any]
     inputs: dict[str, str]
@@ -53,42 +55,70 @@ def read_benchmarks(folder: storage.Path) -> dict[str, Any]:
     return {name: task for name, task in tasks.items() if name not in unscored}
 
 
-def find_runs(folders: Sequence[storage.Path]) -> list[Run]:
+def find_runs(folders: Sequence[Folder]) -> list[Run]:
     """Each folder is a workdir, or holds some."""
-    found: dict[storage.Path, Workdir] = {}
+    found: dict[storage.Path, tuple[Workdir, str]] = {}
     for folder in folders:
-        inside = [folder] if Workdir(folder).holds_run or not folder.is_dir() else storage.children(folder)
-        workdirs = [Workdir(path) for path in inside if path.is_dir() and Workdir(path).holds_run]
+        workdirs = workdirs_in(folder.path)
         if not workdirs:
-            raise HintRLError(f"{folder} is not a hintrl workdir, and holds none.")
-        found |= {storage.absolute(workdir.path): workdir for workdir in workdirs}
-    names, runs = [path.name for path in found], []
-    for path, workdir in found.items():
-        record, name = workdir.read_record(), path.name if names.count(path.name) == 1 else str(workdir.path)
-        rows, benchmarks = workdir.read_metrics(), read_benchmarks(path / EVALUATION)
-        found_out = rows, benchmarks, workdir.totals(rows), record.get("source", {})
-        runs.append(Run(name, workdir, record["config"], record["inputs"], *found_out))
+            raise HintRLError(f"{folder.path} is not a hintrl workdir, and holds none.")
+        for workdir in workdirs:
+            path = storage.absolute(workdir.path)
+            if folder.name or path not in found:
+                found[path] = workdir, folder.name
+
+    names = [path.name for path in found]
+    runs = []
+    for path, (workdir, given_name) in found.items():
+        record = workdir.read_record()
+        rows = workdir.read_metrics()
+        run = Run(
+            name=path.name if names.count(path.name) == 1 else str(workdir.path),
+            given_name=given_name,
+            workdir=workdir,
+            config=record["config"],
+            inputs=record["inputs"],
+            rows=rows,
+            benchmarks=read_benchmarks(path / EVALUATION),
+            totals=workdir.totals(rows),
+            source=record.get("source", {}),
+        )
+        runs.append(run)
     return runs
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
-    """An arm is labelled by its method, and by whatever tells it from the method's other arms."""
+    """Runs form one arm if they have one name, or none, and differ only in their seed."""
     grouped: dict[str, list[Run]] = {}
     for run in runs:
-        grouped.setdefault(json.dumps(_experiment(run), sort_keys=True), []).append(run)
+        grouped.setdefault(json.dumps([run.given_name, _experiment(run)], sort_keys=True), []).append(run)
+    firsts = [members[0] for members in grouped.values()]
+
     arms: list[Arm] = []
     for members in grouped.values():
-        own, method = _experiment(members[0]), members[0].config["method_name"]
-        rivals = [_experiment(other[0]) for other in grouped.values() if other[0].config["method_name"] == method]
-        keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
-        keys = [key for key in keys if key != "data" or not {"data.train", "data.eval"} & set(keys)]
-        label = " ".join([method, *(f"{key}={cut_middle(str(own[key]), 47)}" for key in keys)])
+        label = _label(members[0], firsts)
         by_seed = {run.config["seed"]: run for run in sorted(members, key=lambda run: len(run.rows))}
-        if copies := [run.name for run in members if run is not by_seed[run.config["seed"]]]:
+        copies = [run.name for run in members if run is not by_seed[run.config["seed"]]]
+        if copies:
             log.warning("%s: left out, since another run of %s has the same seed.", ", ".join(copies), label)
         taken = sum(arm.label.partition(" #")[0] == label for arm in arms)
         arms.append(Arm(f"{label} #{taken + 1}" if taken else label, [by_seed[seed] for seed in sorted(by_seed)]))
     return arms
+
+
+def _label(run: Run, one_of_each_arm: Sequence[Run]) -> str:
+    """Its given name or its method, and whatever tells it from the other arms that are called so."""
+    namesakes = [other for other in one_of_each_arm if other.given_name == run.given_name]
+    if run.given_name and len(namesakes) == 1:
+        return run.given_name
+    method = run.config["method_name"]
+    own = _experiment(run)
+    rivals = [_experiment(other) for other in namesakes if other.config["method_name"] == method]
+    keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
+    if {"data.train", "data.eval"} & set(keys):  # their names say more than the fingerprint
+        keys = [key for key in keys if key != "data"]
+    label = " ".join([method, *(f"{key}={cut_middle(str(own[key]), 47)}" for key in keys)])
+    return f"{run.given_name}: {label}" if run.given_name else label
 
 
 def config_differences(arms: Sequence[Arm]) -> list[list[str]]:

@@ -1,10 +1,11 @@
 """The summary of each arm, and the table of arms by benchmarks."""
 
+import re
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from hintrl.evaluation.statistics import estimate
+from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
 from hintrl.reporting.runs import UNTRAINED, Arm
 from hintrl.run.metrics import last_accuracy
 from hintrl.support.logs import log
@@ -30,29 +31,41 @@ class Cell(NamedTuple):
     by_seed: Mapping[int, float]
 
 
-def summary(arms: Sequence[Arm]) -> Table:
-    table = [["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens"]]
+def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
+    """It has a column of differences only if there are any."""
+    header = ["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens"]
+    gains = {cell.method: cell for cell in held_out if cell.difference is not None}
+    table = [[*header, f"over {baseline}"] if gains else header]
     for arm in arms:
-        scored = list(_held_out(arm).values())
         steps = min(run.rows[-1]["step"] if run.rows else 0 for run in arm.runs)
-        costs = [
-            f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}"
-            for name in ("tokens/sampled", "teacher/tokens")
-        ]
-        accuracy = (
-            [f"{statistics.fmean(scored):.3f}", f"{min(scored):.3f} to {max(scored):.3f}"] if scored else ["", ""]
-        )
-        table.append([arm.label, str(len(arm.runs)), f"{steps:,}", *accuracy, *costs])
+        row = [arm.label, str(len(arm.runs)), f"{steps:,}"]
+        scored = list(_held_out(arm).values())
+        row += [f"{statistics.fmean(scored):.3f}", f"{min(scored):.3f} to {max(scored):.3f}"] if scored else ["", ""]
+        for name in ("tokens/sampled", "teacher/tokens"):
+            row.append(f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}")
+        if gains:
+            gain = gains.get(arm.label)
+            row.append(f"{gain.difference:+.3f} [{gain.low:+.3f}, {gain.high:+.3f}]" if gain else "")
+        table.append(row)
     return table
 
 
-def held_out_cells(arms: Sequence[Arm]) -> list[Cell]:
-    """Training keeps no score for each problem, so these have no interval."""
-    scores = {arm.label: by_seed for arm in arms if (by_seed := _held_out(arm))}
-    return [
-        Cell(label, "held out", len(x), None, statistics.fmean(x.values()), None, None, None, None, None, _spread(x), x)
-        for label, x in scores.items()
-    ]
+def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
+    """Training keeps no score for each problem, so the differences are not paired."""
+    scored = {arm.label: arm for arm in arms if _held_out(arm)}
+    cells = []
+    for label, arm in scored.items():
+        other = None
+        if baseline == UNTRAINED:
+            other = _accuracies_at_start(arm)
+        elif baseline in scored and label != baseline:
+            other = _accuracies(scored[baseline])
+        gain, low, high = unpaired_difference(_accuracies(arm), other) if other else (None, None, None)
+        by_seed = _held_out(arm)
+        mean = statistics.fmean(by_seed.values())
+        spread = _spread(by_seed)
+        cells.append(Cell(label, "held out", len(by_seed), None, mean, gain, low, high, None, None, spread, by_seed))
+    return cells
 
 
 def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Any], baseline: str) -> list[Cell]:
@@ -92,6 +105,22 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
 
 def _held_out(arm: Arm) -> dict[int, float]:
     return {run.config["seed"]: score for run in arm.runs if (score := last_accuracy(run.rows)) is not None}
+
+
+def _accuracies(arm: Arm) -> Accuracies:
+    return Accuracies(list(_held_out(arm).values()), _problem_count(arm))
+
+
+def _accuracies_at_start(arm: Arm) -> Accuracies | None:
+    rows = [row for run in arm.runs for row in run.rows if row["step"] == 0 and "eval/accuracy" in row]
+    return Accuracies([row["eval/accuracy"] for row in rows], _problem_count(arm)) if rows else None
+
+
+def _problem_count(arm: Arm) -> float:
+    """How many problems of one set would be as precise. Several sets count equally, whatever their sizes."""
+    row = next((row for run in arm.runs for row in run.rows if "eval/problems" in row), {"eval/problems": 1})
+    by_set = [count for name, count in row.items() if re.fullmatch(r"eval/.+/problems", name)]
+    return len(by_set) * statistics.harmonic_mean(by_set) if by_set else row["eval/problems"]
 
 
 def _spread(by_seed: Mapping[int, float]) -> float | None:

@@ -1,10 +1,10 @@
 """A transcript's numbers for each token. All were computed by the step itself; docs/workdir.md lists them."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from hintrl.interface.method import Score
 from hintrl.interface.visit import Visit
@@ -48,11 +48,11 @@ class TokenRecorder:
             tracks[_track_of(rollout.sampled_under)] = rollout.log_probs
             tracks["entropy"] = rollout.entropies
 
-        record = {"ids": rollout.tokens, "texts": self._prompter.tokenizer.pieces(rollout.tokens)}
+        record: dict[str, Any] = {"ids": rollout.tokens, "texts": self._prompter.tokenizer.pieces(rollout.tokens)}
         if rollout.loss_mask:
             record["loss_mask"] = [int(takes_loss) for takes_loss in rollout.loss_mask]
         if rollout.temperature:
-            record["temperature"] = rollout.temperature  # type: ignore[assignment]
+            record["temperature"] = rollout.temperature
         return {**record, "tracks": {name: as_stored(values) for name, values in tracks.items() if len(values)}}
 
     def _of_update(self, lesson: Lesson) -> Tracks:
@@ -78,7 +78,7 @@ def returned_copy(rollout: Rollout, visit: Visit) -> Rollout | None:
     return next((one for one in returned if one.tokens is rollout.tokens), None)
 
 
-def as_stored(values: Sequence[float] | np.ndarray) -> list[float | None]:
+def as_stored(values: ArrayLike) -> list[float | None]:
     """Rounded, and with None for what is not finite, which JSON cannot hold."""
     rounded = np.round(np.asarray(values, float), DECIMALS)
     return np.where(np.isfinite(rounded), rounded, np.array(None)).tolist()

@@ -14,6 +14,7 @@ from hintrl import Prompt, Sample
 from hintrl.demo import cipher
 from hintrl.evaluation.statistics import estimate
 from hintrl.reporting import curves, runs
+from hintrl.reporting.folders import named_folders
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 
 SMALL = {**SHORT_RUN, "steps": 2, "data.eval_limit": 4}
@@ -142,7 +143,8 @@ def test_a_step_with_nothing_to_measure_is_a_gap(copy_of_run, tmp_path):
     rows = read_rows(file)
     rows[2] = {**{key: x for key, x in rows[2].items() if not key.startswith("aapo/")}, "aapo/affinity": 0}
     write_rows(file, rows)
-    lines = [line for chart in curves.charts(runs.group_by_seed(runs.find_runs([tmp_path]))) for line in chart["lines"]]
+    arms = runs.group_by_seed(runs.find_runs(named_folders(tmp_path)))
+    lines = [line for chart in curves.charts(arms) for line in chart["lines"]]
     (affinity,) = (line["mean"] for line in lines if line["metric"] == "aapo/affinity")
     assert affinity == [approx(rows[1]["aapo/affinity"], abs=1e-4), None, approx(rows[3]["aapo/affinity"], abs=1e-4)]
 

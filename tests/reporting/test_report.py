@@ -31,16 +31,6 @@ def swept(demo_model, tmp_path_factory):
     return folder, run_sweep(folder)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
 def visit(browser, file):
     page, trouble = browser.new_page(offline=True), []
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
