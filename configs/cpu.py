@@ -6,6 +6,7 @@ hintrl train --config=cpu:hint --workdir=runs/cpu --config.data.train=problems.j
 from ml_collections import ConfigDict
 
 from hintrl.configs import base
+from hintrl.teaching import wording
 
 
 def get_config(method: str = "grpo") -> ConfigDict:
@@ -32,6 +33,9 @@ def get_config(method: str = "grpo") -> ConfigDict:
         config.method.max_hint_tokens = 128
     if "free_attempts" in config.method:
         config.method.free_attempts = 0  # so small a model seldom writes the JSON unaided
+    if method == "hatch":  # or the tags
+        config.method.write_template = wording.PLAIN_HINT
+        config.method.parser = "hintrl.teaching.parsing:parse_plain_hint"
 
     config.optim.learning_rate = 1e-5
     config.optim.logit_chunk = 1152  # a whole buffer: a second chunk costs another gradient of the head

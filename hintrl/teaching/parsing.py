@@ -49,6 +49,12 @@ def parse_tagged_hint(reply: str) -> str:
     return hint.strip() if has_start and has_end and is_hint(hint) else ""
 
 
+def parse_plain_hint(reply: str) -> str:
+    """The whole reply, for a model that is too small to keep to a format."""
+    hint = after_thinking(reply).strip()
+    return hint if is_hint(hint) else ""
+
+
 def keys_for(parser: str) -> Sequence[str]:
     """The keys to hold a reply to. A user's parser may want another format."""
     return LEVEL_KEYS if parser == LEVELS_PARSER else ()

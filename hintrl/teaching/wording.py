@@ -24,6 +24,14 @@ Solution:
 Say briefly what makes it hard. Then write a hint of one to three sentences, between <hint> and </hint>. It should \
 give the student a fair chance, and leave the work to them. It may not contain the answer, or repeat the solution."""
 
+PLAIN_HINT = """Problem:
+{question}
+
+Solution:
+{solution}
+
+In one short sentence, say what to work out first. Do not give the answer."""
+
 DIAGNOSE = """A student tried this problem several times, and every attempt failed.
 
 Problem:
