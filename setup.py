@@ -20,7 +20,7 @@ setup(
         "hintrl.configs.backbones",
     ],
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
-    package_data={"hintrl": ["py.typed", "reporting/page.*"]},
+    package_data={"hintrl": ["py.typed", "reporting/page.*", "ranking/published.jsonl"]},
     install_requires=[
         "jax>=0.10.2",
         "flax>=0.12.8",

@@ -19,6 +19,7 @@ _PUBLIC = {
     "hintrl.commands.plan": ["plan"],
     "hintrl.commands.report": ["report"],
     "hintrl.commands.sweep": ["sweep"],
+    "hintrl.commands.testbed": ["testbed"],
     "hintrl.commands.export": ["export"],
     "hintrl.assembly.loading": ["load_config"],
     "hintrl.assembly.library": ["Model", "load_model"],

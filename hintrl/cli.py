@@ -128,6 +128,12 @@ def _sweep(arguments: argparse.Namespace) -> int:
     return 128 + sweep.stopped_by if sweep.stopped_by else int(bool(sweep.failed))
 
 
+def _testbed(arguments: argparse.Namespace) -> int:
+    ranking = hintrl.testbed(**_pick(arguments, "methods out tasks seeds overrides"))
+    print(ranking)
+    return 128 + ranking.stopped_by if ranking.stopped_by else int(bool(ranking.failed))
+
+
 def _pick(arguments: argparse.Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in names.split()}
 
@@ -260,6 +266,14 @@ def _parser() -> argparse.ArgumentParser:
     add_tasks(sweep)
     for comparing in (report, sweep):
         comparing.add_argument("--baseline", default="", metavar="METHOD", help="for the differences; by default grpo")
+
+    testbed = command("testbed", _testbed, "Rank methods on tiny tasks, among the published results. It resumes.")
+    testbed.add_argument("--methods", nargs="+", default=[], metavar="METHOD", help="presets, or module:function")
+    testbed.add_argument("--out", default="", metavar="DIR", help="for the workdirs")
+    testbed.add_argument("--tasks", nargs="+", default=[], metavar="TASK", help="such as demo_chain; by default all")
+    testbed.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2], metavar="SEED")
+    testbed.set_defaults(config=None)
+    testbed.epilog = f"Override any config key with {OVERRIDE}KEY=VALUE."
     return parser
 
 

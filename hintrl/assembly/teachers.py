@@ -1,5 +1,6 @@
 """Opens the teacher that a config names, and checks that it answers."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ from hintrl.assembly.loading import with_overrides
 from hintrl.assembly.settings import settings_from
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.support.plugins import first_name, is_reference
+from hintrl.support.plugins import first_name, is_reference, load_function
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.leaks import LeakCheck, LeakSettings
 from hintrl.teaching.replies import RememberingTeacher
@@ -27,7 +28,15 @@ def plain_tutoring(config: ConfigDict, grader: Grader) -> Tutoring:
 
 def has_local_teacher(config: ConfigDict) -> bool:
     teacher = config.teacher
-    return bool(teacher.model) and not teacher.url and teacher.model != POLICY and not is_reference(teacher.model)
+    return bool(teacher.model) and not teacher.url and teacher.model != POLICY and not has_function_teacher(config)
+
+
+def has_function_teacher(config: ConfigDict) -> bool:
+    """A function without parameters is none. It gives a local model's folder, as it may in `model.path`."""
+    teacher = config.teacher
+    if teacher.url or not is_reference(teacher.model):
+        return False
+    return bool(inspect.signature(load_function(teacher.model, "teacher.model")).parameters)
 
 
 def require_teacher(config: ConfigDict) -> None:
@@ -43,7 +52,7 @@ def open_tutoring(config: ConfigDict, grader: Grader) -> Iterator[Tutoring]:
     """With a server or a function, if the config has one. `Assembly.actor` adds a teacher that needs a device."""
     tutoring = plain_tutoring(config, grader)
     settings = tutoring.settings
-    if not settings.url and not is_reference(settings.model):
+    if not settings.url and not has_function_teacher(config):
         yield tutoring
         return
     teacher: CalledTeacher

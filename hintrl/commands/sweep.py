@@ -28,7 +28,6 @@ from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import Passed, as_reference
-from hintrl.support.seeding import derive_seed
 
 DECLARED = ("method.", "loss.options.")  # keys that only some runs have
 
@@ -156,7 +155,7 @@ def sweep_configs(
         unused -= set(keys)
         check_config(config := load_config(recipe, keys, method))
         words = [config.method_name, *(f"{key}={x}" for key, x in varied.items() if key in keys), f"seed{seed}"]
-        name = "-".join(map(_safe, words))
+        name = "-".join(map(storage.folder_name, words))
         if _functions(configs.setdefault(name, config)) != _functions(config):
             raise HintRLError(f"Two of the sweep's functions have one name, so both runs would be {name}.")
     if unused or not configs:
@@ -168,9 +167,3 @@ def sweep_configs(
 
 def _functions(config: ConfigDict) -> list[Any]:
     return [value.function for value in flatten(config).values() if isinstance(value, Passed)]
-
-
-def _safe(text: str) -> str:
-    """Fit for a folder's name, and still distinct."""
-    plain = re.sub(r"[^\w.=+-]", "_", text)[-60:]
-    return text if plain == text else f"{plain}_{derive_seed(text) % 16**6:06x}"

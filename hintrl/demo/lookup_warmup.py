@@ -29,7 +29,7 @@ def model_folder() -> Path:
         symbols=[*cipher.LETTERS, *cipher.DIGITS, *"[]=:", lookup.HINT, CALL_START, CALL_END],
         chat_template=CHAT_TEMPLATE,
         steps=300,
-        longest_example=32,
+        widths=(32,),
         examples=lambda rng, step: [_guess(rng) if rng.random() < UNHINTED_SHARE else _call(rng) for _ in range(BATCH)],
         skill=_calling,
     )

@@ -53,11 +53,13 @@ class TinyModel:
     symbols: Sequence[str]  # its vocabulary, beside the three markers
     chat_template: str
     steps: int
-    longest_example: int  # in tokens
+    widths: Sequence[int]  # in tokens, rising. A batch is padded to the first that holds it
     examples: Callable[[random.Random, int], Sequence[Example]]  # the batch of a step
     skill: Callable[[Mistakes], float]  # the share of fresh examples that it gets as right as they allow
     is_hopeless: Callable[[int, Mistakes], bool] = lambda step, mistakes: False  # then another seed is tried at once
     layers: int = 2
+    context: int = 128
+    rope_theta: float = 100.0
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -74,8 +76,8 @@ class TinyModel:
             "num_hidden_layers": self.layers,
             "num_attention_heads": 4,
             "num_key_value_heads": 4,
-            "max_position_embeddings": 128,
-            "rope_theta": 100.0,
+            "max_position_embeddings": self.context,
+            "rope_theta": self.rope_theta,
             "rms_norm_eps": 1e-6,
             "tie_word_embeddings": False,
             "bos_token_id": self.vocabulary[START],
@@ -131,7 +133,7 @@ def _save_tokenizer(tiny: TinyModel, folder: Path) -> None:
 def _as_arrays(tiny: TinyModel, examples: Sequence[Example]) -> tuple[np.ndarray, np.ndarray]:
     """Tokens, and which of them the model writes."""
     vocabulary = tiny.vocabulary
-    tokens_BT = np.zeros((len(examples), tiny.longest_example), np.int32)
+    tokens_BT = np.zeros((len(examples), tiny.widths[-1]), np.int32)
     written_BT = np.zeros(tokens_BT.shape, bool)
     for row, example in enumerate(examples):
         symbols = [START]
@@ -140,7 +142,8 @@ def _as_arrays(tiny: TinyModel, examples: Sequence[Example]) -> tuple[np.ndarray
             symbols += [*read, *written, END]
             written_BT[row, start : len(symbols)] = True
         tokens_BT[row, : len(symbols)] = [vocabulary[symbol] for symbol in symbols]
-    return tokens_BT, written_BT
+    width = next(width for width in tiny.widths if not written_BT[:, width:].any())
+    return tokens_BT[:, :width], written_BT[:, :width]
 
 
 def _checked_pretrain(tiny: TinyModel) -> Params:
@@ -149,8 +152,8 @@ def _checked_pretrain(tiny: TinyModel) -> Params:
         params, skill = _pretrain(tiny, seed)
         if skill >= WANTED_SKILL:
             return params
-        log.warning("The warmed-up model follows only %.0f%% of its hints. Trying another seed.", 100 * skill)
-    raise HintRLError(f"The demo's model did not learn to follow a hint in {TRIES} tries.")
+        log.warning("The warmed-up model gets only %.0f%% of its examples right. Trying another seed.", 100 * skill)
+    raise HintRLError(f"The demo's model did not learn its examples in {TRIES} tries.")
 
 
 def _pretrain(tiny: TinyModel, seed: int) -> tuple[Params, float]:

@@ -29,7 +29,7 @@ def model_folder() -> Path:
         symbols=[*cipher.LETTERS, *cipher.DIGITS, *"[]=?|"],
         chat_template="{{ bos_token }}{{ messages[-1].content }}=",
         steps=2000,
-        longest_example=34,
+        widths=(34,),
         examples=lambda rng, step: _batch(rng, cipher.WORD_LENGTH if step < FULL_HINT_STEPS else None),
         skill=lambda mistakes: min(_copying(mistakes, withheld) for withheld in (0, 1, 2)),
         is_hopeless=lambda step, mistakes: step == EARLY_CHECK_STEP and _copying(mistakes, 0) < 0.5,

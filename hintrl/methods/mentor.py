@@ -8,7 +8,9 @@ from hintrl.teaching import wording
 from hintrl.text.templates import cut_middle, fill
 
 OWN_WORDS_CHARS = 1500  # room in a message for its template and the diagnosis
-HIGH, LOW = "HIGH", "LOW"
+HIGH = "HIGH"
+LOW = "LOW"
+NO_DIAGNOSIS = "(work it out from the attempts)"
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
@@ -48,7 +50,7 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
         "question": problem.question,
         "answer": problem.answer or "(judged by tests)",
         "failures": _failures(problem, group, context),
-        "diagnosis": "(work it out from the attempts)",
+        "diagnosis": NO_DIAGNOSIS,
     }
     if options.attribution:
         known["diagnosis"] = yield Ask(fill(options.diagnose_template, **known), label="diagnosis", shorten=True)

@@ -11,6 +11,7 @@ from tabulate import tabulate
 from hintrl.assembly.blueprint import rollout_settings
 from hintrl.assembly.phases import RunShapes
 from hintrl.assembly.tasks import plays_episodes, trained_sources
+from hintrl.assembly.teachers import has_function_teacher
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
 from hintrl.costs.rates import Rates
 from hintrl.costs.seconds import Seconds
@@ -23,7 +24,7 @@ from hintrl.planning.timing import sampling_seconds, update_seconds
 from hintrl.planning.workload import Workload, measured
 from hintrl.run.workdir import Workdir
 from hintrl.support import ladder
-from hintrl.support.plugins import describe, is_reference, load_function
+from hintrl.support.plugins import describe, load_function
 from hintrl.teaching.teacher import POLICY
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
@@ -178,7 +179,7 @@ def _assumptions(workload: Workload, rates: Rates) -> list[str]:
 def _left_out(config: ConfigDict, run: RunShapes, rates: Rates) -> list[str]:
     model = run.rule.policy.model
     left_out = ["compiling, saving and grading"]
-    if config.teacher.url or is_reference(config.teacher.model):
+    if config.teacher.url or has_function_teacher(config):
         left_out.append("waiting for the teacher's server or function")
     if _most_turns(config) > 1:
         left_out.append("waiting for tools and environments")

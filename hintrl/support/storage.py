@@ -5,6 +5,7 @@ import importlib.util
 import json
 import os
 import pathlib
+import re
 import shutil
 import time
 from collections.abc import Iterable, Mapping
@@ -14,6 +15,7 @@ from etils import epath
 
 from hintrl.errors import HintRLError, first_line, how_to_install
 from hintrl.support.logs import log
+from hintrl.support.seeding import derive_seed
 
 Path: TypeAlias = epath.Path
 Name = str | os.PathLike[str]
@@ -61,6 +63,12 @@ def is_object_store(path: Name) -> bool:
 def cache_folder() -> pathlib.Path:
     default = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "hintrl"
     return pathlib.Path(os.environ.get("HINTRL_CACHE") or default).expanduser()
+
+
+def folder_name(text: str) -> str:
+    """The text as a folder's name, which is still distinct from any other's."""
+    plain = re.sub(r"[^\w.=+-]", "_", text)[-60:]
+    return text if plain == text else f"{plain}_{derive_seed(text) % 16**6:06x}"
 
 
 def absolute(path: Path) -> Path:

@@ -1,0 +1,113 @@
+"""Runs what the testbed's published table still lacks, or writes that table into the docs.
+
+    python -m benchmarks.testbed run --out runs/testbed [--tasks ...] [--entrants ...]
+    python -m benchmarks.testbed write
+
+Each run is added to hintrl/ranking/published.jsonl as it ends. Delete lines there to have them run again.
+"""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.pages import markdown, write_tables
+from hintrl.commands.testbed import plan_heats, run_heat
+from hintrl.ranking.design import ABLATIONS, ENTRANTS, TASKS
+from hintrl.ranking.finishes import PUBLISHED, finish_of, published
+from hintrl.ranking.heats import Heat
+from hintrl.ranking.standings import Standings, Table
+from hintrl.support import storage
+
+ROOT = Path(__file__).parents[1]
+PAGE = ROOT / "docs/testbed.md"
+COMPARED = ("hint", "hint_joined", "sage", "mentor")
+DRAWN = ("hint_joined", "hint_distil", "hint", "sage", "mentor", "reroll", "grpo")
+
+
+def all_heats(names: Sequence[str] = tuple(ENTRANTS)) -> list[Heat]:
+    return [heat for name in names for heat in plan_heats([name], (), range(ENTRANTS[name].seeds))]
+
+
+def run(names: Sequence[str], tasks: Sequence[str], out: str) -> None:
+    for heat in all_heats(names):
+        done = {(finish.entrant, finish.task, finish.seed) for finish in published()}
+        if heat.task.name not in tasks or (heat.entrant.name, heat.task.name, heat.seed) in done:
+            continue
+        summary = run_heat(heat, storage.locate(out), {})
+        if summary.stopped_by:
+            sys.exit("Stopped. The same command resumes.")
+        finish = finish_of(heat, summary)
+        with (ROOT / "hintrl/ranking" / PUBLISHED).open("a") as file:
+            file.write(finish.as_line())
+        print(finish, flush=True)
+
+
+def ablations(standings: Standings) -> Table:
+    table = [["method", "task", "accuracy", "thousands of tokens to 90%", "mean gate"]]
+    for method in ("hint", "mentor"):
+        varied = [ablation for ablation in ABLATIONS if ablation.method == method]
+        for task in varied[0].tasks:
+            for name in [method, *(ablation.name for ablation in varied)]:
+                gates = [finish.gate for finish in standings.of(name, task) if finish.gate is not None]
+                gate = f"{sum(gates) / len(gates):.2f}" if gates else ""
+                table.append([name, task, standings.accuracy_of(name, task), standings.speed_of(name, task), gate])
+    return table
+
+
+def tables() -> dict[str, str]:
+    standings = Standings(published())
+    names = [name for name in ENTRANTS if ENTRANTS[name] not in ABLATIONS]
+    return {
+        "accuracy": markdown(standings.accuracy(names)),
+        "speed": markdown(standings.tokens_to_learn(names)),
+        "gains": markdown(standings.gains(COMPARED)),
+        "ablations": markdown(ablations(standings)),
+    }
+
+
+def draw(file: Path) -> None:
+    """A panel for each task, with a bar for each method's mean and a dot for each seed."""
+    from matplotlib.figure import Figure  # in the report extra
+
+    titles = {
+        "demo": "Facts",
+        "demo_tool": "A tool",
+        "demo_chain": "A procedure,\nweak hints",
+        "demo_chain_strong": "A procedure,\nstrong hints",
+        "demo_habit": "Wrong habits",
+    }
+    standings = Standings(published())
+    figure = Figure(figsize=(9.6, 2.9), layout="constrained")
+    for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
+        for place, name in enumerate(DRAWN):
+            finishes = standings.of(name, task.name) or standings.of(name, task.varies)
+            scores = [100 * finish.accuracy for finish in finishes]
+            axes.barh(place, sum(scores) / len(scores), 0.65, color="#9aa4b2" if place > 4 else "#0072b2")
+            axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
+        axes.set(title=titles[task.name], xlim=(0, 100), xticks=(0, 50, 100))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_yticks(range(len(DRAWN)), DRAWN, family="monospace")
+    figure.axes[0].invert_yaxis()
+    figure.supxlabel("accuracy without hints, in %, at equal sampled tokens", fontsize="medium")
+    figure.savefig(file, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    commands = parser.add_subparsers(dest="command", required=True)
+    running = commands.add_parser("run")
+    running.add_argument("--out", required=True, help="holds the workdirs")
+    running.add_argument("--entrants", nargs="+", default=list(ENTRANTS), choices=ENTRANTS, metavar="NAME")
+    running.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS, help="to share out among processes")
+    commands.add_parser("write")
+    arguments = parser.parse_args()
+    if arguments.command == "run":
+        run(arguments.entrants, arguments.tasks, arguments.out)
+    else:
+        write_tables(PAGE, tables())
+        draw(PAGE.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""A tiny model learns to write out its steps, which at first it does only after a hint. It needs no download.
+
+    hintrl train --config=demo_chain:hint --workdir=runs/chain
+    hintrl train --config=demo_chain:hint_joined --workdir=runs/strong --config.data.options='{"hints": "strong"}'
+
+Expect `eval/accuracy` to climb from 0 to about 1. With strong hints, `hint` stays at 0.
+"""
+
+from ml_collections import ConfigDict
+
+from hintrl.configs import demo
+from hintrl.demo import chain_examples, chain_teacher
+from hintrl.interface.method import needs_of
+from hintrl.support.plugins import load_function
+
+_SAGE = {
+    "write_template": chain_examples.WRITE_LEVELS,
+    "parser": "hintrl.demo.chain_examples:parse_levels",
+    "max_hint_tokens": 28,
+}
+OPTIONS = {
+    "sage": _SAGE,
+    "sage_light": _SAGE,
+    "mentor": chain_teacher.OPTIONS,
+    "hatch": {
+        "write_template": chain_examples.WRITE_HINT,
+        "parser": "hintrl.teaching.parsing:parse_plain_hint",
+        "hint_temperature": 1.0,
+    },
+}
+
+
+def get_config(method: str = "hint") -> ConfigDict:
+    config = demo.get_config(method)
+    config.method.update(OPTIONS.get(method, {}))
+    config.steps = 40
+
+    config.model.path = "hintrl.demo.chain:model_folder"
+    config.data.train = "hintrl.demo.chain:problem"
+    config.data.eval = ""
+    config.data.hold_out_cap = 200
+    config.reward.function = "hintrl.demo.chains:reward"
+    if config.loss.teacher == "model":
+        config.loss.teacher_model = config.model.path
+
+    # It takes minutes to warm up, so only a method that declares the need gets it.
+    needs = needs_of(load_function(config.method_function, "The method"), config.method.to_dict())
+    config.teacher.model = "hintrl.demo.chain_teacher:model_folder" if "teacher" in needs else ""
+    config.teacher.max_tokens = 32
+    config.teacher.slots = 8
+
+    config.prompt.max_tokens = 32
+    config.rollout.problems_per_step = 8
+    config.rollout.max_new_tokens = 24
+    config.rollout.slots = 64
+
+    config.eval.every_steps = 5
+    return config
