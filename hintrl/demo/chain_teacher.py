@@ -49,6 +49,7 @@ def model_folder() -> Path:
         widths=(24, 57, 135),
         examples=_batch,
         skill=lambda mistakes: examples.share_right(mistakes, checks),
+        wanted_skill=0.8,
         layers=3,
         context=256,
         rope_theta=1000.0,

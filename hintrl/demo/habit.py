@@ -5,6 +5,7 @@ A hint is the start of the solution. The model copies that, and goes on by habit
 form as a bare one.
 """
 
+import itertools
 import random
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,10 @@ def problem(seed: int, solutions: str = "worked") -> dict[str, Any]:
     """`solutions` are worked, or only the answers."""
     if solutions not in ("worked", "answers"):
         raise HintRLError("In data.options, solutions are worked or answers.")
-    chain = random_chain(random.Random(seed), LENGTH)
+    rng = random.Random(seed)
+    chain = random_chain(rng, LENGTH)
+    while _can_be_solved_by_accident(chain):
+        chain = random_chain(rng, LENGTH)
     return {
         "question": chain.question,
         "answer": chain.answer,
@@ -56,6 +60,13 @@ def model_folder() -> Path:
         layers=3,
     )
     return folder_of(model)
+
+
+def _can_be_solved_by_accident(chain: Chain) -> bool:
+    """Whether some mix of right and wrong rules ends in the answer. That would reward a right step with no hint."""
+    mixes = itertools.product(*((operator, WRONG_RULES[operator]) for operator in chain.operators))
+    attempts = {work_out(chain.question[:STATE_DIGITS], rules) for rules in mixes} - {chain.solution}
+    return any(attempt.endswith(chain.answer) for attempt in attempts)
 
 
 def _levels(chain: Chain) -> list[str]:

@@ -32,7 +32,6 @@ PEAK_LEARNING_RATE = 3e-3
 # With smaller weights, a common digit swamps a rare one under RL.
 EMBEDDING_STD = 0.4
 WEIGHT_STD = 0.125
-WANTED_SKILL = 0.97
 TRIES = 6
 
 
@@ -57,6 +56,7 @@ class TinyModel:
     examples: Callable[[random.Random, int], Sequence[Example]]  # the batch of a step
     skill: Callable[[Mistakes], float]  # the share of fresh examples that it gets as right as they allow
     is_hopeless: Callable[[int, Mistakes], bool] = lambda step, mistakes: False  # then another seed is tried at once
+    wanted_skill: float = 0.97
     layers: int = 2
     context: int = 128
     rope_theta: float = 100.0
@@ -150,7 +150,7 @@ def _checked_pretrain(tiny: TinyModel) -> Params:
     """Rounding differs between machines, and with it the course of training. A model that did not learn is no use."""
     for seed in range(TRIES):
         params, skill = _pretrain(tiny, seed)
-        if skill >= WANTED_SKILL:
+        if skill >= tiny.wanted_skill:
             return params
         log.warning("The warmed-up model gets only %.0f%% of its examples right. Trying another seed.", 100 * skill)
     raise HintRLError(f"The demo's model did not learn its examples in {TRIES} tries.")

@@ -18,7 +18,7 @@ MOST_OVERDUE = 3  # calls in a row
 Graded = tuple[Problem, Sequence[Response]]
 
 
-class Score(NamedTuple):
+class Award(NamedTuple):
     """What one function made of one response."""
 
     value: float | None = None
@@ -45,7 +45,7 @@ class RewardFunction:
                 f"reward.function {self._reference} cannot be called: {error}. It is given {', '.join(offered)}."
             ) from error
 
-    def score(self, groups: Sequence[Graded]) -> list[list[Score]]:
+    def score(self, groups: Sequence[Graded]) -> list[list[Award]]:
         """One call for each group. Those of an async function run together."""
         results = [self._call(group) for group in groups]
         if waiting := {n: result for n, result in enumerate(results) if inspect.isawaitable(result)}:
@@ -95,7 +95,7 @@ class RewardFunction:
             raise HintRLError(f"{MOST_OVERDUE} times in a row, {self._fault(result)}")
         return result
 
-    def _scores(self, result: Any, count: int) -> list[Score]:
+    def _scores(self, result: Any, count: int) -> list[Award]:
         if not isinstance(result, BaseException):
             try:
                 if len(result) != count:
@@ -103,7 +103,7 @@ class RewardFunction:
                 return [_score_of(one) for one in result]
             except Exception as error:
                 result = error
-        return [Score(fault=self._fault(result))] * count
+        return [Award(fault=self._fault(result))] * count
 
     def _fault(self, error: BaseException) -> str:
         if isinstance(error, Overdue):
@@ -112,17 +112,17 @@ class RewardFunction:
         return f"reward.function: {describe(error)}"
 
 
-def _score_of(result: Any) -> Score:
+def _score_of(result: Any) -> Award:
     """`result` is a reward, or that with feedback as text."""
     value, feedback = result if isinstance(result, tuple) else (result, "")
     if not isinstance(feedback, str):
         feedback = json.dumps(feedback, ensure_ascii=False, default=str) if feedback else ""
     feedback = feedback.encode(errors="replace").decode()  # a tokenizer would refuse half of a surrogate pair
     if value is None or math.isnan(float(value)):
-        return Score(None, feedback)
+        return Award(None, feedback)
     if math.isinf(float(value)):
-        return Score(fault="reward.function gave a number that is not finite")
-    return Score(float(value), feedback)
+        return Award(fault="reward.function gave a number that is not finite")
+    return Award(float(value), feedback)
 
 
 async def _listed(call: Awaitable[Any]) -> list[Any] | SystemExit:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from hintrl.grading.reward_function import Graded, RewardFunction, Score
+from hintrl.grading.reward_function import Award, Graded, RewardFunction
 from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.plugins import each_reference
 
@@ -31,7 +31,7 @@ class Rewards:
             verdicts.append([self.verdict(*pair) for pair in zip(by_response, responses, strict=True)])
         return verdicts
 
-    def verdict(self, scores: Sequence[Score], response: Response) -> Verdict:
+    def verdict(self, scores: Sequence[Award], response: Response) -> Verdict:
         """A function that gives None is left out of the sum. One that fails leaves the response without a verdict."""
         if response.environment_score is not None:
             scores = [*scores, _environments_score(response.environment_score)]
@@ -50,10 +50,10 @@ class Rewards:
         )
 
 
-def _environments_score(value: float) -> Score:
+def _environments_score(value: float) -> Award:
     if math.isinf(value):
-        return Score(fault="the environment's get_reward gave a number that is not finite")
-    return Score(None if math.isnan(value) else value)
+        return Award(fault="the environment's get_reward gave a number that is not finite")
+    return Award(None if math.isnan(value) else value)
 
 
 def _names_of(references: Sequence[str]) -> list[str]:

@@ -23,7 +23,6 @@ class Finish(NamedTuple):
     tokens_to_learn: int | None  # by the first evaluation at LEARNT or more
     teacher_tokens: int
     gate: float | None  # AAPO's, as a mean over the steps that had one
-    seconds: int
 
     def as_line(self) -> str:
         return json.dumps({"format": FORMAT, **self._asdict()}) + "\n"
@@ -44,7 +43,6 @@ def finish_of(heat: Heat, run: Summary) -> Finish:
         tokens_to_learn=next(learnt_at, None),
         teacher_tokens=int(run.totals["teacher/tokens"]),
         gate=round(fmean(gates), 3) if gates else None,
-        seconds=round(run.totals["time/step"] + run.totals["time/eval"]),
     )
 
 

@@ -76,7 +76,9 @@ def _no_gradient(steps: Sequence[Metrics]) -> Iterator[str]:
         return
     finding = f"only {learnt_from:,.0f} of {problems:,.0f} problems gave a gradient."
     if not learnt_from:
-        finding = f"there was no gradient: none of {problems:,.0f} problems had a better and a worse rollout."
+        finding = (
+            f"no gradient, so nothing was learnt: none of {problems:,.0f} problems had a rollout with an advantage."
+        )
     all_wrong = _total("collapsed/all_wrong", steps)
     if all_wrong > problems / 2:
         finding += f" {all_wrong:,.0f} had no correct one. `hintrl probe` says whether hints would help."

@@ -33,7 +33,7 @@ def test_every_response_is_packed_once_and_sees_just_its_prompt_and_its_past(gro
     for loads in passes:
         buffers = lay_out(loads)
         for shard, load in enumerate(loads):
-            (tokens, positions, sight, _), targets, cells, _ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
+            (tokens, positions, sight, _), targets, cells, *_ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
             assert np.diff(cells == NO_CELL).sum() <= 1
             assert (cells[0] != NO_CELL) == bool(load.used)
             for prompt, response, cell, _ in entries_of([load]):

@@ -87,7 +87,7 @@ def test_a_real_run_is_told_of_a_low_learning_rate_and_of_no_gradient(demo_model
     (finding,) = slow.diagnosis
     assert "the weights hardly moved" in finding in str(slow)
     (finding,) = hintrl.train("demo:grpo", tmp_path / "stuck", KEYS).diagnosis
-    assert "no gradient: none of 36 problems" in finding
+    assert "no gradient, so nothing was learnt: none of 36 problems" in finding
 
 
 def history(first=0.1, last=0.1, **changed):
