@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,11 +42,6 @@ class LearningRate:
         return self.learning_rate * (left + (1 - left) * self.final_fraction)
 
 
-class Norms(NamedTuple):
-    gradient: jax.Array  # before clipping
-    change: jax.Array  # of the trained weights, as a share of their own norm
-
-
 @dataclass(frozen=True)
 class Optimizer:
     """The config's `optim` section describes each field.
@@ -63,18 +58,17 @@ class Optimizer:
     max_grad_norm: float
     function: Callable[[jax.Array], optax.GradientTransformation] | None = None
 
-    def step(self, params: Params, state: Any, grads: Params, learning_rate: Any) -> tuple[Params, Any, Norms]:
-        """New params, the new state, and the step's norms."""
+    def step(self, params: Params, state: Any, grads: Params, learning_rate: Any) -> tuple[Params, Any, jax.Array]:
+        """New params, the new state, and the gradient's norm before clipping."""
         norm = optax.tree.norm(grads)
         if self.max_grad_norm:
             grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(grads, optax.EmptyState())
         changes, new_state = self._transformation(learning_rate).update(self._view(grads), state, self._view(params))
-        change = jnp.where(jnp.isfinite(norm), optax.tree.norm(changes) / optax.tree.norm(params), 0)
         new_params = optax.apply_updates(params, self._stacked(changes))
         params = optax.tree.where(jnp.isfinite(norm), new_params, params)
         state = optax.tree.where(jnp.isfinite(norm), new_state, state)
         params = jax.lax.with_sharding_constraint(params, self.model.shardings(params))
-        return params, self._constrain(state), jax.tree.map(self.model.layout.constrain, Norms(norm, change))
+        return params, self._constrain(state), self.model.layout.constrain(norm)
 
     def abstract_params(self) -> dict[str, Any]:
         """Shapes and shardings alone, to restore a checkpoint into."""

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from hintrl.errors import HintRLError
 from hintrl.learning.buffers import Buffers
 from hintrl.learning.guide import follow
-from hintrl.learning.optimizer import Norms, Optimizer
+from hintrl.learning.optimizer import Optimizer
 from hintrl.learning.scoring import Policy, read_buffers, score_buffers
-from hintrl.model.spec import Params
+from hintrl.model.spec import STACKED, Params
 from hintrl.parallel.hosts import command, everywhere
 from hintrl.rl.objective import group_loss
 from hintrl.rl.settings import LossSettings
@@ -94,13 +95,15 @@ def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict
     for buffers in batch.passes:
         grads, table = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
 
-    params, optimizer_state, norms = apply_gradient(
+    before = _middle_layer(state.params)
+    params, optimizer_state, norm = apply_gradient(
         rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
     )
     state = replace(state, params=params, optimizer_state=optimizer_state)
     if batch.guide_rate:
         state = replace(state, guide=follow(model, state.guide, params, batch.guide_rate))
-    of_optimizer = {"optim/grad_norm": Mean(norms.gradient, 1), "optim/weight_change": Mean(norms.change, 1)}
+    change = _relative_change(rule, before, params)
+    of_optimizer = {"optim/grad_norm": Mean(norm, 1), "optim/weight_change": Mean(change, 1)}
     return state, {**_measure(rule, table, groups), **of_optimizer}, table
 
 
@@ -131,8 +134,20 @@ def add_gradient(
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
 def apply_gradient(
     optimizer: Optimizer, params: Params, state: Any, grads: Params, learning_rate: float
-) -> tuple[Params, Any, Norms]:
+) -> tuple[Params, Any, jax.Array]:
     return optimizer.step(params, state, grads, learning_rate)
+
+
+@jax.jit
+def _middle_layer(params: Params) -> Params:
+    """It stands for all the weights where their change is measured, since a copy of those would not fit."""
+    return {name: stack[len(stack) // 2] for name, stack in params.items() if name.startswith(STACKED)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _relative_change(rule: Rule, before: Params, params: Params) -> jax.Array:
+    change = jax.tree.map(jnp.subtract, _middle_layer(params), before)
+    return rule.policy.model.layout.constrain(optax.tree.norm(change) / optax.tree.norm(before))
 
 
 def _batch_loss(rule: Rule, table: Scores, groups: Terms) -> tuple[jax.Array, dict[str, Mean]]:

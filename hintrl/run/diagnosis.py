@@ -76,9 +76,7 @@ def _no_gradient(steps: Sequence[Metrics]) -> Iterator[str]:
         return
     finding = f"only {learnt_from:,.0f} of {problems:,.0f} problems gave a gradient."
     if not learnt_from:
-        finding = (
-            f"no gradient, so nothing was learnt: none of {problems:,.0f} problems had a rollout with an advantage."
-        )
+        finding = f"no gradient, so nothing was learnt: none of {problems:,.0f} problems gave one."
     all_wrong = _total("collapsed/all_wrong", steps)
     if all_wrong > problems / 2:
         finding += f" {all_wrong:,.0f} had no correct one. `hintrl probe` says whether hints would help."
@@ -91,7 +89,7 @@ def _small_change(steps: Sequence[Metrics]) -> Iterator[str]:
     had_gradient = any(_values("optim/grad_norm", steps))
     if had_gradient and len(changes) == len(steps) and sum(changes) < LITTLE_CHANGE:
         yield (
-            f"the weights hardly moved: by at most {sum(changes):.1e} of their norm. "
+            f"the weights hardly moved: the middle layer's by at most {sum(changes):.1e} of their norm. "
             "Raise optim.learning_rate, or take more steps."
         )
 

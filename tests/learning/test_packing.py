@@ -36,7 +36,7 @@ def test_every_response_is_packed_once_and_sees_just_its_prompt_and_its_past(gro
             (tokens, positions, sight, _), targets, cells, *_ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
             assert np.diff(cells == NO_CELL).sum() <= 1
             assert (cells[0] != NO_CELL) == bool(load.used)
-            for prompt, response, cell, _ in entries_of([load]):
+            for prompt, response, cell, *_ in entries_of([load]):
                 (last,) = np.flatnonzero(cells == cell + len(response) - 1)
                 seen = np.flatnonzero(sight._make(x[last] for x in sight).sees(last, np.arange(load.size)))
                 assert sorted(zip(positions[seen], tokens[seen], strict=True)) == [*enumerate(prompt + response[:-1])]

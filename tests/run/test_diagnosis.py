@@ -82,6 +82,7 @@ def test_the_probe_gives_the_same_three_shares_and_names_methods(demo_model, who
     assert usual.fates["mixed"] * 16 == usual.rescued_by_hints
 
 
+@pytest.mark.long
 def test_a_real_run_is_told_of_a_low_learning_rate_and_of_no_gradient(demo_model, tmp_path):
     slow = hintrl.train("demo:hint", tmp_path / "slow", {**KEYS, "optim.learning_rate": 1e-7})
     (finding,) = slow.diagnosis
