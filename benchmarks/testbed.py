@@ -22,7 +22,6 @@ from hintrl.support import storage
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/testbed.md"
 COMPARED = ("hint", "hint_joined", "sage", "mentor")
-DRAWN = ("hint_joined", "hint_distil", "hint", "sage", "mentor", "reroll", "grpo")
 
 
 def all_heats(names: Sequence[str] = tuple(ENTRANTS)) -> list[Heat]:
@@ -66,33 +65,6 @@ def tables() -> dict[str, str]:
     }
 
 
-def draw(file: Path) -> None:
-    """A panel for each task, with a bar for each method's mean and a dot for each seed."""
-    from matplotlib.figure import Figure  # in the report extra
-
-    titles = {
-        "demo": "Facts",
-        "demo_tool": "A tool",
-        "demo_chain": "A procedure,\nweak hints",
-        "demo_chain_strong": "A procedure,\nstrong hints",
-        "demo_habit": "Wrong habits",
-    }
-    standings = Standings(published())
-    figure = Figure(figsize=(9.6, 2.9), layout="constrained")
-    for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
-        for place, name in enumerate(DRAWN):
-            finishes = standings.of(name, task.name) or standings.of(name, task.varies)
-            scores = [100 * finish.accuracy for finish in finishes]
-            axes.barh(place, sum(scores) / len(scores), 0.65, color="#9aa4b2" if place > 4 else "#0072b2")
-            axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
-        axes.set(title=titles[task.name], xlim=(0, 100), xticks=(0, 50, 100))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_yticks(range(len(DRAWN)), DRAWN, family="monospace")
-    figure.axes[0].invert_yaxis()
-    figure.supxlabel("accuracy without hints, in %, at equal sampled tokens", fontsize="medium")
-    figure.savefig(file, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -106,7 +78,6 @@ def main() -> None:
         run(arguments.entrants, arguments.tasks, arguments.out)
     else:
         write_tables(PAGE, tables())
-        draw(PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

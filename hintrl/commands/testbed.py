@@ -36,7 +36,7 @@ class Ranking:
         ablations = [ablation.name for ablation in ABLATIONS]
         shown = [name for name in standings.entrants if name not in ablations]
         tables = {
-            "Hint-free accuracy at the end, in %. A blank is a task that does not apply.": standings.accuracy(shown),
+            "Hint-free accuracy at the end, in %. A blank has no run.": standings.accuracy(shown),
             f"Thousands of sampled tokens until it reached {LEARNT:.0%}.": standings.tokens_to_learn(shown),
         }
         if marked:

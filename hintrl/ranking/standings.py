@@ -39,7 +39,7 @@ class Standings:
 
         def cell(entrant: str, task: str) -> str:
             gain = self.gain(entrant, task)
-            return "{:+.0f} [{:+.0f}, {:+.0f}]".format(*(100 * x for x in gain)) if gain else ""
+            return "{:+z.0f} [{:+z.0f}, {:+z.0f}]".format(*(100 * x for x in gain)) if gain else ""
 
         return self._table(entrants, cell)
 
