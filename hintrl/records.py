@@ -286,6 +286,11 @@ class Passage(NamedTuple):
     guide_prompt: Sequence[int] = ()
 
 
+def chance_of_mixed(accuracy: float, group_size: int) -> float:
+    """1 - p^G - (1 - p)^G: the chance that a group has both correct and wrong rollouts, and so a gradient."""
+    return 1 - accuracy**group_size - (1 - accuracy) ** group_size
+
+
 def collapses(correct_G: Any, counted_G: Any, cut_off_G: Any, spare_cut_off: Any) -> Any:
     """Whether a group has counted rollouts and none correct, for numpy's and JAX's arrays alike, over the last axis."""
     all_failed = counted_G.any(-1) & ~(correct_G & counted_G).any(-1)

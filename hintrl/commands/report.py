@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tabulate import tabulate
@@ -162,7 +162,7 @@ def _keep_current(writer: _ReportWriter, seconds: float) -> None:
             state = _sizes_of_metrics(writer.folders)
             started = [folder for folder in writer.folders if workdirs_in(folder.path)]
             if state != written and started:
-                _ReportWriter(started, writer.target, writer.baseline, writer.search).write("none", False, seconds)
+                replace(writer, folders=started).write(figures="none", refresh_seconds=seconds)
             elif state != written:
                 log.info("Waiting for a run to start in %s.", writer.folders[0].path)
             written = state

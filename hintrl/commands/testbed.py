@@ -107,8 +107,10 @@ def plan_heats(methods: Sequence[str | Method], tasks: Sequence[str] | str, seed
         for entrant in entrants.values():
             if Heat(entrant, TASKS[name], 0).applies:
                 heats += [Heat(entrant, TASKS[name], seed) for seed in dict.fromkeys(seeds)]
-    for name in entrants.keys() - {heat.entrant.name for heat in heats}:
-        raise HintRLError(f"{name} has no run: it needs what {' and '.join(names)} cannot give, or there is no seed.")
+    idle = sorted(entrants.keys() - {heat.entrant.name for heat in heats})
+    if idle:
+        where = " and ".join(names)
+        raise HintRLError(f"{idle[0]} has no run: it needs what {where} cannot give, or there is no seed.")
     return heats
 
 

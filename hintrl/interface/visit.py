@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import json
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -24,12 +24,11 @@ class Fate(enum.StrEnum):
     ALL_RIGHT = "all_right"
 
 
-def fate_of(retries: Iterable[Group]) -> Fate:
+def fate_of(retries: Sequence[Group]) -> Fate:
     """Of several retries, a mixed one counts first, since that has a gradient."""
-    accuracies = [group.accuracy for group in retries]
-    if any(0 < accuracy < 1 for accuracy in accuracies):
+    if any(group.mixed for group in retries):
         return Fate.MIXED
-    return Fate.ALL_RIGHT if any(accuracies) else Fate.ALL_WRONG
+    return Fate.ALL_RIGHT if any(group.accuracy for group in retries) else Fate.ALL_WRONG
 
 
 @dataclass(eq=False)

@@ -6,7 +6,7 @@ from statistics import fmean
 from types import SimpleNamespace
 
 from hintrl.interface.method import Asking, Context, Sample, Score, Steps, Write, admitted, method, require
-from hintrl.records import Ending, Group, Problem, Prompt, Rollout
+from hintrl.records import Ending, Group, Problem, Prompt, Rollout, chance_of_mixed
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
 from hintrl.text.templates import cut_middle, fill
@@ -21,8 +21,7 @@ def hint_reward(share: float, group_size: int, transfer: float, transfer_scale: 
     The first factor is the chance that the hint gives a mixed group, when a share s of its rollouts is correct. The
     second falls as those successes lean on the hint: d is their mean token log-prob without it, less that with it.
     """
-    chance_of_mixed = 1 - share**group_size - (1 - share) ** group_size
-    return chance_of_mixed * math.exp(min(transfer, 0) / transfer_scale)
+    return chance_of_mixed(share, group_size) * math.exp(min(transfer, 0) / transfer_scale)
 
 
 def hinted_weight(collapsed: float, mixed: float, kappa: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -29,10 +30,15 @@ class Heat:
     def workdir(self, out: storage.Path) -> storage.Path:
         return out / self.task.name / f"{storage.folder_name(self.entrant.name)}-seed{self.seed}"
 
+    @cached_property
+    def _recipe(self) -> ConfigDict:
+        """The task's recipe with this method, before the testbed's own keys."""
+        return load_config(self.task.recipe, self.entrant.keys, self.entrant.method)
+
     @property
     def applies(self) -> bool:
         """Whether the task has what the method needs. A task's variant is only for the methods that it changes."""
-        config = load_config(self.task.recipe, self.entrant.keys, self.entrant.method)
+        config = self._recipe
         needs = needs_of(load_function(config.method_function, "The method"), config.method.to_dict())
         if self.task.name not in self.entrant.tasks or (self.task.varies and "hints" not in needs):
             return False
@@ -44,8 +50,7 @@ class Heat:
     @property
     def second_model(self) -> "Heat | None":
         """The heat whose model this one distils, if it learns from a second model: `sft` on the same task."""
-        config = load_config(self.task.recipe, self.entrant.keys, self.entrant.method)
-        return Heat(ENTRANTS["sft"], self.task, 0) if config.loss.teacher == "model" else None
+        return Heat(ENTRANTS["sft"], self.task, 0) if self._recipe.loss.teacher == "model" else None
 
     def config(self, out: storage.Path, overrides: Mapping[str, Any]) -> ConfigDict:
         task = self.task

@@ -1,6 +1,7 @@
 """The part of a run's transcripts that fits in a page."""
 
 import heapq
+import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -53,7 +54,7 @@ def excerpt_of(run: Run, text_bytes: int, token_bytes: int, search: str = "") ->
     files = [path for path in storage.children(run.workdir.transcripts) if path.suffix == ".jsonl"]
     records = []
     views: list[TokenView] = []  # a heap
-    arrivals = 0
+    arrivals = itertools.count()
     for stored in _records(files, search):
         record = _shortened(stored)
         text_bytes -= len(embedded(record))
@@ -63,7 +64,6 @@ def excerpt_of(run: Run, text_bytes: int, token_bytes: int, search: str = "") ->
         for view in _views(stored, record, arrivals):
             heapq.heappush(views, view)
             token_bytes -= view.size
-            arrivals += 1
         while token_bytes < 0:
             token_bytes += heapq.heappop(views).size
     return Excerpt(run, len(files), records, views)
@@ -82,18 +82,17 @@ def _holds(record: Record, wanted: str) -> bool:
     return any(wanted in (part.get(key) or "").casefold() for part in parts for key in SEARCHED)
 
 
-def _views(stored: Record, shown: Record, arrivals: int) -> Iterator[TokenView]:
+def _views(stored: Record, shown: Record, arrivals: Iterator[int]) -> Iterator[TokenView]:
     """A rollout that differs from those before it in its outcome counts as one of its group's first."""
     for event, shown_event in zip(stored["events"], shown["events"], strict=True):
         outcomes: list[str] = []
         for rollout, shown_rollout in zip(event.get("rollouts", ()), shown_event.get("rollouts", ()), strict=True):
             if "by_token" not in rollout:
                 continue
-            priority = -outcomes.count(rollout["outcome"]), -arrivals
+            priority = -outcomes.count(rollout["outcome"]), -next(arrivals)
             size = len(embedded(rollout["by_token"]))
             yield TokenView(priority, size, shown_rollout, rollout["by_token"], shown_event, event["prompt_ids"])
             outcomes.append(rollout["outcome"])
-            arrivals += 1
 
 
 def _spread(count: int) -> Iterator[int]:

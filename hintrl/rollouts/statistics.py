@@ -7,7 +7,7 @@ from hintrl.grading.grader import warn_of_checker_errors
 from hintrl.interface.method import Sample, Write
 from hintrl.interface.visit import Fate, Visit
 from hintrl.messages import CallOutcome
-from hintrl.records import Ending, Group, Outcome, Rollout
+from hintrl.records import Ending, Group, Outcome, Rollout, chance_of_mixed
 from hintrl.support.tally import Tally
 
 FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
@@ -38,9 +38,8 @@ def _record_groups(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None
     for fate in Fate:
         tally.add(f"collapsed/{fate}", visit.fate is fate)
     if sampled:
-        p = sampled[-1].accuracy
-        G = len(sampled[-1].rollouts)
-        tally.average("groups/gradient_chance", 1 - p**G - (1 - p) ** G)
+        last = sampled[-1]
+        tally.average("groups/gradient_chance", chance_of_mixed(last.accuracy, len(last.rollouts)))
 
 
 def _record_hints(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:

@@ -79,7 +79,7 @@ def _no_gradient(steps: Sequence[Metrics]) -> Iterator[str]:
         finding = f"no gradient, so nothing was learnt: none of {problems:,.0f} problems gave one."
     all_wrong = _total("collapsed/all_wrong", steps)
     if all_wrong > problems / 2:
-        finding += f" {all_wrong:,.0f} had no correct one. `hintrl probe` says whether hints would help."
+        finding += f" {all_wrong:,.0f} had no correct rollout. `hintrl probe` says whether hints would help."
     yield finding
 
 
