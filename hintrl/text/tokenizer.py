@@ -113,7 +113,14 @@ class Tokenizer:
             return [self.decode([token], keep_markers=True) for token in tokens]
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
         backend = self.inner.backend_tokenizer
-        return [stream.step(backend, token) or "" for token in tokens]
+        pieces = []
+        for token in tokens:
+            try:
+                pieces.append(stream.step(backend, token) or "")
+            except Exception:  # it has no narrower type. Stray bytes changed how earlier ones decode, as under Gemma
+                stream = tokenizers.decoders.DecodeStream(skip_special_tokens=False)
+                pieces.append("\N{REPLACEMENT CHARACTER}" + (stream.step(backend, token) or ""))
+        return pieces
 
     @functools.cached_property
     def _protecting_backend(self) -> tokenizers.Tokenizer:

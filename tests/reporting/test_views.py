@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import tokenizers
 import torch
 import transformers
 from pytest import approx
@@ -113,6 +114,14 @@ def test_pieces_keep_a_character_of_several_tokens_whole(smollm):
     pieces = tokenizer.pieces(tokenizer.encode(text))
     assert "".join(pieces) == text
     assert "" in pieces
+
+
+def test_pieces_mark_stray_bytes_where_a_tokenizer_falls_back_on_bytes():
+    vocabulary = {"a": 0, "<0x0A>": 1, "<0xE7>": 2}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.ByteFallback()
+    tokenizer = Tokenizer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend))
+    assert tokenizer.pieces([1, 2, 0, 0]) == ["\n", "", "\N{REPLACEMENT CHARACTER}a", "a"]
 
 
 def test_a_transcript_shows_the_problem_that_was_sampled(demo_model, tmp_path):
