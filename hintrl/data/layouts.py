@@ -84,7 +84,7 @@ def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Probl
 
 def _answer_and_solution(fields: Fields, chat: Chat, reading: Reading) -> tuple[str, str]:
     """A chat's last reply is its solution. Without a column of answers, it holds the answer too."""
-    answer, solution = read_answer(fields)
+    answer, solution = read_answer(fields, reading.supervised)
     if not chat.reply:
         return answer, solution
     if any(message.role == "user" for message in chat.replies):
@@ -160,7 +160,7 @@ def _context_columns(fields: Fields, question: str) -> list[str]:
     return [name for name, text in texts.items() if isinstance(text, str) and as_text(text) not in question]
 
 
-def read_answer(fields: Fields) -> tuple[str, str]:
+def read_answer(fields: Fields, supervised: bool = False) -> tuple[str, str]:
     """The answer and the reference solution. Either column may hold both."""
     name, value = fields.find("answer")
     solution = _trace(fields.find("solution")[1])
@@ -179,7 +179,7 @@ def read_answer(fields: Fields) -> tuple[str, str]:
     if value is None and (name or not fields.has_column("answer")):  # MATH has only the box in the solution
         answer = ", ".join(dict.fromkeys(final_answers(solution)))
         if not answer and _is_short(solution):  # TRL's sets call the answer `solution`
-            return solution, ""
+            return solution, solution if supervised else ""
     if solution == answer and "reward_model" in fields:  # DAPO-Math's `solution` is only the answer again
         return answer, ""
     return answer, solution or worked

@@ -154,3 +154,10 @@ def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
 
     with pytest.raises(HintRLError, match="no usable problem"):
         hintrl.train("base:grpo", tmp_path / "other", keys)
+
+
+def test_a_short_solution_is_imitated_too_though_it_also_stands_for_the_answer(tmp_path):
+    rows = tmp_path / "rows.csv"
+    rows.write_text("question,solution\nOne?,It is 22.\nTwo?,We add them up to get 23.\n")
+    problems = read_dataset(str(rows), supervised=True).problems
+    assert [problem.solution for problem in problems] == ["It is 22.", "We add them up to get 23."]
