@@ -27,7 +27,7 @@ def main() -> None:
     for name, is_trained in (("trained", True), ("not trained", False)):
         folder = arguments.out / name.replace(" ", "_")
         keys = {"method.train_writer": str(is_trained)}
-        runs = [finished_run("demo", "hatch", seed, folder, keys) for seed in arguments.seeds]
+        runs = [finished_run("hatch", seed, folder, keys) for seed in arguments.seeds]
         rewards = ", ".join(f"{mean_over_replies(run, 'writer/reward'):.3f}" for run in runs)
         usable = statistics.fmean(mean_over_replies(run, "method/usable_rate") for run in runs)
         accuracies = ", ".join(f"{run.accuracy:.2f}" for run in runs)

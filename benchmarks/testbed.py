@@ -1,4 +1,4 @@
-"""Runs what the testbed's published table still lacks, or writes that table into the docs.
+"""Runs what the testbed's published table still lacks, or writes that table and its figure into the docs.
 
     python -m benchmarks.testbed run --out runs/testbed [--tasks ...] [--entrants ...]
     python -m benchmarks.testbed write
@@ -10,6 +10,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 
 from benchmarks.pages import markdown, write_tables
 from hintrl.commands.testbed import plan_heats, run_heat
@@ -22,6 +23,15 @@ from hintrl.support import storage
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/testbed.md"
 COMPARED = ("hint", "hint_joined", "sage", "mentor")
+DRAWN = ("hint_distil", "hint_joined", "hint", "sage", "mentor")
+DRAWN_IN_GREY = ("reroll", "grpo")
+TITLES = {
+    "demo": "Facts",
+    "demo_tool": "A tool",
+    "demo_chain": "A procedure,\nweak hints",
+    "demo_chain_strong": "A procedure,\nstrong hints",
+    "demo_habit": "Wrong habits",
+}
 
 
 def all_heats(names: Sequence[str] = tuple(ENTRANTS)) -> list[Heat]:
@@ -49,7 +59,7 @@ def ablations(standings: Standings) -> Table:
         for task in varied[0].tasks:
             for name in [method, *(ablation.name for ablation in varied)]:
                 gates = [finish.gate for finish in standings.of(name, task) if finish.gate is not None]
-                gate = f"{sum(gates) / len(gates):.2f}" if gates else ""
+                gate = f"{fmean(gates):.2f}" if gates else ""
                 table.append([name, task, standings.accuracy_of(name, task), standings.speed_of(name, task), gate])
     return table
 
@@ -65,6 +75,27 @@ def tables() -> dict[str, str]:
     }
 
 
+def draw(file: Path) -> None:
+    """A panel for each task, with a bar for each method's mean and a dot for each seed."""
+    from matplotlib.figure import Figure  # in the report extra
+
+    standings = Standings(published())
+    names = [*DRAWN, *DRAWN_IN_GREY]
+    figure = Figure(figsize=(9.6, 2.9), layout="constrained")
+    for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
+        for place, name in enumerate(names):
+            finishes = standings.of(name, task.name) or standings.of(name, task.varies)
+            scores = [100 * finish.accuracy for finish in finishes]
+            axes.barh(place, fmean(scores), 0.65, color="#0072b2" if name in DRAWN else "#9aa4b2")
+            axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
+        axes.set(title=TITLES[task.name], xlim=(0, 100), xticks=(0, 50, 100))
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.axes[0].set_yticks(range(len(names)), names, family="monospace")
+    figure.axes[0].invert_yaxis()
+    figure.supxlabel("accuracy without hints, in %, at equal sampled tokens; a dot is a seed", fontsize="medium")
+    figure.savefig(file, dpi=110)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -78,6 +109,7 @@ def main() -> None:
         run(arguments.entrants, arguments.tasks, arguments.out)
     else:
         write_tables(PAGE, tables())
+        draw(PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -99,9 +99,11 @@ def test_the_tables_of_known_finishes():
     assert standings.gain("unsteady", "demo_chain").low < 0
 
 
-def test_the_page_shows_the_published_runs_and_each_is_one_of_the_design():
+def test_the_page_shows_every_run_of_the_design(tmp_path):
     runs = [(finish.entrant, finish.task, finish.seed) for finish in published()]
     assert len(set(runs)) == len(runs)
-    assert set(runs) <= {(heat.entrant.name, heat.task.name, heat.seed) for heat in benchmark.all_heats()}
+    assert set(runs) == {(heat.entrant.name, heat.task.name, heat.seed) for heat in benchmark.all_heats()}
     page = benchmark.PAGE.read_text()
     assert [name for name, table in benchmark.tables().items() if table not in page] == []
+    benchmark.draw(tmp_path / "figure.png")
+    assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
