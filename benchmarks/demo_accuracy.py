@@ -1,6 +1,6 @@
 """Trains the README's first command on ten seeds, and prints how each one went.
 
-python benchmarks/demo_accuracy.py --out runs/demo [--method hint] [--seeds 5]
+python benchmarks/demo_accuracy.py --out runs/seeds [--method hint] [--seeds 5]
 """
 
 import argparse

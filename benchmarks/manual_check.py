@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.study import facts
+from benchmarks.study.files import all_rows
 
 ROOT = Path(__file__).parents[1]
 TEACHER, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("127.0.0.1", 8000)
@@ -35,11 +35,12 @@ def commands(root: Path) -> list[str]:
 
 
 def write_users_files(clone: Path) -> None:
-    splits = facts.problems()
-    for name, rows in (("problems", splits["train"][::8]), ("test", splits["test"][::6])):
+    sets = all_rows()
+    for name, rows in (("problems", sets["train"][:6]), ("test", sets["test"][:6])):
         lines = (json.dumps({"question": row["question"], "answer": row["answer"]}) + "\n" for row in rows)
         (clone / f"{name}.jsonl").write_text("".join(lines))
-    (clone / "my_method.py").write_text("\n\n".join(blocks(clone / "docs/own_method.md", "python")))
+    for module, page in (("mine.py", "README.md"), ("my_method.py", "docs/own_method.md")):
+        (clone / module).write_text("\n\n".join(blocks(clone / page, "python")))
 
 
 @contextlib.contextmanager

@@ -1,54 +1,84 @@
 import json
 import re
 from collections import Counter
-from pathlib import Path
+
+import pytest
 
 import hintrl
-from benchmarks.study import design, facts, run, summary
+from benchmarks.study import design, files, planting, puzzles, run, summary
+
+ROWS = files.all_rows()
+LESSONS = [row for number in range(len(design.COURSES)) for row in ROWS[f"course{number}"]]
 
 
-def test_no_evaluated_problem_is_trained_on_and_the_start_knows_no_new_fact():
-    splits = facts.problems()
-    everything = [row["question"] for rows in splits.values() for row in rows]
-    assert len(set(everything)) == len(everything) == 9 * (12 + 24)
-    elements = {name: {row["element"] for row in rows} for name, rows in splits.items()}
-    assert elements["train"] == elements["validation"] == elements["test"] == set(facts.new_elements())
-    assert elements["start"] == elements["known"]
-    assert not elements["start"] & elements["train"]
-    assert max(Counter(row["answer"] for row in splits["test"]).values()) == 3
+def solve(question):
+    """From the words alone."""
+    total = sum(int(n) if verb == "add" else -int(n) for verb, n in re.findall(r"(add|subtract) (\d)", question))
+    if end := re.search(r"and get (\d+)", question):
+        return int(end[1]) - total
+    return int(re.match(r"Take (\d+)", question)[1]) + total
 
 
-def test_a_hint_holds_its_own_fact_and_never_the_answer():
-    assert [facts.ATOMIC_NUMBERS[name] for name in ("iron", "silver", "gold", "thorium")] == [26, 47, 79, 90]
-    for row in facts.problems()["train"]:
-        (fact,), (addend,) = (re.findall(r"\d+", row[column]) for column in ("hint", "question"))
-        assert row["solution"] == f"{fact}+{addend}={row['answer']}"
-        assert int(row["answer"]) == int(fact) + int(addend) != int(fact)
+@pytest.mark.parametrize("name", design.SETS)
+def test_each_answer_and_each_step_is_right_and_the_hint_holds_nothing_of_the_problem(name):
+    for row in ROWS[name]:
+        steps = re.findall(r"(\d+)([+-]\d)=(\d+)", row["solution"])
+        assert len(steps) == design.SETS[name].length
+        assert all(int(before) + int(change) == int(after) for before, change, after in steps)
+        assert steps[-1][-1] == row["answer"] == str(solve(row["question"]))
+        assert ("backwards" in row["hint"]) == ("What was the number?" in row["question"])
+    assert Counter(row["hint"] for row in ROWS[name]) == dict.fromkeys(
+        [puzzles.FORWARDS, puzzles.BACKWARDS], design.SETS[name].size // 2
+    )
 
 
-def test_every_arm_loads_and_the_two_hint_arms_differ_only_in_the_gate():
-    configs = {name: hintrl.load_config(f"{run.RECIPE}:{arm.method}", arm.keys) for name, arm in design.ARMS.items()}
-    assert configs["hint"].loss.affinity_lambda == 1
-    configs["hint"].loss.affinity_lambda = 0.0
-    assert configs["hint"].to_dict() == configs["hint_no_aapo"].to_dict()
+def test_no_problem_is_in_two_sets():
+    taught = [row["prompt"].splitlines()[0] for row in LESSONS]
+    questions = taught + [row["question"] for name in design.SETS for row in ROWS[name]]
+    assert len(set(questions)) == len(questions)
 
 
-def test_a_result_keeps_each_sets_curve_and_the_totals(tmp_path):
-    rows = [
-        {"step": 0, "eval/accuracy": 0.0, "eval/zinc/accuracy": 0.0},
-        {"step": 1, "tokens/sampled": 250, "tokens/sampled_so_far": 250, "aapo/gate": 0.5},
-        {"step": 2, "tokens/sampled": 50, "tokens/sampled_so_far": 300, "eval/accuracy": 0.5, "eval/zinc/accuracy": 1},
+def test_the_lessons_show_steps_only_after_a_hint_that_fits():
+    worked = Counter()
+    for row in LESSONS:
+        question, _, rest = row["prompt"].partition("\n")
+        if rest.endswith("Write three hints."):
+            assert len(planting.parse_levels(row["completion"])) == 3
+            continue
+        assert re.findall(r"\d+", row["completion"])[-1] == str(solve(question))
+        hint = rest.removeprefix("Hint: ")
+        fitting = puzzles.BACKWARDS if "What was" in question else puzzles.FORWARDS
+        kind = "fits" if hint == fitting else "stronger" if hint.startswith(("Show", "Begin")) else "none or wrong"
+        worked[kind, "=" in row["completion"]] += 1
+    assert set(worked) == {("fits", True), ("fits", False), ("stronger", True), ("none or wrong", False)}
+
+
+def test_the_arms_share_their_model_rate_and_budget(tmp_path):
+    study = run.Study(tmp_path)
+    configs = {arm: hintrl.load_config(f"{run.RECIPE}:{arm}", study.keys(arm, 0)) for arm in design.SEEDS}
+    assert len({(config.model.path, config.optim.learning_rate) for config in configs.values()}) == 1
+    assert not any("=" in problem.solution for problem in hintrl.read_data(configs.pop("sft").data.train))
+    assert {config.max_sampled_tokens for config in configs.values()} == {design.SAMPLED_TOKENS}
+
+
+def test_responses_are_recorded_in_one_order_however_they_finished(tmp_path):
+    responses = [
+        {"task": "test", "question": "b", "completion": "It is 3.", "correct": False},
+        {"task": "longer", "question": "c", "completion": "First 1+1=3.", "correct": False},
+        {"task": "test", "question": "a", "completion": "First 1+1=2.", "correct": True},
     ]
-    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    result = run.result_of(tmp_path, 1e-4)
-    assert (result["tokens/sampled"], result["gate"]) == (300, 0.5)
-    assert result["curve"][1:] == [{"step": 2, "sampled": 300, "eval": 0.5, "zinc": 1}]
+    file = tmp_path / "generations.jsonl"
+    file.write_text("".join(json.dumps(row) + "\n" for row in responses))
+    assert run.record_of_tests(file) == {
+        "test": {"correct": "10", "worked": 1},
+        "longer": {"correct": "0", "worked": 1},
+    }
 
 
 def test_the_page_shows_every_run_of_the_design_as_it_came_out(tmp_path):
-    finals, page = summary.read_finals(summary.PUBLISHED), (Path(__file__).parents[1] / "docs/study.md").read_text()
-    assert {arm: len(runs) for arm, runs in finals.items()} == {name: arm.seeds for name, arm in design.ARMS.items()}
-    for table in (summary.scores(finals), summary.costs(finals), summary.tuning(summary.PUBLISHED, finals)):
-        assert table in page
-    summary.draw(finals, tmp_path / "figure.png")
+    runs = summary.read_runs(summary.PUBLISHED)
+    assert {arm: len(runs[arm]) for arm in design.SEEDS} == design.SEEDS
+    page = summary.PAGE.read_text()
+    assert [name for name, table in summary.tables(runs).items() if table not in page] == []
+    summary.draw(runs, tmp_path / "figure.png")
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")

@@ -2,6 +2,7 @@
 
 from ml_collections import ConfigDict
 
+from benchmarks.study import planting
 from hintrl.configs import cpu
 
 
@@ -12,19 +13,22 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.model.remat = False
     config.lora.rank = 16
 
-    config.prompt.system = "Be brief."
+    config.prompt.chat_template = False  # it would be a third of each prompt
     config.prompt.instruction = ""
-    config.prompt.max_tokens = 96
-    config.rollout.max_new_tokens = 10
-    config.rollout.chunk_tokens = 8
+    config.prompt.hint_after = planting.HINTED
+    config.prompt.max_tokens = 128
+    config.rollout.max_new_tokens = 64
+
+    config.optim.learning_rate = 2e-4
     config.optim.buffer_tokens = 256
     config.optim.logit_chunk = 128
 
-    config.teacher.max_tokens = 32
-    if "max_hint_tokens" in config.method:
-        config.method.max_hint_tokens = 48
+    if method == "sage":
+        config.method.write_template = planting.WRITE_LEVELS
+        config.method.parser = "benchmarks.study.planting:parse_levels"
+        config.method.max_hint_tokens = 40
 
-    config.eval.every_steps = 8
+    config.eval.every_steps = 0
     config.checkpoint.every_steps = 0
     config.checkpoint.every_minutes = 5.0
     config.checkpoint.keep_best = False

@@ -1,108 +1,139 @@
-"""Do hints teach a real model? Teaches a starting model, then tunes and trains each arm through `hintrl.sweep`.
+"""Do hints teach a real model to use a skill? Plants the skill in a starting model, then trains and tests each arm.
 
     python -m benchmarks.study.run --out runs/study [ARM ...]
 
-Each run leaves a small file in OUT/results, from which `benchmarks.study.summary` works, and its metrics and
-transcripts in OUT/runs. Its frozen weights are deleted. The same command resumes.
-Once OUT/start exists, processes that are given different arms can run side by side.
+Each run leaves a small file in OUT/results, from which `benchmarks.study.summary` works, and its metrics, transcripts
+and test responses in OUT/runs. The same command resumes. The arm `start` only plants and tests the starting model.
+After that, processes that are given different arms can run side by side.
 """
 
 import argparse
 import json
 import shutil
-import statistics
 from pathlib import Path
 from typing import Any
 
 import hintrl
-from benchmarks.study import design, facts
+from benchmarks.study import design
+from benchmarks.study.files import write_files
+from benchmarks.study.puzzles import OPENING
+from hintrl.run.summary import Summary
 
 RECIPE = str(Path(__file__).with_name("recipe.py"))
-TOKENS_IN_A_SUPERVISED_STEP = 4 * 8  # problems, and the tokens of "58+3=61" with its stop
-TOTALS = """tokens/sampled tokens/trained teacher/tokens teacher/prompt_tokens teacher/calls teacher/failures time/step
-groups/problems groups/collapsed groups/rescued hints/checked hints/leaked"""
+START = "start"
+START_WHEN_TOLD = "start_when_told"
+TOTALS = ("tokens/sampled", "tokens/trained", "time/step", "groups/problems", "groups/collapsed", "groups/rescued")
 Result = dict[str, Any]
 
 
-def write_sets(out: Path, sets: dict[str, list[facts.Row]]) -> str:
-    """As a value for `data.eval`."""
-    for name, rows in sets.items():
-        if not (file := out / "data" / f"{name}.jsonl").exists():
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return ",".join(f"{name}={out / 'data' / name}.jsonl" for name in sets)
+class Study:
+    def __init__(self, out: Path) -> None:
+        self.out = out
+        self.start = self._model_after(len(design.COURSES) - 1)
+        write_files(out / "data")
 
+    def plant(self) -> None:
+        """Trains the starting model, and tests it bare and when it is told to show its steps."""
+        for number in range(len(design.COURSES)):
+            if not self._model_after(number).exists():
+                self._teach(number)
+        for name, suffix in {START: "", START_WHEN_TOLD: "_when_told"}.items():
+            if not self._result_file(name).exists():
+                self._save(name, self._test(self.start, self.out / "runs" / name, suffix))
 
-def teach_the_start(out: Path) -> None:
-    data = {"data.train": out / "data/start.jsonl", "data.eval": out / "data/known.jsonl", "eval.every_steps": 0}
-    if hintrl.train(f"{RECIPE}:sft", out / "start-run", {**design.START, **data}).stopped_by:
-        raise SystemExit("Stopped. The same command resumes.")
-    hintrl.export(out / "start-run", out / "start")
+    def run(self, arm: str, seed: int) -> None:
+        name = f"{arm}-seed{seed}"
+        if self._result_file(name).exists():
+            return
+        workdir = self.out / "runs" / name
+        summary = _train(arm, workdir, self.keys(arm, seed))
+        self._save(name, {**record_of_training(summary), **self._test(workdir, workdir / "test")})
+        shutil.rmtree(workdir / "frozen")  # half a GiB a run, and a copy of the starting model
 
+    def keys(self, arm: str, seed: int) -> dict[str, Any]:
+        shared = {"seed": seed, "model.path": str(self.start), "data.eval": self._data("validation")}
+        if arm == "sft":
+            return {**shared, "data.train": self._data("train_on_answers"), "steps": design.SUPERVISED_STEPS}
+        return {**shared, "data.train": self._data("train"), "max_sampled_tokens": design.SAMPLED_TOKENS}
 
-def result_of(workdir: Path, learning_rate: float) -> Result:
-    rows = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text().splitlines()]
-    curve = [
-        {
-            "step": row["step"],
-            "sampled": row.get("tokens/sampled_so_far", 0),
-            **{key.split("/")[-2]: round(x, 4) for key, x in row.items() if key.endswith("/accuracy")},
+    def _teach(self, number: int) -> None:
+        course = design.COURSES[number]
+        keys = {
+            **design.PLANTING,
+            "steps": course.steps,
+            "optim.learning_rate": course.learning_rate,
+            "data.train": self._data(f"course{number}"),
+            "data.eval": self._data("held_out_lessons"),
         }
-        for row in rows
-        if "eval/accuracy" in row
-    ]
-    totals = {name: round(sum(row.get(name, 0) for row in rows)) for name in TOTALS.split()}
-    gates = [row["aapo/gate"] for row in rows if "aapo/gate" in row]
-    gate = {"gate": round(statistics.fmean(gates), 3)} if gates else {}
-    return {"learning_rate": learning_rate, **totals, **gate, "curve": curve}
+        if number:
+            keys["model.path"] = str(self._model_after(number - 1))
+        workdir = self.out / "runs" / f"course{number}"
+        _train("sft", workdir, keys)
+        hintrl.export(workdir, self._model_after(number))
 
+    def _model_after(self, course: int) -> Path:
+        return self.out / "models" / f"course{course}"
 
-def train(
-    out: Path, arm: str, name: str, seed: int, learning_rate: float, share: float, keys: dict[str, Any]
-) -> Result:
-    if not (file := out / "results" / f"{arm}-{name}.json").exists():
-        treatment, folder = design.ARMS[arm], out / "runs" / file.stem
-        budget = {"max_sampled_tokens": int(share * treatment.tokens)}
-        if not treatment.tokens:
-            trained = statistics.fmean(result["tokens/trained"] for result in run_arm(out, "hint"))
-            budget = {"steps": round(share * trained / TOKENS_IN_A_SUPERVISED_STEP)}
-        shared = {"model.path": out / "start", "data.train": out / "data/train.jsonl"}
-        keys = {**shared, **treatment.keys, **budget, "optim.learning_rate": learning_rate, **keys}
-        swept = hintrl.sweep(RECIPE, folder, [treatment.method], [seed], overrides=keys)
-        if swept.failed or swept.stopped_by:
-            raise SystemExit(str(swept))
-        workdir = folder / f"{treatment.method}-seed{seed}"
+    def _test(self, model: Path, out: Path, suffix: str = "") -> Result:
+        tasks = [f"{name}={self._data(name + suffix)}" for name in design.TESTS]
+        hintrl.evaluate(model, tasks, out, config=RECIPE)
+        return record_of_tests(out / "generations.jsonl")
+
+    def _data(self, name: str) -> str:
+        return str(self.out / "data" / f"{name}.jsonl")
+
+    def _result_file(self, name: str) -> Path:
+        return self.out / "results" / f"{name}.json"
+
+    def _save(self, name: str, result: Result) -> None:
+        file = self._result_file(name)
         file.parent.mkdir(exist_ok=True)
-        file.write_text(json.dumps(result_of(workdir, learning_rate)) + "\n")
-        shutil.rmtree(workdir / "frozen")  # half a GiB a run, and a copy of OUT/start
-    return json.loads(file.read_text())
+        file.write_text(json.dumps(result) + "\n")
 
 
-def run_arm(out: Path, arm: str) -> list[Result]:
-    def validation_accuracy(rate: float) -> float:
-        keys = {"data.eval": out / "data/validation.jsonl", "eval.every_steps": 0}
-        return train(out, arm, f"trial{rate}", design.TUNING_SEED, rate, design.TUNING_SHARE, keys)["curve"][-1]["eval"]
+def record_of_training(summary: Summary) -> Result:
+    """The totals, and for each step the tokens sampled so far and the share of its bare rollouts that were correct."""
+    steps = [row for row in summary.metrics if row["step"]]
+    return {
+        "totals": {name: round(summary.totals.get(name, 0)) for name in TOTALS},
+        "curve": [[row["tokens/sampled_so_far"], round(row["reward/unhinted"], 3)] for row in steps],
+    }
 
-    rate = max(design.LEARNING_RATES, key=validation_accuracy)  # a tie goes to the lower
-    splits = facts.problems()
-    # A set for each fact, so that the metrics hold each one's score.
-    by_fact = {name: [row for row in splits["test"] if row["element"] == name] for name in facts.new_elements()}
-    keys = {"data.eval": write_sets(out, {**by_fact, "known": splits["known"]})}
-    return [train(out, arm, f"seed{seed}", seed, rate, 1.0, keys) for seed in range(design.ARMS[arm].seeds)]
+
+def record_of_tests(generations: Path) -> Result:
+    """For each test, a digit a problem that is 1 if it was solved, and how many responses wrote their steps."""
+    responses = [json.loads(line) for line in generations.read_text().splitlines()]
+    record = {}
+    for name in design.TESTS:
+        own = sorted((row for row in responses if row["task"] == name), key=lambda row: row["question"])
+        record[name] = {
+            "correct": "".join(str(int(row["correct"])) for row in own),
+            "worked": sum(row["completion"].startswith(OPENING) for row in own),
+        }
+    return record
+
+
+def _train(method: str, workdir: Path, keys: dict[str, Any]) -> Summary:
+    summary = hintrl.train(f"{RECIPE}:{method}", workdir, keys)
+    if summary.stopped_by:
+        raise SystemExit("Stopped. The same command resumes.")
+    return summary
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"by default all: {', '.join(design.ARMS)}")
+    parser.add_argument("arms", nargs="*", metavar="ARM", help=f"by default all: {', '.join(design.SEEDS)}")
     arguments = parser.parse_args()
-    if unknown := set(arguments.arms) - set(design.ARMS):
+    unknown = set(arguments.arms) - {START, *design.SEEDS}
+    if unknown:
         parser.error(f"{unknown.pop()} is not an arm")
-    write_sets(out := arguments.out.absolute(), facts.problems())
-    if not (out / "start").exists():
-        teach_the_start(out)
-    for arm in arguments.arms or design.ARMS:
-        run_arm(out, arm)
+
+    study = Study(arguments.out.absolute())
+    study.plant()
+    for arm in arguments.arms or design.SEEDS:
+        for seed in range(design.SEEDS.get(arm, 0)):
+            study.run(arm, seed)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
-"""Prints the study's tables as Markdown, and draws its figure.
+"""Prints the study's tables, or writes them and their figure into the docs.
 
-    python -m benchmarks.study.summary [RESULTS] [--figure docs/study.png]
+    python -m benchmarks.study.summary [RESULTS] [--figure FILE] [--write]
 
 RESULTS is OUT/results of `benchmarks.study.run`. The default holds the published runs.
 """
@@ -10,107 +10,117 @@ import json
 from pathlib import Path
 
 import numpy as np
-from tabulate import tabulate
 
-from benchmarks.study import design, facts
-from benchmarks.study.run import Result
+from benchmarks.pages import markdown, write_tables
+from benchmarks.study import design
+from benchmarks.study.run import START, START_WHEN_TOLD, Result
 from hintrl.evaluation.statistics import Estimate, estimate
 
 PUBLISHED = Path(__file__).with_name("results")
-Finals = dict[str, list[Result]]  # by arm, a result for each seed
+PAGE = Path(__file__).parents[2] / "docs/study.md"
+COSTS = {
+    "tokens sampled": "tokens/sampled",
+    "tokens trained": "tokens/trained",
+    "seconds": "time/step",
+    "problems": "groups/problems",
+    "collapsed": "groups/collapsed",
+    "rescued": "groups/rescued",
+}
+Runs = dict[str, list[Result]]  # by arm, a result for each seed
+Table = list[list[str]]
 
 
-def read_finals(folder: Path) -> Finals:
-    files = {arm: sorted(folder.glob(f"{arm}-seed*.json")) for arm in design.ARMS}
+def read_runs(folder: Path) -> Runs:
+    """The starting model's two tests count as arms with one seed."""
+    files = {arm: sorted(folder.glob(f"{arm}-seed*.json")) for arm in design.SEEDS}
+    files |= {name: list(folder.glob(f"{name}.json")) for name in (START, START_WHEN_TOLD)}
     return {arm: [json.loads(file.read_text()) for file in found] for arm, found in files.items() if found}
 
 
-def by_fact(runs: list[Result]) -> np.ndarray:
-    """[seeds, facts]. A fact's problems succeed or fail together, so they count as one observation."""
-    return np.array([[run["curve"][-1][name] for name in facts.new_elements()] for run in runs])
+def solved(results: list[Result], test: str) -> np.ndarray:
+    """[seeds, problems], of 0 and 1."""
+    return np.array([[int(digit) for digit in result[test]["correct"]] for result in results])
 
 
-def points(found: Estimate, sign: str = "") -> str:
-    return "{} [{}, {}]".format(*(f"{100 * x:{sign}.0f}" for x in found))
+def gain(runs: Runs, arm: str, control: str, test: str = "test") -> Estimate:
+    return estimate(solved(runs[arm], test), solved(runs[control], test))
 
 
-def table(header: str, rows: list[list[str]]) -> str:
-    return tabulate(rows, header.split("|"), "github", disable_numparse=True)
+def scores(runs: Runs) -> Table:
+    table = [["arm", "test", "by seed", "longer", "writes its steps"]]
+    for arm, results in runs.items():
+        test = solved(results, "test")
+        by_seed = " ".join(f"{100 * accuracy:.0f}" for accuracy in test.mean(1)) if arm in design.SEEDS else ""
+        worked = sum(result["test"]["worked"] for result in results) / test.size
+        longer = estimate(solved(results, "longer"))
+        table.append([arm, _points(estimate(test)), by_seed, _points(longer), f"{100 * worked:.0f}"])
+    return table
 
 
-def scores(finals: Finals) -> str:
-    def gain(arm: str, over: str) -> str:
-        comparable = arm != over and over in finals
-        return points(estimate(by_fact(finals[arm]), by_fact(finals[over])), "+") if comparable else ""
-
-    rows = [
-        [
-            f"`{arm}`",
-            points(estimate(by_fact(runs))),
-            " ".join(f"{100 * x:.0f}" for x in by_fact(runs).mean(1)),
-            *(gain(arm, over) for over in ("grpo", "reroll", "hint")),
-            f"{100 * np.mean([run['curve'][-1]['known'] for run in runs]):.0f}",
-        ]
-        for arm, runs in finals.items()
-    ]
-    return table("arm|new facts|by seed|over `grpo`|over `reroll`|over `hint`|known facts", rows)
+def gains(runs: Runs) -> Table:
+    controls = [arm for arm in design.CONTROLS if arm in runs]
+    pairs = [(control, test) for test in design.TESTS for control in controls]
+    table = [["arm", *(f"{test}, over `{control}`" for control, test in pairs)]]
+    for arm in _trained(runs):
+        if arm not in controls:
+            table.append([arm, *(_points(gain(runs, arm, control, test), "+") for control, test in pairs)])
+    return table
 
 
-def costs(finals: Finals) -> str:
-    names = "tokens/sampled tokens/trained teacher/tokens time/step groups/problems groups/collapsed groups/rescued"
-    rows = [
-        [f"`{arm}`", *(f"{np.mean([run[name] for run in runs]):,.0f}" for name in names.split())]
-        for arm, runs in finals.items()
-    ]
-    return table("arm|tokens sampled|trained|from a teacher|seconds|groups|collapsed|rescued", rows)
+def costs(runs: Runs) -> Table:
+    table = [["arm", *COSTS]]
+    for arm, results in _trained(runs).items():
+        means = [np.mean([result["totals"][name] for result in results]) for name in COSTS.values()]
+        table.append([arm, *(f"{mean:,.0f}" for mean in means)])
+    return table
 
 
-def tuning(folder: Path, finals: Finals) -> str:
-    def cell(arm: str, rate: float) -> str:
-        score = 100 * json.loads((folder / f"{arm}-trial{rate}.json").read_text())["curve"][-1]["eval"]
-        return f"**{score:.0f}**" if finals[arm][0]["learning_rate"] == rate else f"{score:.0f}"
-
-    rows = [[str(rate), *(cell(arm, rate) for arm in finals)] for rate in design.LEARNING_RATES]
-    return table("|".join(["rate", *(f"`{arm}`" for arm in finals)]), rows)
+def tables(runs: Runs) -> dict[str, str]:
+    return {table.__name__: markdown(table(runs)) for table in (scores, gains, costs)}
 
 
-def draw(finals: Finals, file: Path) -> None:
+def draw(runs: Runs, file: Path) -> None:
+    """Each arm's reward without hints during training, as a mean over its seeds."""
     from matplotlib.figure import Figure  # in the report extra
 
-    figure = Figure(figsize=(9.6, 3.6), layout="constrained")
-    panels = {"New facts, without hints": facts.new_elements(), "Facts that the model knew": ["known"]}
-    for axes, (title, names) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
-        for number, (arm, runs) in enumerate(finals.items()):
-            curves = [
-                [(at["sampled"], 100 * np.mean([at[name] for name in names])) for at in run["curve"]] for run in runs
-            ]
-            if not (budget := design.ARMS[arm].tokens):  # it samples nothing
-                final = np.mean([curve[-1][1] for curve in curves])
-                axes.axhline(final, color="black", linestyle=":", linewidth=1, label=f"{arm}, at its end")
-                continue
-            x = np.linspace(0, budget, 17)
-            y = np.array([np.interp(x, tokens, accuracy) for tokens, accuracy in map(np.transpose, curves)])
-            main = design.ARMS[arm].seeds > 3
-            axes.plot(x, y.mean(0), "-" if main else "--", color=f"C{number}", linewidth=1 + main, label=arm)
-            if main:
-                axes.fill_between(x, y.min(0), y.max(0), color=f"C{number}", alpha=0.12, linewidth=0)
-        axes.set(title=title, xlabel="tokens sampled", ylim=(-2, 102))
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.axes[0].set_ylabel("accuracy, %")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure = Figure(figsize=(7.2, 3.4), layout="constrained")
+    axes = figure.subplots()
+    tokens = np.linspace(0, design.SAMPLED_TOKENS, 25)
+    for arm, results in _trained(runs).items():
+        if arm == "sft":  # it samples nothing
+            continue
+        curves = [np.interp(tokens, *np.transpose(result["curve"])) for result in results]
+        axes.plot(tokens, 100 * np.mean(curves, axis=0), "--" if arm in design.CONTROLS else "-", label=arm)
+    axes.set(xlabel="tokens sampled", ylabel="first tries that are correct, %", ylim=(0, 100))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
     figure.savefig(file, dpi=110)
 
 
+def _trained(runs: Runs) -> Runs:
+    return {arm: results for arm, results in runs.items() if arm in design.SEEDS}
+
+
+def _points(found: Estimate, sign: str = "") -> str:
+    return "{} [{}, {}]".format(*(f"{100 * x:{sign}z.0f}" for x in found))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("results", nargs="?", type=Path, default=PUBLISHED)
     parser.add_argument("--figure", type=Path)
+    parser.add_argument("--write", action="store_true", help=f"into docs/{PAGE.name}")
     arguments = parser.parse_args()
-    if not (finals := read_finals(arguments.results)):
+    runs = read_runs(arguments.results)
+    if not runs:
         parser.error(f"{arguments.results} holds no finished run")
-    print(scores(finals), costs(finals), tuning(arguments.results, finals), sep="\n\n")
+
+    print(*tables(runs).values(), sep="\n\n")
     if arguments.figure:
-        draw(finals, arguments.figure)
+        draw(runs, arguments.figure)
+    if arguments.write:
+        write_tables(PAGE, tables(runs))
+        draw(runs, PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":

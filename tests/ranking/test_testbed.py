@@ -1,9 +1,12 @@
 """The testbed's command, and its tables."""
 
+import json
+
 import pytest
 
 import hintrl
 from benchmarks import testbed as benchmark
+from benchmarks.manual_check import blocks
 from hintrl import HintRLError, cli
 from hintrl.commands.testbed import plan_heats
 from hintrl.methods.hint_joined import hint_joined
@@ -75,6 +78,15 @@ def test_a_users_method_is_ranked_among_the_published_ones_and_the_command_resum
     assert metrics.read_bytes() == before
     names = [line.split("  ")[0] for line in capsys.readouterr().out.splitlines()]
     assert names.index("hint_joined") < names.index(f"{__name__}:mine *")
+
+
+def test_the_readmes_method_rescues_groups(demo_model, tmp_path):
+    (source,) = blocks(benchmark.ROOT / "README.md", "python")
+    namespace = {}
+    exec(source, namespace)
+    hintrl.testbed([namespace["half_hinted"]], tmp_path, "demo", [0], SHORT)
+    (metrics,) = tmp_path.glob("demo/*/metrics.jsonl")
+    assert json.loads(metrics.read_text().splitlines()[1])["groups/rescued"] > 0
 
 
 def test_the_tables_of_known_finishes():
