@@ -84,8 +84,7 @@ def draw(file: Path) -> None:
     figure = Figure(figsize=(9.6, 2.9), layout="constrained")
     for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
         for place, name in enumerate(names):
-            finishes = standings.of(name, task.name) or standings.of(name, task.varies)
-            scores = [100 * finish.accuracy for finish in finishes]
+            scores = [100 * finish.accuracy for finish in standings.standing_for(name, task)]
             axes.barh(place, fmean(scores), 0.65, color="#0072b2" if name in DRAWN else "#9aa4b2")
             axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
         axes.set(title=TITLES[task.name], xlim=(0, 100), xticks=(0, 50, 100))

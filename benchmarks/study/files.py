@@ -1,4 +1,4 @@
-"""Writes the study's data. Every file comes from one seed, and no chain is in two of them."""
+"""Writes the study's data. All of it comes from one seed, and no chain is in two sets or in a lesson and a set."""
 
 import itertools
 import json

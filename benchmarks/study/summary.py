@@ -15,6 +15,7 @@ from benchmarks.pages import markdown, write_tables
 from benchmarks.study import design
 from benchmarks.study.run import START, START_WHEN_TOLD, Result
 from hintrl.evaluation.statistics import Estimate, estimate
+from hintrl.ranking.standings import Table
 
 PUBLISHED = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs/study.md"
@@ -27,7 +28,6 @@ COSTS = {
     "rescued": "groups/rescued",
 }
 Runs = dict[str, list[Result]]  # by arm, a result for each seed
-Table = list[list[str]]
 
 
 def read_runs(folder: Path) -> Runs:
@@ -42,7 +42,7 @@ def solved(results: list[Result], test: str) -> np.ndarray:
     return np.array([[int(digit) for digit in result[test]["correct"]] for result in results])
 
 
-def gain(runs: Runs, arm: str, control: str, test: str = "test") -> Estimate:
+def gain(runs: Runs, arm: str, control: str, test: str) -> Estimate:
     return estimate(solved(runs[arm], test), solved(runs[control], test))
 
 
@@ -76,7 +76,7 @@ def costs(runs: Runs) -> Table:
 
 
 def tables(runs: Runs) -> dict[str, str]:
-    return {table.__name__: markdown(table(runs)) for table in (scores, gains, costs)}
+    return {"scores": markdown(scores(runs)), "gains": markdown(gains(runs)), "costs": markdown(costs(runs))}
 
 
 def draw(runs: Runs, file: Path) -> None:

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from hintrl.evaluation.statistics import Accuracies, Estimate, unpaired_difference
-from hintrl.ranking.design import TASKS
+from hintrl.ranking.design import TASKS, TinyTask
 from hintrl.ranking.finishes import Finish
 
 Table = list[list[str]]  # its header first
@@ -24,6 +24,10 @@ class Standings:
     def of(self, entrant: str, task: str) -> list[Finish]:
         """One for each seed."""
         return self._cells.get((entrant, task), [])
+
+    def standing_for(self, entrant: str, task: TinyTask) -> list[Finish]:
+        """Its runs on the task. If the task is a variant that changes nothing for it, those on the original."""
+        return self.of(entrant, task.name) or self.of(entrant, task.varies)
 
     def accuracy(self, entrants: Sequence[str]) -> Table:
         """In percent, as the mean over seeds."""
@@ -75,7 +79,7 @@ class Standings:
         accuracy = 0.0
         share = 0.0
         for task in TASKS.values():
-            finishes = self.of(entrant, task.name) or self.of(entrant, task.varies)
+            finishes = self.standing_for(entrant, task)
             accuracy += statistics.fmean(finish.accuracy for finish in finishes) if finishes else 0
             share += min(_tokens_to_learn(finishes) / task.tokens, 1)
         return -round(accuracy, 1), share, entrant
