@@ -254,9 +254,14 @@ def test_runs_take_names_and_a_baseline_needs_no_tasks(run, tmp_path, monkeypatc
     assert "Nothing is compared with the baseline alone" in said.text
 
 
+def heed_ctrl_c():
+    """A shell's background job ignores SIGINT, and its children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def test_a_watched_page_follows_the_run_and_keeps_the_readers_place(run, browser, tmp_path):
     out = tmp_path / "report.html"
-    process = start("report", tmp_path / "run", f"--out={out}", "--watch=1", "--figures=none")
+    process = start("report", tmp_path / "run", f"--out={out}", "--watch=1", "--figures=none", preexec_fn=heed_ctrl_c)
     try:
         assert "Keeping" in process.stderr.readline()
         assert "Waiting for a run" in process.stderr.readline()
