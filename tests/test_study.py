@@ -77,7 +77,7 @@ def test_responses_are_recorded_in_one_order_however_they_finished(tmp_path):
 
 def test_the_page_shows_the_published_runs_as_they_came_out(tmp_path):
     runs = summary.read_runs(summary.PUBLISHED)
-    assert {arm: len(runs[arm]) for arm in design.SEEDS if arm in runs} == {"hint_joined": 5, "grpo": 5}
+    assert {arm: len(runs[arm]) for arm in design.SEEDS} == design.SEEDS
     page = summary.PAGE.read_text()
     assert [name for name, table in summary.tables(runs).items() if table not in page] == []
     summary.draw(runs, tmp_path / "figure.png")
