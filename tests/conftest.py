@@ -1,8 +1,22 @@
 import gc
 import importlib.util
 import os
+import sys
 from importlib import metadata
 from pathlib import Path
+
+
+def keep_to_own_cores():
+    """JAX and torch start a thread for each core, and those of two workers would spin against each other."""
+    worker = int(os.environ["PYTEST_XDIST_WORKER"].removeprefix("gw"))
+    workers = int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) >= workers:
+        os.sched_setaffinity(0, cores[worker % workers :: workers])
+
+
+if "PYTEST_XDIST_WORKER" in os.environ and sys.platform == "linux":
+    keep_to_own_cores()
 
 # Before JAX is imported: 8 simulated devices, no search for a TPU, and programs compiled once for all processes.
 CACHE = Path(__file__).parent.parent / ".pytest_cache"

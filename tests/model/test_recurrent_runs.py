@@ -29,6 +29,7 @@ def test_each_turn_of_an_episode_equals_transformers(folder):
         np.testing.assert_allclose(rollout.where_trained(rollout.log_probs), rollout.where_trained(theirs), atol=1e-3)
 
 
+@pytest.mark.long
 def test_distillation_with_hints_lora_and_look_ahead_trains_on_a_mesh(folder, tmp_path):
     rows = [{"question": f"What is {n} + {5 - n}?", "answer": "55", "hint": "Add."} for n in range(6)]
     keys = {

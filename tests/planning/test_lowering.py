@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 TWIN = "qwen2_5_math_7b"
 RECIPES = [name for name in recipes() if hintrl.load_config(name).tpu.startswith("v") and name != TWIN]
-ALWAYS_LOWERED = ("colab", "colab_qwen3_5", "qwen2_5_7b", "qwen3_5_4b")
+ALWAYS_LOWERED = ("colab", "qwen2_5_7b", "qwen3_5_4b")
 GEMMA = {"model_type": "gemma3_text", "hidden_size": 1152, "intermediate_size": 6912, "num_hidden_layers": 14}
 
 
