@@ -111,8 +111,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.teacher = teacher = ConfigDict()
     teacher.url = ""  # an OpenAI-compatible server, usually ending in /v1
     teacher.model = function_key()  # the server's model; without a URL, a local model, a function, or policy
-    teacher.api_key_env = "OPENAI_API_KEY"  # the environment variable that holds the server's key
-    teacher.extra_body = ""  # a JSON object that is added to each request
+    teacher.api_key_env = ""  # the variable that holds the server's key; unset, only OpenAI gets one, $OPENAI_API_KEY
+    teacher.extra_body = ""  # a JSON object that is added to each request; ${NAME} is that environment variable
     teacher.temperature = 0.7  # unless the method sets one
     teacher.max_tokens = 1024  # a longer reply is a failure, or if it is a hint, ends at its last whole sentence
     teacher.thinking_tokens = 16384  # what a server's model gets beside max_tokens, if it is found to think

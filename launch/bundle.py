@@ -13,6 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # the launcher works where hintrl is not installed
+from hintrl.support import credentials  # noqa: E402
+
 PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs", "launch/constraints.txt")
 # The flags and config keys whose values may name a file or a module. Any other's is only text.
 _NAMES_FILES = re.compile(
@@ -21,6 +24,14 @@ _NAMES_FILES = re.compile(
     r"(data\.(train|eval|root)|model\.path|teacher\.model|loss\.teacher_model|task\.(tools|environment)"
     r"|\w+[._]function|loss\.(advantage|token_loss|gate)|method\.parser)"
 )
+_SECRET_FILE = re.compile(
+    r".*\.(env|pem|key|p12|pfx|keytab|jks)|_?netrc|pip\.(conf|ini)|id_(rsa|dsa|ecdsa|ed25519)\w*"
+    r"|(.*[-_.])?(credentials?|secrets?|tokens?|api[-_]?keys?)(\.(json|txt|ya?ml|toml|ini))?",
+    re.IGNORECASE,
+)
+# Rows and vocabularies may hold text that only looks like a key.
+_DATA_FILE = re.compile(r".*\.(jsonl|csv|tsv|parquet|gz)|(tokenizer|vocab|merges|added_tokens)\b.*")
+MOST_SCANNED_BYTES = 2**20
 
 
 class LaunchError(Exception):
@@ -57,11 +68,11 @@ def job_script(command: Sequence[str], requirements: Sequence[str], needs: Needs
     sandbox = "\n  sudo apt-get update -qq && sudo apt-get -o DPkg::Lock::Timeout=600 install -y -qq bubblewrap"
     return f"""trap : TERM
 run() (
-  set -e{sandbox * needs.sandbox}
+  set -e
+  source ./secrets{sandbox * needs.sandbox}
   python3 -m pip install --quiet --user uv
   python3 -m uv venv --quiet --python 3.12 venv
   {install} --constraint source/launch/constraints.txt {shlex.quote(f"./source[{extras}]")}{own}
-  source ./secrets
   mkdir -p work && cd work
   HINTRL_COORDINATOR=auto exec ../venv/bin/hintrl {shlex.join(command)}
 )
@@ -70,16 +81,99 @@ echo $? > status
 """
 
 
-def write_bundle(path: Path, script: str, command: Sequence[str], extra: Sequence[str]) -> None:
+def check_for_keys(words: Sequence[str]) -> None:
+    """Refuses arguments that hold a key, since they go into the job's script. No message repeats one."""
+    for before, word in zip(["", *words], words, strict=False):
+        flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
+        if flag == "--config.teacher.extra_body" and _body_holds_key(value):
+            raise LaunchError(
+                "teacher.extra_body holds what may be a key, which would be written into the job's script. "
+                "Write ${NAME} in its place, in single quotes, and pass that variable with --secret NAME."
+            )
+        if credentials.line_with_key(f'{flag}="{value}"'):
+            raise LaunchError(
+                f"The value of {flag or 'an argument'} holds a key or a password, which would be written into the "
+                "job's script. Keep it in an environment variable, and pass that with --secret NAME."
+            )
+
+
+def _body_holds_key(body: str) -> bool:
+    try:
+        return bool(credentials.secrets_in_json(body))
+    except ValueError as error:
+        raise LaunchError("teacher.extra_body must be a JSON object.") from error
+
+
+def users_files(command: Sequence[str], extra: Sequence[str]) -> tuple[list[Path], list[Path]]:
+    """The files to ship, and those of the named folders that stay behind, since they may be secret."""
+    shipped: list[Path] = []
+    left: list[Path] = []
+    for named in sorted({*map(Path, extra), *named_files(command)}):
+        if named.is_absolute() or ".." in named.parts or not named.exists():
+            raise LaunchError(f"Cannot ship {named}: give an existing path below the current folder, or a gs:// one.")
+        if _is_secret(named):
+            raise LaunchError(f"Cannot ship {named}, which may be secret. Pass keys with --secret NAME.")
+        _sort_files(named, shipped, left)
+    _refuse_keys_in(shipped)
+    return list(dict.fromkeys(shipped)), left
+
+
+def _sort_files(path: Path, shipped: list[Path], left: list[Path]) -> None:
+    if not path.is_dir():
+        shipped.append(path)
+        return
+    for child in sorted(path.iterdir()):
+        if child.name == "__pycache__" or (child / "pyvenv.cfg").exists():
+            continue
+        if child.name.startswith(".") or _is_secret(child):
+            left.append(child)
+        else:
+            _sort_files(child, shipped, left)
+
+
+def _is_secret(path: Path) -> bool:
+    """Whether it is a file of keys: by its name or that of a link's target, or as a service account's by its text."""
+    for name in (path.name, path.resolve().name):
+        if (name.startswith(".") or _SECRET_FILE.fullmatch(name)) and not _DATA_FILE.fullmatch(name):
+            return True
+    return path.suffix != ".py" and bool(
+        re.search(r'PRIVATE KEY-----|"(private_key|refresh_token)"\s*:', _text_of(path))
+    )
+
+
+def _refuse_keys_in(files: Sequence[Path]) -> None:
+    for file in files:
+        line = credentials.line_with_key(_text_of(file))
+        if line:
+            raise LaunchError(
+                f"Cannot ship {file}: line {line} holds a key or a password. Read it from an environment variable, "
+                "and pass that with --secret NAME."
+            )
+
+
+def _text_of(file: Path) -> str:
+    """Empty unless it is a small text file that holds no data."""
+    if not file.is_file() or _DATA_FILE.fullmatch(file.name) or file.stat().st_size > MOST_SCANNED_BYTES:
+        return ""
+    content = file.read_bytes()
+    return "" if b"\0" in content else content.decode(errors="replace")
+
+
+def project_files() -> list[Path]:
+    """hintrl's working tree, where a user may have put a recipe or a method."""
+    shipped: list[Path] = []
+    for name in PROJECT:
+        _sort_files(ROOT / name, shipped, [])
+    _refuse_keys_in(shipped)
+    return shipped
+
+
+def write_bundle(path: Path, script: str, files: Sequence[Path]) -> None:
     with tarfile.open(path, "w:gz", dereference=True) as archive:
-        for name in PROJECT:
-            archive.add(ROOT / name, f"source/{name}", filter=_without_litter)
-        for file in sorted({*map(Path, extra), *named_files(command)}):
-            if file.is_absolute() or ".." in file.parts or not file.exists():
-                raise LaunchError(
-                    f"Cannot ship {file}: give an existing path below the current folder, or a gs:// one."
-                )
-            archive.add(file, f"work/{file}", filter=_without_litter)
+        for file in project_files():
+            archive.add(file, f"source/{file.relative_to(ROOT)}")
+        for file in files:
+            archive.add(file, f"work/{file}")
         entry = tarfile.TarInfo("job.sh")
         entry.size = len(script.encode())
         archive.addfile(entry, io.BytesIO(script.encode()))
@@ -98,7 +192,3 @@ def named_files(command: Sequence[str]) -> set[Path]:
         if flag not in ("--tasks", "--methods", "--grid", "--against", "--seeds") and word:
             flag = "--tasks"
     return found
-
-
-def _without_litter(entry: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    return None if Path(entry.name).name in ("__pycache__", ".git", ".env", ".venv") else entry

@@ -23,7 +23,7 @@ import threading
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from bundle import LaunchError, Needs, check_job, job_script, write_bundle
+from bundle import LaunchError, Needs, check_for_keys, check_job, job_script, users_files, write_bundle
 from rental import PEEK, Launch, Rental, say
 from supervisor import READY, Supervisor
 
@@ -87,7 +87,11 @@ def new_job(arguments: argparse.Namespace, command: list[str]) -> Launch:
 def prepare(arguments: argparse.Namespace, command: list[str]) -> list[Launch]:
     """Checks everything, and stores each slice's job. Nothing is rented yet."""
     check_secrets(job := new_job(arguments, command))
+    check_for_keys([*command, *(f"--pip={requirement}" for requirement in arguments.pip)])
     needs = Needs() if arguments.no_check else check_job(job.tpu, command)
+    files, left = users_files([*command, *needs.settings], arguments.file)
+    if left:
+        say(f"These are hidden or may be secret, and are not shipped: {', '.join(map(str, left))}")
     for name in set(needs.secrets) - set(job.secrets):
         say(f"warning: the job will want ${name}. Pass it with --secret {name}.")
     if (count := arguments.slices) > needs.runs > 0:
@@ -101,7 +105,7 @@ def prepare(arguments: argparse.Namespace, command: list[str]) -> list[Launch]:
         script = job_script([*command, *share], arguments.pip, needs)
         with tempfile.TemporaryDirectory() as scratch:
             (folder := Path(scratch) if arguments.dry_run else launches() / one.name).mkdir(parents=True, exist_ok=True)
-            write_bundle(folder / BUNDLE, script, [*command, *needs.settings], arguments.file)
+            write_bundle(folder / BUNDLE, script, files)
             (folder / "job.json").write_text(json.dumps({"format": 1, "job": asdict(one)}))
         if arguments.dry_run:
             print(f"# The bundle's job.sh:\n{re.sub('(?m)^(?=.)', '#   ', script)}")

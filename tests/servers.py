@@ -18,7 +18,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         message = request["messages"][0]["content"]
-        self.server.requests.append({**request, "message": message, "key": self.headers["Authorization"]})
+        sent = {"message": message, "key": self.headers["Authorization"], "headers": str(self.headers)}
+        self.server.requests.append({**request, **sent})
         reply = (
             self.server.script.pop(0)
             if self.server.script

@@ -1,4 +1,4 @@
-"""The launcher against a fake gcloud, the XPK script against a fake xpk, and the notebook."""
+"""The launcher against a fake gcloud, and the notebook."""
 
 import json
 import os
@@ -50,8 +50,6 @@ def cloud(tmp_path, monkeypatch):
         "hintrl": FAKE_HINTRL,
         "scontrol": "#!/bin/sh\necho gpu-07; echo gpu-08",
         "srun": '#!/bin/bash\nshift; for n in 0 1; do SLURM_PROCID=$n "$@"; done',
-        "xpk": '#!/bin/bash\nfor word; do last="$word"; [[ $word == --script-dir=* ]] && cd "${word#*=}"; done\n'
-        'exec bash -c "${last#--command=}"',
     }
     for name, text in {**{f"bin/{name}": text for name, text in programs.items()}, "work/data/a b.jsonl": ""}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -152,15 +150,47 @@ def test_a_dry_run_and_a_mistake_make_no_call(cloud):
     assert not (cloud / "calls").exists()
 
 
-def test_arguments_reach_a_gke_job_intact_and_secrets_stay_out_of_its_image(cloud):
+def test_no_secret_of_a_named_folder_is_in_the_bundle(cloud):
+    account = json.dumps({"type": "service_account", "private_key": "s3cret"})
+    for name in (".env.local", ".netrc", "prod.env", "tls.pem", "hf_token.txt", ".aws/config"):
+        Path("data", name).parent.mkdir(exist_ok=True)
+        Path("data", name).write_text("s3cret")
+    Path("data/project-1234.json").write_text(account)
+    Path("data/notes.txt").symlink_to(".netrc")
     (cloud / "end").touch()
-    Path(".venv").mkdir(), Path(".venv/big.so").touch(), Path(".env").touch()
-    words = [LAUNCH / "xpk.sh", "c", "w", "v5litepod-16", "gcr.io/p/image", "--zone=z", "--", *COMMAND]
-    subprocess.run(words, check=True)
-    assert runs(cloud)[0][0] == COMMAND
-    assert runs(cloud)[0][2][0] == "data/a b.jsonl"
-    assert len(runs(cloud)[0][2]) == 5
-    assert b"Push image" in subprocess.run([*words[:4], "image", *words[5:]], capture_output=True).stderr
+    process = run("--file=data", "--keep")
+    assert "are not shipped: data/.aws, data/.env.local" in process.communicate()[0]
+    assert runs(cloud)[0][2] == ["data/a b.jsonl", "mine.py", "my_method.py"]
+    with tarfile.open(cloud / "cache/launches/job/hintrl-bundle.tar.gz") as bundle:
+        assert not [entry.name for entry in bundle if b"s3cret" in bundle.extractfile(entry).read()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words", "message"),
+    [
+        ([], ['--config.teacher.extra_body={"api_key": "s3cret"}'], "Write ${NAME} in its place"),
+        ([], ["--config.teacher.extra_body", '{"headers": {"x": "Bearer s3cret"}}'], "Write ${NAME} in its place"),
+        ([], ["--config.method.api_key=my-s3cret-key"], "--config.method.api_key holds a key"),
+        (["--pip=git+https://me:s3cret@host.invalid/x"], [], "--pip holds a key"),
+        (["--file=.env"], [], "Cannot ship .env"),
+        ([], ["--config.reward.function=judge.py:reward"], "judge.py: line 2 holds a key"),
+    ],
+)
+def test_a_key_that_would_be_shipped_is_refused_before_anything_is_rented(cloud, flags, words, message):
+    Path(".env").touch()
+    Path("judge.py").write_text("import os\nAPI_KEY = 'my-s3cret-key'\n")
+    process = run(*flags, command=[*COMMAND, *words])
+    output = process.communicate()[0]
+    assert (process.returncode, message in output, "s3cret" in output) == (1, True, False)
+    assert not (cloud / "calls").exists()
+    assert not (cloud / "cache").exists()
+
+
+def test_a_body_that_names_its_key_reaches_the_job_as_it_is(cloud):
+    (cloud / "end").touch()
+    command = [*COMMAND, '--config.teacher.extra_body={"api_key": "${HF_TOKEN}"}']
+    run(command=command).communicate()
+    assert runs(cloud)[0][0] == command
 
 
 def test_each_machine_of_a_slurm_job_gets_the_command_and_its_own_number(cloud):

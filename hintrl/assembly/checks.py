@@ -204,7 +204,7 @@ def _check_teacher(teacher: ConfigDict) -> None:
             "teacher.url must start with http:// or https://, and hold no password or query: the config is stored. "
             "Put the key in the environment variable that teacher.api_key_env names."
         )
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", teacher.api_key_env):
+    if teacher.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", teacher.api_key_env):
         raise HintRLError("teacher.api_key_env must be the name of an environment variable, in capitals, not a key.")
 
 

@@ -34,9 +34,10 @@ from hintrl.sampling.inputs import Paging
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import storage
+from hintrl.support.credentials import hidden_in_config
 from hintrl.support.logs import log
 from hintrl.teaching.model_teacher import ModelTeacher
-from hintrl.teaching.teacher import POLICY, without_secrets
+from hintrl.teaching.teacher import POLICY
 from hintrl.teaching.tutoring import Tutoring
 from hintrl.text.prompts import Prompter, PromptSettings
 from hintrl.text.tokenizer import Tokenizer
@@ -94,8 +95,7 @@ class Assembly(Blueprint):
     @property
     def stored_keys(self) -> dict[str, Any]:
         """The config as a workdir keeps it."""
-        body = without_secrets(self.config.teacher.extra_body)
-        return {**flatten(self.config), "model.dtype": self.model.dtype, "teacher.extra_body": body}
+        return hidden_in_config({**flatten(self.config), "model.dtype": self.model.dtype})
 
     @property
     def stored_choices(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from hintrl.errors import HintRLError
 from hintrl.evaluation.tasks import load_tasks
 from hintrl.parallel.slices import SLICES
 from hintrl.run.trackers import check_trackers
+from hintrl.support import credentials
 from hintrl.support.keys import SEVERAL, outside_mix
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import each_reference
@@ -42,14 +43,17 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
         _plan_all(configs, tpu)
     trackers = sorted({name for config in configs for name in config.trackers.names})
     keys = [f"{name.upper()}_API_KEY" for name in trackers if name != "tensorboard"]
-    keys += [c.teacher.api_key_env for c in configs if c.teacher.url and os.environ.get(c.teacher.api_key_env)]
+    for teacher in (config.teacher for config in configs if config.teacher.url):
+        variable = credentials.key_variable(teacher.url, teacher.api_key_env)
+        keys += [variable] if os.environ.get(variable) else []
+        keys += credentials.variables_in(teacher.extra_body)
     sources = [source for config in configs for source in all_sources(config).values()]
     tools = [tool for source in sources for tool in each_reference(source.task.tools)]
     tools += getattr(arguments, "overrides", {}).get("task.tools", "").split(",")  # those of an evaluation
     return {
         "runs": len(configs),
         "extras": [*trackers, "gym"] if any(problem.scorer for problem in problems) else trackers,
-        "sandbox": python_tool.NAME in tools or any(problem.tests for problem in problems),
+        "sandbox": python_tool.NAME in tools or any(problem.tests or problem.scorer for problem in problems),
         "secrets": sorted(set(keys)),
         "settings": sorted({flag for config in configs for flag in _text_settings(config)}),
     }

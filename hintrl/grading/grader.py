@@ -11,7 +11,7 @@ from hintrl.errors import HintRLError
 from hintrl.grading import text
 from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
-from hintrl.grading.gym import grade_gym
+from hintrl.grading.gym import grade_gym, gym_checkers
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError, CheckerPool
 from hintrl.grading.reward_function import Graded
@@ -54,7 +54,7 @@ class Grader:
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
-        self._gym_checkers = CheckerPool(workers, "gym")
+        self._gym_checkers = gym_checkers(self._sandbox, workers)
         self.threads = ThreadPoolExecutor(workers, thread_name_prefix="hintrl-grader")
 
     def __enter__(self) -> Self:
@@ -93,9 +93,10 @@ class Grader:
         if self.settings.function:
             for problem in {tuple(problem.columns): problem for problem in problems}.values():
                 self._rewards.check(problem, self.has_environment)
-        elif any(problem.tests for problem in problems):
-            if self.settings.grader == "exact":
+        elif self.settings.grader == "exact":
+            if any(problem.tests for problem in problems):
                 raise HintRLError("Code problems have no answer to match exactly. Set reward.grader=auto.")
+        elif any(problem.tests or problem.scorer for problem in problems):
             self._sandbox.check()
             if bubblewrap_fault():
                 log.warning("The model's code runs without a sandbox, with your rights.")

@@ -1,18 +1,21 @@
-"""Judges reasoning-gym's problems with its own scorers, in checker processes, since some evaluate the answer."""
+"""Judges reasoning-gym's problems with its own scorers. They run in the sandbox, since some evaluate the answer."""
 
 import base64
-import functools
-import importlib
-import json
 import pickle
 import re
-from typing import Any
+from pathlib import Path
 
 from hintrl.grading.pool import CheckerError, CheckerPool
+from hintrl.grading.sandbox import Sandbox
 from hintrl.records import Outcome, Problem, Verdict
 from hintrl.text.answers import after_thinking, final_answers
 
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+_WORKER = Path(__file__).with_name("gym_worker.py")
+
+
+def gym_checkers(sandbox: Sandbox, size: int) -> CheckerPool:
+    return CheckerPool(size, lambda: sandbox.start_worker(_WORKER, "reasoning_gym"))
 
 
 def grade_gym(checkers: CheckerPool, problem: Problem, text: str, last_number: bool, seconds: float) -> Verdict:
@@ -30,19 +33,3 @@ def grade_gym(checkers: CheckerPool, problem: Problem, text: str, last_number: b
     except CheckerError as error:
         return Verdict(Outcome.CHECKER_ERROR, extracted, str(error))
     return Verdict(Outcome.CORRECT if reward >= 1 else Outcome.WRONG, extracted, score=reward)
-
-
-def prepare() -> None:
-    importlib.import_module("reasoning_gym")
-
-
-def score(generator: str, options: str, entry: str, answer: str) -> float:
-    """Runs in the checker process."""
-    return float(_dataset(generator, options).score_answer(answer, pickle.loads(base64.b64decode(entry))))
-
-
-@functools.cache
-def _dataset(generator: str, options: str) -> Any:
-    import reasoning_gym
-
-    return reasoning_gym.create_dataset(generator, seed=0, size=1, **json.loads(options))

@@ -4,21 +4,39 @@ import json
 import os
 import queue
 import selectors
+import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 START_SECONDS = 120
+Start = Callable[[], subprocess.Popen[bytes]]  # a worker, in a session of its own, with pipes for calls and replies
 
 
 class CheckerError(Exception):
     """The checker failed, which says nothing about the answer."""
 
 
+def start_maths_worker() -> subprocess.Popen[bytes]:
+    """It reads what a model wrote, so it gets none of the user's environment but the paths of its libraries."""
+    kept = {
+        name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "DYLD_", "OPENBLAS_"))
+    }
+    # Not multiprocessing: its children would import the user's script, and JAX with it.
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", "hintrl.grading.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env={**kept, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
+        start_new_session=True,  # Ctrl-C is the parent's to handle
+    )
+
+
 class _Worker:
-    def __init__(self, module: str) -> None:
-        self._module = module
+    def __init__(self, start: Start) -> None:
+        self._start_process = start
         self._process: subprocess.Popen[bytes] | None = None
 
     def call(self, function: str, arguments: tuple[Any, ...], deadline: float) -> Any:
@@ -36,19 +54,13 @@ class _Worker:
     def stop(self) -> None:
         process, self._process = self._process, None
         if process:
-            process.kill()
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
             with suppress(BrokenPipeError), process:  # closes the pipes and waits; a call may be left unsent
                 pass
 
     def _start(self) -> None:
-        # Not multiprocessing: its children would import the user's script, and JAX with it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "hintrl.grading.worker", self._module],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is the parent's to handle
-        )
+        self._process = self._start_process()
         try:
             self._exchange(None, START_SECONDS)
         except TimeoutError as error:
@@ -73,10 +85,10 @@ class _Worker:
 
 
 class CheckerPool:
-    """Runs the functions of a module of this package, from any thread. A worker starts when it is first needed."""
+    """Calls the workers' functions, from any thread. A worker starts when it is first needed."""
 
-    def __init__(self, size: int, module: str = "maths") -> None:
-        self._workers = [_Worker(module) for _ in range(size)]
+    def __init__(self, size: int, start: Start = start_maths_worker) -> None:
+        self._workers = [_Worker(start) for _ in range(size)]
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
             self._idle.put(worker)

@@ -1,4 +1,4 @@
-"""A checker process: reads one JSON call a line, and writes one JSON reply a line."""
+"""A checker process for maths: reads one JSON call a line, and writes one JSON reply a line."""
 
 import importlib
 import json
@@ -12,14 +12,14 @@ import sys
 MEMORY_BYTES = 4 * 2**30
 
 
-def serve(module: str) -> None:
+def serve() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # whatever a library prints must not look like a reply
     if sys.platform == "linux":
         limit = min(x for x in (MEMORY_BYTES, *resource.getrlimit(resource.RLIMIT_AS)) if x != resource.RLIM_INFINITY)
         resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own timeout is off
-    checker = importlib.import_module(f"hintrl.grading.{module}")
+    checker = importlib.import_module("hintrl.grading.maths")
     checker.prepare()  # outside any deadline
     replies.write("{}\n")
     for line in sys.stdin:
@@ -34,4 +34,4 @@ def serve(module: str) -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1])
+    serve()

@@ -17,9 +17,9 @@ from hintrl.parallel.hosts import everywhere
 from hintrl.run import checkpoints, locks
 from hintrl.run.metrics import Metrics, totals_after
 from hintrl.support import storage
+from hintrl.support.credentials import hidden_in_config
 from hintrl.support.logs import log
 from hintrl.support.plugins import current_name
-from hintrl.teaching.teacher import without_secrets
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
@@ -125,8 +125,7 @@ class Workdir:
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
         config = {key: current_name(x) if isinstance(x, str) else x for key, x in record["config"].items()}
-        config["teacher.extra_body"] = without_secrets(config.get("teacher.extra_body", ""))
-        return {"defaults": 1, **record, "config": {**LATER_KEYS, **config}}
+        return {"defaults": 1, **record, "config": {**LATER_KEYS, **hidden_in_config(config)}}
 
     def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], **more: Any) -> str:
         """Returns the run's id."""

@@ -15,6 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from hintrl.errors import HintRLError, first_line, suggest
+from hintrl.support.credentials import hidden_in_text, without_keys
 from hintrl.support.seeding import derive_seed
 
 # Modules that stored configs name, and where they are now.
@@ -118,7 +119,9 @@ def describe(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OURS)]
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)][-1:] or frames[:1]
     cause = str(error) if isinstance(error, HintRLError) else first_line(error)
-    return f"{cause} (at {own[0].filename}, line {own[0].lineno}: {own[0].line})" if own else cause
+    if not own:
+        return cause
+    return f"{without_keys(cause)} (at {own[0].filename}, line {own[0].lineno}: {hidden_in_text(own[0].line or '')})"
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import openai
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.support import credentials
 from hintrl.support.logs import log
 from hintrl.teaching.teacher import CUT_OFF, Query, Reply, TeacherSettings
 from hintrl.text import thoughts
@@ -24,11 +25,19 @@ GREETING = Query("Say hello.", temperature=0.0, max_tokens=256, seed=0)
 LONG_GREETING = replace(GREETING, max_tokens=4096)
 _LIMIT_DOES_NOT_FIT = re.compile(r"context (length|window|size)|max_model_len|is too large", re.IGNORECASE)
 SPENT_ON_THINKING = "it reached its limit by thinking"
+_PLAIN_HEADERS = ("host", "accept", "connection", "content-", "user-agent", "x-stainless-")
 _requests: ContextVar[int] = ContextVar("requests", default=0)  # of one call; the client counts only those that succeed
 
 
 async def _count_request(request: Any) -> None:
     _requests.set(_requests.get() + 1)
+
+
+async def _drop_credentials(request: Any) -> None:
+    """The client adds headers from OpenAI's environment variables, which are not meant for another server."""
+    for name in list(request.headers):
+        if not name.startswith(_PLAIN_HEADERS):
+            del request.headers[name]
 
 
 class _Answer(NamedTuple):
@@ -41,9 +50,13 @@ class ServerTeacher:
 
     def __init__(self, settings: TeacherSettings) -> None:
         self._settings = settings
-        self._model = settings.model
-        self._key = os.environ.get(settings.api_key_env, "").strip()
-        self._extra_body = json.loads(settings.extra_body or "{}")
+        self.model = settings.model  # unset, `check` asks the server for it
+        self._variable = credentials.key_variable(settings.url, settings.api_key_env)
+        self._key = os.environ.get(self._variable, "").strip()
+        self._extra_body = json.loads(credentials.with_variables(settings.extra_body or "{}"))
+        self._secrets = [self._key, *(os.environ[name] for name in credentials.variables_in(settings.extra_body))]
+        self._secrets += credentials.secrets_in_json(settings.extra_body)
+        hooks = [_count_request] if self._variable else [_count_request, _drop_credentials]
         self._length_field = "max_tokens"
         self._takes_temperature = True
         self._thinks = False
@@ -52,7 +65,7 @@ class ServerTeacher:
             api_key=self._key or "none",
             max_retries=settings.retries,
             timeout=None,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": [_count_request]}),
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks={"request": hooks}),
         )
         self._places = asyncio.Semaphore(settings.concurrency)
         self._loop = asyncio.new_event_loop()
@@ -61,7 +74,7 @@ class ServerTeacher:
 
     def check(self) -> None:
         """Makes one tiny call, to refuse a wrong address, key or model early, and to learn whether the model thinks."""
-        self._model = self._model or self._run(self._only_model()).result()
+        self.model = self.model or self._run(self._only_model()).result()
         reply, shows_thinking = self._run(self._answer(GREETING)).result()
         while self._adapt(reply.failure):
             reply, shows_thinking = self._run(self._answer(GREETING)).result()
@@ -134,7 +147,7 @@ class ServerTeacher:
 
     async def _post(self, query: Query, limit: dict[str, int]) -> str:
         response = await self._client.chat.completions.with_raw_response.create(
-            model=self._model,
+            model=self.model,
             messages=[{"role": "user", "content": query.message}],
             temperature=query.temperature if self._takes_temperature else openai.omit,
             extra_body={**limit, **self._extra_body},
@@ -164,17 +177,28 @@ class ServerTeacher:
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"no reply within teacher.deadline_seconds ({self._settings.deadline_seconds:g})"
-        return self._redact(first_line(error))[:400]
+        cause = self._redact(first_line(error))[:400]
+        is_refused = isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError)
+        return f"{cause}. {self._about_key()}" if is_refused else cause
+
+    def _about_key(self) -> str:
+        if not self._variable:
+            return (
+                f"No key was sent: ${credentials.OPENAI_VARIABLE} goes only to OpenAI's own host. Name the variable "
+                "that holds this server's key, with --config.teacher.api_key_env=NAME"
+            )
+        return f"Its key is read from ${self._variable}, which is {'set' if self._key else 'not set'}"
 
     def _redact(self, text: str) -> str:
         """Servers echo a key that they refuse. A short one is a placeholder, and may be an ordinary word."""
-        return text.replace(self._key, "[key]") if len(self._key) >= 8 else text
+        for secret in self._secrets:
+            if len(secret) >= 8:
+                text = text.replace(secret, "[key]")
+        return text
 
     def _refusal(self, cause: str) -> HintRLError:
-        state = "set" if self._key else "not set"
         return HintRLError(
-            f"The teacher at {self._settings.url} cannot be used ({cause}). Its URL usually ends in /v1, and its "
-            f"key is read from ${self._settings.api_key_env}, which is {state}."
+            f"The teacher at {self._settings.url} cannot be used ({cause}). Its URL usually ends in /v1."
         )
 
 

@@ -1,11 +1,10 @@
 """What is asked of a teacher, and what comes back."""
 
-import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Protocol
 
 from hintrl.teaching.parsing import from_label, whole_sentences
 from hintrl.text.answers import after_thinking
@@ -13,23 +12,6 @@ from hintrl.text.answers import after_thinking
 POLICY = "policy"
 CUT_OFF = "it was cut off"  # how such a failure starts, in stored replies too
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SECRET_NAME = re.compile(r"key|token|secret|passw|auth|credential|signature|cookie", re.IGNORECASE)
-_SECRET_VALUE = re.compile(r"[\w+/-]{20}|Bearer |\b(sk|hf|pk)[-_]")
-
-
-def without_secrets(extra_body: str) -> str:
-    """`teacher.extra_body` as it may be stored. Text that could be a key is hidden, by its name or by its look."""
-
-    def hidden(value: Any, secret: bool) -> Any:
-        if isinstance(value, dict):
-            return {name: hidden(x, secret or bool(_SECRET_NAME.search(name))) for name, x in value.items()}
-        if isinstance(value, list):
-            return [hidden(x, secret) for x in value]
-        looks = isinstance(value, str) and (secret or _SECRET_VALUE.search(value) or _SECRET_NAME.search(value))
-        return "[hidden]" if looks else value
-
-    body = json.loads(extra_body or "{}")
-    return extra_body if (kept := hidden(body, False)) == body else json.dumps(kept)
 
 
 @dataclass(frozen=True)
@@ -38,7 +20,7 @@ class TeacherSettings:
 
     url: str = ""
     model: str = ""
-    api_key_env: str = "OPENAI_API_KEY"
+    api_key_env: str = ""
     extra_body: str = ""
     temperature: float = 0.7
     max_tokens: int = 1024

@@ -108,7 +108,9 @@ def test_a_wrong_key_or_address_is_refused_at_the_start_and_the_key_is_never_sho
     monkeypatch.setenv("OPENAI_API_KEY", "sk-very-secret")
     with serve(lambda _: (401, '{"error": "sk-very-secret is wrong"}')) as server:
         with pytest.raises(HintRLError, match="401") as refusal:
-            hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url)
+            hintrl.write_hints(
+                rows, tmp_path / "out.jsonl", server.url, overrides={"teacher.api_key_env": "OPENAI_API_KEY"}
+            )
         assert "secret" not in str(refusal.value)
         assert server.requests[0]["key"] == "Bearer sk-very-secret"
     with pytest.raises(HintRLError, match="Connection"):
@@ -116,6 +118,26 @@ def test_a_wrong_key_or_address_is_refused_at_the_start_and_the_key_is_never_sho
     with pytest.raises(HintRLError, match="no password") as refusal:
         hintrl.write_hints(rows, tmp_path / "out.jsonl", server.url + "?key=secret")
     assert "secret" not in str(refusal.value)
+
+
+def test_another_host_gets_nothing_of_openais_and_a_401_says_so(server, monkeypatch):
+    for name in ("OPENAI_API_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "very-secret")
+    failure = call(server, (401, "{}")).failure
+    assert "$OPENAI_API_KEY goes only to OpenAI's own host" in failure
+    assert "--config.teacher.api_key_env=NAME" in failure
+    assert "very-secret" not in server.requests[0]["headers"]
+
+
+def test_a_body_takes_its_key_from_the_environment_and_never_shows_it(server, monkeypatch):
+    monkeypatch.setenv("MINE", "a long phrase")
+    reply = call(
+        server, (400, '{"error": {"message": "a long phrase is wrong"}}'), extra_body='{"user_key": "${MINE}"}'
+    )
+    assert server.requests[0]["user_key"] == "a long phrase"
+    assert "[key] is wrong" in reply.failure
+    with pytest.raises(HintRLError, match="needs the environment variable UNSET"):
+        call(server, extra_body='{"user_key": "${UNSET}"}')
 
 
 def test_hints_are_checked_and_repaired_and_every_row_and_column_is_kept(rows, tmp_path, capsys, said):
