@@ -15,7 +15,7 @@ def function_key(reference: object = "") -> FieldReference:
 
 def get_config(method: str = "grpo") -> ConfigDict:
     config = ConfigDict()
-    config.seed = 0  # fixes the order of problems, the held-out split and all sampling
+    config.seed = 0  # fixes the order of problems and all sampling, but not which are held out
     config.steps = 100  # batches of rollouts; raise it to extend a finished run
     config.max_sampled_tokens = 0  # the run ends with the step in which it has sampled this many; 0 is no budget
     config.max_hours = 0.0  # or in which its steps and evaluations have taken this long; 0 is no budget
@@ -43,7 +43,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
 
     config.data = data = ConfigDict()
     data.train = ""  # a file, hf:ID[:CONFIG][@SPLIT], reasoning-gym:NAME, or a module:function that gives rows
-    data.eval = ""  # the same, or benchmarks, as a,b or NAME=a,NAME=b; unset, a seeded tenth of data.train is held out
+    data.eval = ""  # the same, or benchmarks, as a,b or NAME=a,NAME=b; unset, a fixed tenth of data.train is held out
     data.eval_limit = 0  # the first so many problems of each evaluation set; 0 is all
     data.root = ""  # where benchmarks are found by name; unset, $HINT_DATA_ROOT, else the hub
     data.columns = ""  # maps columns that are not recognised, as question=NAME,answer=NAME
@@ -103,7 +103,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
     reward.weights = ()  # of those functions, in their sum; unset, each is 1
     reward.function_seconds = 300.0  # for one call of it; a later result is a checker error
     reward.wait_tokens = 256  # the batch decodes this far, or until it is idle, before it waits for a verdict
-    reward.correct_at = 1.0  # a reward of reward.function counts as correct from here up
+    reward.correct_by = ""  # of several rewards, the one that decides what is correct: its name, or environment
+    reward.correct_at = None  # that reward, or with no name their weighted sum, is correct from here up; unset, 1
     reward.code_seconds = 10.0  # for a program's assertions, or for one input; a unittest class gets 6 times this
     reward.code_memory_mib = 2048  # for each of its processes
     reward.unsafe_code = False  # where the sandbox does not work, run code without it
@@ -120,13 +121,13 @@ def get_config(method: str = "grpo") -> ConfigDict:
     teacher.concurrency = 16  # calls at once, to a server or a function
     teacher.deadline_seconds = 180.0  # for one call, with its retries
     teacher.retries = 3  # after a 429, a 5xx or a dropped connection
-    teacher.max_failed_steps = 3  # save and stop after this many steps in a row in which every call failed
+    teacher.max_failed_steps = 1  # stop before the update of the Nth step in a row in which every call failed
     teacher.wait_tokens = 1024  # the batch decodes this far, then waits for a problem's teacher and takes in its retry
     teacher.slots = 4  # a local model's rows decoded at once, on each shard
     teacher.thinking = False  # a local model's enable_thinking
 
     config.leaks = leaks = ConfigDict()
-    leaks.drop = False  # a hint that leaks is not shown; leaks are counted either way
+    leaks.drop = True  # a hint that leaks, or that the check cannot clear, is not shown; leaks are counted either way
     leaks.copied_words = 16  # a run of this many words from the solution is a leak; 0 is off
     leaks.repeats_question = False  # the answer's value is a leak even where the question has it too
 

@@ -12,6 +12,14 @@ class HintRLError(Exception):
     """Something that the user can put right. The message names the cause."""
 
 
+class Outdated(HintRLError):
+    """A stored result came from another model, other rows, other code or other settings than those asked for."""
+
+    def __init__(self, cause: str, advice: str = "") -> None:
+        super().__init__(("\n" if "\n" in cause else " ").join([cause, advice]).strip())
+        self.cause = cause  # for a caller that mends it, and so has no use for the advice
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the nearest known words, or lists them all when they are few and none is near."""
     options = sorted(known)

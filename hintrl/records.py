@@ -205,6 +205,10 @@ class Rollout:
         """One of its prompts as the model reads it, which is with its environment's opening."""
         return prompt.opened_by(self.episode.opening) if self.episode else prompt
 
+    def after(self, prompt: Prompt) -> Prompt:
+        """`prompt`, with the forced start that these tokens go on from, unless it has one of its own."""
+        return prompt if prompt.prefix else prompt.with_prefix(self.trained_under.prefix)
+
     @property
     def is_written(self) -> bool:
         """It is a reply to a `Write`, and no attempt at the problem."""
@@ -263,9 +267,9 @@ class Rollout:
 
     def taught_under(self, prompt: Prompt) -> Rollout:
         """The config's `loss.teacher` scores its tokens under `prompt`, and its loss gains their divergence."""
-        if not isinstance(prompt, Prompt) or prompt.prefix != self.trained_under.prefix:
+        if not isinstance(prompt, Prompt) or self.after(prompt).prefix != self.trained_under.prefix:
             raise HintRLError("taught_under takes a Prompt, with the prefix that the rollout is trained under.")
-        return replace(self, guide_prompt=prompt)
+        return replace(self, guide_prompt=self.after(prompt))
 
     def _per_token(self, taker: str, given: float | Sequence[float]) -> tuple[float, ...]:
         values = np.asarray(given, float)
@@ -320,9 +324,10 @@ class Group:
             object.__setattr__(self, "collapsed", bool(collapses(correct_G, judged_G, cut_off_G, self.spare_cut_off)))
 
     def trained_under(self, prompt: Prompt) -> Group:
+        """The same rollouts, to be trained under `prompt`. Each keeps its forced prefix."""
         if not isinstance(prompt, Prompt):
             raise HintRLError(f"trained_under takes a Prompt, not {type(prompt).__name__}.")
-        return self.with_rollouts(replace(rollout, trained_under=prompt) for rollout in self.rollouts)
+        return self.with_rollouts(replace(rollout, trained_under=rollout.after(prompt)) for rollout in self.rollouts)
 
     def taught_under(self, prompt: Prompt) -> Group:
         return self.with_rollouts(rollout.taught_under(prompt) for rollout in self.rollouts)

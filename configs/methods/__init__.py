@@ -28,10 +28,11 @@ def apply_method(config: ConfigDict, name: str) -> None:
 
 
 def use_function(config: ConfigDict, reference: str) -> None:
-    """Sets the control flow, and adds the options and the loss settings that it declares."""
+    """Sets the control flow, and what it declares: its options, its loss settings, and whether it reveals answers."""
     config.method_function = reference
     declared = declaration_of(load_function(reference, "The method"))
     config.method = ConfigDict(dict(declared.options))
+    config.leaks.drop = not declared.reveals
     with config.ignore_type():  # keys and types are checked with the overrides
         for key, value in declared.loss.items():
             config.loss[key] = ConfigDict(value) if key == "options" else value

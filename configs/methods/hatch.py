@@ -7,7 +7,6 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.hatch:hatch")
-    config.leaks.drop = True
     config.loss.function = "hintrl.rl.variants:hatch"
     config.loss.clip_high = 0.28
     config.loss.aggregation = "token"

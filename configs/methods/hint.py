@@ -7,5 +7,4 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.hint:hint")
-    config.leaks.drop = True
     config.loss.affinity_lambda = 1.0

@@ -7,5 +7,4 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.hint_distil:hint_distil")
-    config.leaks.drop = True
     config.loss.teacher = "initial"

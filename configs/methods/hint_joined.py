@@ -7,4 +7,3 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.hint_joined:hint_joined")
-    config.leaks.drop = True

@@ -7,5 +7,4 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.mentor:mentor")
-    config.leaks.drop = True
     config.prompt.hint_position = "before"

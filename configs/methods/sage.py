@@ -7,6 +7,5 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.sage:sage")
-    config.leaks.drop = True
     config.loss.clip_high = 0.28
     config.loss.aggregation = "token"

@@ -7,7 +7,6 @@ from hintrl.configs.methods import use_function
 
 def apply(config: ConfigDict) -> None:
     use_function(config, "hintrl.methods.sdar:sdar")
-    config.leaks.drop = True
     config.loss.function = "hintrl.rl.variants:sdar"
     config.loss.teacher = "current"
     config.loss.divergence = "none"

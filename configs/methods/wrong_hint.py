@@ -8,4 +8,3 @@ from hintrl.configs.methods import hint, use_function
 def apply(config: ConfigDict) -> None:
     hint.apply(config)
     use_function(config, "hintrl.methods.controls:wrong_hint")
-    config.leaks.drop = False

@@ -78,7 +78,7 @@ RULES: list[tuple[str, Callable[[Any], bool], str]] = [
     ),
     ("at most 1,048,576", lambda x: x <= 2**20, "optim.buffer_tokens rollout.problems_per_step"),
     ("at most 268,435,456", lambda x: x <= 2**28, "rollout.pool_tokens"),
-    ("finite", math.isfinite, "reward.correct_at"),
+    ("finite", lambda x: x is None or math.isfinite(x), "reward.correct_at"),
     (
         "a list of finite numbers",
         lambda xs: all(type(x) in (int, float) and math.isfinite(x) for x in xs),
@@ -227,12 +227,6 @@ def warn_of_idle_settings(config: ConfigDict) -> None:
         log.warning(
             "AAPO's gate is constant under this config: old log-probs are rescored with the weights that are being "
             "trained, so Affinity is 1. Set optim.updates_per_batch to 2 or more, or use the method hint_is."
-        )
-    functions = each_reference(config.reward.function)
-    if len(functions) > 1 and not _changed(config, ["reward.correct_at"]):
-        log.warning(
-            "A response is correct where the weighted sum of its rewards reaches reward.correct_at, which is 1. If a "
-            "wrong answer can earn that much, as for its format, raise it. Else no collapse is seen, and no hint given."
         )
     trained_on = [source.data.train for source in trained_sources(config).values()]
     if config.data.train and config.data.train not in trained_on:

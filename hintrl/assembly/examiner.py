@@ -10,15 +10,17 @@ from hintrl.assembly.blueprint import model_overrides
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import flatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble, plain_dtype
-from hintrl.assembly.tasks import mixed_sources
+from hintrl.assembly.tasks import all_sources
 from hintrl.data.audit import warn_listing
-from hintrl.errors import HintRLError
+from hintrl.errors import HintRLError, Outdated
 from hintrl.evaluation.store import Store, generations
 from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.interface.visit import Visit
 from hintrl.records import Problem, Prompt
-from hintrl.run.sources import open_model
+from hintrl.run.identity import Identity, differences, identity_of
+from hintrl.run.sources import open_model, split_of
+from hintrl.run.split import ProblemKeys, Split
 from hintrl.support import ladder, storage
 from hintrl.support.logs import log, progress_bar
 
@@ -55,27 +57,10 @@ class Examiner:
         """Fixes how `task` is sampled. The prompt limit of training does not apply: only the context does."""
         config = self.config
         context = self.source.spec.context
-        asked = task.settings.get("max_new_tokens") or config.eval.max_new_tokens
-        if not asked and "rollout.max_new_tokens" in self.overrides:
-            asked = config.rollout.max_new_tokens
-        cap = asked or config.rollout.max_new_tokens
-        if not asked and not self.source.settings:
-            cap = min(cap, context // 2)
-        room = min(context - cap, config.prompt.max_tokens if "prompt.max_tokens" in self.overrides else context)
-
+        cap = self._response_cap(task)
         chosen = task.problems[: limit or None]
-        lengths = {problem.id: self.parts.prompter.length(Prompt(problem), room) for problem in chosen}
-        problems = [problem for problem in chosen if lengths[problem.id] <= room]
-        if not problems:
-            raise HintRLError(
-                f"No prompt of {task.name} fits: the model's context is {context} tokens, {cap} are for the response, "
-                f"and the shortest prompt has {min(lengths.values())}. Lower eval.max_new_tokens."
-            )
-        too_long = [
-            f"problem {name}: {n} tokens or more, with room for {room}" for name, n in lengths.items() if n > room
-        ]
-        warn_listing(f"prompt(s) of {task.name} are too long, and are not scored", too_long)
-
+        lengths = self._fitting_lengths(task.name, chosen, cap)
+        problems = [problem for problem in chosen if problem.id in lengths]
         sampling = {
             "repeats": task.settings.get("repeats", config.eval.repeats),
             "temperature": task.settings.get("temperature", config.eval.temperature),
@@ -88,27 +73,72 @@ class Examiner:
                 f"{task.name} has {sampling['repeats']} repeats at temperature 0, which would all be equal."
             )
         self.parts.check_tasks(problems)
-        own = mixed_sources(config).get(task.name, config)
-        used = {k: x for k, x in flatten(own).items() if k.startswith(_SAMPLING_KEYS) and k != "prompt.max_tokens"}
-        store.plan.update(model=self.model, step=self.source.step)
+        own = all_sources(config)[task.problems[0].source]
+        used = {key: x for key, x in flatten(own).items() if key != "prompt.max_tokens"}
+        identity = identity_of(used, _SAMPLING_KEYS, {"model": self.source.fingerprint, **sampling})
+        _check_alike(store, task.name, identity)
         store.plan_task(
             task.name,
-            {"model": self.source.fingerprint, **sampling, **used},
+            sampling=identity,
             source=task.source,
             limit=limit,
-            problems=len(problems),
-            set_aside=[*task.set_aside, *too_long],
+            problems=len(chosen),
+            set_aside=task.set_aside,
+            too_long=[problem.id for problem in chosen if problem.id not in lengths],
             distribution=task.settings.get("distribution"),
+            **self._trained_on(chosen),
         )
-        longest = ladder.round_up(max(lengths[problem.id] for problem in problems), PROMPT_STEP)
+        store.plan.update(model=self.model, step=self.source.step)
+
+        longest = ladder.round_up(max(lengths.values()), PROMPT_STEP)
         if own.task.environment:  # its openings are not known yet
             longest = max(longest, config.prompt.max_tokens)
-        longest = min(longest, room)
+        # These size the KV cache. A longer prompt takes its room from its response.
+        cap = min(cap, context - min(lengths.values()))
+        longest = min(longest, context - cap)
         keys = {f"{'eval' if key in ('repeats', 'temperature') else 'rollout'}.{key}": x for key, x in sampling.items()}
         keys |= {"rollout.problems_per_step": len(problems), "rollout.group_size": sampling["repeats"]}  # for the slots
-        fitted = with_overrides(config, {**keys, "prompt.max_tokens": longest, "eval.max_new_tokens": 0})
+        keys |= {"prompt.max_tokens": longest, "rollout.max_new_tokens": cap, "eval.max_new_tokens": 0}
+        fitted = with_overrides(config, keys)
         prompter = self.parts.prompter.with_limit(longest)
         return Exam(task.name, problems, replace(self.parts, config=fitted, prompter=prompter))
+
+    def _response_cap(self, task: Task) -> int:
+        config = self.config
+        asked = task.settings.get("max_new_tokens") or config.eval.max_new_tokens
+        if asked or self.source.settings or "rollout.max_new_tokens" in self.overrides:
+            return asked or config.rollout.max_new_tokens
+        return min(config.rollout.max_new_tokens, self.source.spec.context // 2)
+
+    def _fitting_lengths(self, task: str, problems: Sequence[Problem], cap: int) -> dict[str, int]:
+        """By id, the lengths of the prompts that leave room for a response."""
+        context = self.source.spec.context
+        room = min(context - 1, self.config.prompt.max_tokens if "prompt.max_tokens" in self.overrides else context)
+        lengths = {problem.id: self.parts.prompter.length(Prompt(problem), room) for problem in problems}
+        fitting = {name: length for name, length in lengths.items() if length <= room}
+        if not fitting:
+            raise HintRLError(
+                f"No prompt of {task} fits: there is room for {room} tokens, and the shortest has "
+                f"{min(lengths.values())}. The model's context is {context}."
+            )
+        too_long = [
+            f"problem {name}: {n} tokens or more, with room for {room}" for name, n in lengths.items() if n > room
+        ]
+        warn_listing(f"prompt(s) of {task} are too long, and count as failed", too_long)
+        cramped = sum(length + cap > context for length in fitting.values())
+        if cramped:
+            log.info("%s: %d prompt(s) leave fewer than %d tokens, and get the room that is left.", task, cramped, cap)
+        return fitting
+
+    def _trained_on(self, problems: Sequence[Problem]) -> dict[str, Any]:
+        """The ids of those that the model was trained on. None if no run of hintrl made it."""
+        source = self.source
+        split = split_of(str(source.folder) if source.step is None else source.name)
+        if split == Split() and source.step is None:
+            return {"trained_on": None, "trained_on_is_complete": False}
+        key_of = ProblemKeys(flatten(self.config))
+        seen = [problem.id for problem in problems if key_of(problem) in split.trained]
+        return {"trained_on": seen, "trained_on_is_complete": split.is_complete}
 
     def sample(self, plans: Sequence[Exam], store: Store, journal: storage.Journal, grader: Grader) -> None:
         params = None
@@ -133,3 +163,14 @@ class Examiner:
                     bar.update()
 
                 actor.attempt(waiting, parts.config.seed, keep)
+
+
+def _check_alike(store: Store, task: str, identity: Identity) -> None:
+    """Refuses to mix generations that come from different models, or that were sampled in different ways."""
+    for name, stored in store.sampled_with().items():
+        changed = differences(stored, identity if name == task else {"model": identity["model"]})
+        if changed:
+            lines = "\n  ".join(changed)
+            raise Outdated(
+                f"{store.folder} holds generations of {name} with other settings:\n  {lines}", "Use a new --out."
+            )

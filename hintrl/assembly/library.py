@@ -75,7 +75,9 @@ class Model:
         self._calls += 1
         actor.sampler.use(state.weights)
         try:
-            names = [self.config.seed, "call", self._calls] if seed is None else [operator.index(seed)]
+            names = (
+                [self.config.seed, "call", self._calls] if seed is None else [self.config.seed, operator.index(seed)]
+            )
             visits = actor.serve_each([Sample(prompt) for prompt in asked], names)
         finally:
             actor.sampler.release()  # the next update donates the weights, and needs the memory
@@ -96,7 +98,7 @@ class Model:
         for asked, response in pairs:
             prompt = self._prompt(asked)
             if isinstance(response, Rollout):
-                prompt = response.as_read(prompt)
+                prompt = response.as_read(response.after(prompt))
             tokens = self._tokens(response)
             self._check_context(prompt, len(tokens))
             tokenized.append((self._parts.prompter.tokens(prompt), tokens))
@@ -144,9 +146,10 @@ class Model:
                 parts = self._parts
                 self._run_ids.add(folder.write_record(parts.stored_keys, parts.fingerprints, **parts.stored_choices))
                 self._parts.write_model(folder, state)
+            earlier = checkpoints.read_progress(folder.checkpoints, last) if last else Progress()
             settings = settings_from(CheckpointSettings, self.config.checkpoint)
             with CheckpointWriter(folder.checkpoints, settings) as writer:
-                writer.save(state, Progress(step))
+                writer.save(state, Progress(step, best_step=earlier.best_step, best_accuracy=earlier.best_accuracy))
         return folder.path
 
     @property

@@ -31,7 +31,7 @@ SOURCE_KEYS = (
     *("data.train", "data.eval", "data.eval_limit", "data.hold_out_cap", "data.options"),
     *("data.columns", "data.encoding", "data.answer_kind", "prompt.system", "prompt.instruction"),
     *("task.tools", "task.environment", "task.max_turns", "task.tool_seconds", "task.concurrency"),
-    *("reward.grader", "reward.extract", "reward.function", "reward.weights", "reward.correct_at"),
+    *("reward.grader", "reward.extract", "reward.function", "reward.weights", "reward.correct_by", "reward.correct_at"),
 )
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
@@ -163,6 +163,10 @@ def _suggest_key(key: str, known: Mapping[str, Any]) -> str:
 def _as_type_of(default: Any, value: Any, whole_key: str) -> Any:
     key = outside_mix(whole_key)
     kind = tuple if isinstance(default, list) else type(default)
+    if key == "reward.correct_at":  # a number, unless it is unset
+        if value in (None, "None", ""):
+            return None
+        default, kind = 1.0, float
     if key in SEVERAL:
         return _functions(value, whole_key)
     if key == "data.options" and isinstance(value, Mapping):
@@ -173,7 +177,9 @@ def _as_type_of(default: Any, value: Any, whole_key: str) -> Any:
         value = ",".join(f"{name}={x}" for name, x in value.items())
     if key == "trackers.names" and isinstance(value, str):
         value = re.findall(r"\w+", value)
-    if key in (*FUNCTION_KEYS, "data.train", "data.eval") or (kind is str and key.startswith("method.")):
+    if key in (*FUNCTION_KEYS, "data.train", "data.eval", "reward.correct_by") or (
+        kind is str and key.startswith("method.")
+    ):
         value = as_reference(value)
     if isinstance(value, str):
         value = current_name(value)

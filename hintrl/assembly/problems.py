@@ -8,24 +8,26 @@ from typing import NamedTuple
 from ml_collections import ConfigDict
 
 from hintrl.assembly.loading import flatten
-from hintrl.assembly.tasks import plays_episodes, reading_of, trained_sources, training_data, weight_of
+from hintrl.assembly.separation import few_enough, split_file, without_evaluated
+from hintrl.assembly.tasks import check_rewards, plays_episodes, reading_of, trained_sources, training_data, weight_of
 from hintrl.assembly.teachers import require_teacher
 from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
 from hintrl.data.earlier import earlier_readings
-from hintrl.data.generated import Generator, generator_for
-from hintrl.data.order import fingerprint, hold_out, row_key
+from hintrl.data.generated import Generator, GymGenerator, generator_for
+from hintrl.data.order import fingerprint, hold_out
 from hintrl.errors import HintRLError
 from hintrl.grading import self_test
 from hintrl.grading.grader import Grader
 from hintrl.interface.method import Method, needs_of
-from hintrl.records import Problem, Prompt
+from hintrl.records import Problem
+from hintrl.run.identity import EVALUATED_ROWS, TRAINED_ROWS, columns_read, problem_digest, rows_digest
+from hintrl.run.split import ProblemKeys, Split
 from hintrl.run.supply import Stream, in_source
 from hintrl.support import ladder
-from hintrl.support.logs import log, progress
+from hintrl.support.logs import log
 from hintrl.support.plugins import load_function
 from hintrl.support.seeding import derive_seed
-from hintrl.text.prompts import Prompter
 
 HELD_OUT = "held_out"
 SAMPLED_PROBLEMS = 64  # of a generator, for the checks at the start and for `context.problems`
@@ -49,6 +51,8 @@ class EvaluationSet(NamedTuple):
 class RunProblems:
     streams: list[Stream]
     sets: dict[str, EvaluationSet]
+    split: Split  # with what is held out of each file
+    fingerprints: dict[str, str]  # of the sources as they were read, by the keys that name them
 
     @property
     def all(self) -> list[Problem]:
@@ -56,29 +60,70 @@ class RunProblems:
         trained = [problem for stream in self.streams for problem in stream.problems]
         return trained + [problem for evaluated in self.sets.values() for problem in evaluated.problems]
 
-    @property
-    def fingerprints(self) -> dict[str, str]:
-        trained = [(one.problems, one.generator.fingerprint if one.generator else "") for one in self.streams]
-        return {"data.train": _fingerprint(trained), "data.eval": _fingerprint(list(self.sets.values()))}
+    def digests(self, config: ConfigDict) -> dict[str, str]:
+        """Of the rows, with every column that the user's code reads. A generator is known by the problems it gives."""
+        flat = flatten(config)
+        judges = ["reward.function", "task.environment"]
+        trained = []
+        for stream in self.streams:
+            columns = columns_read(flat, stream.name, [*judges, "method_function"])
+            trained += [problem_digest(problem, columns) for problem in stream.problems if stream.is_repeatable]
+        unrepeatable = {
+            stream.generator.fingerprint for stream in self.streams if stream.generator and not stream.is_repeatable
+        }
+        evaluated = []
+        for problems, generated in self.sets.values():
+            columns = columns_read(flat, problems[0].source, judges)
+            is_known_by_name = generated in unrepeatable or problems[0].scorer
+            evaluated.append(
+                rows_digest(generated if is_known_by_name else problem_digest(p, columns) for p in problems)
+            )
+        return {TRAINED_ROWS: rows_digest(trained), EVALUATED_ROWS: "; ".join(sorted(evaluated))}
 
 
-def load_problems(config: ConfigDict, method: Method) -> RunProblems:
-    """Each source has an evaluation set of its own. Beside a mix, the run's `data.eval` adds further ones."""
+def load_problems(
+    config: ConfigDict, method: Method, split: Split | None = None, has_begun: bool = False
+) -> RunProblems:
+    """Each source has an evaluation set of its own. Beside a mix, the run's `data.eval` adds further ones.
+
+    `split` is that of the run, if it `has_begun`, or else of the one that it starts from.
+    """
+    split = split or Split()
+    key_of = ProblemKeys(flatten(config))
+    sources = trained_sources(config)
     streams = []
     sets: dict[str, EvaluationSet] = {}
-    for stream, source in zip(load_streams(config, method), trained_sources(config).values(), strict=True):
-        stream, its_sets = _with_evaluation(stream, source)
+    held_out = {}
+    for stream in load_streams(config, method):
+        source = sources[stream.name]
+        its_sets = _read_sets(source, stream.name)
+        if not its_sets:
+            stream, problems = _hold_out(stream, source, split, key_of)
+            generated = stream.generator.fingerprint if stream.generator else ""
+            its_sets = {stream.name or HELD_OUT: EvaluationSet(problems[: source.data.eval_limit or None], generated)}
+            held_out[stream.name] = problems
         streams.append(stream)
         sets.update(its_sets)
     for name, evaluated in _read_sets(config, "").items() if config.mix else ():
         if name in sets:
             raise HintRLError(f"A set of data.eval and a source of the mix are both called {name}. Rename one.")
         sets[name] = evaluated
-    return RunProblems([_avoiding(stream, sets, config) for stream in streams], sets)
+    trained = [(one.problems, one.generator.fingerprint if one.generator else "") for one in streams]
+    fingerprints = {"data.train": _fingerprint(trained), "data.eval": _fingerprint(list(sets.values()))}
+
+    for stream in streams:
+        if stream.generator and stream.name in held_out:
+            held_out[stream.name] = few_enough(stream, held_out[stream.name], key_of)
+            sets[stream.name or HELD_OUT] = EvaluationSet(held_out[stream.name], stream.generator.fingerprint)
+    held_out_keys = {name: frozenset(map(key_of, problems)) - {""} for name, problems in held_out.items()}
+    keys = {key_of(problem) for one in sets.values() for problem in one.problems}.union(*held_out_keys.values()) - {""}
+    streams = [without_evaluated(stream, sources[stream.name], keys, key_of, has_begun) for stream in streams]
+    return RunProblems(streams, sets, replace(split, held_out=held_out_keys), fingerprints)
 
 
 def load_streams(config: ConfigDict, method: Method) -> list[Stream]:
     """The sources, with nothing held out."""
+    check_rewards(config)
     streams = [_read_stream(name, source, weight_of(config, name)) for name, source in trained_sources(config).items()]
     _check_needs(config, method, [problem for stream in streams for problem in stream.problems])
     return streams
@@ -89,41 +134,31 @@ def _read_stream(name: str, config: ConfigDict, weight: float) -> Stream:
     generator = generator_for(training_data(config), **reading)
     if generator:
         dataset = generator.dataset(SAMPLED_PROBLEMS, purpose="sample")
-        _warn_if_unrepeatable(generator, dataset.problems)
     else:
         dataset = read_named(config.data.train, config.data.root, **reading)
     audit.report(dataset, has_environment=bool(config.task.environment))
     problems = [in_source(problem, name) for problem in dataset.problems]
-    return Stream(problems, name, weight, generator)
+    return Stream(problems, name, weight, generator, not generator or _is_repeatable(generator, dataset.problems))
 
 
-def _warn_if_unrepeatable(generator: Generator, sample: Sequence[Problem]) -> None:
-    again = generator.dataset(int(sample[0].id), purpose="sample").problems
-    if again[0] != sample[0]:
+def _is_repeatable(generator: Generator, sample: Sequence[Problem]) -> bool:
+    again = generator.dataset(int(sample[-1].id), purpose="sample").problems
+    if again != sample:
         log.warning(
             "%s gave two problems for one seed, so no run on it can be repeated or resumed exactly. "
             "Draw only from random.Random(seed).",
             generator.source,
         )
+    # Some of reasoning-gym's problems differ from one process to the next.
+    return again == sample and not isinstance(generator, GymGenerator)
 
 
-def _with_evaluation(stream: Stream, config: ConfigDict) -> tuple[Stream, dict[str, EvaluationSet]]:
-    """The stream without what is held out of it, and its evaluation sets."""
-    data = config.data
-    sets = _read_sets(config, stream.name)
-    if sets:
-        return stream, sets
-    name = stream.name or HELD_OUT
-    if stream.generator:
-        generated = stream.generator.dataset(data.eval_limit or data.hold_out_cap).problems
-        problems = [in_source(problem, stream.name) for problem in generated]
-        return stream, {name: EvaluationSet(problems, stream.generator.fingerprint)}
-
-    key_of = row_key if config.task.environment else audit.problem_key
-    trained, held_out = hold_out(stream.problems, data.hold_out_cap, config.seed, key_of)
-    if not trained:
-        raise HintRLError(f"{data.train} has one question, which leaves none to hold out. Set data.eval.")
-    return replace(stream, problems=trained), {name: EvaluationSet(held_out[: data.eval_limit or None])}
+def _hold_out(stream: Stream, config: ConfigDict, split: Split, key_of: ProblemKeys) -> tuple[Stream, list[Problem]]:
+    """The stream without what is held out of it, and those problems."""
+    if not stream.generator:
+        return split_file(stream, config, split, key_of)
+    generated = stream.generator.dataset(config.data.eval_limit or config.data.hold_out_cap).problems
+    return stream, [in_source(problem, stream.name) for problem in generated]
 
 
 def _read_sets(config: ConfigDict, source: str) -> dict[str, EvaluationSet]:
@@ -142,20 +177,6 @@ def _read_sets(config: ConfigDict, source: str) -> dict[str, EvaluationSet]:
     return sets
 
 
-def _avoiding(stream: Stream, sets: dict[str, EvaluationSet], config: ConfigDict) -> Stream:
-    """A generator is kept from giving what is evaluated. A file that holds some of that gets a warning."""
-    if trained_sources(config)[stream.name].task.environment:  # equal questions may be different problems there
-        return stream
-    if stream.generator:
-        keys = {audit.problem_key(problem) for evaluated in sets.values() for problem in evaluated.problems}
-        return replace(stream, held_out=keys)
-    for name, evaluated in sets.items():
-        if name != HELD_OUT:
-            shared = audit.overlap(stream.problems, evaluated.problems)
-            audit.warn_listing(f"problem(s) of {name} are also trained on", shared)
-    return stream
-
-
 def _fingerprint(parts: Sequence[tuple[Sequence[Problem], str]]) -> str:
     """Of some problems, each with the fingerprint of its generator if it has one."""
     stored = fingerprint([problem for problems, generated in parts if not generated for problem in problems])
@@ -165,7 +186,7 @@ def _fingerprint(parts: Sequence[tuple[Sequence[Problem], str]]) -> str:
     return f"{stored.partition(',')[0]} and {len(generators)} generator(s), {derive_seed(stored, *generators):016x}"
 
 
-def earlier_fingerprints(config: ConfigDict) -> Iterator[dict[str, str]]:
+def earlier_fingerprints(config: ConfigDict, split_seed: int) -> Iterator[dict[str, str]]:
     """Those that the training and the evaluation problems had, under each way in which they were once read."""
     if config.mix or config.task.environment:  # no earlier release had either
         return
@@ -175,7 +196,7 @@ def earlier_fingerprints(config: ConfigDict) -> Iterator[dict[str, str]]:
         readings.append(earlier_readings(source, data.root, strict_columns=False, **reading_of(config)))
     for problems, *sets in itertools.product(*readings):
         if not sets:
-            problems, *sets = hold_out(problems, data.hold_out_cap, config.seed)
+            problems, *sets = hold_out(problems, data.hold_out_cap, split_seed)
         evaluated = [problem for some in sets for problem in some[: data.eval_limit or None]]
         yield {"data.train": fingerprint(problems), "data.eval": fingerprint(evaluated)}
 
@@ -193,38 +214,12 @@ def warn_of_wrong_verdicts(grader: Grader, problems: Sequence[Problem]) -> None:
 
 def load_all_problems(configs: Sequence[ConfigDict]) -> list[Problem]:
     """Reads and checks what these runs will, once for those that agree."""
-    deciding = ("data.", "method", "teacher.", "reward.function", "task.", "mix.")
+    deciding = ("data.", "method", "teacher.", "reward.", "task.", "mix.")
     distinct = {str([x for key, x in flatten(c).items() if key.startswith(deciding)]): c for c in configs}
     problems: list[Problem] = []
     for config in distinct.values():
         problems += load_problems(config, load_function(config.method_function, "The method")).all
     return problems
-
-
-def stream_within_limit(stream: Stream, prompter: Prompter, config: ConfigDict) -> Stream:
-    source = training_data(trained_sources(config)[stream.name])
-    problems = within_limit(stream.problems, prompter, source)
-    return replace(stream, problems=problems, fits=lambda problem: prompter.fits(Prompt(problem)))
-
-
-def within_limit(problems: Sequence[Problem], prompter: Prompter, source: str) -> list[Problem]:
-    """Sets aside the questions that are too long. Cutting one would change the problem."""
-    limit = prompter.settings.max_tokens
-    distinct = {_as_shown(problem): problem for problem in problems}
-    measured = {key: prompter.fits(Prompt(p)) for key, p in progress(distinct.items(), "measuring prompts", "prompt")}
-    fits = [measured[_as_shown(problem)] for problem in problems]
-    if not any(fits):
-        raise HintRLError(f"Every prompt from {source} is longer than prompt.max_tokens ({limit}).")
-    too_long = [problem.id for problem, ok in zip(problems, fits, strict=True) if not ok]
-    reasons = [f"problem {name}: longer than prompt.max_tokens ({limit})" for name in too_long]
-    audit.warn_listing(f"row(s) of {source} are set aside", reasons)
-    return [problem for problem, ok in zip(problems, fits, strict=True) if ok]
-
-
-def _as_shown(problem: Problem) -> tuple[object, ...]:
-    """All that its bare prompt depends on, within one source."""
-    instruction = bool(problem.choices), bool(problem.tests), bool(problem.replies)
-    return problem.question, problem.history, problem.tools, instruction
 
 
 def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
@@ -234,7 +229,7 @@ def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]
     for need in needs:
         if need == "teacher":
             require_teacher(config)
-        elif need != "single_turn":
+        elif need in _COLUMNS:
             _require_column(config, need, problems)
 
 

@@ -42,6 +42,7 @@ def loss_settings(config: ConfigDict) -> LossSettings:
         options=tuple(sorted(config.loss.options.items())),
         reads=frozenset(),
         data_names=(),
+        optional_data_names=(),
         zero_without_advantage=declared.zero_without_advantage and not token_loss,
         rowwise=declared.rowwise and not token_loss,
         one_advantage_a_row=bool(token_loss),

@@ -13,7 +13,9 @@ from hintrl.assembly.settings import settings_from
 from hintrl.data.generated import OPENINGS
 from hintrl.episodes.toolkit import TaskSettings, Toolkit
 from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.rewards import check_deciding_reward
 from hintrl.grading.sandbox import Sandbox
+from hintrl.support.plugins import each_reference
 from hintrl.text.prompts import Framing
 
 SANDBOX_GRACE_SECONDS = 1.0  # so that it is always the tool's own deadline that the model is told of
@@ -87,7 +89,22 @@ def framings_of(config: ConfigDict, toolkits: Mapping[str, Toolkit]) -> dict[str
     return framings
 
 
+def check_rewards(config: ConfigDict) -> None:
+    """Refuses rewards of which it is not known when they mean that a response is correct."""
+    for name, source in all_sources(config).items():
+        reward = source.reward
+        references = each_reference(reward.function)
+        environment_rewards = bool(source.task.environment) and toolkit_of(source).gives_reward
+        prefix = f"mix.{name}." if name else ""
+        check_deciding_reward(references, environment_rewards, reward.correct_by, reward.correct_at, prefix)
+
+
 def open_grader(config: ConfigDict) -> Grader:
     """Close it after use."""
-    sources = {name: open_grader(source) for name, source in mixed_sources(config).items()}
+    check_rewards(config)
+    sources = {name: _grader_of(source, {}) for name, source in mixed_sources(config).items()}
+    return _grader_of(config, sources)
+
+
+def _grader_of(config: ConfigDict, sources: Mapping[str, Grader]) -> Grader:
     return Grader(settings_from(GraderSettings, config.reward), bool(config.task.environment), sources)

@@ -65,7 +65,9 @@ def open_tutoring(config: ConfigDict, grader: Grader) -> Iterator[Tutoring]:
     with closing(RememberingTeacher(teacher, first_name(settings.model))) as called:
         if settings.url:
             server.check()
-        yield replace(tutoring, teacher=calling(called), called=called)
+        yield replace(
+            tutoring, teacher=calling(called), called=called, served_model=server.model if settings.url else ""
+        )
 
 
 def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:

@@ -13,7 +13,8 @@ from hintrl.model.weights import save_params
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import Layout, make_layout
 from hintrl.run.adapter_base import NoBaseError, loadable_base
-from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, ModelSource, open_checkpoint
+from hintrl.run.sources import INHERITED, SETTINGS_FILE, SETTINGS_FORMAT, ModelSource, open_checkpoint, split_of
+from hintrl.run.split import write_exported_split
 from hintrl.support import storage
 from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
@@ -40,6 +41,8 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
         raise HintRLError(f"{target} is not an empty folder. Choose another, so that nothing is overwritten.")
     source = open_checkpoint(os.fspath(workdir))
     remote = storage.is_object_store(target)
+    if adapter and source.step == 0:
+        raise HintRLError(f"{workdir} is step 0, the model that the run started from, which has no adapter yet.")
     if adapter and not source.lora:
         raise HintRLError(f"{workdir} was trained in full, so it has no adapter to export.")
     in_host_memory = make_layout(1, devices=jax.local_devices(backend="cpu")[:1])
@@ -64,6 +67,7 @@ def export(workdir: storage.Name, out: storage.Name, dtype: str = "float32", ada
             settings = {key: value for key, value in source.settings.items() if key.startswith(INHERITED)}
             stored = {"format": SETTINGS_FORMAT, "step": source.step, "settings": settings}
             (draft / SETTINGS_FILE).write_text(json.dumps(stored, indent=2))
+            write_exported_split(draft, split_of(source.name))
             if remote:
                 storage.upload(draft, target)
             else:

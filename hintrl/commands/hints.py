@@ -1,6 +1,5 @@
 """`hintrl hints`"""
 
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,21 +9,22 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from hintrl.assembly.checks import check_config
-from hintrl.assembly.loading import load_config, with_overrides
+from hintrl.assembly.hint_file import HintFile
+from hintrl.assembly.loading import flatten, load_config, with_overrides
 from hintrl.assembly.parts import assemble_teacher, plain_dtype
-from hintrl.assembly.settings import settings_from
+from hintrl.assembly.tasks import open_grader
 from hintrl.assembly.teachers import has_local_teacher, open_tutoring
-from hintrl.data import audit, writer
+from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
-from hintrl.data.earlier import earlier_readings, warn_of_better_reading
-from hintrl.data.order import fingerprint
+from hintrl.data.earlier import earlier_readings
 from hintrl.errors import HintRLError
-from hintrl.grading.grader import Grader, GraderSettings
 from hintrl.interface.method import Context
 from hintrl.interface.visit import Visit
 from hintrl.parallel import hosts
 from hintrl.records import Problem
 from hintrl.rollouts.scheduler import Scheduler
+from hintrl.run.identity import Identity, identity_of
+from hintrl.run.sources import open_model
 from hintrl.support import storage
 from hintrl.support.logs import log, progress_bar, show_logs
 from hintrl.support.plugins import as_reference, load_function
@@ -33,7 +33,7 @@ from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
 from hintrl.teaching.tutoring import Tutoring
 
-FORMAT = 1
+_WRITING_KEYS = (*("seed", "method", "leaks.", "teacher.temperature", "teacher.max_tokens", "teacher.extra_body"),)
 BATCH = 128  # problems in flight
 # Whether a problem already has what a kind writes.
 KINDS: dict[str, Callable[[Problem], object]] = {
@@ -52,15 +52,18 @@ class Written:
     written: int
     kept: int  # problems that had it already
     failed: dict[str, str]  # by problem id, why it got nothing
-    counts: dict[str, float]
+    counts: dict[str, float]  # of this call alone
     unreached: int = 0  # those of the failed ones that a rerun will try again
+    earlier: int = 0  # those of the written ones that are from an earlier call
 
     def __str__(self) -> str:
         def n(name: str) -> str:
             return f"{self.counts.get(name, 0):,.0f}"
 
+        earlier = f" ({self.earlier:,} of them by an earlier call)" if self.earlier else ""
         return (
-            f"{self.out}: {self.written:,} written, {len(self.failed):,} without, {self.kept:,} already had it.\n"
+            f"{self.out}: {self.written:,} written{earlier}, "
+            f"{len(self.failed):,} without, {self.kept:,} already had it.\n"
             f"{n('teacher/calls')} teacher calls ({n('teacher/failures')} failed, {n('teacher/retries')} retries, "
             f"{n('teacher/tokens')} tokens). "
             f"{n('hints/unparsed')} replies did not parse; {n('hints/leaked')} of {n('hints/checked')} drafts leaked."
@@ -90,37 +93,36 @@ def write_hints(
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
     wanted = lacking[: limit or None]
-    target = storage.locate(out)
-    work = storage.locate(f"{os.fspath(out)}.work")
-    writer.check_rows(target, dataset.rows)
-    done = _resume(
-        target,
-        work,
-        {"kind": kind, "problems": fingerprint(dataset.problems)},
-        lambda: earlier_readings(os.fspath(source), config.data.root, **reading),
-    )
+    file = HintFile(out, dataset.rows, dataset.problems)
 
-    with Grader(settings_from(GraderSettings, config.reward)) as grader, open_tutoring(config, grader) as tutoring:
+    with open_grader(config) as grader, open_tutoring(config, grader) as tutoring:
         grader.check(wanted if kind == "solution" else [])
-        waiting = [problem for problem in wanted if problem.id not in done]
+        file.begin(
+            kind,
+            _identity(config, tutoring),
+            lambda: earlier_readings(os.fspath(source), config.data.root, **reading),
+        )
+        earlier = sum(bool(row["columns"]) for row in file.done.values())
+        waiting = [problem for problem in wanted if problem.id not in file.done]
+        if waiting:
+            file.check_unedited()
         if waiting and has_local_teacher(config):
             tutoring = assemble_teacher(config).as_teacher(tutoring)
-        with storage.Journal(work / "done.jsonl", done.values()) as journal:
-            left = _write(waiting, config, tutoring, work, done, journal)
+        with storage.Journal(file.done_file, file.done.values()) as journal:
+            left = _write(waiting, config, tutoring, file, journal)
 
-    added = {id(p.columns): done[p.id]["columns"] for p in dataset.problems if p.id in done}
-    writer.write_rows(target, [writer.with_columns(row, added.get(id(row), {})) for row in dataset.rows])
-    tried = {**done, **left}
+    file.write()
+    tried = {**file.done, **left}
     failed = {name: row["excuse"] for name, row in tried.items() if not row["columns"]}
     audit.warn_listing("problem(s) got nothing", [f"{k}: {why}" for k, why in failed.items()])
     total = Tally()
-    for row in tried.values():
-        for name, amount in row["counts"].items():
+    for problem in waiting:
+        for name, amount in tried[problem.id]["counts"].items():
             total.add(name, amount)
     if left:
         log.warning("The teacher failed on %d problem(s). The same command tries those again.", len(left))
     kept = len(dataset.problems) - len(lacking)
-    return Written(target, len(tried) - len(failed), kept, failed, total.values(), len(left))
+    return Written(file.path, len(tried) - len(failed), kept, failed, total.values(), len(left), earlier)
 
 
 def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -140,34 +142,31 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     return config
 
 
-def _resume(
-    out: storage.Path, work: storage.Path, job: Mapping[str, str], readings: Callable[[], list[list[Problem]]]
-) -> dict[str, dict[str, Any]]:
-    """What is done already, by problem. `readings` gives the data as earlier releases read it."""
-    record = work / "job.json"
-    writer.check_target(out, may_exist=record.exists())
-    if record.exists() and (stored := storage.read_versioned(record, FORMAT)) != {"format": FORMAT, **job}:
-        if stored["kind"] != job["kind"] or stored["problems"] not in map(fingerprint, readings()):
-            raise HintRLError(f"{out} was started as {stored['kind']} for {stored['problems']}. Choose another --out.")
-        warn_of_better_reading("The data", str(out))
-    work.mkdir(exist_ok=True)
-    storage.write_whole(record, json.dumps({"format": FORMAT, **job}))
-    return {row["id"]: row for row in storage.read_journal(work / "done.jsonl", "id")}
+def _identity(config: ConfigDict, tutoring: Tutoring) -> Identity:
+    """What the hints come from. A server may move if its model is named, and so may a local model's folder."""
+    teacher = config.teacher
+    if teacher.url:
+        keys = [] if teacher.model else ["teacher.url"]
+        name = tutoring.served_model
+    elif has_local_teacher(config):
+        keys = ["teacher.thinking"]
+        name = open_model(teacher.model).fingerprint
+    else:
+        keys = ["teacher.model"]
+        name = teacher.model.rpartition(":")[2]
+    identity = identity_of(flatten(config), [*_WRITING_KEYS, *keys], {"the teacher": name})
+    return {key: x for key, x in identity.items() if key != "teacher.thinking_tokens"}
 
 
 def _write(
-    problems: Sequence[Problem],
-    config: ConfigDict,
-    tutoring: Tutoring,
-    work: storage.Path,
-    done: dict[str, dict[str, Any]],
-    journal: storage.Journal,
+    problems: Sequence[Problem], config: ConfigDict, tutoring: Tutoring, file: HintFile, journal: storage.Journal
 ) -> dict[str, dict[str, Any]]:
     """Returns the rows of those that got nothing because the teacher could not be reached. They are not stored."""
     method = load_function(config.method_function, "The writer")
     options = SimpleNamespace(**config.method.to_dict())
     if tutoring.called:
-        tutoring.called.keep_in(work / "replies.jsonl")
+        tutoring.called.keep_in(file.replies_file)
+    done = file.done
     unreached: dict[str, dict[str, Any]] = {}
 
     def start(problem: Problem) -> Visit:

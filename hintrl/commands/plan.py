@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -25,7 +26,9 @@ from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
 from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.compiler import compiled_bytes
 from hintrl.planning.duration import Duration, duration, workload_of
+from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
+from hintrl.support.outputs import Outputs
 
 THIS_CPU = "cpu"
 MOST_TRIES = 4
@@ -117,9 +120,7 @@ def plan(
 
     if one:
         run = run_on(config, one)
-        if hlo:
-            _write_lowered(run, Path(hlo))
-        found = _confirmed(config, run, one, os.fspath(hlo))
+        found = _confirmed_with_text(config, run, one, storage.locate(hlo)) if hlo else _confirmed(config, run, one)
         rates = rates_of(one)
     else:
         run = absent_run(config, devices_here(), memory.capacity_here())
@@ -130,14 +131,20 @@ def plan(
     return replace(found, duration=duration(config, run, workload, rates, price))
 
 
-def _write_lowered(run: RunShapes, folder: Path) -> None:
-    """Each program's StableHLO. Where the compiler is installed, its own text then replaces that."""
+def _confirmed_with_text(config: ConfigDict, run: RunShapes, tpu: Slice, folder: storage.Path) -> Plan:
+    """Also writes each program: as the compiler gives it where that is installed, and else as StableHLO."""
+    outputs = Outputs(folder / ".written.json", "Move it away, or choose another folder for --hlo.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise HintRLError(f"Cannot write to {folder} ({first_line(error)}).") from error
-    for phase in phases(run):
-        (folder / phase.file_name).write_text(lower_phase(phase, run.rule.policy.model.layout.mesh))
+    outputs.check(folder / phase.file_name for phase in phases(run))
+    mesh = run.rule.policy.model.layout.mesh
+    outputs.write({folder / phase.file_name: lower_phase(phase, mesh) for phase in phases(run)})
+    with tempfile.TemporaryDirectory() as scratch:
+        found = _confirmed(config, run, tpu, scratch)
+        outputs.write({folder / file.name: file.read_bytes() for file in Path(scratch).iterdir()})
+    return found
 
 
 def _has_compiler() -> bool:

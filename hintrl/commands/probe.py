@@ -11,9 +11,10 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.loading import resolve_config
 from hintrl.assembly.parts import assemble
-from hintrl.assembly.problems import load_streams, stream_within_limit
+from hintrl.assembly.problems import load_streams
 from hintrl.assembly.tasks import open_grader
 from hintrl.assembly.teachers import open_tutoring
+from hintrl.assembly.usable import usable_stream
 from hintrl.data import writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import Estimate, estimate
@@ -142,7 +143,7 @@ def probe(
             if min_pass_rate <= rate["pass_rate"] <= max_pass_rate
             and (rate["hinted_pass_rate"] or 0) >= min_hinted_pass_rate
         ]
-        writer.write_rows(storage.locate(out), rows)
+        storage.write_whole(storage.locate(out), writer.as_file(storage.locate(out), rows))
         selected = len(rows)
     stuck = [rate for visit, rate in zip(visits, rates, strict=True) if visit.context.memory["collapsed"]]
     hinted, rerolled = ([bool(rate[name]) for rate in stuck] for name in ("hinted_pass_rate", "reroll_pass_rate"))
@@ -172,7 +173,7 @@ def _sample(config: ConfigDict, method: Method, streams: Sequence[Stream], limit
         grader.check(problems)
         parts = assemble(config, training=False)
         parts.check_tasks(problems)
-        streams = [stream_within_limit(stream, parts.prompter, config) for stream in streams]
+        streams = [usable_stream(stream, parts, grader) for stream in streams]
         parts = parts.rehearsed(training=False)
         actor = parts.actor(grader, tutoring)
         actor.sampler.use(parts.load_for_decoding())

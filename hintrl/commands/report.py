@@ -5,7 +5,7 @@ import importlib.util
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,8 @@ from tabulate import tabulate
 from hintrl.errors import HintRLError, how_to_install, suggest
 from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
 from hintrl.reporting.folders import Folder, Folders, named_folders, workdirs_in
+from hintrl.reporting.scores import read_benchmarks
+from hintrl.reporting.target import Target
 from hintrl.run.diagnosis import diagnose
 from hintrl.run.sources import open_checkpoint
 from hintrl.support import storage
@@ -70,31 +72,38 @@ def report(
         raise HintRLError("Scoring needs the devices that the run is using, so it cannot be combined with watching.")
     page.plotting_library()
 
-    writer = _ReportWriter(named_folders(folders), target, baseline, search)
+    writer = _ReportWriter(named_folders(folders), Target(target), baseline, search)
     if watch:
         _keep_current(writer, watch)
     return writer.write(figures, score)
 
 
+def report_without(left_out: Collection[storage.Path], folder: storage.Path, baseline: str) -> Report:
+    """A sweep's report: of the runs in its folder, but for those that are outdated."""
+    return _ReportWriter([Folder(folder)], Target(folder / "report.html"), baseline, "", left_out).write("pdf")
+
+
 @dataclass(frozen=True)
 class _ReportWriter:
     folders: Sequence[Folder]
-    target: storage.Path
+    target: Target
     baseline: str
     search: str
+    left_out: Collection[storage.Path] = ()
 
     def write(self, figures: str, score: str | int | bool = False, refresh_seconds: float = 0.0) -> Report:
-        found = runs.find_runs(self.folders)
+        found = [run for run in runs.find_runs(self.folders) if run.workdir.path not in self.left_out]
+        self.target.make_way()
         arms = runs.group_by_seed(found)
         labels = [arm.label for arm in arms]
         baseline = self._baseline_among(arms, may_come=bool(refresh_seconds))
-        untrained = (runs.read_benchmarks(folder.path / runs.UNTRAINED) for folder in self.folders)
+        untrained = (read_benchmarks(folder.path / runs.UNTRAINED) for folder in self.folders)
         cells = tables.benchmark_cells(arms, next(filter(None, untrained), {}), baseline)
         held_out = tables.held_out_cells(arms, baseline)
         if self.baseline and not any(cell.difference is not None for cell in [*cells, *held_out]):
             log.warning("Nothing is compared with the baseline %s: it and another method need a score.", self.baseline)
 
-        made = Report(self.target, tables.summary(arms, held_out, baseline), tables.benchmark_table(cells))
+        made = Report(self.target.page, tables.summary(arms, held_out, baseline), tables.benchmark_table(cells))
         charts = curves.charts(arms)
         data = {
             "arms": labels,
@@ -109,13 +118,15 @@ class _ReportWriter:
             "refresh_seconds": refresh_seconds,
         }
         target = self.target
-        target.parent.mkdir(parents=True, exist_ok=True)
-        storage.write_whole(target, page.render(data))
-        storage.write_whole(target.with_suffix(".csv"), files.scores_csv(cells or held_out))
-        storage.write_whole(target.with_suffix(".tex"), files.latex([made.summary, made.benchmarks]))
-        storage.write_whole(target.with_name(f"{target.stem}-curves.csv"), files.curves_csv(curves.all_points(arms)))
+        contents: dict[storage.Path, str | bytes] = {
+            target.page: page.render(data),
+            target.scores: files.scores_csv(cells or held_out),
+            target.latex: files.latex([made.summary, made.benchmarks]),
+            target.curves: files.curves_csv(curves.all_points(arms)),
+        }
         if figures != "none":
-            self._write_figures([chart for chart in charts if not chart["section"]], labels, figures)
+            contents.update(self._figures([chart for chart in charts if not chart["section"]], labels, figures))
+        target.outputs.write(contents)
         return made
 
     def _baseline_among(self, arms: Sequence[runs.Arm], may_come: bool) -> str:
@@ -142,20 +153,20 @@ class _ReportWriter:
             log.warning("No stored transcript holds %r.", self.search)
         return transcripts
 
-    def _write_figures(self, charts: Sequence[dict[str, Any]], labels: Sequence[str], kind: str) -> None:
+    def _figures(self, charts: Sequence[dict[str, Any]], labels: Sequence[str], kind: str) -> dict[storage.Path, bytes]:
         if not importlib.util.find_spec("matplotlib"):
             log.warning("No figures were written: they need matplotlib. %s", how_to_install("report"))
-            return
-        folder = self.target.with_name(f"{self.target.stem}-figures")
-        folder.mkdir(exist_ok=True)
+            return {}
+        figures = {}
         for chart in charts:
             name = re.sub(r"\W+", "-", chart["title"].lower())
-            storage.write_whole(folder / f"{name}.{kind}", files.figure(chart, labels, kind))
+            figures[self.target.figures / f"{name}.{kind}"] = files.figure(chart, labels, kind)
+        return figures
 
 
 def _keep_current(writer: _ReportWriter, seconds: float) -> None:
     """Rewrites the page whenever a run has logged more, until Ctrl-C. A run may start later than this."""
-    log.info("Keeping %s current. Ctrl-C ends that, and writes the figures.", writer.target)
+    log.info("Keeping %s current. Ctrl-C ends that, and writes the figures.", writer.target.page)
     written = None
     try:
         while True:

@@ -14,9 +14,9 @@ from hintrl.assembly.loading import flatten, load_config
 from hintrl.assembly.problems import load_all_problems
 from hintrl.assembly.tasks import evaluation_readings
 from hintrl.commands.evaluate import evaluate
-from hintrl.commands.report import Report, report
+from hintrl.commands.report import Report, report_without
 from hintrl.commands.train import train
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError, Outdated, first_line
 from hintrl.evaluation.store import Store
 from hintrl.evaluation.tasks import load_tasks
 from hintrl.interface.method import Method
@@ -24,6 +24,7 @@ from hintrl.parallel import hosts
 from hintrl.reporting.page import plotting_library
 from hintrl.reporting.runs import EVALUATION, UNTRAINED
 from hintrl.run.checkpoints import saved_steps
+from hintrl.run.resume import check_current
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
@@ -43,7 +44,8 @@ class Sweep:
 
     def __str__(self) -> str:
         if self.planned is not None:
-            return "\n".join(f"{name}: at step {step}" for name, step in self.planned.items())
+            states = {name: f"at step {step}" for name, step in self.planned.items()}
+            return "\n".join(f"{name}: {state}" for name, state in {**states, **self.failed}.items())
         stopped = ["Stopped. The same command resumes the sweep."] if self.stopped_by else []
         return "\n".join(
             [str(self.report or "No run started."), *(f"{k} failed: {x}" for k, x in self.failed.items()), *stopped]
@@ -76,6 +78,7 @@ def sweep(
     configs = sweep_configs(config, methods, seeds, grid or {}, overrides or {})
     first = next(iter(configs.values()))
     number, count = _parse_share(share)
+    outdated = _outdated_runs(folder, configs)  # also those of other shares, since the report has them all
     configs = dict(list(configs.items())[number - 1 :: count])
     plotting_library()
     if baseline and baseline.split()[0] not in (UNTRAINED, *(one.method_name for one in configs.values())):
@@ -85,10 +88,9 @@ def sweep(
         load_tasks(tasks, str(data_root) or first.data.root, task_config, readings, limit)
     if dry_run:
         load_all_problems(list(configs.values()))
-        return Sweep(
-            None, {}, planned={x: max(saved_steps(Workdir(folder / x).checkpoints), default=0) for x in configs}
-        )
-    failed: dict[str, str] = {}
+        planned = {name: max(saved_steps(Workdir(folder / name).checkpoints), default=0) for name in configs}
+        return Sweep(None, {name: why for name, why in outdated.items() if name in configs}, planned=planned)
+    failed = dict(outdated)
     stopped_by = None
 
     def attempt(name: str, action: Callable[[], Any]) -> Any:
@@ -96,28 +98,50 @@ def sweep(
             return action()
         except Exception as error:
             failed[name] = str(error) if isinstance(error, HintRLError) else first_line(error)
+            if isinstance(error, Outdated):
+                outdated[name] = str(error)
             log.warning("%s failed, and the sweep goes on: %s", name, failed[name])
             return None
 
     def examine(model: str, into: storage.Path, settings: ConfigDict) -> None:
-        evaluate(model, tasks, into, data_root, limit, task_config, settings)
+        evaluation = partial(evaluate, model, tasks, into, data_root, limit, task_config, settings)
+        try:
+            evaluation()
+        except Outdated as error:
+            _set_aside_evaluation(into, error)
+            evaluation()
 
+    # Given as overrides, these replace what a run has stored.
+    retention = {key: x for key, x in (overrides or {}).items() if key.startswith("checkpoint.")}
     for place, (name, one) in enumerate(configs.items(), 1):
+        if name in outdated:
+            continue
         log.info("Run %d of %d: %s", place, len(configs), name)
-        if (summary := attempt(name, partial(train, one, folder / name))) and (stopped_by := summary.stopped_by):
+        summary = attempt(name, partial(train, one, folder / name, retention))
+        stopped_by = summary and summary.stopped_by
+        if stopped_by:
             break
         if summary and tasks:
-            attempt(name, partial(examine, str(folder / name), _for_step(folder / name, summary.step), one))
+            attempt(name, partial(examine, str(folder / name), folder / name / EVALUATION, one))
     if tasks and not stopped_by and number == 1:
         if len({one.model.path for one in configs.values()}) > 1:
             log.warning("The runs start from several models. The untrained one in the table is %s.", first.model.path)
         attempt(UNTRAINED, partial(examine, first.model.path, folder / UNTRAINED, first))
-    started = any(Workdir(folder / name).holds_run for name in configs)
-    return Sweep(
-        attempt("The report", partial(report, folder, folder / "report.html", baseline)) if started else None,
-        failed,
-        stopped_by,
-    )
+    started = any(Workdir(folder / name).holds_run for name in configs if name not in outdated)
+    write_report = partial(report_without, [folder / name for name in outdated], folder, baseline)
+    return Sweep(attempt("The report", write_report) if started else None, failed, stopped_by)
+
+
+def _outdated_runs(folder: storage.Path, configs: Mapping[str, ConfigDict]) -> dict[str, str]:
+    """By run, why it is not the one that is asked for. Other data or another model is found when it resumes."""
+    outdated = {}
+    for name, config in configs.items():
+        try:
+            check_current(Workdir(folder / name), flatten(config))
+        except Outdated as error:
+            outdated[name] = str(error)
+            log.warning("%s is left out of the sweep: %s", name, error)
+    return outdated
 
 
 def _parse_share(share: str) -> tuple[int, int]:
@@ -126,13 +150,11 @@ def _parse_share(share: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _for_step(workdir: storage.Path, step: int) -> storage.Path:
-    """The folder for this step's evaluation. If the run was extended, the earlier one is kept beside it."""
-    folder = workdir / EVALUATION
-    if (earlier := Store(folder).plan.get("step")) not in (None, step):
-        storage.upload(storage.download(folder), workdir / f"{EVALUATION}-{earlier}")
-        folder.rmtree()
-    return folder
+def _set_aside_evaluation(folder: storage.Path, error: Outdated) -> None:
+    """Keeps it beside its place, under its step, as when a run was extended."""
+    step = Store(folder).plan.get("step")
+    kept = storage.set_aside(folder, folder.with_name(f"{folder.name}-{'earlier' if step is None else step}"))
+    log.info("%s\nIt was moved to %s, and is done again.", error.cause, kept)
 
 
 def sweep_configs(

@@ -7,19 +7,26 @@ from typing import Any
 from tabulate import tabulate
 
 from hintrl.assembly.checks import check_config
+from hintrl.assembly.loading import flatten
 from hintrl.commands.train import train
-from hintrl.errors import HintRLError, first_line, suggest
+from hintrl.errors import HintRLError, Outdated, first_line, suggest
 from hintrl.interface.method import Method
 from hintrl.ranking.design import ABLATIONS, ENTRANTS, TASKS, Entrant
 from hintrl.ranking.finishes import LEARNT, Finish, finish_of, published
 from hintrl.ranking.heats import Heat
 from hintrl.ranking.standings import CONTROL, Standings
+from hintrl.run.identity import SCORING_KEYS
+from hintrl.run.resume import BUDGET_KEYS, check_current
 from hintrl.run.summary import Summary
+from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import as_reference
 
 OWN_MARK = " *"
+EARLIER = "earlier"  # the folder for runs that were outdated
+# With one of these overridden, a run's score is no longer like the published ones.
+_TERMS = (*SCORING_KEYS, *BUDGET_KEYS, "rollout.max_new_tokens", "model.path", "data.", "mix.")
 
 
 @dataclass(frozen=True)
@@ -29,21 +36,24 @@ class Ranking:
     finishes: list[Finish] = field(repr=False)  # of the new runs
     failed: dict[str, str]  # by run, why
     stopped_by: int | None = None
+    other_terms: Sequence[str] = ()  # the overridden keys that change the task, the budget or the scoring
 
     def __str__(self) -> str:
         marked = [finish._replace(entrant=finish.entrant + OWN_MARK) for finish in self.finishes]
-        standings = Standings([*published(), *marked])
+        standings = Standings(marked if self.other_terms else [*published(), *marked])
         ablations = [ablation.name for ablation in ABLATIONS]
         shown = [name for name in standings.entrants if name not in ablations]
         tables = {
             "Hint-free accuracy at the end, in %. A blank has no run.": standings.accuracy(shown),
             f"Thousands of sampled tokens until it reached {LEARNT:.0%}.": standings.tokens_to_learn(shown),
         }
-        if marked:
+        if marked and not self.other_terms:
             own = [finish.entrant for finish in marked]
             tables[f"Your runs (*), in points over {CONTROL}, with 95% intervals."] = standings.gains(own)
 
         parts = [f"{title}\n{tabulate(table, 'firstrow', disable_numparse=True)}" for title, table in tables.items()]
+        if self.other_terms:
+            parts.append(f"The published runs had another {' and '.join(self.other_terms)}, so they are not compared.")
         parts += [f"{name} failed: {cause}" for name, cause in self.failed.items()]
         if self.stopped_by:
             parts.append("Stopped. The same command resumes.")
@@ -75,6 +85,7 @@ def testbed(
 
     finishes: list[Finish] = []
     failed = {}
+    other_terms = _other_terms(heats, folder, overrides)
     for number, heat in enumerate(heats, 1):
         log.info("Run %d of %d: %s", number, len(heats), heat)
         try:
@@ -84,12 +95,12 @@ def testbed(
             log.warning("%s failed, and the others go on: %s", heat, first_line(error))
             continue
         if run.stopped_by:
-            return Ranking(finishes, failed, run.stopped_by)
+            return Ranking(finishes, failed, run.stopped_by, other_terms)
         if run.accuracy is None:
             failed[str(heat)] = "its last evaluation has no score."
         else:
             finishes.append(finish_of(heat, run))
-    return Ranking(finishes, failed)
+    return Ranking(finishes, failed, other_terms=other_terms)
 
 
 def plan_heats(methods: Sequence[str | Method], tasks: Sequence[str] | str, seeds: Sequence[int]) -> list[Heat]:
@@ -121,7 +132,21 @@ def run_heat(heat: Heat, out: storage.Path, overrides: Mapping[str, Any]) -> Sum
         taught = run_heat(second_model, out, {})
         if taught.stopped_by:
             return taught
-    return train(heat.config(out, overrides), heat.workdir(out))
+    config = heat.config(out, overrides)
+    workdir = heat.workdir(out)
+    try:
+        check_current(Workdir(workdir), flatten(config))
+        return train(config, workdir)
+    except Outdated as error:
+        kept = storage.set_aside(workdir, out / EARLIER / workdir.relative_to(out))
+        log.warning("%s is trained afresh, and its old run is kept as %s. %s", heat, kept, error.cause)
+        return train(config, workdir)
+
+
+def _other_terms(heats: Sequence[Heat], out: storage.Path, overrides: Mapping[str, Any]) -> list[str]:
+    keys = [key for key in overrides if key.startswith(_TERMS)]
+    pairs = [(heat.config(out, {}), heat.config(out, overrides)) for heat in heats if keys]
+    return [key for key in keys if any(flatten(usual).get(key) != flatten(own)[key] for usual, own in pairs)]
 
 
 def _entrant(method: str | Method) -> Entrant:

@@ -1,5 +1,6 @@
 """`hintrl train`"""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,17 +10,11 @@ from ml_collections import ConfigDict
 from hintrl.assembly.checks import check_config, warn_of_idle_settings, warn_of_retired_keys
 from hintrl.assembly.loading import flatten, resolve_config, unflatten, with_overrides
 from hintrl.assembly.parts import Assembly, assemble
-from hintrl.assembly.problems import (
-    earlier_fingerprints,
-    load_problems,
-    stream_within_limit,
-    warn_of_wrong_verdicts,
-    within_limit,
-)
+from hintrl.assembly.problems import earlier_fingerprints, load_problems, warn_of_wrong_verdicts
 from hintrl.assembly.settings import settings_from
 from hintrl.assembly.tasks import open_grader
 from hintrl.assembly.teachers import open_tutoring
-from hintrl.errors import HintRLError
+from hintrl.assembly.usable import usable_stream
 from hintrl.interface.method import Method
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.update import TrainState
@@ -30,9 +25,12 @@ from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import CheckpointSettings, Progress
 from hintrl.run.code import keep_sources
 from hintrl.run.collector import Collector
+from hintrl.run.identity import CODE, Identity, differences, identity_of
 from hintrl.run.metrics import Metrics
 from hintrl.run.recorder import Recorder
-from hintrl.run.resume import check_resumable, kept_from_start
+from hintrl.run.resume import check_resumable, check_within_budget, had_undecided_sum, has_trained, kept_from_start
+from hintrl.run.sources import split_of
+from hintrl.run.split import ProblemKeys, Split, SplitJournal, split_at
 from hintrl.run.summary import Summary
 from hintrl.run.supply import Stream, Supply
 from hintrl.run.trackers import TrackedRun, Trackers, check_trackers
@@ -67,8 +65,9 @@ def train(
     check_trackers(config.trackers.names)
     warn_of_idle_settings(config)
     warn_of_retired_keys(config)
+    check_within_budget(folder, flatten(config))
     steps_of = load_function(config.method_function, "The method")
-    problems = load_problems(config, steps_of)
+    problems = load_problems(config, steps_of, _split_so_far(config, folder), has_trained(folder))
 
     with (
         folder.locked() as check_lock,
@@ -81,18 +80,22 @@ def train(
         parts.check_tasks(problems.all)
         flat = parts.stored_keys
         inputs = {**parts.fingerprints, **problems.fingerprints}
-        check_resumable(folder, flat, inputs, lambda: earlier_fingerprints(config))
+        served = {"the teacher's model": tutoring.served_model} if tutoring.served_model else {}
+        identity = identity_of(flatten(config), inputs={**flat, **inputs, **problems.digests(config), **served})
+        check_resumable(folder, identity, lambda: earlier_fingerprints(config, problems.split.seed))
         clear_killed_save(folder.checkpoints, max(checkpoints.saved_steps(folder.checkpoints), default=0))
-        streams = [stream_within_limit(stream, parts.prompter, config) for stream in problems.streams]
-        held_out = {name: within_limit(some.problems, parts.prompter, name) for name, some in problems.sets.items()}
+        streams = [usable_stream(stream, parts, grader) for stream in problems.streams]
+        held_out = {name: some.problems for name, some in problems.sets.items()}
+        _warn_if_seen(held_out, problems.split, key_of := ProblemKeys(flatten(config)))
+        supply = Supply(streams, config.seed)
 
         parts = parts.rehearsed(training=True)
         paging, pool = _paging(parts, folder)
         actor = parts.actor(grader, tutoring, paging)
         state, progress, history = _starting_point(parts, folder)
-        source = keep_sources(folder, flat, progress.step + 1)
+        origin = _origin(folder, config, {key: x for key, x in identity.items() if key not in flat}, progress)
         run = TrackedRun(
-            folder.write_record(flat, inputs, pool=pool, source=source, **parts.stored_choices),
+            folder.write_record(flat, inputs, pool=pool, **origin, **parts.stored_choices),
             folder.path,
             config.trackers.project,
             flat,
@@ -107,7 +110,7 @@ def train(
             config.rollout,
             method=steps_of,
             options=config.method.to_dict(),
-            supply=Supply(streams, config.seed),
+            supply=supply,
             runner=actor,
             seed=config.seed,
             budget=settings_from(Budget, config),
@@ -124,9 +127,48 @@ def train(
                 workdir=folder,
                 check_lock=check_lock,
                 recorder=recorder,
+                split_journal=_split_journal(folder, problems.split, supply, progress, key_of),
                 progress=progress,
             )
             return trainer.run()
+
+
+def _split_so_far(config: ConfigDict, workdir: Workdir) -> Split:
+    """The run's own, or else that of the model that it starts from."""
+    if has_trained(workdir):
+        return split_at(workdir, 0)
+    return split_of(config.model.path).inherited()
+
+
+def _split_journal(
+    workdir: Workdir, split: Split, supply: Supply, progress: Progress, key_of: ProblemKeys
+) -> SplitJournal:
+    if progress.step and not workdir.split_file.exists():  # an earlier release began it
+        drawn = supply.stored_before(progress.problems_drawn)
+        is_complete = not any(stream.generator for stream in supply.streams.values())
+        split = replace(split, trained=frozenset(map(key_of, drawn)), is_complete=is_complete)
+    return SplitJournal(workdir, split, progress.step, key_of)
+
+
+def _warn_if_seen(held_out: Mapping[str, Sequence[Problem]], split: Split, key_of: ProblemKeys) -> None:
+    for name, problems in held_out.items():
+        seen = sum(key_of(problem) in split.trained for problem in problems)
+        if seen:
+            log.warning("The model has already been trained on %d of the %d problems of %s.", seen, len(problems), name)
+
+
+def _origin(workdir: Workdir, config: ConfigDict, identity: Identity, progress: Progress) -> dict[str, Any]:
+    """What the record keeps beside the config: the rest of its identity, and the versions of the user's code."""
+    record = workdir.read_record() if workdir.holds_run else {"identity": {}, "config": {}}
+    source = keep_sources(workdir, flatten(config), progress.step + 1)
+    teacher = {key: x for key, x in identity.items() if key in (CODE + config.teacher.model, "the teacher's model")}
+    if differences(record["identity"], teacher):
+        workdir.forget_replies(after_step=progress.step)
+    if settings_from(Budget, config).share(progress.step, progress.totals) < 1:
+        return {"identity": identity, "source": source}
+    # No step is left for today's code to train.
+    trained_by = {key: x for key, x in record["identity"].items() if key.startswith(CODE)}
+    return {"identity": {**identity, **trained_by}, "source": record.get("source", {})}
 
 
 def _paging(parts: Assembly, workdir: Workdir) -> tuple[Paging, dict[str, Any]]:
@@ -145,12 +187,15 @@ def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Prog
     step = max(checkpoints.saved_steps(workdir.checkpoints), default=0)
     if not step:
         return parts.load_state(), Progress(), workdir.rewind(-1)
-    if step > parts.config.steps:
-        raise HintRLError(f"{workdir.path} is already at step {step}, beyond steps={parts.config.steps}.")
     log.info("Resuming from step %d.", step)
     state = parts.load_state(workdir, step)
     history = workdir.rewind(step)
     progress = replace(checkpoints.read_progress(workdir.checkpoints, step), totals=workdir.totals(history))
+    if had_undecided_sum(workdir.read_record()) and not had_undecided_sum(
+        {**workdir.read_record(), "config": parts.stored_keys}
+    ):
+        history = _without_scores(history)
+        progress = replace(progress, best_step=None, best_accuracy=-1.0)
     configs = unflatten(workdir.read_record()["config"]), parts.config
     before, now = (min(settings_from(Budget, config).share(step, progress.totals), 1) for config in configs)
     if before != now:
@@ -162,6 +207,11 @@ def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Prog
             100 * now,
         )
     return state, progress, history
+
+
+def _without_scores(history: Sequence[Metrics]) -> list[Metrics]:
+    log.warning("Until now the sum of the rewards decided what is correct. Those scores are kept as eval_by_sum/.")
+    return [{re.sub("^eval/", "eval_by_sum/", name): x for name, x in row.items()} for row in history]
 
 
 def _announce(parts: Assembly, streams: Sequence[Stream], held_out: Mapping[str, Sequence[Problem]]) -> None:

@@ -1,7 +1,8 @@
-"""Which problems are held out, and the order of the rest. Both follow from the seed alone."""
+"""Which problems are held out, and the order of the rest."""
 
 import functools
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +15,25 @@ CHATS = "chats"  # in a fingerprint
 
 
 def hold_out(
-    problems: Sequence[Problem], cap: int, seed: int, key_of: Callable[[Problem], str] = problem_key
+    problems: Sequence[Problem],
+    cap: int,
+    seed: int,
+    key_of: Callable[[Problem], str] = problem_key,
+    was_held_out: Callable[[Problem], bool] = lambda problem: False,
+    was_trained_on: Callable[[Problem], bool] = lambda problem: False,
 ) -> tuple[list[Problem], list[Problem]]:
-    """(train, held out): a tenth of the questions, at least one and at most `cap`. Copies stay together."""
+    """(train, held out): a tenth of the questions, at least one and at most `cap`. Copies stay together.
+
+    Those that were held out before stay so, and none that was trained on joins them.
+    """
     keyed = [(key_of(problem), problem) for problem in problems]
-    questions = sorted({key for key, _ in keyed}, key=lambda key: derive_seed(seed, "hold out", key))
-    chosen = set(questions[: min(max(len(questions) // 10, 1), cap)])
-    held_out = {key: problem for key, problem in reversed(keyed) if key in chosen}
-    return [problem for key, problem in keyed if key not in chosen], list(held_out.values())[::-1]
+    firsts = dict(reversed(keyed))
+    chosen = {key for key, problem in firsts.items() if was_held_out(problem)}
+    missing = max(min(max(len(firsts) // 10, 1), cap) - len(chosen), 0)
+    others = sorted(firsts.keys() - chosen, key=lambda key: derive_seed(seed, "hold out", key))
+    chosen.update(itertools.islice((key for key in others if not was_trained_on(firsts[key])), missing))
+    held_out = [problem for key, problem in firsts.items() if key in chosen][::-1]
+    return [problem for key, problem in keyed if key not in chosen], held_out
 
 
 def row_key(problem: Problem) -> str:
@@ -29,10 +41,20 @@ def row_key(problem: Problem) -> str:
     return json.dumps(dict(problem.columns), default=str)
 
 
-def take(problems: Sequence[Problem], seed: int, start: int, count: int) -> list[Problem]:
-    """Problems from an endless run of epochs, each shuffled afresh. `start` is all the state there is."""
-    places = (divmod(position, len(problems)) for position in range(start, start + count))
-    return [problems[_epoch_order(len(problems), seed, epoch)[index]] for epoch, index in places]
+class Epochs:
+    """An endless run of epochs over so many problems, each shuffled afresh. A position is all the state there is."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._order = functools.lru_cache(maxsize=2)(self._shuffled)  # a step may span two
+
+    def index_at(self, seed: int, position: int) -> int:
+        epoch, place = divmod(position, self._size)
+        return self._order(seed, epoch)[place]
+
+    def _shuffled(self, seed: int, epoch: int) -> list[int]:
+        # Sorting by a hash gives the same order in every version of Python.
+        return sorted(range(self._size), key=lambda index: derive_seed(seed, "order", epoch, index))
 
 
 def fingerprint(problems: Sequence[Problem]) -> str:
@@ -48,9 +70,3 @@ def fingerprint(problems: Sequence[Problem]) -> str:
             digest.update(json.dumps([message.as_dict() for message in (*p.history, *p.replies)]).encode())
     kind = CHATS if any(p.history or p.replies for p in problems) else "problems"
     return f"{len(problems)} {kind}, {digest.hexdigest()[:16]}"
-
-
-@functools.lru_cache(maxsize=2)
-def _epoch_order(size: int, seed: int, epoch: int) -> list[int]:
-    # Sorting by a hash gives the same order in every version of Python.
-    return sorted(range(size), key=lambda index: derive_seed(seed, "order", epoch, index))

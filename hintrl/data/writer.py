@@ -26,11 +26,11 @@ def with_columns(row: Mapping[str, Any], columns: Mapping[str, Any]) -> dict[str
     return {**kept, **columns, FORMAT_COLUMN: FORMAT}
 
 
-def write_rows(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    if out.suffix == ".jsonl":
-        storage.write_whole(out, "".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
-    else:
-        storage.write_whole(out, _as_parquet(rows))
+def as_file(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> bytes:
+    """The rows in the format that the name of `out` asks for."""
+    if out.suffix == ".parquet":
+        return _as_parquet(rows)
+    return storage.as_bytes("".join(json.dumps(row, ensure_ascii=False, default=str) + "\n" for row in rows))
 
 
 def check_rows(out: storage.Path, rows: Sequence[Mapping[str, Any]]) -> None:

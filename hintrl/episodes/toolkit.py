@@ -57,6 +57,10 @@ class Toolkit:
     def responds(self) -> bool:
         return hasattr(self._specimen, "respond")
 
+    @property
+    def takes_seed(self) -> bool:
+        return self._specimen is not None and "seed" in inspect.signature(self._specimen.reset).parameters
+
     def tools_with(self, environment: Any) -> dict[str, Tool]:
         """The task's functions and the environment's public methods, by name."""
         members = inspect.getmembers(type(environment), inspect.isfunction)  # on an instance, properties would run

@@ -2,7 +2,7 @@
 
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,8 +48,9 @@ def score_task(
         "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
         "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
     }
-    if "episode" in rows[0]:
-        scored["episodes"] = _about_episodes([Episode.from_dict(row["episode"]) for row in rows])
+    episodes = [Episode.from_dict(row["episode"]) for row in rows if "episode" in row]
+    if episodes:
+        scored["episodes"] = _about_episodes(episodes)
     unscored: dict[str, Any] = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
     return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
 
@@ -74,10 +75,11 @@ def averages(tasks: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Results:
-    """What `evaluate` returns: the parts of `results.json`. Printed, it is the table."""
+    """What `evaluate` returns: the parts of `results.json` for its tasks. Printed, it is the table."""
 
     tasks: dict[str, Any]
     averages: dict[str, Any]
+    step: int | None = None  # of the checkpoint
 
     def __str__(self) -> str:
         rows = []
@@ -91,8 +93,22 @@ class Results:
         header = ["task", "problems", "k", "avg@k", "pass@k", "maj@k", "cut off", "no answer", "timed out", "error"]
         table = tabulate([row + [""] * (len(header) - len(row)) for row in rows], header, disable_numparse=True)
         lines = [table, "Scores and shares are percentages, with 95% intervals over problems."]
-        lines += [_episodes_line(name, task["episodes"]) for name, task in self.tasks.items() if "episodes" in task]
+        if self.step is not None:
+            lines.append(f"They are those of step {self.step}.")
+        lines += [line for name, task in self.tasks.items() for line in _remarks(name, task)]
         return "\n".join(lines)
+
+
+def _remarks(name: str, task: Mapping[str, Any]) -> Iterator[str]:
+    of_all = f"of the {task['problems']} problems of {name}"
+    if task.get("too_long"):
+        yield f"{len(task['too_long'])} {of_all} leave no room for a response, and count as cut off."
+    if task.get("trained_on") is not None and task["trained_on_is_complete"]:
+        yield f"The run trained on {len(task['trained_on'])} {of_all}."
+    elif task.get("trained_on") is not None:
+        yield f"The run trained on at least {len(task['trained_on'])} {of_all}. An earlier release kept no record."
+    if "episodes" in task:
+        yield _episodes_line(name, task["episodes"])
 
 
 def _episodes_line(task: str, episodes: Mapping[str, Any]) -> str:

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError
+from hintrl.grading.rewards import with_unset_marks
 from hintrl.messages import Episode
 from hintrl.records import Outcome, Problem, Response, Rollout, Verdict
 from hintrl.support import storage
+from hintrl.support.outputs import Outputs
 
 FORMAT = 1
 # Settings that a stored plan may lack, with the values that it was sampled with.
@@ -23,10 +25,11 @@ class Store:
         self.folder = storage.locate(folder)
         self.plan_file, self.results_file = self.folder / "evaluation.json", self.folder / "results.json"
         self.generations_file = self.folder / "generations.jsonl"
+        self._outputs = Outputs(self.folder / ".written.json")
         self.plan: dict[str, Any] = {"format": FORMAT, "tasks": {}}
         self.done: dict[tuple[str, str], list[Generation]] = {}
         if self.plan_file.exists():
-            self.plan = _with_step(storage.read_versioned(self.plan_file, FORMAT))
+            self.plan = _migrated(storage.read_versioned(self.plan_file, FORMAT))
             for row in storage.read_journal(self.generations_file, "task"):
                 self.done.setdefault((row["task"], row["id"]), []).append(row)
         elif found := [path for path in (self.results_file, self.generations_file) if path.exists()]:
@@ -41,17 +44,27 @@ class Store:
             return {}
         return {"data.chats": self.plan["settings"].get("data.chats", LATER_SAMPLING["data.chats"])}
 
-    def plan_task(self, name: str, sampling: Mapping[str, Any], **description: Any) -> None:
-        """Refuses to mix generations that were sampled in different ways."""
-        sampling = json.loads(json.dumps(sampling))
-        stored = {**LATER_SAMPLING, **self.plan["tasks"].get(name, {}).get("sampling", {})}
-        changed = [f"{key}: was {was!r}, now {sampling[key]!r}" for key, was in stored.items() if sampling[key] != was]
-        if changed and any(task == name for task, _ in self.done):
-            raise HintRLError(
-                f"{self.folder} holds generations of {name} with other settings:\n  " + "\n  ".join(changed) + "\n"
-                "Use a new --out."
-            )
-        self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), "sampling": sampling, **description}
+    def check_results_unedited(self) -> None:
+        if self.results_file.exists() and not self._outputs.ledger.exists():  # an earlier release wrote it
+            self._outputs.claim({self.results_file: self.results_file.read_bytes()})
+        self._outputs.check([self.results_file])
+
+    def sampled_with(self) -> dict[str, dict[str, Any]]:
+        """For each task that has generations, the model and the settings that they came from."""
+        return {task: {**LATER_SAMPLING, **self.plan["tasks"][task]["sampling"]} for task, _ in self.done}
+
+    def plan_task(self, name: str, **description: Any) -> None:
+        self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), **description}
+
+    def read_results(self) -> dict[str, Any]:
+        """The scores of earlier calls, by task."""
+        tasks = storage.read_versioned(self.results_file, FORMAT)["tasks"] if self.results_file.exists() else {}
+        sampled = self.sampled_with()
+        return {name: task for name, task in tasks.items() if name in sampled}
+
+    def write_results(self, results: Mapping[str, Any]) -> None:
+        stored = {"format": FORMAT, "model": self.plan["model"], "step": self.plan["step"], **results}
+        self._outputs.write({self.results_file: json.dumps(stored, indent=2) + "\n"})
 
     def save(self) -> storage.Journal:
         """Writes the plan and all generations. New ones go to the journal that is returned."""
@@ -66,10 +79,20 @@ class Store:
         storage.write_whole(self.plan_file, json.dumps(self.plan, indent=2) + "\n")
 
 
-def _with_step(plan: dict[str, Any]) -> dict[str, Any]:
-    """A plan without `step` has its checkpoint's step only inside the model's fingerprint."""
+def _migrated(plan: dict[str, Any]) -> dict[str, Any]:
+    """An earlier release's plan, with its checkpoint's step, and with today's defaults for what is correct."""
+    for task in plan["tasks"].values():
+        if "grading" in task:
+            task["grading"] = current_grading(task["grading"])
     found = (re.match(r"step (\d+) of run", task["sampling"]["model"]) for task in plan["tasks"].values())
-    return {"step": next((int(match[1]) for match in found if match), None), **plan}
+    step = next((int(match[1]) for match in found if match), None)
+    return {"step": step, **plan, "settings": with_unset_marks(plan.get("settings", {}))}
+
+
+def current_grading(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Before there was `correct_by`, a `correct_at` of 1 was only the default."""
+    is_default = "correct_by" not in stored and stored.get("correct_at") == 1
+    return {"correct_by": "", **stored, **({"correct_at": None} if is_default else {})}
 
 
 def generations(task: str, problem: Problem, rollouts: Sequence[Rollout]) -> list[Generation]:

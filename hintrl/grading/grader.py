@@ -35,7 +35,8 @@ class GraderSettings:
     function: str | Sequence[str] = ""
     weights: Sequence[float] = ()
     function_seconds: float = 300.0
-    correct_at: float = 1.0
+    correct_by: str = ""
+    correct_at: float | None = None
     code_seconds: float = 10.0
     code_memory_mib: int = 2048
     unsafe_code: bool = False
@@ -50,7 +51,9 @@ class Grader:
         self.settings = settings
         self.has_environment = has_environment
         self._sources = sources or {}
-        self._rewards = Rewards(settings.function, settings.weights, settings.correct_at, settings.function_seconds)
+        self._rewards = Rewards(
+            settings.function, settings.weights, settings.correct_by, settings.correct_at, settings.function_seconds
+        )
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)

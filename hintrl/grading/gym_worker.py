@@ -39,7 +39,7 @@ def dataset_of(generator: str, options: str) -> Any:
     return reasoning_gym.create_dataset(generator, seed=0, size=1, **json.loads(options))
 
 
-def score(generator: str, options: str, entry: str, answer: str, deadline: float, replies: int) -> dict[str, Any]:
+def score(deadline: float, replies: int, generator: str, options: str, entry: str, answer: str) -> dict[str, Any]:
     """The reply to one call. An answer that ends its process earns nothing."""
     dataset = dataset_of(generator, options)
     token = os.urandom(16).hex()
@@ -82,7 +82,7 @@ def main() -> None:
     replies.write("{}\n")
     for line in sys.stdin:
         call = json.loads(line)
-        reply = score(*call["arguments"], deadline=call["deadline"], replies=replies.fileno())
+        reply = score(call["deadline"], replies.fileno(), *call["arguments"])
         replies.write(json.dumps(reply) + "\n")
 
 

@@ -183,7 +183,7 @@ class Context:
 Method = Callable[[Problem, Context], Steps]
 M = TypeVar("M", bound=Callable[..., Any])
 
-NEEDS = ("hints", "solution", "levels", "tiers", "teacher", "single_turn")
+NEEDS = ("hints", "solution", "whole_solution", "correct_solution", "levels", "tiers", "teacher", "single_turn")
 Needs = Sequence[str] | Callable[[SimpleNamespace], Sequence[str]]
 
 
@@ -192,14 +192,16 @@ class Declaration:
     needs: Needs = ()
     options: Mapping[str, Any] = field(default_factory=dict)
     loss: Mapping[str, Any] = field(default_factory=dict)
+    reveals: bool = False
 
 
-def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
+def method(*, needs: Needs = (), reveals: bool = False, **options: Any) -> Callable[[M], M]:
     """Declares what must be there at the start, out of NEEDS, and options with their defaults.
 
     Each option becomes `--config.method.NAME`, and reaches the method as `context.options.NAME`. `needs` may be
     a function of the options. It runs at the start, so it is also the place to refuse a bad one.
     `loss={"clip_high": 0.28}` is no option: it sets keys of the config's `loss` section, as a preset does.
+    `reveals` says that its hints give the answer or the solution on purpose, so that they are not withheld.
     """
     if not callable(needs) and (isinstance(needs, str) or set(needs) - set(NEEDS)):
         raise HintRLError(f"Write @method(needs=[...], option=default), with needs out of {', '.join(NEEDS)}.")
@@ -207,7 +209,7 @@ def method(*, needs: Needs = (), **options: Any) -> Callable[[M], M]:
     loss = options.pop("loss") if isinstance(options.get("loss"), Mapping) else {}
 
     def declare(function: M) -> M:
-        function.declaration = Declaration(needs, options, loss)  # type: ignore[attr-defined]
+        function.declaration = Declaration(needs, options, loss, reveals)  # type: ignore[attr-defined]
         return function
 
     return declare

@@ -38,7 +38,7 @@ class Visit:
     seed: int  # each request's randomness derives from it and the request's number
     exchanges: list[tuple[Request, Any]] = field(default_factory=list)  # with their replies, in the order asked
     groups: list[Group] = field(default_factory=list)  # those that the method returned
-    leaks: dict[str, str] = field(default_factory=dict)  # each hint that was checked, and why it leaks
+    leaks: dict[tuple[str, str], str] = field(default_factory=dict)  # by each checked hint and its answer, why it leaks
     failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
     follows: Visit | None = None  # an earlier visit of its problem, which must end before it starts
 

@@ -157,7 +157,8 @@ class Batcher:
 
 def terms_of(loss: LossSettings, packing: Packing, step: int, is_first: bool) -> Terms:
     """The rows as padded arrays. Only a step's first update meets the weights that sampled them."""
-    terms = empty_terms(*packing.shape, loss.data_names)
+    carried = {name for row in packing.rows for name in row.rollout.data}
+    terms = empty_terms(*packing.shape, sorted({*loss.data_names, *carried}) if loss.function else ())
     terms.step[:] = step + 1
     for number, group in enumerate(packing.groups):
         for place, rollout in enumerate(group.rollouts):
@@ -201,9 +202,10 @@ def _is_fresh(row: Row, step: int) -> np.ndarray | bool:
 
 def _data_of(row: Row, name: str, loss: LossSettings) -> np.ndarray:
     data = row.rollout.data
-    if name not in data and data.keys() - set(loss.data_names):
+    unread = data.keys() - {*loss.data_names, *loss.optional_data_names}
+    if name in loss.data_names and name not in data and unread:
         raise HintRLError(f"The loss reads data[{name!r}], but a rollout has {', '.join(data)} instead.")
-    return np.array(data.get(name, 0), np.float32)
+    return np.array(data.get(name, np.nan), np.float32)
 
 
 def _split(groups: Sequence[Group], updates: int) -> list[list[Group]]:

@@ -22,7 +22,7 @@ def _needs(options: SimpleNamespace) -> list[str]:
     return ["solution", "single_turn"]
 
 
-@method(needs=_needs, episodes=10)
+@method(needs=_needs, reveals=True, episodes=10)
 def bread(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     first = yield Sample(bare)

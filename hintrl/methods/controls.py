@@ -46,7 +46,7 @@ def wrong_hint(problem: Problem, context: Context) -> Steps:
     return (yield from _in_place_of_hint(problem, context, hint))
 
 
-@method(needs=["solution"], skip_leaks=True, template="{solution}\nThe answer is {answer}.")
+@method(needs=["solution"], reveals=True, skip_leaks=True, template="{solution}\nThe answer is {answer}.")
 def answer_hint(problem: Problem, context: Context) -> Steps:
     """Is a rise in reward only an illusion? The template adds the answer to a solution that does not end in it."""
     hint = problem.solution

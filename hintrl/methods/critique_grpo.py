@@ -16,6 +16,7 @@ def _needs(options: SimpleNamespace) -> list[str]:
 
 @method(
     needs=_needs,
+    reveals=True,
     critique="answer",
     verdict_template="The attempt is {verdict}.",
     answer_template="The attempt is {verdict}. The right answer is {answer}.",

@@ -23,14 +23,14 @@ def _climb(problem: Problem, context: Context) -> Asking[Group]:
     return group
 
 
-@method(needs=_needs, shares=(0.25, 0.5, 0.75))
+@method(needs=_needs, reveals=True, shares=(0.25, 0.5, 0.75))
 def ghpo(problem: Problem, context: Context) -> Steps:
     """The group is trained under the hint that it was sampled with."""
     group = yield from _climb(problem, context)
     return [group]
 
 
-@method(needs=_needs, shares=(0.2, 0.4, 0.6, 0.8, 1.0))
+@method(needs=_needs, reveals=True, shares=(0.2, 0.4, 0.6, 0.8, 1.0))
 def oc_grpo(problem: Problem, context: Context) -> Steps:
     """The group is trained under the bare question. `rl.variants.oc_grpo` corrects for the change of prompt."""
     group = yield from _climb(problem, context)

@@ -6,7 +6,7 @@ from hintrl.teaching import wording
 from hintrl.text.templates import fill
 
 
-@method(needs=["solution"], samples=1, solution_template=wording.SOLUTION)
+@method(needs=["solution"], reveals=True, samples=1, solution_template=wording.SOLUTION)
 def opsd(problem: Problem, context: Context) -> Steps:
     told = Prompt(problem, fill(context.options.solution_template, solution=problem.solution))
     if not problem.solution or not (yield from admitted(told, context)):

@@ -17,7 +17,7 @@ def _needs(options: SimpleNamespace) -> list[str]:
     return ["solution"]
 
 
-@method(needs=_needs, attempts=128, spacing=0.05, prefix_template=wording.CONTINUE)
+@method(needs=_needs, reveals=True, attempts=128, spacing=0.05, prefix_template=wording.CONTINUE)
 def pope(problem: Problem, context: Context) -> Steps:
     bare = yield Sample(Prompt(problem))
     if "share" not in context.memory:

@@ -20,7 +20,7 @@ def _needs(options: SimpleNamespace) -> list[str]:
     return ["solution"]
 
 
-@method(needs=_needs, first_share=0.5, later_share=0.25, switch_at=0.05)
+@method(needs=_needs, reveals=True, first_share=0.5, later_share=0.25, switch_at=0.05)
 def questa(problem: Problem, context: Context) -> Steps:
     options = context.options
     early = context.step - 1 < options.switch_at * context.total_steps

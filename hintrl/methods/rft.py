@@ -6,7 +6,7 @@ from hintrl.teaching import wording
 from hintrl.text.templates import fill
 
 
-@method(retry=False, answer_template=wording.ANSWER)
+@method(reveals=True, retry=False, answer_template=wording.ANSWER)
 def rft(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     group = yield Sample(bare)

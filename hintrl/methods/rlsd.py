@@ -6,7 +6,7 @@ from hintrl.teaching import wording
 from hintrl.text.templates import fill
 
 
-@method(answer_template=wording.ANSWER)
+@method(reveals=True, answer_template=wording.ANSWER)
 def rlsd(problem: Problem, context: Context) -> Steps:
     group = yield Sample(Prompt(problem))
     told = Prompt(problem, fill(context.options.answer_template, answer=problem.answer))

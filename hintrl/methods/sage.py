@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 from hintrl.interface.method import Ask, Asking, Context, Sample, Steps, method, require
 from hintrl.records import Group, Problem, Prompt
@@ -11,7 +12,7 @@ from hintrl.teaching.parsing import LEVELS_PARSER, keys_for
 from hintrl.text.templates import fill
 
 TOP_LEVEL = 3
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "stored": False,  # take the levels from the data: the paper's offline ablation
     "train_under_hint": True,  # False: the paper's ablation that trains under the bare question
     "write_template": wording.LEVELS,

@@ -4,7 +4,7 @@ from hintrl.interface.method import Context, Sample, Steps, method
 from hintrl.records import Problem, Prompt
 
 
-@method(needs=["tiers"], exempt_share=0.15, separator="\n")
+@method(needs=["tiers"], reveals=True, exempt_share=0.15, separator="\n")
 def scaf_grpo(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     group = yield Sample(bare)

@@ -7,7 +7,7 @@ from hintrl.text.answers import after_thinking
 from hintrl.text.templates import fill
 
 
-@method(feedback=True, solution_template=wording.SOLUTION, feedback_template=wording.FEEDBACK)
+@method(reveals=True, feedback=True, solution_template=wording.SOLUTION, feedback_template=wording.FEEDBACK)
 def sdpo(problem: Problem, context: Context) -> Steps:
     group, options, rollouts = (yield Sample(Prompt(problem))), context.options, []
     for rollout in group.rollouts:

@@ -140,9 +140,10 @@ class StandIns(Runner):
         return (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
 
     def _find_leak(self, hint: str, visit: Visit) -> Service[str]:
-        if hint not in visit.leaks:
+        key = hint, visit.problem.answer
+        if key not in visit.leaks:
             yield _ready()
-        return visit.leaks.setdefault(hint, "")
+        return visit.leaks.setdefault(key, "")
 
     def _lengths(self, visit: Visit, seed: int, count: int, cap: int) -> list[int]:
         typical = self.workload.typical(derive_rng(visit.seed))

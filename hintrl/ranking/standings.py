@@ -75,14 +75,15 @@ class Standings:
         return rows
 
     def _rank(self, entrant: str) -> tuple[float, float, str]:
-        """By the sum of its accuracies, to a tenth, and then by the share of the budgets that it needed."""
-        accuracy = 0.0
-        share = 0.0
+        """By its mean accuracy on the tasks that it ran, to 2 points, and then by the share of budget it needed."""
+        accuracies = []
+        shares = []
         for task in TASKS.values():
             finishes = self.standing_for(entrant, task)
-            accuracy += statistics.fmean(finish.accuracy for finish in finishes) if finishes else 0
-            share += min(_tokens_to_learn(finishes) / task.tokens, 1)
-        return -round(accuracy, 1), share, entrant
+            if finishes:
+                accuracies.append(statistics.fmean(finish.accuracy for finish in finishes))
+                shares.append(min(_tokens_to_learn(finishes) / task.tokens, 1))
+        return -round(50 * statistics.fmean(accuracies)), statistics.fmean(shares), entrant
 
 
 def _accuracies(finishes: Sequence[Finish]) -> Accuracies:

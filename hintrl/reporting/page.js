@@ -25,7 +25,7 @@ function showTables() {
   if (data.benchmarks.length) {
     $("#benchmarks").hidden = false;
     $("#benchmarks div").append(table(data.benchmarks));
-    $("#benchmarks p").append(`Percent correct. In brackets, the difference from ${data.baseline}, with its 95% interval over problems and, where a method has several, seeds.`);
+    $("#benchmarks p").append(`Percent correct. In brackets, the difference from ${data.baseline}, with its 95% interval over problems and, where a method has several, seeds. Evaluations with other problems or settings have a column of their own, marked with #.`);
   }
 }
 

@@ -1,6 +1,7 @@
 """Puts the data, the plotting library and our scripts into one file."""
 
 import json
+import re
 from collections.abc import Mapping
 from importlib import resources
 from typing import Any
@@ -22,6 +23,12 @@ def plotting_library() -> str:
 def render(data: Mapping[str, Any]) -> str:
     script = "\n".join(map(_read, SCRIPTS))
     return fill(_read("page.html"), data=embedded(data), plotly=plotting_library(), script=script)
+
+
+def data_in(page: bytes) -> dict[str, Any] | None:
+    """What `render` was given, or None if the page is not a report."""
+    found = re.search(rb'<script id="data" type="application/json">([^<]*)</script>', page)
+    return json.loads(found[1]) if found and b"<title>hintrl report</title>" in page else None
 
 
 def embedded(value: Any) -> str:

@@ -7,12 +7,15 @@ from typing import Any
 
 from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
-from hintrl.evaluation.store import FORMAT
 from hintrl.reporting.folders import Folder, workdirs_in
+from hintrl.reporting.scores import Benchmark, read_benchmarks
+from hintrl.run.identity import EVALUATED_ROWS, TRAINED_ROWS, Identity, scoring_of
+from hintrl.run.resume import stored_identity
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
+from hintrl.support.seeding import derive_seed
 from hintrl.text.templates import cut_middle
 
 EVALUATION, UNTRAINED = "eval", "untrained"  # folders: in a workdir, and beside a sweep's workdirs
@@ -36,23 +39,22 @@ class Run:
     config: dict[str, Any]
     inputs: dict[str, str]
     rows: list[dict[str, float]]
-    benchmarks: dict[str, Any]
+    benchmarks: dict[str, Benchmark]
     totals: dict[str, float]
     source: dict[str, Any]  # the versions of the user's code
+    identity: Identity
+    split_seed: int
+
+    @property
+    def scoring(self) -> Identity:
+        """What its held-out scores came from, beside its weights."""
+        return scoring_of(self.identity)
 
 
 @dataclass(frozen=True)
 class Arm:
     label: str
     runs: list[Run]
-
-
-def read_benchmarks(folder: storage.Path) -> dict[str, Any]:
-    file = folder / "results.json"
-    tasks = storage.read_versioned(file, FORMAT)["tasks"] if file.exists() else {}
-    if unscored := [name for name, task in tasks.items() if task["shares"].get("checker_error") == 1]:
-        log.warning("%s has no score for %s, on which the checker failed.", file, ", ".join(unscored))
-    return {name: task for name, task in tasks.items() if name not in unscored}
 
 
 def find_runs(folders: Sequence[Folder]) -> list[Run]:
@@ -79,9 +81,11 @@ def find_runs(folders: Sequence[Folder]) -> list[Run]:
             config=record["config"],
             inputs=record["inputs"],
             rows=rows,
-            benchmarks=read_benchmarks(path / EVALUATION),
+            benchmarks=read_benchmarks(path / EVALUATION, record["run_id"]),
             totals=workdir.totals(rows),
             source=record.get("source", {}),
+            identity=stored_identity(record),
+            split_seed=record["split_seed"],
         )
         runs.append(run)
     return runs
@@ -91,12 +95,12 @@ def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
     """Runs form one arm if they have one name, or none, and differ only in their seed."""
     grouped: dict[str, list[Run]] = {}
     for run in runs:
-        grouped.setdefault(json.dumps([run.given_name, _experiment(run)], sort_keys=True), []).append(run)
+        grouped.setdefault(json.dumps([run.given_name, _experiment(run, runs)], sort_keys=True), []).append(run)
     firsts = [members[0] for members in grouped.values()]
 
     arms: list[Arm] = []
     for members in grouped.values():
-        label = _label(members[0], firsts)
+        label = _label(members[0], firsts, runs)
         by_seed = {run.config["seed"]: run for run in sorted(members, key=lambda run: len(run.rows))}
         copies = [run.name for run in members if run is not by_seed[run.config["seed"]]]
         if copies:
@@ -106,14 +110,14 @@ def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
     return arms
 
 
-def _label(run: Run, one_of_each_arm: Sequence[Run]) -> str:
+def _label(run: Run, one_of_each_arm: Sequence[Run], runs: Sequence[Run]) -> str:
     """Its given name or its method, and whatever tells it from the other arms that are called so."""
     namesakes = [other for other in one_of_each_arm if other.given_name == run.given_name]
     if run.given_name and len(namesakes) == 1:
         return run.given_name
     method = run.config["method_name"]
-    own = _experiment(run)
-    rivals = [_experiment(other) for other in namesakes if other.config["method_name"] == method]
+    own = _experiment(run, runs)
+    rivals = [_experiment(other, runs) for other in namesakes if other.config["method_name"] == method]
     keys = [key for key in own if any(rival.get(key) != own[key] for rival in rivals)]
     if {"data.train", "data.eval"} & set(keys):  # their names say more than the fingerprint
         keys = [key for key in keys if key != "data"]
@@ -131,10 +135,21 @@ def config_differences(arms: Sequence[Arm]) -> list[list[str]]:
     return table
 
 
-def _experiment(run: Run) -> dict[str, Any]:
-    """A held-out split follows the seed, so the data's fingerprint counts only where there is none."""
+def _experiment(run: Run, runs: Sequence[Run]) -> dict[str, Any]:
+    """What tells a run from another experiment, of that which all its namesakes among `runs` have recorded."""
+    peers = [other for other in runs if other.config["method_name"] == run.config["method_name"]]
     defining = {key: x for key, x in run.config.items() if not outside_mix(key).startswith(NO_EFFECT)}
     defining["data.chats"] = CHATS in run.inputs.get("data.train", "")
-    data = [run.inputs.get(key, "")[-8:] for key in ("data.train", "data.eval") if run.config["data.eval"]]
-    code = {f"{key}'s source": "+".join(dict.fromkeys(x["function"] for x in all_)) for key, all_ in run.source.items()}
-    return {**defining, "model.path": run.inputs["model.path"], "data": "/".join(data), **code}
+    if not any(other.totals["hints/leaked"] for other in peers):
+        del defining["leaks.drop"]
+
+    data = []
+    # An earlier release's held-out tenth followed the run's seed.
+    if run.config["data.eval"] or not any(other.split_seed for other in peers):
+        data = [run.inputs.get(key, "") for key in ("data.train", "data.eval")]
+        if all(TRAINED_ROWS in other.identity for other in peers):
+            data += [run.identity[TRAINED_ROWS], run.identity[EVALUATED_ROWS]]
+    versions = [version for other in peers for all_ in other.source.values() for version in all_]
+    digest = "code" if all("code" in version for version in versions) else "function"
+    code = {f"{key}'s source": "+".join(dict.fromkeys(x[digest][:8] for x in all_)) for key, all_ in run.source.items()}
+    return {**defining, "model.path": run.inputs["model.path"], "data": f"{derive_seed(*data):016x}"[:8], **code}

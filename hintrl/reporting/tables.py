@@ -1,21 +1,24 @@
 """The summary of each arm, and the table of arms by benchmarks."""
 
+import itertools
 import re
 import statistics
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
 from hintrl.reporting.runs import UNTRAINED, Arm
-from hintrl.run.metrics import last_accuracy
+from hintrl.reporting.scores import Benchmark
+from hintrl.run.identity import Identity, scoring_differences
+from hintrl.run.metrics import last_accuracy, last_evaluation
 from hintrl.support.logs import log
 
 Table = list[list[str]]  # its header first
-BySeed = dict[int, Mapping[str, Any]]  # one task's results
+BySeed = dict[int, Benchmark]  # one task's results
 
 
 class Cell(NamedTuple):
-    """A line of the CSV. The difference is from the baseline, on the problems that both have."""
+    """A line of the CSV. The difference is from the baseline, if both were evaluated alike."""
 
     method: str
     task: str
@@ -28,12 +31,23 @@ class Cell(NamedTuple):
     accuracy_low: float | None
     accuracy_high: float | None
     seed_std: float | None
+    step: int | str  # of the weights that were scored; a range if the seeds' differ
     by_seed: Mapping[int, float]
 
 
 def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
     """It has a column of differences only if there are any."""
-    header = ["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens"]
+    header = [
+        "method",
+        "seeds",
+        "steps",
+        "hint-free accuracy",
+        "range",
+        "at step",
+        "tokens sampled",
+        "teacher's tokens",
+    ]
+    scored_at = {cell.method: str(cell.step) for cell in held_out}
     gains = {cell.method: cell for cell in held_out if cell.difference is not None}
     table = [[*header, f"over {baseline}"] if gains else header]
     for arm in arms:
@@ -41,6 +55,7 @@ def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Tab
         row = [arm.label, str(len(arm.runs)), f"{steps:,}"]
         scored = list(_held_out(arm).values())
         row += [f"{statistics.fmean(scored):.3f}", f"{min(scored):.3f} to {max(scored):.3f}"] if scored else ["", ""]
+        row.append(scored_at.get(arm.label, ""))
         for name in ("tokens/sampled", "teacher/tokens"):
             row.append(f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}")
         if gains:
@@ -58,34 +73,38 @@ def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
         other = None
         if baseline == UNTRAINED:
             other = _accuracies_at_start(arm)
-        elif baseline in scored and label != baseline:
+        elif baseline in scored and label != baseline and _are_comparable(arm, scored[baseline]):
             other = _accuracies(scored[baseline])
         gain, low, high = unpaired_difference(_accuracies(arm), other) if other else (None, None, None)
         by_seed = _held_out(arm)
         mean = statistics.fmean(by_seed.values())
-        spread = _spread(by_seed)
-        cells.append(Cell(label, "held out", len(by_seed), None, mean, gain, low, high, None, None, spread, by_seed))
+        step = _span(int(last_evaluation(run.rows)["step"]) for run in arm.runs if run.config["seed"] in by_seed)
+        scores = mean, gain, low, high, None, None, _spread(by_seed)
+        cells.append(Cell(label, "held out", len(by_seed), None, *scores, step, by_seed))
     return cells
 
 
-def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Any], baseline: str) -> list[Cell]:
-    results: dict[tuple[str, str], BySeed] = {(UNTRAINED, task): {0: scored} for task, scored in untrained.items()}
-    for arm in arms:
-        for run in arm.runs:
-            for task, scored in run.benchmarks.items():
-                results.setdefault((arm.label, task), {})[run.config["seed"]] = scored
-    _warn_of_unequal_terms(results)
+def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Benchmark], baseline: str) -> list[Cell]:
+    """Evaluations that share a task's name, but not its problems or its settings, count as different tasks."""
+    found = [(UNTRAINED, 0, untrained)]
+    found += [(arm.label, run.config["seed"], run.benchmarks) for arm in arms for run in arm.runs]
+    columns: dict[str, list[Identity]] = {}
+    results: dict[tuple[str, str], BySeed] = {}
+    for label, seed, benchmarks in found:
+        for task, benchmark in benchmarks.items():
+            results.setdefault((label, _column_for(task, benchmark.scoring, columns)), {})[seed] = benchmark
+
     cells = []
     for (label, task), own in results.items():
-        if not (problems := _shared_problems(own)):
-            continue
         other = results.get((baseline, task), {}) if label != baseline else {}
-        paired = _shared_problems(own, other) if other else []
-        gain, least, most = estimate(_scores(own, paired), _scores(other, paired)) if paired else (None, None, None)
-        mean, low, high = estimate(table := _scores(own, problems))
+        problems = _shared_problems(own, other)
+        table = _scores(own, problems)
+        gain, least, most = estimate(table, _scores(other, problems)) if other else (None, None, None)
+        mean, low, high = estimate(table)
         by_seed = dict(zip(own, map(statistics.fmean, table), strict=True)) if label != UNTRAINED else {}
-        counts = len(own), len(problems)
-        cells.append(Cell(label, task, *counts, mean, gain, least, most, low, high, _spread(by_seed), by_seed))
+        step = _span(benchmark.step for benchmark in own.values())
+        scores = mean, gain, least, most, low, high, _spread(by_seed)
+        cells.append(Cell(label, task, len(own), len(problems), *scores, step, by_seed))
     return cells
 
 
@@ -97,10 +116,50 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
             f"{100 * cell.accuracy:.1f} ({100 * cell.difference:+.1f} [{100 * cell.low:+.1f}, {100 * cell.high:+.1f}])"
         )
 
-    methods, tasks = (list(dict.fromkeys(cell[part] for cell in cells)) for part in (0, 1))
-    texts = {(cell.method, cell.task): text(cell) for cell in cells}
-    rows = [[str(method), *(texts.get((method, task), "") for task in tasks)] for method in methods]  # type: ignore[arg-type]
-    return [["method", *map(str, tasks)], *rows] if rows else []
+    models = dict.fromkeys((cell.method, cell.step) for cell in cells)
+    tasks = dict.fromkeys(cell.task for cell in cells)
+    texts = {(cell.method, cell.step, cell.task): text(cell) for cell in cells}
+    rows = [[method, *(texts.get((method, step, task), "") for task in tasks), str(step)] for method, step in models]
+    return [["method", *tasks, "at step"], *rows] if rows else []
+
+
+def _are_comparable(arm: Arm, baseline: Arm) -> bool:
+    """Whether each run of either has a run of the other with the same held-out problems and settings."""
+    for one, other in ((arm, baseline), (baseline, arm)):
+        for run in one.runs:
+            unlike = min((scoring_differences(run.scoring, rival.scoring) for rival in other.runs), key=len)
+            if unlike:
+                log.warning(
+                    "%s is not compared with %s: they were not evaluated alike (%s).",
+                    arm.label,
+                    baseline.label,
+                    unlike[0],
+                )
+                return False
+    return True
+
+
+def _column_for(task: str, scoring: Identity, columns: dict[str, list[Identity]]) -> str:
+    """The first column of the task whose evaluations are like this one, which joins it."""
+    for number in itertools.count(1):
+        name = task if number == 1 else f"{task} #{number}"
+        if name not in columns and number > 1:
+            unlike = next(filter(None, (scoring_differences(other, scoring) for other in columns[task])))
+            log.warning(
+                "The runs were not evaluated alike on %s (%s), so %s stands apart.", task, "; ".join(unlike), name
+            )
+        if not any(scoring_differences(other, scoring) for other in columns.setdefault(name, [])):
+            break
+    columns[name].append(scoring)
+    return name
+
+
+def _span(steps: Iterable[int | str]) -> int | str:
+    distinct = list(dict.fromkeys(steps))
+    if len(distinct) == 1:
+        return distinct[0]
+    numbers = [step for step in distinct if isinstance(step, int)]
+    return f"{min(numbers)} to {max(numbers)}" if numbers == distinct else ", ".join(map(str, distinct))
 
 
 def _held_out(arm: Arm) -> dict[int, float]:
@@ -128,17 +187,8 @@ def _spread(by_seed: Mapping[int, float]) -> float | None:
 
 
 def _shared_problems(*arms: BySeed) -> list[str]:
-    return sorted(set.intersection(*(set(scored["by_problem"]) for arm in arms for scored in arm.values())))
+    return sorted(set.intersection(*(set(scored.by_problem) for arm in arms for scored in arm.values())))
 
 
 def _scores(arm: BySeed, problems: Sequence[str]) -> list[list[float]]:
-    return [[scored["by_problem"][name] for name in problems] for scored in arm.values()]
-
-
-def _warn_of_unequal_terms(results: Mapping[tuple[str, str], BySeed]) -> None:
-    for task in dict.fromkeys(task for _, task in results):
-        runs = [scored for (_, name), arm in results.items() if name == task for scored in arm.values()]
-        terms = [{**x.get("sampling", {}), **x.get("grading", {}), "problems": len(x["by_problem"])} for x in runs]
-        compared = ("problems", "answers", "repeats", "temperature", "top_p", "top_k", "max_new_tokens", "extract")
-        if unequal := [key for key in compared if len({term.get(key) for term in terms}) > 1]:
-            log.warning("The runs were not evaluated alike on %s: they differ in %s.", task, ", ".join(unequal))
+    return [[scored.by_problem[name] for name in problems] for scored in arm.values()]

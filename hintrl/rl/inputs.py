@@ -1,7 +1,7 @@
 """One group, as a loss sees it."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +14,27 @@ from hintrl.rl.settings import LossSettings
 from hintrl.rl.terms import Scores, Terms
 
 LossResult = tuple[jax.Array, dict[str, Any]]  # a loss for each token, and metrics
+
+
+class RolloutData(Mapping[str, jax.Array]):
+    """What a batch's rollouts carry, by name. A row without holds 0, or the default that `get` is given."""
+
+    def __init__(self, stored: Mapping[str, jax.Array]) -> None:
+        self._stored = stored
+
+    def __getitem__(self, name: str) -> jax.Array:
+        return jnp.nan_to_num(self._stored[name])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        if name not in self._stored:
+            return default
+        return jnp.where(jnp.isnan(self._stored[name]), 0 if default is None else default, self._stored[name])
 
 
 @dataclass(frozen=True)
@@ -121,6 +142,6 @@ def loss_inputs(settings: LossSettings, scores: Scores, terms: Terms) -> LossInp
         taught_G=terms.taught_G,
         supervised_G=terms.supervised_G,
         step=terms.step,
-        data=terms.data,
+        data=RolloutData(terms.data),
         settings=settings,
     )

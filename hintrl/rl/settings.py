@@ -39,7 +39,8 @@ class LossSettings:
     function: Callable[..., Any] | None = None  # with loss.token_loss and loss.gate in it
     options: tuple[tuple[str, Any], ...] = ()
     reads: frozenset[str] = frozenset()  # those fields of `LossInputs` that cost something
-    data_names: tuple[str, ...] = ()
+    data_names: tuple[str, ...] = ()  # of `group.data`, that the loss takes for granted
+    optional_data_names: tuple[str, ...] = ()  # that it asks for with `in` or `get`
     zero_without_advantage: bool = False
     rowwise: bool = False
     one_advantage_a_row: bool = False

@@ -40,7 +40,7 @@ class Terms(NamedTuple):
     taught_G: Any
     supervised_G: Any
     step: Any
-    data: Any  # [G, T] by name
+    data: Any  # [G, T] by name; NaN in a row without
 
 
 def empty_terms(P: int, G: int, T: int, data_names: Sequence[str] = ()) -> Terms:

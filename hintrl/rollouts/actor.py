@@ -10,7 +10,7 @@ from hintrl.grading.grader import Grader
 from hintrl.interface.method import Ask, Grade, Request, Sample, Score, Write, refusal
 from hintrl.interface.visit import Visit
 from hintrl.interface.waits import OnDevices, Service, Together, grading
-from hintrl.records import Ending, Group, Outcome, Passage, Prompt, Response, Rollout, Verdict
+from hintrl.records import Ending, Group, Outcome, Passage, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts.drafts import Draft
 from hintrl.rollouts.episodes import Play
 from hintrl.rollouts.runner import Runner
@@ -55,6 +55,10 @@ class Actor(Runner):
 
     def fits(self, prompt: Prompt) -> bool:
         return self.prompter.fits(prompt) and self._room(prompt) > 0
+
+    def room_for(self, problem: Problem) -> int:
+        context = self.sampler.engine.model.spec.context
+        return min(self.settings.max_new_tokens, context - self.prompter.length(Prompt(problem), context))
 
     def ids_of(self, request: Grade) -> Supplied:
         """The supplied text as the model would have written it, as far as a response may go."""
@@ -129,7 +133,7 @@ class Actor(Runner):
         """The prompt, or the bare one if its help is refused."""
         if not prompt.help:
             return prompt
-        leak = yield from self.tutoring.find_leak(prompt.help, visit)
+        leak = yield from self.tutoring.find_leak(prompt.help, visit, prompt.problem)
         refused = refusal(prompt, leak, visit.context)
         if not refused:
             return prompt
@@ -191,7 +195,7 @@ class Actor(Runner):
 
     def _score(self, request: Score, visit: Visit) -> Service[tuple[float, ...]]:
         rollout = request.rollout
-        prompt = self.prompter.tokens(rollout.as_read(request.prompt))
+        prompt = self.prompter.tokens(rollout.as_read(rollout.after(request.prompt)))
         context = self.sampler.engine.model.spec.context
         if len(prompt) + len(rollout.tokens) > context:
             raise HintRLError(

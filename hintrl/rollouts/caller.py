@@ -1,12 +1,13 @@
 """A method as it runs on one problem: what it asks for next, and the mistakes that it can make."""
 
 from collections.abc import Generator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.method import Method, Request
+from hintrl.interface.method import FindLeak, Method, Request, Steps
 from hintrl.interface.visit import Visit
-from hintrl.records import Group
+from hintrl.records import Group, Rollout
 from hintrl.support.plugins import users_code
 from hintrl.support.seeding import derive_seed
 
@@ -26,6 +27,7 @@ class Caller:
         self._requests: list[Request] = []
         self._asked = 0  # requests so far. An empty list counts as one
         self._wants_list = False
+        self._has_returned = False  # the method has, and its groups are being checked
 
     @property
     def has_all_replies(self) -> bool:
@@ -41,8 +43,15 @@ class Caller:
         self.replies = {}
         with users_code("The method"):
             returned = self._run(replies if self._wants_list else next(iter(replies), None))
-        if self.is_done:
-            self.visit.groups += _checked_groups(returned)
+        if not self.is_done:
+            return self._requests
+        groups = _checked_groups(returned)
+        if self.visit.context.drops_leaks and not self._has_returned:
+            self._has_returned = True
+            self._steps = _without_leaks(groups, self.visit)
+            self.is_done = False
+            groups = self._run(None) or []
+        self.visit.groups += groups
         return self._requests
 
     def _run(self, reply: Any) -> Any:
@@ -74,6 +83,31 @@ class Caller:
             return
         frame = self._steps.gi_frame  # type: ignore[attr-defined]
         raise HintRLError(f"The method, at {frame.f_code.co_filename}, line {frame.f_lineno}, {fault}")
+
+
+def _without_leaks(groups: list[Group], visit: Visit) -> Steps:
+    """The groups, with no rollout taught or trained under a hint that leaks. Sampling has checked its own hints."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    prompts = [rollout.guide_prompt for rollout in rollouts]
+    prompts += [rollout.trained_under for rollout in rollouts if rollout.trained_under != rollout.sampled_under]
+    hints = list(dict.fromkeys(prompt.hint for prompt in prompts if prompt and prompt.hint))
+    reasons = {hint: visit.leaks.get((hint, visit.problem.answer)) for hint in hints}
+    unchecked = [hint for hint in hints if reasons[hint] is None]
+    if unchecked:
+        reasons.update(zip(unchecked, (yield [FindLeak(hint) for hint in unchecked]), strict=True))
+    leaking = {hint for hint in hints if reasons[hint]}
+    if not leaking:
+        return groups
+    visit.context.tally.add("hints/dropped", len(leaking))
+
+    def withheld(rollout: Rollout) -> Rollout:
+        if rollout.guide_prompt and rollout.guide_prompt.hint in leaking:
+            rollout = replace(rollout, guide_prompt=None)
+        if rollout.trained_under.hint in leaking:
+            rollout = replace(rollout, trained_under=rollout.sampled_under)
+        return rollout
+
+    return [group.with_rollouts(map(withheld, group.rollouts)) for group in groups]
 
 
 def _checked_groups(returned: Any) -> list[Group]:

@@ -54,7 +54,8 @@ class Play:
         prompter = self._prompter
         opened = self._prompt.opened_by(self._opening)
         (limit,) = self._job.limits
-        most = prompter.settings.max_tokens
+        # An evaluated question may be longer than the limit, and its job allows for that already.
+        most = max(prompter.settings.max_tokens, len(prompter.tokens(self._prompt.with_prefix(""))))
         excess = max(prompter.length(opened.with_prefix(""), most + limit) - most, 0)
         if excess >= limit:
             raise EnvironmentFault(

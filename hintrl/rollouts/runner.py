@@ -10,7 +10,7 @@ from typing import Any
 from hintrl.interface.method import Context, Grade, Request, Sample, Steps
 from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Service
-from hintrl.records import Group, Problem, Prompt
+from hintrl.records import Ending, Group, Outcome, Problem, Prompt, Rollout, Verdict
 from hintrl.rollouts.scheduler import Delays, Scheduler
 from hintrl.rollouts.scoring_queue import ScoringQueue
 from hintrl.sampling.sampler import Sampler
@@ -46,6 +46,10 @@ class Runner(abc.ABC):
     @abc.abstractmethod
     def fits(self, prompt: Prompt) -> bool:
         """Whether the prompt's hint and prefix have room."""
+
+    def room_for(self, problem: Problem) -> int:
+        """How many tokens a response to its bare prompt may have."""
+        return self.settings.max_new_tokens
 
     def visit(self, problem: Problem, names: Sequence[int | str], **known: Any) -> Visit:
         """A visit whose randomness `names` and the problem fix. `known` are further fields of its `Context`."""
@@ -92,9 +96,28 @@ class Runner(abc.ABC):
         on_done: OnDone = lambda visit: None,
         on_chunk: Callable[[], None] = lambda: None,
     ) -> list[Group]:
-        """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop."""
-        requests = [Sample(Prompt(problem)) for problem in problems]
-        return [visit.sampled[0] for visit in self.serve_each(requests, [seed, "eval"], on_done, on_chunk)]
+        """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop.
+
+        A response gets the room that its prompt leaves in the model's context. With none, the problem has failed.
+        """
+        rooms = [self.room_for(problem) for problem in problems]
+        requests = [
+            Sample(Prompt(problem), max_new_tokens=room if room < self.settings.max_new_tokens else None)
+            for problem, room in zip(problems, rooms, strict=True)
+            if room > 0
+        ]
+        visits = iter(self.serve_each(requests, [seed, "eval"], on_done, on_chunk))
+        return [
+            next(visits).sampled[0] if room > 0 else unanswered(problem, self.settings.group_size)
+            for problem, room in zip(problems, rooms, strict=True)
+        ]
+
+
+def unanswered(problem: Problem, count: int) -> Group:
+    """The group of a problem whose prompt leaves no room: responses that were cut off before their first token."""
+    bare = Prompt(problem)
+    verdict = Verdict(Outcome.CUT_OFF, detail="the prompt leaves no room for a response")
+    return Group((Rollout(bare, bare, "", (), (), verdict, 0.0, ended_by=Ending.LENGTH),) * count)
 
 
 def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:

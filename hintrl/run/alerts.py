@@ -52,7 +52,7 @@ def _findings(row: Metrics, failure: str) -> Iterator[tuple[str, str]]:
     if count := row.get("hints/dropped", 0):
         yield "leaks", f"{count:.0f} hint(s) were dropped as leaks. Transcripts say why; leaks.drop=False keeps them."
     if count := row.get("hints/leak_check_failed", 0):
-        yield "leak check", f"the leak check did not finish on {count:.0f} hint(s), which were taken as clean."
+        yield "leak check", f"the leak check did not finish on {count:.0f} hint(s), which count as leaks."
     for source, name in (("teacher", "the teacher"), ("ask", "the policy")):
         if count := row.get(f"{source}/failures", 0):
             yield source, f"{count:.0f} of {row[f'{source}/calls']:.0f} calls to {name} failed ({failure})."
@@ -74,12 +74,8 @@ def _findings_of_the_task(row: Metrics) -> Iterator[tuple[str, str]]:
         yield "tools", f"{unanswered:.0f} of {calls:.0f} tool calls failed or were malformed. Transcripts show them."
     if count := row.get("tools/timed_out", 0):
         yield "slow tools", f"{count:.0f} of {calls:.0f} tool calls took longer than task.tool_seconds."
-    if share := row.get("method/reference_cut_off", 0):
-        yield "cut rows", f"{share:.1%} of the supervised rows were cut short. Raise rollout.max_new_tokens."
     if count := row.get("problems/set_aside", 0):
         yield "generated", f"{count:.0f} generated problem(s) were unusable or too long, and others were drawn."
-    if count := row.get("problems/also_held_out", 0):
-        yield "held out", f"{count:.0f} generated problem(s) are also held out, since their source has too few others."
 
 
 def _findings_over_time(history: Sequence[Metrics], total_steps: int) -> Iterator[tuple[str, str]]:

@@ -43,6 +43,7 @@ class Progress:
     step: int = 0
     problems_drawn: int = 0
     drawn_ahead_at: int | None = None  # where among them the next step's problems are, if those were drawn already
+    drawn_ahead_under: dict[str, Any] | None = None  # the run's state as they read it
     tokens_sampled: int = 0
     skipped_in_a_row: int = 0
     best_step: int | None = None

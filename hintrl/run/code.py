@@ -5,67 +5,64 @@ import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-from hintrl.data.generated import is_generated
+from hintrl.run.identity import CODE, functions_in
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
-from hintrl.support.keys import SEVERAL, outside_mix
+from hintrl.support.code_digest import code_digest
+from hintrl.support.credentials import hidden_in_text
 from hintrl.support.logs import log
-from hintrl.support.plugins import Source, is_reference, load_function, source_of
+from hintrl.support.plugins import Source, load_function, source_of
 
 MOST_LINES = 40
-KEYS = (
-    *("method_function", "method.", "loss.", "reward.function", "optim.function", "teacher.model"),
-    *("task.tools", "task.environment"),
-)
 Versions = dict[str, list[dict[str, Any]]]  # by config key, oldest first
 
 
 def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Versions:
-    """`step` is the first that this code will train."""
+    """The versions of each function, with today's stored if it is new. `step` is the first that today's will train."""
     stored: Versions = workdir.read_record().get("source", {}) if workdir.holds_run else {}
     kept = {}
-    config = {**config, **_listed_functions(config)}
-    for key, reference in config.items():
-        source = source_of(load_function(reference, key)) if _names_a_function(key, config) else None
+    for key, reference in functions_in(config).items():
+        function = load_function(reference, key)
+        source = source_of(function)
         if source:
-            earlier = stored.get(key, []) if step > 1 else []
-            kept[key] = _with_version(workdir, key, source, earlier, step)
+            earlier = [version for version in stored.get(key, []) if version["from_step"] < step]
+            kept[key] = _with_version(workdir, key, source, code_digest(function), earlier, step)
     return kept
 
 
-def _listed_functions(config: Mapping[str, Any]) -> dict[str, str]:
-    """Each function of a list, under a numbered key."""
-    numbered = {}
-    for key, value in config.items():
-        if outside_mix(key) in SEVERAL and isinstance(value, list | tuple):
-            numbered.update({f"{key}.{number}": one for number, one in enumerate(value, 1)})
-    return numbered
-
-
-def _names_a_function(key: str, config: Mapping[str, Any]) -> bool:
-    if not (isinstance(config[key], str) and is_reference(config[key])):
-        return False
-    if outside_mix(key) == "data.train":
-        return is_generated(config[key])  # other data is known by its fingerprint
-    if key.startswith("method.") and not key.endswith("parser"):
-        return False  # an option that only looks like one
-    if key == "teacher.model" and config["teacher.url"]:
-        return False  # a server's name for its model
-    return outside_mix(key).startswith(KEYS)
+def edited_functions(workdir: Workdir, config: Mapping[str, Any]) -> list[str]:
+    """Those of the config's functions whose code is not what trained the run's last steps."""
+    record = workdir.read_record()
+    edited = []
+    for key, reference in functions_in(config).items():
+        function = load_function(reference, key)
+        if record["identity"]:
+            is_edited = record["identity"].get(CODE + reference) not in (None, code_digest(function))
+        else:  # an earlier release kept only the function's file
+            source = source_of(function)
+            versions = record.get("source", {}).get(key)
+            is_edited = bool(source and versions and versions[-1]["file"] != _file_of(key, source))
+        if is_edited:
+            edited.append(reference)
+    return list(dict.fromkeys(edited))
 
 
 def _with_version(
-    workdir: Workdir, key: str, source: Source, earlier: list[dict[str, Any]], step: int
+    workdir: Workdir, key: str, source: Source, code: str, earlier: list[dict[str, Any]], step: int
 ) -> list[dict[str, Any]]:
-    """The function's versions, with this one stored and added if it is new."""
-    file = f"source/{key}.{_digest(source.whole)}.py"
-    if earlier and earlier[-1]["file"] == file:
+    file = _file_of(key, source)
+    if earlier and earlier[-1]["file"] == file and earlier[-1].get("code", code) == code:
         return earlier
+    text = hidden_in_text(source.whole)
     if earlier:
-        _show_change(workdir, key, earlier[-1]["file"], source.whole, step)
+        _show_change(workdir, key, earlier[-1]["file"], text, step)
     (workdir.path / "source").mkdir(exist_ok=True)
-    storage.write_whole(workdir.path / file, source.whole)
-    return [*earlier, {"from_step": step, "file": file, "function": _digest(source.own)}]
+    storage.write_whole(workdir.path / file, text)
+    return [*earlier, {"from_step": step, "file": file, "function": _digest(source.own), "code": code}]
+
+
+def _file_of(key: str, source: Source) -> str:
+    return f"source/{key}.{_digest(source.whole)}.py"
 
 
 def _digest(text: str) -> str:
@@ -73,11 +70,12 @@ def _digest(text: str) -> str:
 
 
 def _show_change(workdir: Workdir, key: str, earlier: str, now: str, step: int) -> None:
-    before = (workdir.path / earlier).read_bytes().decode() if (workdir.path / earlier).exists() else ""
+    stored = (workdir.path / earlier).read_bytes().decode() if (workdir.path / earlier).exists() else ""
+    before = hidden_in_text(stored)  # an earlier release stored it as it was
     lines = list(difflib.unified_diff(before.splitlines(), now.splitlines(), earlier, "now", n=1, lineterm=""))
     if len(lines) > MOST_LINES:
         lines[MOST_LINES:] = ["..."]
-    shown = "\n".join(lines)
+    shown = "\n".join(lines) or "The change is in a hidden value, or in other code that it uses."
     log.warning(
         "The source of %s has changed. config.json records that the new one trains from step %d.\n%s", key, step, shown
     )

@@ -44,7 +44,6 @@ class Collector:
     def __post_init__(self) -> None:
         self._scheduler = self.runner.scheduler()
         self._ahead: list[Visit] = []  # the next step's, in flight. A restart samples them afresh
-        self._last_visits: dict[str, Visit] = {}  # by problem, of the visits that `progress` does not have yet
         self._drawn = 0  # how far into the endless order of problems the run has come
         self._snapshot: Mapping[str, Any] = {}  # of the run's state
 
@@ -53,41 +52,50 @@ class Collector:
         step = progress.step + 1
         self._drawn = progress.problems_drawn
         self._snapshot = snapshot_of(progress.run_state)
-        self._last_visits = {visit.problem.id: visit for visit in self._ahead}
         visits = self._ahead or self._start(progress, step, self._first_problems(progress))
-        drawn_ahead_at = self._look_ahead(progress)
+        drawn_ahead_at = self._look_ahead(progress, visits)
 
         self._scheduler.finish(visits, on_chunk)
+        first_round = visits
         for _ in range(self.max_rounds - 1):
             missing = self.problems_per_step - sum(bool(visit.groups) for visit in visits)
             visits = visits + self._start(progress, step, self._draw(missing), earlier=visits)
             self._scheduler.finish(visits, on_chunk)
-        self._hand_memory_ahead()
+        if drawn_ahead_at is not None and len(visits) > len(first_round):
+            self._restart_outdated(progress, drawn_ahead_at, first_round, visits)
         run_state = merged(progress.run_state, (visit.context.run_state for visit in visits))
         return Collected(visits, self._drawn, drawn_ahead_at, run_state)
 
     def _first_problems(self, progress: Progress) -> list[Drawn]:
-        """A run that resumes takes those that it had drawn ahead."""
+        """A run that resumes takes those that it had drawn ahead, under the state that they read then."""
         if progress.drawn_ahead_at is None:
             return self._draw(self.problems_per_step)
-        return self.supply.take(progress.drawn_ahead_at, self.problems_per_step, self._snapshot)
+        state = progress.run_state if progress.drawn_ahead_under is None else progress.drawn_ahead_under
+        return self.supply.take(progress.drawn_ahead_at, self.problems_per_step, snapshot_of(state))
 
-    def _look_ahead(self, progress: Progress) -> int | None:
+    def _look_ahead(self, progress: Progress, current: Sequence[Visit]) -> int | None:
         """Starts the step after the next, if the run looks ahead. Returns where in the order its problems are."""
         step = progress.step + 2
         self._ahead = []
         if not self.look_ahead or step > self.budget.steps:
             return None
         drawn_at = self._drawn
-        self._ahead = self._start(progress, step, self._draw(self.problems_per_step))
+        self._ahead = self._start(progress, step, self._draw(self.problems_per_step), earlier=current)
         return drawn_at
 
-    def _hand_memory_ahead(self) -> None:
-        """A replacement can visit a problem after the next step has. That step must not record the older memory."""
-        for visit in self._ahead:
-            last = self._last_visits[visit.problem.id]
-            if last.context.step < visit.context.step:
-                visit.context.memory = last.memory_as_stored()
+    def _restart_outdated(
+        self, progress: Progress, drawn_at: int, first_round: Sequence[Visit], visits: Sequence[Visit]
+    ) -> None:
+        """Starts the next step's visits again where a replacement has changed the memory that they began with.
+
+        So a problem's memory is written in the order of the steps, and a checkpoint holds none of a later one's.
+        """
+        began_with = {**progress.memory, **_memories(first_round)}
+        changed = {name for name, memory in _memories(visits).items() if memory != began_with.get(name, {})}
+        places = [place for place, visit in enumerate(self._ahead) if visit.problem.id in changed]
+        drawn = [self.supply.take(drawn_at + place, 1, self._snapshot)[0] for place in places]
+        for place, visit in zip(places, self._start(progress, progress.step + 2, drawn, earlier=visits), strict=True):
+            self._ahead[place] = visit
 
     def _draw(self, count: int) -> list[Drawn]:
         drawn = self.supply.take(self._drawn, count, self._snapshot)
@@ -97,14 +105,17 @@ class Collector:
     def _start(
         self, progress: Progress, step: int, problems: Sequence[Drawn], earlier: Sequence[Visit] = ()
     ) -> list[Visit]:
-        seen = Counter(visit.problem.id for visit in earlier)  # a step that spans two epochs may hold one twice
+        """Each visit follows the last of its problem, among the `earlier` ones that `progress` does not have yet."""
+        last = {visit.problem.id: visit for visit in earlier}
+        # A step that spans two epochs may hold a problem twice.
+        seen = Counter(visit.problem.id for visit in earlier if visit.context.step == step)
         visits = []
         for drawn in problems:
             name = drawn.problem.id
             seen[name] += 1
             visit = self._visit(drawn, progress, step, seen[name])
-            visit.follows = self._last_visits.get(name)
-            self._last_visits[name] = visit
+            visit.follows = last.get(name)
+            last[name] = visit
             visits.append(visit)
         self._scheduler.start(self.method, visits)
         return visits
@@ -124,12 +135,16 @@ class Collector:
         )
 
 
+def _memories(visits: Sequence[Visit]) -> dict[str, dict[str, Any]]:
+    """What they leave, by problem. Of a problem's visits, the last one counts."""
+    return {visit.problem.id: visit.memory_as_stored() for visit in visits}
+
+
 def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -> None:
     """Nothing is kept of a problem that will not come again, or checkpoints would grow with every step."""
     recurring = [visit for visit in collected.visits if not visit.problem.is_fresh]
-    # First, since it raises for a memory that cannot be stored. Of a problem's visits, the last one counts.
-    memories = {visit.problem.id: visit.memory_as_stored() for visit in recurring}
-    for name, memory in memories.items():
+    # First, since it raises for a memory that cannot be stored.
+    for name, memory in _memories(recurring).items():
         if memory:
             progress.memory[name] = memory
         else:
@@ -138,6 +153,7 @@ def record_step(progress: Progress, collected: Collected, tokens_sampled: int) -
         if visit.sampled:
             was_solved = progress.solved.get(visit.problem.id, False)
             progress.solved[visit.problem.id] = was_solved or any(group.accuracy for group in visit.sampled)
+    progress.drawn_ahead_under = None if collected.drawn_ahead_at is None else progress.run_state
     progress.run_state = collected.run_state
     progress.problems_drawn = collected.problems_drawn
     progress.drawn_ahead_at = collected.drawn_ahead_at

@@ -20,7 +20,7 @@ def held_out_loss(state: TrainState, packer: Packer, actor: Actor, sets: Mapping
     policy = replace(state.rule.policy, temperature=1.0)
     tally = Tally()
     for name, problems in sets.items():
-        references = list(filter(None, map(reference_of, problems)))
+        references = [x for x in map(reference_of, problems) if x and actor.prompter.fits(x.prompt)]
         if not references:
             continue
         supplied = [actor.ids_of(reference) for reference in references]

@@ -31,7 +31,11 @@ def totals_after(totals: Mapping[str, float], rows: Sequence[Mapping[str, float]
     return {name: totals.get(name, 0) + sum(row.get(name, 0) for row in rows) for name in SUMMED}
 
 
+def last_evaluation(rows: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
+    """The row of the latest evaluation. Empty if there was none."""
+    return next((row for row in reversed(rows) if "eval/problems" in row or "eval/accuracy" in row), {})
+
+
 def last_accuracy(rows: Sequence[Mapping[str, float]]) -> float | None:
     """Of the latest evaluation, or None if that one has no score."""
-    evaluated = (row for row in reversed(rows) if "eval/problems" in row or "eval/accuracy" in row)
-    return next(evaluated, {}).get("eval/accuracy")
+    return last_evaluation(rows).get("eval/accuracy")

@@ -1,15 +1,19 @@
-"""Refuses to resume a run under settings that would make it another experiment."""
+"""Refuses to resume a run that has become another experiment, and keeps what it began with."""
 
-import json
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from hintrl.data.earlier import warn_of_better_reading
-from hintrl.errors import HintRLError
+from hintrl.errors import Outdated
+from hintrl.run.budget import Budget
 from hintrl.run.checkpoints import saved_steps
-from hintrl.run.workdir import Workdir
+from hintrl.run.code import edited_functions
+from hintrl.run.identity import CODE, Identity, differences
+from hintrl.run.metrics import totals_after
+from hintrl.run.workdir import FIXED_SPLIT, Workdir
 from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
+from hintrl.support.plugins import each_reference
 from hintrl.teaching import wording
 
 # These change how long or how fast a run goes, or what it records. Paths may move: their contents are compared.
@@ -60,6 +64,8 @@ FREE_TO_CHANGE = (
     "optim.logit_chunk",
     "optim.max_skipped_updates",
 )
+BUDGET_KEYS = ("steps", "max_sampled_tokens", "max_hours")
+RETENTION_DEFAULTS = {"checkpoint.keep_last": 2, "checkpoint.keep_best": True, "checkpoint.keep_every_steps": 0}
 ANY = object()
 
 
@@ -108,47 +114,104 @@ def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Con
         log.info("The run keeps the earlier defaults that it started with, for %s.", ", ".join(kept))
     if config["model.dtype"] == "auto":
         kept["model.dtype"] = stored["model.dtype"]
+    return {**kept, **_kept_retention(stored, config, overridden)}
+
+
+def _kept_retention(stored: Mapping[str, Any], config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
+    """Leaving a flag out must not delete checkpoints. A recipe that keeps fewer is no request to."""
+    kept = {}
+    for key, default in RETENTION_DEFAULTS.items():
+        is_unasked = config[key] == default or (key == "checkpoint.keep_last" and config[key] < stored[key])
+        if key not in overridden and is_unasked and config[key] != stored[key]:
+            log.info("The run keeps its %s of %s. Override that key to change it.", key, stored[key])
+            kept[key] = stored[key]
     return kept
 
 
+def has_trained(workdir: Workdir) -> bool:
+    """Until it has, nothing can be mixed up."""
+    return workdir.holds_run and bool(saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1)
+
+
+def stored_identity(record: Mapping[str, Any]) -> Identity:
+    return {**record["config"], **record["inputs"], **record["identity"]}
+
+
 def check_resumable(
-    workdir: Workdir,
-    config: Mapping[str, Any],
-    inputs: Mapping[str, str],
-    earlier_inputs: Callable[[], Iterable[Mapping[str, str]]] = tuple,
+    workdir: Workdir, identity: Identity, earlier_inputs: Callable[[], Iterable[Mapping[str, str]]] = tuple
 ) -> None:
-    """`config` has dotted keys. `inputs` maps the keys that name the model and data to their fingerprints.
+    """Raises Outdated unless the run may go on as `identity`, which it may after an edit to the user's code.
 
     `earlier_inputs` gives the data's fingerprints under each way in which earlier releases read it.
     """
-    has_trained = workdir.holds_run and (saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1)
-    if not has_trained:
-        return  # nothing can be mixed up
+    if not has_trained(workdir):
+        return
     record = workdir.read_record()
-    stored = record["config"]
-    config = json.loads(json.dumps(config))  # as it would be stored
-
-    data_differs = any(record["inputs"].get(key, x) != x for key, x in inputs.items() if key.startswith("data."))
-    if data_differs:
-        then = next((found for found in earlier_inputs() if found.items() <= record["inputs"].items()), {})
+    inputs = record["inputs"]
+    if any(inputs.get(key, identity[key]) != identity[key] for key in ("data.train", "data.eval")):
+        then = next((found for found in earlier_inputs() if found.items() <= inputs.items()), {})
         if then:
             warn_of_better_reading("The data", "this run")
-        inputs = {**inputs, **then}
+        identity = {**identity, **then}
 
-    differences = []
-    for key, fingerprint in inputs.items():
-        stored_fingerprint = record["inputs"].get(key, fingerprint)
-        if stored_fingerprint != fingerprint:
-            differences.append(
-                f"{key}: was {stored[key]!r} ({stored_fingerprint}), now {config[key]!r} ({fingerprint})"
-            )
-    of_a_mix = {key: None for key in (*stored, *config) if key.startswith("mix.")}  # these come and go
-    now = {**of_a_mix, **config}
-    for key, value in {**of_a_mix, **stored}.items():
-        if now.get(key, value) != value and not outside_mix(key).startswith(FREE_TO_CHANGE):
-            differences.append(f"{key}: was {value!r}, now {now[key]!r}")
-    if differences:
-        raise HintRLError(
-            f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(differences) + "\n"
-            f"Use a new --workdir. To start it from this run's weights, add --config.model.path={workdir.path}."
+    free = (CODE, *FREE_TO_CHANGE, *_faults_to_mend(record))
+
+    def defining(whole: Identity) -> Identity:
+        return {key: x for key, x in whole.items() if key in inputs or not outside_mix(key).startswith(free)}
+
+    found = differences(defining(stored_identity(record)), defining(identity))
+    if found:
+        raise Outdated(
+            f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(found),
+            f"Use a new --workdir. To start it from this run's weights, add --config.model.path={workdir.path}.",
         )
+
+
+def check_within_budget(workdir: Workdir, config: Mapping[str, Any]) -> None:
+    """Raises Outdated if a run with this budget would have ended before the step that this one has reached."""
+    step = max(saved_steps(workdir.checkpoints), default=0)
+    if not step or all(workdir.read_record()["config"][key] == config[key] for key in BUDGET_KEYS):
+        return
+    spent = totals_after({}, [row for row in workdir.read_metrics() if row["step"] < step])
+    if step > config["steps"] or Budget(*(config[key] for key in BUDGET_KEYS)).share(step - 1, spent) >= 1:
+        limits = " or ".join(f"{key}={config[key]}" for key in BUDGET_KEYS if config[key])
+        raise Outdated(
+            f"{workdir.path} is already at step {step}, beyond {limits}.", "A smaller budget needs a new run."
+        )
+
+
+def check_current(workdir: Workdir, config: Mapping[str, Any]) -> None:
+    """Raises Outdated if the run has outgrown this budget, or trained with other code of the user's.
+
+    `train` goes on after an edit, but a comparison must not pass such a run off as one of today's code.
+    """
+    check_within_budget(workdir, config)
+    edited = edited_functions(workdir, config) if has_trained(workdir) else []
+    if edited:
+        raise Outdated(
+            f"{workdir.path} was trained before an edit to {', '.join(edited)}.",
+            "Move it away to train it afresh, or use a new --out.",
+        )
+
+
+def had_undecided_sum(record: Mapping[str, Any]) -> bool:
+    """Whether an earlier release's run may have counted a response as correct because its rewards added up to 1."""
+    config = record["config"]
+    rewards = [x for key, x in config.items() if outside_mix(key) in ("reward.function", "task.environment")]
+    is_named = any(x for key, x in config.items() if outside_mix(key) == "reward.correct_by")
+    is_marked = any(x is not None for key, x in config.items() if outside_mix(key) == "reward.correct_at")
+    return sum(len(each_reference(x)) for x in rewards) > 1 and not (is_named or is_marked) and _is_earlier(record)
+
+
+def _is_earlier(record: Mapping[str, Any]) -> bool:
+    """Whether only earlier releases have trained it."""
+    return record["defaults"] < FIXED_SPLIT and not record["identity"]
+
+
+def _faults_to_mend(record: Mapping[str, Any]) -> list[str]:
+    """The keys that an earlier release's run may change once, since their defaults were wrong."""
+    if not _is_earlier(record):
+        return []
+    faults = [] if record["config"]["leaks.drop"] else ["leaks.drop"]
+    could_be_given = record["config"]["reward.correct_at"] is None  # an explicit 1 was stored as the default was
+    return faults + ["reward.correct_by"] * had_undecided_sum(record) + ["reward.correct_at"] * could_be_given

@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,7 @@ from hintrl.model.weights import has_own_head, load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.run import checkpoints
+from hintrl.run.split import Split, exported_split, split_at
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 from hintrl.support.logs import log
@@ -30,7 +32,7 @@ SETTINGS_FORMAT = 1
 INHERITED = ("prompt.", "rollout.stop_", "rollout.max_new_tokens", "reward.grader", "reward.extract")
 # Not in an export: a downloaded folder must not be able to name code for us to run.
 INHERITED_FROM_WORKDIR = (
-    *("reward.function", "reward.weights", "reward.correct_at"),
+    *("reward.function", "reward.weights", "reward.correct_"),
     *("data.answer_kind", "data.chats", "data.options", "task.", "mix."),
 )
 
@@ -78,7 +80,7 @@ class ModelSource:
 
     def read_trained(self, layout: Layout, dtype: str = "float32") -> Params:
         """What a checkpoint holds: all the weights, or the adapters."""
-        assert self.step is not None
+        assert self.step
         like = _like(self.lora.weights(self.spec) if self.lora else self.spec.weights(), layout, dtype)
         return checkpoints.read_items(split_step(self.name)[0].checkpoints, self.step, {"params": like})["params"]
 
@@ -89,6 +91,8 @@ class ModelSource:
     def _load(self, layout: Layout, dtype: str) -> Params:
         if self.step is None:
             return load_params(self.folder, self.spec, layout, dtype)
+        if self.step == 0:
+            return _initial_model(split_step(self.name)[0])._load(layout, dtype)
         if not self.lora:
             return self.read_trained(layout, dtype)
         params = self.read_frozen(layout, dtype)
@@ -122,6 +126,8 @@ def open_checkpoint(name: str) -> ModelSource:
     workdir, which = split_step(name)
     record = workdir.read_record()
     step = _pick_step(workdir, which)
+    if step == 0:
+        _initial_model(workdir)
     config = record["config"]
     folder = storage.download(workdir.model)
     return ModelSource(
@@ -130,9 +136,33 @@ def open_checkpoint(name: str) -> ModelSource:
         config=text_config(storage.read_json(folder / "config.json")),
         fingerprint=f"step {step} of run {record['run_id']}",
         step=step,
-        lora=Lora(config["lora.rank"], config["lora.alpha"]) if config["lora.rank"] else None,
+        lora=Lora(config["lora.rank"], config["lora.alpha"]) if config["lora.rank"] and step else None,
         settings=_inherited(config),
     )
+
+
+def _initial_model(workdir: Workdir) -> ModelSource:
+    """Step 0 has no checkpoint, since it is the model that the run started from."""
+    record = workdir.read_record()
+    name = record["config"]["model.path"]
+    fingerprint = record["inputs"]["model.path"]
+    started_at = re.match(r"step (\d+) of run", fingerprint)
+    where = f"Step 0 of {workdir.path} is the model that it started from, {name}"
+    try:
+        source = open_model(f"{split_step(name)[0].path}@{started_at[1]}" if started_at else name)
+    except HintRLError as error:
+        raise HintRLError(f"{where}. {error}") from error
+    if source.fingerprint != fingerprint:
+        raise HintRLError(f"{where}, which has changed since.")
+    return source
+
+
+def split_of(name: str) -> Split:
+    """What a checkpoint or an export has held out and trained on. It fetches nothing."""
+    workdir, which = split_step(name)
+    if workdir.holds_run:
+        return split_at(workdir, _pick_step(workdir, which))
+    return exported_split(name) or Split(is_complete=not (workdir.path / SETTINGS_FILE).exists())
 
 
 def workdir_settings(name: str) -> dict[str, Any]:
@@ -175,7 +205,7 @@ def _pick_step(workdir: Workdir, which: str) -> int:
         step = _best_step(workdir, steps[-1])
     elif which:
         step = int(which) if which.isdecimal() else None
-    if step is None or step not in steps:
+    if step is None or step not in (0, *steps):
         raise HintRLError(
             f"{workdir.path} has no checkpoint @{which}. It keeps the steps {', '.join(map(str, steps))}."
         )
@@ -183,11 +213,13 @@ def _pick_step(workdir: Workdir, which: str) -> int:
 
 
 def _best_step(workdir: Workdir, last: int) -> int | None:
-    """The last checkpoint names it, unless that was saved before its own evaluation."""
+    """The last checkpoint names it, unless it was saved before its own evaluation, or step 0 was left out."""
     progress = checkpoints.read_progress(workdir.checkpoints, last)
-    accuracy = next((row.get("eval/accuracy", -1) for row in workdir.read_metrics() if row["step"] == last), -1)
-    keeps_best = workdir.read_record()["config"]["checkpoint.keep_best"]
-    return last if keeps_best and accuracy > progress.best_accuracy else progress.best_step
+    if not workdir.read_record()["config"]["checkpoint.keep_best"]:
+        return progress.best_step
+    accuracies = {row["step"]: row.get("eval/accuracy", -1) for row in workdir.read_metrics()}
+    scored = {0: accuracies.get(0, -1), progress.best_step: progress.best_accuracy, last: accuracies.get(last, -1)}
+    return max((step for step in scored if scored[step] >= 0), key=scored.__getitem__, default=None)
 
 
 def _exported_settings(folder: pathlib.Path) -> dict[str, Any]:

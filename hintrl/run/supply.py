@@ -1,13 +1,13 @@
 """The endless order of a run's problems. A position in it is all the state there is."""
 
+import functools
 import math
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 from hintrl.data import order
-from hintrl.data.audit import problem_key
 from hintrl.data.columns import Unusable
 from hintrl.data.generated import SEEDS, Generator
 from hintrl.errors import HintRLError
@@ -16,8 +16,7 @@ from hintrl.support.run_state import RunState
 from hintrl.support.seeding import derive_seed
 from hintrl.support.tally import Tally
 
-MOST_TRIES = 100  # for one usable problem
-TRIES_FOR_A_NEW_ONE = 8  # that is not held out. A generator may have only few problems
+MOST_TRIES = 300  # for one usable problem that is not held out
 
 
 class Drawn(NamedTuple):
@@ -34,12 +33,17 @@ class Stream:
     name: str = ""  # in the mix
     weight: float = 1.0
     generator: Generator | None = None
-    held_out: Container[str] = frozenset()  # the keys of the problems that a generator should not give
-    fits: Callable[[Problem], bool] = lambda problem: True
+    is_repeatable: bool = True  # every process gets the same problems
+    is_held_out: Callable[[Problem], bool] = lambda problem: False  # such a problem of a generator is passed over
+    fault_of: Callable[[Problem], str] = lambda problem: ""  # why one is set aside
+
+    @functools.cached_property
+    def _epochs(self) -> order.Epochs:
+        return order.Epochs(len(self.problems))
 
     def draw(self, seed: int, index: int, snapshot: Mapping[str, Any]) -> Drawn:
         if not self.generator:
-            (problem,) = order.take(self.problems, seed, index, 1)
+            problem = self.problems[self._epochs.index_at(seed, index)]
             return Drawn(problem, RunState(snapshot), Tally())
 
         tally = Tally()
@@ -49,19 +53,17 @@ class Stream:
             found = found if isinstance(found, Unusable) else self._admitted(found, index)
             if isinstance(found, Unusable):
                 tally.add("problems/set_aside")
-                continue
-            is_held_out = problem_key(found) in self.held_out
-            if is_held_out and attempt < TRIES_FOR_A_NEW_ONE:
-                continue
-            tally.add("problems/also_held_out", is_held_out)
-            return Drawn(found, run_state, tally)
-        raise HintRLError(f"{self.generator.source} gave no usable problem in {MOST_TRIES} tries ({found}).")
+            elif not self.is_held_out(found):
+                return Drawn(found, run_state, tally)
+        cause = found if isinstance(found, Unusable) else "it is evaluated"
+        raise HintRLError(f"{self.generator.source} gave no usable problem in {MOST_TRIES} tries ({cause}).")
 
     def _admitted(self, generated: Problem, index: int) -> Problem | Unusable:
         """A row with an id of its own may come again, and then finds its memory."""
         problem = replace(generated, id=generated.id or f"fresh-{index + 1}", is_fresh=not generated.id)
         problem = in_source(problem, self.name)
-        return problem if self.fits(problem) else Unusable("it is longer than prompt.max_tokens")
+        fault = self.fault_of(problem)
+        return Unusable(fault) if fault else problem
 
 
 class Supply:
@@ -83,6 +85,14 @@ class Supply:
             drawn.append(streams[turn].draw(self._seed, given[turn], snapshot))
             given[turn] += 1
         return drawn
+
+    def stored_before(self, position: int) -> list[Problem]:
+        """The problems of files that come before that position, each once."""
+        found = []
+        for stream, given in zip(self.streams.values(), self._given_before(position), strict=True):
+            count = 0 if stream.generator else min(given, len(stream.problems))
+            found += [stream.draw(self._seed, index, {}).problem for index in range(count)]
+        return found
 
     def _whose_turn(self, given: Sequence[int]) -> int:
         """A source's next problem falls due at (those that it has given + 1/2) / its share."""

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from hintrl.errors import HintRLError
+from hintrl.interface.visit import Visit
 from hintrl.learning.batches import Batcher
 from hintrl.learning.optimizer import LearningRate
 from hintrl.learning.scoring import score
@@ -28,6 +29,7 @@ from hintrl.run.lessons import Lesson, Lessons, record_lessons
 from hintrl.run.metrics import Metrics, measured, totals_after
 from hintrl.run.recorder import Recorder, throughput
 from hintrl.run.signals import Stopped, StopRequest, stop_on_signal
+from hintrl.run.split import SplitJournal
 from hintrl.run.summary import Summary
 from hintrl.run.transcripts import Transcriber, TranscriptSettings
 from hintrl.run.workdir import Workdir
@@ -62,6 +64,7 @@ class Trainer:
     workdir: Workdir
     check_lock: Callable[[], None]  # raises if another run has taken the workdir over
     recorder: Recorder
+    split_journal: SplitJournal
     progress: Progress
     saved_at: float = field(default_factory=time.monotonic)
     last_failure: str = ""  # of a call to the teacher or the policy
@@ -132,6 +135,7 @@ class Trainer:
         self.actor.sampler.release()
         record_visits(collected.visits, tally)
         refuse_if_never_judged(collected.visits)
+        self._stop_if_teacher_fails(collected.visits, tally.values())
         self.is_sampling = False
         return collected
 
@@ -200,6 +204,7 @@ class Trainer:
         progress = self.progress
         visits = collected.visits
         record_step(progress, collected, int(tally.values().get("tokens/sampled", 0)))
+        self.split_journal.add(progress.step, (visit.problem for visit in visits if visit.attempts))
         if progress.solved:
             tally.average("problems/never_solved", 1 - sum(progress.solved.values()) / len(progress.solved))
         failures = [reply.failure for visit in visits for reply in visit.failures.values()]
@@ -240,7 +245,7 @@ class Trainer:
         schedule = self.schedule
         progress = self.progress
         alerts = Alerts()
-        if progress.step and self.recorder.history and self.recorder.history[-1]["step"] == progress.step:
+        if self.recorder.history and self.recorder.history[-1]["step"] == progress.step:
             self._note_if_best(self.recorder.history[-1])  # its checkpoint may have been saved before its evaluation
         with progress_bar("train", schedule.budget.steps, "step", progress.step) as bar:
             while not self.finished():
@@ -257,7 +262,6 @@ class Trainer:
                 is_best = self._note_if_best(row)
                 if is_best or self._checkpoint_is_due():
                     self._save(writer)
-                self._stop_if_teacher_fails(row, writer)
                 bar.set_postfix(_headline(row), refresh=False)
                 bar.update()
 
@@ -275,20 +279,29 @@ class Trainer:
                 f"None of them was applied. {writer.describe_last()}"
             )
 
-    def _stop_if_teacher_fails(self, row: Mapping[str, float], writer: CheckpointWriter) -> None:
-        if row.get("teacher/calls"):
-            all_failed = row["teacher/failures"] == row["teacher/calls"]
-            self.failed_teacher_steps = self.failed_teacher_steps + 1 if all_failed else 0
-        if self.failed_teacher_steps >= self.schedule.max_failed_teacher_steps and not self.finished():
-            self._save(writer)
-            raise HintRLError(
-                f"Every call to the teacher failed for {self.failed_teacher_steps} steps ({self.last_failure}). "
-                f"Step {self.progress.step} is saved, and the same command resumes."
-            )
+    def _stop_if_teacher_fails(self, visits: Sequence[Visit], counts: Mapping[str, float]) -> None:
+        """Refuses a step in which every call failed, since its update would learn from the method's fallback alone."""
+        calls = counts.get("teacher/calls", 0)
+        if not calls:
+            return
+        self.failed_teacher_steps = self.failed_teacher_steps + 1 if counts["teacher/failures"] == calls else 0
+        failures = [reply for visit in visits for reply in visit.failures.values()]
+        is_down = any(reply.unreachable for reply in failures)
+        allowed = 0 if is_down else self.schedule.max_failed_teacher_steps - 1
+        if self.failed_teacher_steps <= allowed:
+            return
+        if self.actor.tutoring.called:
+            self.actor.tutoring.called.forget()  # or a resume would be given the same failures
+        by_chance = "" if is_down else " If its replies failed by chance, raise teacher.max_failed_steps to go on."
+        raise HintRLError(
+            f"Every call to the teacher failed in step {self.progress.step + 1} ({calls:.0f} calls; "
+            f"{failures[0].failure}). That step was not trained, and the same command resumes before it.{by_chance}"
+        )
 
     def _save(self, writer: CheckpointWriter) -> None:
         self.check_lock()
         self.recorder.journal.flush()  # a checkpoint must never be ahead of its metrics
+        self.split_journal.flush()
         writer.save(self.state, self.progress)
         self.saved_at = time.monotonic()
 

@@ -85,7 +85,7 @@ class Transcriber:
             "label": getattr(request, "label", ""),
             "hint": request.prompt.help or request.prompt.hint,
             "hint_skipped": request.prompt != first.sampled_under,
-            "leak": visit.leaks.get(request.prompt.help, ""),
+            "leak": visit.leaks.get((request.prompt.help, request.prompt.problem.answer), ""),
         }
         problem = _as_sampled(first)
         if problem != _first_problem(visit):

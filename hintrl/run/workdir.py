@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.grading.rewards import with_unset_marks
 from hintrl.parallel.hosts import everywhere
 from hintrl.run import checkpoints, locks
 from hintrl.run.metrics import Metrics, totals_after
@@ -23,7 +24,8 @@ from hintrl.support.plugins import current_name
 from hintrl.version import __version__
 
 FORMAT_VERSION = 1
-DEFAULTS_VERSION = 4  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
+DEFAULTS_VERSION = 5  # of the recipes and prompts that a run starts with; see resume.CHANGED_DEFAULTS
+FIXED_SPLIT = 5  # the first of those under which the held-out tenth does not follow the run's seed
 # Keys that a stored config may lack, with the values that give its behaviour.
 LATER_KEYS: dict[str, Any] = {
     "optim.decay": "none",
@@ -65,6 +67,7 @@ LATER_KEYS: dict[str, Any] = {
     "teacher.thinking_tokens": 16_384,
     "transcripts.followed": 0,
     "transcripts.by_token": False,
+    "reward.correct_by": "",
 }
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "math-verify")
 
@@ -82,6 +85,7 @@ class Workdir:
         self.path = storage.locate(path)
         self.record_file = self.path / "config.json"
         self.metrics_file = self.path / "metrics.jsonl"
+        self.split_file = self.path / "split.jsonl"
         self.model = self.path / "model"
         self.frozen = self.path / "frozen"
         self.checkpoints = self.path / "checkpoints"
@@ -98,7 +102,8 @@ class Workdir:
 
         It gives a function that raises if another run has taken over.
         """
-        taken = (self.record_file, self.metrics_file, self.model, self.frozen, self.checkpoints, self.transcripts)
+        taken = [self.record_file, self.metrics_file, self.split_file, self.model, self.frozen, self.checkpoints]
+        taken += [self.transcripts, self.replies]
         with ExitStack() as stack:
             try:
                 found = [] if self.holds_run else [path.name for path in taken if path.exists()]
@@ -125,7 +130,9 @@ class Workdir:
                 f"{self.path} has format {found}, and this hintrl reads up to {FORMAT_VERSION}. Upgrade it."
             )
         config = {key: current_name(x) if isinstance(x, str) else x for key, x in record["config"].items()}
-        return {"defaults": 1, **record, "config": {**LATER_KEYS, **hidden_in_config(config)}}
+        config = {**LATER_KEYS, **hidden_in_config(with_unset_marks(config))}
+        split_seed = config["seed"] if record.get("defaults", 1) < FIXED_SPLIT else 0
+        return {"defaults": 1, "identity": {}, **record, "split_seed": split_seed, "config": config}
 
     def write_record(self, config: Mapping[str, Any], inputs: Mapping[str, str], **more: Any) -> str:
         """Returns the run's id."""
@@ -169,6 +176,12 @@ class Workdir:
         if len(rows) < stored.count(b"\n"):  # the file is about to be written without its damaged lines
             storage.write_whole(self.path / f"metrics.damaged-{step}.jsonl", stored)
         return [row for row in rows if row["step"] <= step]
+
+    def forget_replies(self, after_step: int) -> None:
+        """Drops a teacher's replies for later steps, which are then asked for again."""
+        for path in storage.children(self.replies):
+            if path.stem.isdigit() and int(path.stem) > after_step:
+                path.unlink()
 
     def _check_shared(self) -> None:
         mark = self.path / f".seen-{uuid.uuid4().hex}"

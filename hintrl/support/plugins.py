@@ -95,6 +95,11 @@ def accepted_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> di
     return {name: value for name, value in keywords.items() if takes_all or name in parameters}
 
 
+def is_users_file(file: str) -> bool:
+    """Whether it is neither hintrl's nor an installed library's."""
+    return not (file.startswith((_OURS, *_LIBRARIES)) or "site-packages" in file or "dist-packages" in file)
+
+
 class Source(NamedTuple):
     own: str
     whole: str  # its file, where it has one, since it may call others there
@@ -109,7 +114,7 @@ def source_of(function: Callable[..., Any]) -> Source | None:
         own = inspect.getsource(defined)
     except (OSError, TypeError):
         return None
-    if file.startswith((_OURS, *_LIBRARIES)):
+    if not is_users_file(file):
         return None
     return Source(own, "".join(linecache.getlines(file)) if os.path.exists(file) else own)
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import itertools
 import json
 import os
 import pathlib
@@ -97,14 +98,39 @@ def upload(folder: Name, target: Path) -> None:
         upload(path, target / path.name) if path.is_dir() else _copy(path, target / path.name)
 
 
+def set_aside(path: Path, target: Path) -> Path:
+    """Moves a file or a folder to `target`, or to that name with a number if it is taken. Returns where it went."""
+    names = (target.with_name(f"{target.name}-{number}") for number in itertools.count(2))
+    free = next(name for name in itertools.chain([target], names) if not name.exists())
+    free.parent.mkdir(parents=True, exist_ok=True)
+    if is_object_store(path):
+        _copy_tree(path, free)
+        path.rmtree() if path.is_dir() else path.unlink()
+    else:
+        path.rename(free)
+    return free
+
+
+def _copy_tree(source: Path, target: Path) -> None:
+    if not source.is_dir():
+        return _copy(source, target)
+    target.mkdir(exist_ok=True)
+    for path in children(source):
+        _copy_tree(path, target / path.name)
+
+
 def _copy(source: Path | pathlib.Path, target: Path | pathlib.Path) -> None:
     with source.open("rb") as reader, target.open("wb") as writer:
         shutil.copyfileobj(reader, writer, 2**24)
 
 
+def as_bytes(content: str | bytes) -> bytes:
+    return content.encode(errors="backslashreplace") if isinstance(content, str) else content
+
+
 def write_whole(path: Path, content: str | bytes) -> None:
     """A reader, or a restart after a crash, finds the old content or the new, never a part."""
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
+    data = as_bytes(content)
     if is_object_store(path):
         path.write_bytes(data)  # an object appears whole
         return

@@ -35,7 +35,7 @@ class LeakSettings:
 
 class Finding(NamedTuple):
     reason: str = ""  # empty for a clean hint
-    unsure: bool = False  # the checker failed on some of it
+    unsure: bool = False  # the checker failed on some of it, so it may leak
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class LeakCheck:
         try:
             shown = self._shown_answer(problem, hint) if problem.answer else None
         except (TimeoutError, CheckerError):
-            return Finding(unsure=True)
+            return Finding("the leak check could not finish on it", unsure=True)
         return Finding(f"it states the answer, as {shown}" if shown else "")
 
     def _copied_run(self, problem: Problem, hint: str) -> str:

@@ -51,6 +51,15 @@ class RememberingTeacher:
         self._teacher.submit(query).add_done_callback(keep)
         return kept
 
+    def forget(self) -> None:
+        """Deletes the replies of the current file, and keeps no further ones there."""
+        with self._lock:
+            if self._file:
+                self._file.unlink(missing_ok=True)
+            self._file = None
+            self._journal = None
+            self._rows = {}
+
     def flush(self) -> None:
         with self._lock:
             if self._journal:

@@ -8,7 +8,7 @@ from hintrl.errors import HintRLError
 from hintrl.interface.method import Ask, FindLeak, Grade, Request
 from hintrl.interface.visit import Visit
 from hintrl.interface.waits import Call, Service, grading
-from hintrl.records import Prompt, Response, Rollout
+from hintrl.records import Problem, Prompt, Response, Rollout
 from hintrl.teaching.leaks import LeakCheck
 from hintrl.teaching.replies import RememberingTeacher
 from hintrl.teaching.teacher import Query, Reply, TeacherSettings
@@ -30,6 +30,7 @@ class Tutoring:
     settings: TeacherSettings
     teacher: Replier | None = None
     called: RememberingTeacher | None = None  # the teacher, if it is one whose replies are stored
+    served_model: str = ""  # that a server answers with
 
     @property
     def message_chars(self) -> int:
@@ -40,7 +41,7 @@ class Tutoring:
             case Ask() if self.teacher:
                 return self._ask_teacher(self.teacher, request, visit, seed)
             case FindLeak():
-                return self.find_leak(request.hint, visit)
+                return self.find_leak(request.hint, visit, visit.problem)
             case Grade(prompt, str(text)):
                 return self._grade_text(prompt, text)
         raise HintRLError("A hint writer has no policy to sample from. It may yield Ask, Grade and FindLeak.")
@@ -54,16 +55,18 @@ class Tutoring:
             visit.failures[id(request)] = reply
         return reply
 
-    def find_leak(self, hint: str, visit: Visit) -> Service[str]:
-        """A hint is checked and counted once in a visit, whether the method or the sampler asks first."""
-        if hint not in visit.leaks:
-            finding = yield self.leaks.submit(visit.problem, hint)
-            if hint not in visit.leaks:
-                visit.leaks[hint] = finding.reason
-                counts = {"checked": True, "leaked": finding.reason, "leak_check_failed": finding.unsure}
-                for name, counted in counts.items():
-                    visit.context.tally.add(f"hints/{name}", int(bool(counted)))
-        return visit.leaks[hint]
+    def find_leak(self, hint: str, visit: Visit, problem: Problem) -> Service[str]:
+        """Why the hint gives `problem` away, which may be the method's own. Each is checked and counted once."""
+        key = hint, problem.answer
+        if key not in visit.leaks:
+            finding = yield self.leaks.submit(problem, hint)
+            if key not in visit.leaks:
+                visit.leaks[key] = finding.reason
+                tally = visit.context.tally
+                tally.add("hints/checked")
+                tally.add("hints/leaked", int(bool(finding.reason) and not finding.unsure))
+                tally.add("hints/leak_check_failed", int(finding.unsure))
+        return visit.leaks[key]
 
     def _ask_teacher(self, teacher: Replier, request: Ask, visit: Visit, seed: int) -> Service[str]:
         reply = yield from self.ask(teacher, request, visit, seed)

@@ -4,6 +4,7 @@ What the model wrote is never rendered again. A template would move token border
 earlier thinking. So the joint after a turn is cut from a small stand-in chat, and appended.
 """
 
+import datetime
 import functools
 import itertools
 import json
@@ -31,8 +32,8 @@ TOOLS_PREAMBLE = (
 )
 RESULT = "<tool_response>\n{result}\n</tool_response>"
 
-# Llama 3.2's template would print today's date, and a run resumed tomorrow would see other prompts.
-_TEMPLATE_DATE = "26 Jul 2024"
+# Llama 3.2's and SmolLM3's templates would print today's date, and a run resumed tomorrow would see other prompts.
+_TEMPLATE_DATE = datetime.datetime(2024, 7, 26)
 _MARK = "hintrl0mark"
 _QUESTION = Message("user", "?")
 
@@ -149,7 +150,8 @@ class ChatFormat:
                 tokenize=False,
                 add_generation_prompt=then_model,
                 enable_thinking=self._thinking,
-                date_string=_TEMPLATE_DATE,
+                date_string="26 Jul 2024",
+                strftime_now=_TEMPLATE_DATE.strftime,
             )
         except (jinja2.TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[:6])

@@ -52,7 +52,7 @@ def weighted(group: rl.LossInputs):
 def everything(problem: Problem, context: Context):
     assert problem.id and problem.question and problem.solution and problem.levels and problem.tiers
     assert problem.columns["answer"] == problem.answer and problem in context.problems
-    assert 1 <= context.step <= context.total_steps and context.max_new_tokens == 12 and not context.drops_leaks
+    assert 1 <= context.step <= context.total_steps and context.max_new_tokens == 12 and context.drops_leaks
     bare = Prompt(problem, hint=None, prefix="")
     hinted = bare.with_hint(context.rng.choice(problem.hints))
     assert hinted.hinted and hinted.bare == bare and bare.with_prefix("a").hinted and context.fits(hinted)

@@ -1,0 +1,122 @@
+"""Brings an evaluation's stored verdicts up to date with its rows and its grader, or refuses where it cannot."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+from hintrl.data.earlier import warn_of_better_reading
+from hintrl.data.order import fingerprint
+from hintrl.errors import HintRLError, Outdated
+from hintrl.evaluation.store import Store, response_of, with_verdict
+from hintrl.evaluation.tasks import Task
+from hintrl.grading.grader import Grader
+from hintrl.grading.kinds import kind_of
+from hintrl.records import Outcome, Problem
+from hintrl.run.identity import CODE, columns_read, differences, identity_of, problem_digest, rows_digest
+from hintrl.support.logs import log
+from hintrl.support.plugins import each_reference, load_function, source_of
+from hintrl.support.seeding import derive_seed
+
+JUDGES = ("task.environment", "reward.function")
+
+
+def update_verdicts(task: Task, store: Store, grader: Grader, config: Mapping[str, Any], always: bool) -> None:
+    """`grader` and `config` are those of the task's own source. The store is changed in memory only."""
+    planned = store.plan["tasks"].get(task.name)
+    if not planned:
+        raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
+    grading = _grading_of(task, grader, config)
+    _forget_misread(task, store, planned.get("grading", {}).get("answers", grading["answers"]) != grading["answers"])
+    stored = [problem for problem in task.problems if (task.name, problem.id) in store.done]
+    now = _digests([*stored, *task.problems[: planned["limit"] or None]], config, grading)
+    before = planned.get("digests", {})
+    if grader.has_environment and stored and not before and not differences(planned["grading"], grading):
+        log.warning("%s has no record of its environment's code, which is taken to be unchanged.", store.folder)
+        before = now
+
+    for problem in stored:
+        if before.get(problem.id, now[problem.id])["asked"] != now[problem.id]["asked"]:
+            raise _another_problem(problem.id, task)
+    outdated = {problem.id for problem in stored if always or before.get(problem.id) != now[problem.id]}
+    unjudged = {problem.id for problem in stored if _has_checker_error(store.done[task.name, problem.id])}
+    if not grader.has_environment:
+        _grade_again(task.name, [p for p in stored if p.id in outdated or p.id in unjudged], store, grader)
+    elif outdated:
+        raise Outdated(
+            f"The episodes of {task.name} cannot be graded again, since their environments are gone.",
+            "Use a new --out.",
+        )
+    else:
+        for name in unjudged:
+            del store.done[task.name, name]  # it is played again
+    planned.update(grading=grading, digests={**before, **now})
+
+
+def scored_rows(task: Task, problems: Sequence[Problem], config: Mapping[str, Any]) -> str:
+    """A digest of the problems with their ids, by which two evaluations are paired."""
+    columns = columns_read(config, "", JUDGES)
+    # Some of reasoning-gym's entries differ from one process to the next.
+    digests = (task.generated if p.scorer and task.generated else problem_digest(p, columns) for p in problems)
+    return rows_digest(f"{problem.id}:{digest}" for problem, digest in zip(problems, digests, strict=True))
+
+
+def _digests(
+    problems: Sequence[Problem], config: Mapping[str, Any], grading: Mapping[str, Any]
+) -> dict[str, dict[str, str]]:
+    """For each problem, one of what its generations depend on, and one of what their verdicts do."""
+    asking = columns_read(config, "", ["task.environment"])
+    judging = columns_read(config, "", JUDGES)
+    grader = str(sorted(item for item in grading.items() if item[0] not in ("answers", "source")))
+    return {
+        problem.id: {
+            "asked": problem_digest(problem, asking, with_gold=False),
+            "judged": f"{derive_seed(grader, kind_of(problem), problem_digest(problem, judging)):016x}",
+        }
+        for problem in problems
+    }
+
+
+def _has_checker_error(rows: Sequence[Mapping[str, Any]]) -> bool:
+    return any(row["outcome"] == Outcome.CHECKER_ERROR for row in rows)
+
+
+def _grade_again(task: str, problems: Sequence[Problem], store: Store, grader: Grader) -> None:
+    if not problems:
+        return
+    log.info("%s: grading the stored generations of %d problems again.", task, len(problems))
+    graded = grader.grade_all([(p, list(map(response_of, store.done[task, p.id]))) for p in problems])
+    for problem, verdicts in zip(problems, graded, strict=True):
+        pairs = zip(store.done[task, problem.id], verdicts, strict=True)
+        store.done[task, problem.id] = [with_verdict(row, problem, verdict) for row, verdict in pairs]
+
+
+def _grading_of(task: Task, grader: Grader, config: Mapping[str, Any]) -> dict[str, Any]:
+    """The grader's settings and code, and the answers' fingerprint, as they are stored."""
+    grading = asdict(replace(grader.settings, workers=0))
+    grading["answers"] = task.generated or fingerprint(task.problems)
+    references = each_reference(grader.settings.function)
+    sources = [source_of(load_function(reference, "reward.function")) for reference in references]
+    if any(sources):
+        grading["source"] = derive_seed(*(source.whole for source in sources if source))
+    code = {key: x for key, x in identity_of(config, ["reward.function"]).items() if key.startswith(CODE)}
+    return identity_of({}, inputs={**grading, **code})
+
+
+def _forget_misread(task: Task, store: Store, reading_differs: bool) -> None:
+    """Drops the generations for questions that an earlier release misread. Any other change of one is refused."""
+    asked = {name: rows[0]["question"] for (owner, name), rows in store.done.items() if owner == task.name}
+    changed = [problem.id for problem in task.problems if asked.get(problem.id, problem.question) != problem.question]
+    if not (changed or reading_differs):
+        return
+    readings = task.earlier_readings()
+    once_asked = {(problem.id, problem.question) for reading in readings for problem in reading}
+    for name in changed:
+        if (name, asked[name]) not in once_asked:
+            raise _another_problem(name, task)
+        del store.done[task.name, name]
+    if changed or store.plan["tasks"][task.name]["grading"]["answers"] in map(fingerprint, readings):
+        warn_of_better_reading(task.source, "this evaluation")
+
+
+def _another_problem(name: str, task: Task) -> Outdated:
+    return Outdated(f"Problem {name} of {task.source} is not the one that was sampled.", "Use a new --out.")
