@@ -1,6 +1,6 @@
 """SmolLM2-135M-Instruct on a CPU, with your own problems. It shows the real path; it will not make a strong model.
 
-hintrl train --config=cpu:hint --workdir=runs/cpu --config.data.train=problems.jsonl
+hintrl train --config=cpu:hint_distil --workdir=runs/cpu --config.data.train=problems.jsonl
 """
 
 from ml_collections import ConfigDict

@@ -20,6 +20,7 @@ class Benchmark(NamedTuple):
     by_problem: dict[str, float]
     step: int | str  # or the model's name, if it is no checkpoint
     scoring: Identity
+    model: str  # its fingerprint
 
 
 def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, Benchmark]:
@@ -28,14 +29,15 @@ def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, Benchma
     results = storage.read_versioned(file, FORMAT) if file.exists() else {"tasks": {}}
     found = {}
     for name, task in results["tasks"].items():
-        checkpoint = re.fullmatch(r"step (\d+) of run (\w+)", task.get("sampling", {}).get("model", ""))
+        model = task.get("sampling", {}).get("model", "")
+        checkpoint = re.fullmatch(r"step (\d+) of run (\w+)", model)
         is_foreign = run_id and checkpoint and checkpoint[2] != run_id
         fault = "it is that of another run's checkpoint" if is_foreign else _fault_of(task)
         if fault:
             log.warning("%s has no score for %s: %s.", file, name, fault)
             continue
         step = int(checkpoint[1]) if checkpoint else results.get("model", "")
-        found[name] = Benchmark(task["by_problem"], step if run_id else 0, _scoring_of(task))
+        found[name] = Benchmark(task["by_problem"], step if run_id else 0, _scoring_of(task), model)
     return found
 
 

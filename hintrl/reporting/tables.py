@@ -94,9 +94,12 @@ def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Benchmark], bas
         for task, benchmark in benchmarks.items():
             results.setdefault((label, _column_for(task, benchmark.scoring, columns)), {})[seed] = benchmark
 
+    started_from = {arm.label: arm.runs[0].inputs["model.path"] for arm in arms}
     cells = []
     for (label, task), own in results.items():
         other = results.get((baseline, task), {}) if label != baseline else {}
+        if baseline == UNTRAINED and any(x.model not in ("", started_from[label]) for x in other.values()):
+            other = {}  # it is another model, and not this one before its training
         problems = _shared_problems(own, other)
         table = _scores(own, problems)
         gain, least, most = estimate(table, _scores(other, problems)) if other else (None, None, None)
