@@ -65,7 +65,7 @@ def test_a_run_with_summed_rewards_resumes_once_the_deciding_one_is_named(stored
 def test_an_evaluation_is_extended_and_follows_its_columns(stored):
     before = read_rows(stored / "tenth/eval/generations.jsonl")
     file = stored / "test.jsonl"
-    assert hintrl.evaluate(None, [], "tenth/eval", regrade=True).tasks["test"]["accuracy"] == 1
+    assert hintrl.evaluate(None, ["test.jsonl"], "tenth/eval", regrade=True).tasks["test"]["accuracy"] == 1
     file.write_text(file.read_text().replace('"least": 1', '"least": 99'))
     results = hintrl.evaluate("tenth", ["test.jsonl"], "tenth/eval", overrides=make.REWARD)
     assert (results.tasks["test"]["problems"], results.tasks["test"]["accuracy"]) == (6, 0)

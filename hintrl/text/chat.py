@@ -8,6 +8,7 @@ import datetime
 import functools
 import itertools
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -143,15 +144,17 @@ class ChatFormat:
         return self._apply_to_dicts([message.as_dict() for message in messages], tools, then_model)
 
     def _apply_to_dicts(self, messages: list[dict[str, Any]], tools: Tools, then_model: bool) -> str:
+        inner = self._tokenizer.inner
+        schemas = _schemas(tools) or None
         try:
-            return self._tokenizer.inner.apply_chat_template(
+            return inner.apply_chat_template(
                 messages,
-                tools=_schemas(tools) or None,
+                tools=schemas,
+                chat_template=_with_fixed_date(inner.get_chat_template(tools=schemas)),
                 tokenize=False,
                 add_generation_prompt=then_model,
                 enable_thinking=self._thinking,
                 date_string="26 Jul 2024",
-                strftime_now=_TEMPLATE_DATE.strftime,
             )
         except (jinja2.TemplateError, TypeError) as error:
             roles = ", ".join(message["role"] for message in messages[:6])
@@ -159,6 +162,13 @@ class ChatFormat:
                 f"The model's chat template refused a prompt with the roles {roles} ({first_line(error)}). "
                 "Empty prompt.system, or set prompt.chat_template=False."
             ) from error
+
+
+@functools.cache
+def _with_fixed_date(template: str) -> str:
+    """transformers takes no function in place of its `strftime_now`, so each call becomes its result."""
+    calls = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(calls, lambda call: json.dumps(_TEMPLATE_DATE.strftime(call[2])), template)
 
 
 @functools.lru_cache(maxsize=64)

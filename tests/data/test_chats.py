@@ -122,12 +122,13 @@ def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, shared
 @pytest.mark.slow
 def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
     turns = chat("u Name a fruit.", "a A fig.", "u Another?", "a A plum is one too.")
+    similar = chat("u Name a fruit.", "a A fig.", "u One more?", "a A plum is one too.")
     long = chat("u Go on.", "a " + "and on " * 200)
     folder = talker(tmp_path / "model")
     keys = {
         **KEYS,
         "model.path": folder,
-        "data.train": write_rows(tmp_path / "train.jsonl", [{"messages": turns}, {"messages": long}]),
+        "data.train": write_rows(tmp_path / "train.jsonl", [{"messages": similar}, {"messages": long}]),
         "data.eval": write_rows(tmp_path / "eval.jsonl", [{"messages": turns}]),
         "steps": 2,
         "optim.learning_rate": 0.01,
@@ -148,8 +149,8 @@ def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
     expected = -log_probs[np.arange(len(tokens) - 1), tokens[1:]][is_reply[1:]].mean()
     assert run.metrics[0]["eval/loss"] == pytest.approx(expected, abs=1e-4)
     assert run.metrics[2]["eval/loss"] < expected
-    assert run.metrics[1]["tokens/trained"] == is_reply.sum() + KEYS["rollout.max_new_tokens"]
-    assert "50.0% of the supervised rows were cut short" in said.text
+    assert run.metrics[1]["tokens/trained"] == is_reply.sum() * KEYS["rollout.problems_per_step"]
+    assert "problem 2: its solution is longer than rollout.max_new_tokens" in said.text
     assert "Held-out loss" in str(run)
 
     with pytest.raises(HintRLError, match="no usable problem"):

@@ -13,7 +13,6 @@ from hintrl import HintRLError, Outcome, Problem
 from hintrl.assembly.checks import check_config
 from hintrl.assembly.problems import load_problems
 from hintrl.assembly.tasks import open_grader
-from hintrl.data import order
 from hintrl.methods.grpo import grpo
 from hintrl.records import Response
 from hintrl.run.supply import Stream, Supply
@@ -63,7 +62,8 @@ def test_any_stretch_of_a_mix_has_each_source_in_its_share(weights, start):
     for name, weight in zip(names, weights, strict=True):
         assert counts[name] == pytest.approx(40 * weight / sum(weights), abs=2.5)
         own = [problem for problem in whole if problem.source == name]
-        assert own == order.take(files[name], 3, 0, len(own))
+        alone = Supply([Stream(files[name], name)], seed=3).take(0, len(own), {})
+        assert own == [one.problem for one in alone]
 
 
 def test_each_source_of_a_mix_has_its_own_grader_and_its_own_evaluation_set():

@@ -134,7 +134,7 @@ async def wait(seconds: float) -> str:
 @pytest.mark.parametrize("concurrency", [0, 64])
 def test_whatever_a_call_does_the_model_reads_a_result(silent, concurrency):
     keys = {"task__tools": [add, misbehave, wait], "task__tool_seconds": 0.5, "task__concurrency": concurrency}
-    model, state = load(silent, **keys)
+    model, state = load(silent, leaks__drop=False, **keys)  # a forced call may hold the answer
     cases = [
         (calling("add", a=2, b=3), CallOutcome.ANSWERED, "5"),
         (calling("wait", seconds=0), CallOutcome.ANSWERED, "waited"),
@@ -284,7 +284,7 @@ def test_an_environments_own_error_is_no_verdict_on_the_model(silent, where):
 
 def test_the_python_tool_runs_in_the_sandbox(silent, tmp_path):
     (secret := tmp_path / "secret").write_text("7")
-    model, state = load(silent, task__tools="python", task__tool_seconds=3)
+    model, state = load(silent, task__tools="python", task__tool_seconds=3, leaks__drop=False)
     programs = ["print(6 * 7)", "1 / 0", f"print(open({str(secret)!r}).read())", "print('ab' * 10**5)"]
     groups = model.sample(state, [calling("python", code=code) for code in programs], count=1, temperature=0)
     episodes = [group.rollouts[0].episode for group in groups]

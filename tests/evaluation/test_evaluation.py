@@ -136,9 +136,9 @@ def test_code_rewards_work_in_training(demo_model, tmp_path):
     define = (
         "import builtins\nvars(builtins).update({'a{}b{}c{}d{}e{}'.format(*f'{n:05}'): 0 for n in range(0, 10**5, 2)})"
     )
-    rows = [{"prompt": "abcde", "test_imports": [define], "test_list": ["pass"]}] * 2
+    rows = [{"prompt": word, "test_imports": [define], "test_list": ["pass"]} for word in ("abcde", "bcdea", "cdeab")]
     keys = {"reward.grader": "auto", "prompt.code_instruction": "", "prompt.max_tokens": 64, "steps": 1}
-    keys |= {"data.train": write_rows(tmp_path / "code.jsonl", rows), "data.eval": tmp_path / "code.jsonl"}
+    keys |= {"data.train": write_rows(tmp_path / "code.jsonl", rows), "data.eval": ""}
     with pytest.MonkeyPatch.context() as patch:  # the model knows no English, so it is shown the word alone
         patch.setattr("hintrl.text.prompts.Prompter._user_text", lambda _, prompt: "abcde")
         run = hintrl.train("demo:grpo", tmp_path / "run", {**SHORT_RUN, **keys, "rollout.problems_per_step": 2})

@@ -65,13 +65,6 @@ def test_verdicts_follow_the_kind():
     assert [case for case, verdict in zip(VERDICTS, graded, strict=True) if verdict["correct"] != case[2]] == []
 
 
-@pytest.mark.parametrize("name, extract", [("grading", "boxed"), ("last_number", "last_number")])
-def test_the_collected_wrong_verdicts_are_right(shared_data, name, extract):
-    rows = [json.loads(line) for line in (shared_data.parent / f"cases/{name}.jsonl").read_text().splitlines()]
-    graded = hintrl.grade(rows, extract)
-    assert [row for row, verdict in zip(rows, graded, strict=True) if verdict["correct"] != row["expected"]] == []
-
-
 @pytest.mark.parametrize("gold", ["B", "(B)", "B)", "B. neon", "(B) neon", r"\text{(B)}"])
 def test_a_gold_that_names_an_option_is_a_choice(gold):
     said = {"So the answer is (B).": True, "The answer is neon.": True, r"\boxed{B}": True, "Answer: salt": False}

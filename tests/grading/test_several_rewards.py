@@ -83,6 +83,7 @@ def test_the_largest_reward_still_has_an_advantage():
 
 def test_each_reward_is_logged_and_the_run_resumes(demo_model, tmp_path):
     keys = {**SHORT_RUN, "reward.function": [length, has_a], "reward.weights": [0.25, 0], "data.eval_limit": 8}
+    keys["reward.correct_by"] = "has_a"
     hintrl.train("demo:grpo", tmp_path, {**keys, "steps": 1})
     row = hintrl.train("demo:grpo", tmp_path, {**keys, "steps": 2}).metrics[2]
     assert row["reward/unhinted"] == pytest.approx(0.25 * row["rewards/length"])

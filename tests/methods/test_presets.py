@@ -45,7 +45,7 @@ def by_phase(completions):
 def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(tmp_path, preset, monkeypatch, said):
     from hintrl.run.trainer import Trainer
 
-    step, by_phase.phase = Trainer.step, 0
+    step, by_phase.phase = Trainer.step, 1  # at the start, the solutions are correct
     monkeypatch.setattr(Trainer, "step", lambda t, s: (setattr(by_phase, "phase", t.progress.step), step(t, s))[1])
     keys = {
         "reward.function": "tests.methods.test_presets:by_phase",
@@ -144,13 +144,13 @@ def test_a_run_is_the_same_whichever_reply_comes_first_and_pays_for_nothing_twic
     assert not any(b"very-secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
-def test_a_teacher_that_stays_down_gets_a_fallback_then_a_checkpoint_and_a_stop(tmp_path, said):
+def test_a_teacher_whose_replies_fail_gets_as_many_fallbacks_as_allowed_then_a_checkpoint_and_a_stop(tmp_path, said):
     keys = {"steps": 9, "teacher.model": "m", "teacher.retries": 0, "teacher.max_failed_steps": 2}
-    with serve(lambda _: (500, "{}")) as server:
+    with serve(lambda _: completion("")) as server:
         server.script.append(completion("Hello."))
-        with pytest.raises(HintRLError, match="Step 2 is saved"):
+        with pytest.raises(HintRLError, match="failed in step 2"):
             train("mentor", tmp_path, **keys, **{"teacher.url": server.url})
-    assert saved_steps(tmp_path / "checkpoints") == [2]
+    assert saved_steps(tmp_path / "checkpoints") == [1]
     assert "4 of 4 calls to the teacher failed" in said.text
     assert metrics_of(tmp_path)[1]["method/fallback"] == 1
 

@@ -96,7 +96,8 @@ def half_a_pair(message):
 def test_a_lone_surrogate_is_one_failed_call_also_when_it_was_stored(demo_model, tmp_path):
     stored = Reply(**json.loads(json.dumps({"text": half_a_pair("")})))
     assert "surrogate" in stored.cleaned().failure
-    row = hintrl.train("demo:mentor", tmp_path, {**KEYS, "steps": 1, "teacher.model": half_a_pair}).metrics[1]
+    keys = {**KEYS, "steps": 1, "teacher.model": half_a_pair, "teacher.max_failed_steps": 2}
+    row = hintrl.train("demo:mentor", tmp_path, keys).metrics[1]
     assert row["teacher/failures"] == row["teacher/calls"] > 0
 
 

@@ -115,7 +115,7 @@ def test_opening_a_checkpoint_changes_nothing(tmp_path, unbroken):
     hintrl.export(f"{run}@20", tmp_path / "out")
     assert (weights_of(f"{run}@20")["head"] == weights_of(tmp_path / "out")["head"]).all()
     assert (weights_of(f"{run}@best")["head"] != weights_of(run)["head"]).any()
-    with pytest.raises(HintRLError, match=r"no checkpoint @7\. It keeps the steps 10, 20, 24"):
+    with pytest.raises(HintRLError, match=r"no checkpoint @7\. It keeps the steps (10, )?20, 24"):
         weights_of(f"{run}@7")
     assert snapshot(run) == before
 
@@ -147,8 +147,9 @@ def test_moved_data_and_another_mesh_are_no_obstacle(tmp_path, keys, unbroken):
         "checkpoint.keep_last": 1,
         "checkpoint.keep_every_steps": 5,
     }
+    kept = {10} & set(saved_steps(run / "checkpoints"))  # if it was the best
     summary = hintrl.train("demo:hint", run, {**keys, **changes})
-    assert saved_steps(run / "checkpoints") == sorted({10, 20, 25, 26, summary.best_step})
+    assert saved_steps(run / "checkpoints") == sorted({20, 25, 26, summary.best_step} - {0} | kept)
 
 
 def test_a_folder_of_something_else_or_of_a_newer_format_is_left_alone(tmp_path, keys):

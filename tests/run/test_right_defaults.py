@@ -12,6 +12,7 @@ from hintrl import HintRLError, Prompt, Sample, rl
 from hintrl.data import order
 from hintrl.demo import cipher
 from hintrl.grading.grader import Grader
+from hintrl.messages import Message
 from hintrl.ranking.finishes import Finish
 from hintrl.ranking.standings import Standings
 from hintrl.run.checkpoints import read_progress, saved_steps
@@ -129,6 +130,7 @@ def test_a_hint_is_withheld_when_the_leak_check_times_out(tmp_path, monkeypatch)
     monkeypatch.setattr(Grader, "ask_checker", too_slow)
     rows = [{"question": row["question"], "answer": r"\frac{1}{2}", "hint": r"$\frac{2}{4}$"} for row in ROWS]
     keys = {**SMALL, "data.train": write_rows(tmp_path / "rows.jsonl", rows), "prompt.max_tokens": 32}
+    keys["reward.grader"] = "auto"
     row = hintrl.train("demo:hint", tmp_path / "run", keys).metrics[-1]
     assert (row["hints/leak_check_failed"], row["hints/dropped"], row["hints/share"]) == (4, 4, 0)
 
@@ -186,8 +188,6 @@ def test_a_calls_seed_is_joined_with_the_configs():
 
 
 def test_a_template_that_asks_for_the_date_is_not_given_todays(demo_model):
-    from hintrl.messages import Message
-
     tokenizer = Tokenizer.load(demo_model)
     tokenizer.inner.chat_template = "{{ strftime_now('%Y') }}{% for m in messages %}{{ m.content }}{% endfor %}"
     text = tokenizer.decode(ChatFormat(tokenizer, True, False).prompt((Message("user", "abc"),)))

@@ -116,12 +116,11 @@ def test_the_reference_model_survives_donation(tmp_path):
     assert run.metrics[1]["policy/kl"] < 1e-8 < 1e-5 < run.metrics[3]["policy/kl"]
 
 
-def test_every_evaluation_problem_is_scored_and_a_long_question_is_set_aside(tmp_path, said):
+def test_every_evaluation_problem_is_scored_even_one_beyond_the_prompt_limit(tmp_path):
     rows = [*cipher.eval_rows()[:30], {"question": "abc" * 9, "answer": "a1"}]
     keys = {"data.eval": write_rows(tmp_path / "eval.jsonl", rows), "rollout.slots": 16}
     run = train("grpo", tmp_path / "run", steps=1, **keys)
-    assert [row["eval/problems"] for row in run.metrics] == [30, 30]
-    assert "problem 31: longer than prompt.max_tokens" in said.text
+    assert [row["eval/problems"] for row in run.metrics] == [31, 31]
     assert "nothing was learnt" in str(run)
 
 

@@ -106,7 +106,8 @@ def run(tmp_path, method, **keys):
     model = save_reference_model(tmp_path / "model", max_position_embeddings=2048)
     rows = [{"question": "Which?" * n + x, "answer": 987} for n, x in enumerate("abcdef")]
     rows = write_rows(tmp_path / "rows.jsonl", rows)
-    keys |= {"model.path": model, "data.train": rows, "data.eval": rows, "steps": 1, "model.dtype": "float32"}
+    held_out = write_rows(tmp_path / "held_out.jsonl", [{"question": "Why?", "answer": 987}])
+    keys |= {"model.path": model, "data.train": rows, "data.eval": held_out, "steps": 1, "model.dtype": "float32"}
     keys |= {"rollout.max_new_tokens": 2, "rollout.problems_per_step": 6, "rollout.group_size": 2, "mesh.fsdp": 1}
     keys |= {"transcripts.problems": 6, "prompt.max_tokens": 512}
     row = hintrl.train("cpu", tmp_path / "run", keys, method=method).metrics[1]
