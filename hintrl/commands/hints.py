@@ -143,10 +143,10 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
 
 
 def _identity(config: ConfigDict, tutoring: Tutoring) -> Identity:
-    """What the hints come from. A server may move if its model is named, and so may a local model's folder."""
+    """What the hints come from. A server may move, and so may a local model's folder."""
     teacher = config.teacher
     if teacher.url:
-        keys = [] if teacher.model else ["teacher.url"]
+        keys = []
         name = tutoring.served_model
     elif has_local_teacher(config):
         keys = ["teacher.thinking"]

@@ -40,7 +40,7 @@ class Ranking:
 
     def __str__(self) -> str:
         marked = [finish._replace(entrant=finish.entrant + OWN_MARK) for finish in self.finishes]
-        standings = Standings(marked if self.other_terms else [*published(), *marked])
+        standings = Standings([*published(), *marked])
         ablations = [ablation.name for ablation in ABLATIONS]
         shown = [name for name in standings.entrants if name not in ablations]
         tables = {
@@ -53,7 +53,7 @@ class Ranking:
 
         parts = [f"{title}\n{tabulate(table, 'firstrow', disable_numparse=True)}" for title, table in tables.items()]
         if self.other_terms:
-            parts.append(f"The published runs had another {' and '.join(self.other_terms)}, so they are not compared.")
+            parts.append(f"Your runs (*) have another {' and '.join(self.other_terms)}, so no gain is given.")
         parts += [f"{name} failed: {cause}" for name, cause in self.failed.items()]
         if self.stopped_by:
             parts.append("Stopped. The same command resumes.")

@@ -8,7 +8,7 @@ from typing import Any
 from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
 from hintrl.reporting.folders import Folder, workdirs_in
-from hintrl.reporting.scores import Benchmark, read_benchmarks
+from hintrl.reporting.scores import StoredScore, read_benchmarks
 from hintrl.run.identity import EVALUATED_ROWS, TRAINED_ROWS, Identity, scoring_of
 from hintrl.run.resume import stored_identity
 from hintrl.run.workdir import Workdir
@@ -39,7 +39,7 @@ class Run:
     config: dict[str, Any]
     inputs: dict[str, str]
     rows: list[dict[str, float]]
-    benchmarks: dict[str, Benchmark]
+    benchmarks: dict[str, StoredScore]
     totals: dict[str, float]
     source: dict[str, Any]  # the versions of the user's code
     identity: Identity

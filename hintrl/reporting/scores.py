@@ -14,7 +14,7 @@ _CONFIG_KEYS = {
 }
 
 
-class Benchmark(NamedTuple):
+class StoredScore(NamedTuple):
     """One model's result on one task."""
 
     by_problem: dict[str, float]
@@ -23,7 +23,7 @@ class Benchmark(NamedTuple):
     model: str  # its fingerprint
 
 
-def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, Benchmark]:
+def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredScore]:
     """By task. Without a `run_id` the folder is the untrained model's, which is every run's step 0."""
     file = folder / "results.json"
     results = storage.read_versioned(file, FORMAT) if file.exists() else {"tasks": {}}
@@ -37,7 +37,7 @@ def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, Benchma
             log.warning("%s has no score for %s: %s.", file, name, fault)
             continue
         step = int(checkpoint[1]) if checkpoint else results.get("model", "")
-        found[name] = Benchmark(task["by_problem"], step if run_id else 0, _scoring_of(task), model)
+        found[name] = StoredScore(task["by_problem"], step if run_id else 0, _scoring_of(task), model)
     return found
 
 

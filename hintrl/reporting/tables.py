@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
 from hintrl.reporting.runs import UNTRAINED, Arm
-from hintrl.reporting.scores import Benchmark
+from hintrl.reporting.scores import StoredScore
 from hintrl.run.identity import Identity, scoring_differences
 from hintrl.run.metrics import last_accuracy, last_evaluation
 from hintrl.support.logs import log
 
+STEP = "scored at step"
 Table = list[list[str]]  # its header first
-BySeed = dict[int, Benchmark]  # one task's results
+BySeed = dict[int, StoredScore]  # one task's results
 
 
 class Cell(NamedTuple):
@@ -37,16 +38,7 @@ class Cell(NamedTuple):
 
 def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
     """It has a column of differences only if there are any."""
-    header = [
-        "method",
-        "seeds",
-        "steps",
-        "hint-free accuracy",
-        "range",
-        "at step",
-        "tokens sampled",
-        "teacher's tokens",
-    ]
+    header = ["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens", STEP]
     scored_at = {cell.method: str(cell.step) for cell in held_out}
     gains = {cell.method: cell for cell in held_out if cell.difference is not None}
     table = [[*header, f"over {baseline}"] if gains else header]
@@ -55,9 +47,9 @@ def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Tab
         row = [arm.label, str(len(arm.runs)), f"{steps:,}"]
         scored = list(_held_out(arm).values())
         row += [f"{statistics.fmean(scored):.3f}", f"{min(scored):.3f} to {max(scored):.3f}"] if scored else ["", ""]
-        row.append(scored_at.get(arm.label, ""))
         for name in ("tokens/sampled", "teacher/tokens"):
             row.append(f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}")
+        row.append(scored_at.get(arm.label, ""))
         if gains:
             gain = gains.get(arm.label)
             row.append(f"{gain.difference:+.3f} [{gain.low:+.3f}, {gain.high:+.3f}]" if gain else "")
@@ -84,7 +76,7 @@ def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
     return cells
 
 
-def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, Benchmark], baseline: str) -> list[Cell]:
+def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, StoredScore], baseline: str) -> list[Cell]:
     """Evaluations that share a task's name, but not its problems or its settings, count as different tasks."""
     found = [(UNTRAINED, 0, untrained)]
     found += [(arm.label, run.config["seed"], run.benchmarks) for arm in arms for run in arm.runs]
@@ -123,7 +115,7 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
     tasks = dict.fromkeys(cell.task for cell in cells)
     texts = {(cell.method, cell.step, cell.task): text(cell) for cell in cells}
     rows = [[method, *(texts.get((method, step, task), "") for task in tasks), str(step)] for method, step in models]
-    return [["method", *tasks, "at step"], *rows] if rows else []
+    return [["method", *tasks, STEP], *rows] if rows else []
 
 
 def _are_comparable(arm: Arm, baseline: Arm) -> bool:

@@ -122,7 +122,7 @@ def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, shared
 @pytest.mark.slow
 def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
     turns = chat("u Name a fruit.", "a A fig.", "u Another?", "a A plum is one too.")
-    similar = chat("u Name a fruit.", "a A fig.", "u One more?", "a A plum is one too.")
+    similar = chat("u Name one fruit.", "a A fig.", "u One more?", "a A plum is one too.")
     long = chat("u Go on.", "a " + "and on " * 200)
     folder = talker(tmp_path / "model")
     keys = {

@@ -109,7 +109,7 @@ def test_stored_generations_are_graded_again_without_a_model(run, tmp_path, caps
         ({"overrides": {"rollout.temperature": 1}}, "Set eval.temperature"),
         ({"overrides": {"eval.repeats": 2}}, "would all be equal"),
         ({"task_config": {"bare": {"repeat": 2}}}, "Did you mean repeats"),
-        ({"overrides": {"eval.max_new_tokens": 127}}, "context is 128"),
+        ({"overrides": {"prompt.max_tokens": 2}}, "context is 128"),
         ({"regrade": True}, "no generations"),
     ],
 )

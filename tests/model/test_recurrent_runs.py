@@ -36,7 +36,7 @@ def test_distillation_with_hints_lora_and_look_ahead_trains_on_a_mesh(folder, tm
         "model.path": folder,
         "model.dtype": "float32",
         "data.train": write_rows(tmp_path / "rows.jsonl", rows),
-        "data.eval": tmp_path / "rows.jsonl",
+        "data.eval": write_rows(tmp_path / "eval.jsonl", [{"question": "What is 2 + 9?", "answer": "11"}]),
         "steps": 2,
         "mesh.fsdp": 2,
         "mesh.tensor": 2,

@@ -112,9 +112,12 @@ def test_float32_means_float32_products(tmp_path, device):
 
 def test_the_plan_writes_the_programs_without_the_compiler(tmp_path):
     hintrl.plan("demo", "v5e-1", {"model.path": "Qwen/Qwen2.5-0.5B", "lora.rank": 4}, hlo=tmp_path / "hlo")
-    names = {file.name for file in (tmp_path / "hlo").iterdir()}
+    names = {file.name for file in tmp_path.glob("hlo/*.txt")}
     assert names == {"cast.txt", "prefill.txt", "decode.txt", "update.txt", "optimizer.txt"}
     assert "splash" in (tmp_path / "hlo/update.txt").read_text()
+    (tmp_path / "hlo/update.txt").write_text("My notes.")
+    with pytest.raises(hintrl.HintRLError, match="was edited"):
+        hintrl.plan("demo", "v5e-1", {"model.path": "Qwen/Qwen2.5-0.5B", "lora.rank": 4}, hlo=tmp_path / "hlo")
 
 
 def test_a_second_model_is_counted_and_its_update_lowers():

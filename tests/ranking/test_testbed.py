@@ -1,6 +1,7 @@
 """The testbed's command, and its tables."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -14,7 +15,7 @@ from hintrl.ranking.design import TASKS
 from hintrl.ranking.finishes import Finish, published
 from hintrl.ranking.standings import Standings
 from hintrl.support import storage
-from tests.helpers import SHORT_RUN
+from tests.helpers import PROBLEM, SHORT_RUN, play
 
 SHORT = {key: x for key, x in SHORT_RUN.items() if key != "steps"} | {"max_sampled_tokens": 3000, "data.eval_limit": 8}
 
@@ -87,6 +88,7 @@ def test_the_readmes_method_rescues_groups(demo_model, tmp_path):
     hintrl.testbed([namespace["half_hinted"]], tmp_path, "demo", [0], SHORT)
     (metrics,) = tmp_path.glob("demo/*/metrics.jsonl")
     assert json.loads(metrics.read_text().splitlines()[1])["groups/rescued"] > 0
+    assert play(namespace["half_hinted"], [[0] * 4], replace(PROBLEM, hints=())).groups[0].collapsed
 
 
 def test_the_tables_of_known_finishes():

@@ -197,7 +197,7 @@ def test_a_report_pairs_only_the_same_problems_and_names_each_scores_step(tmp_pa
         ("test #2", False, "1"),
     ]
     summary = hintrl.report("runs/reroll", "one.html", figures="none").summary
-    assert dict(zip(*summary, strict=True))["at step"] == "3"
+    assert dict(zip(*summary, strict=True))["scored at step"] == "3"
 
 
 @pytest.mark.parametrize("name", ["paper.tex", "paper.csv", "paper.html", "paper-curves.csv"])

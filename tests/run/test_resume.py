@@ -97,8 +97,9 @@ def test_a_second_run_is_refused_and_sigterm_ends_the_first_with_a_checkpoint(tm
 @pytest.mark.long
 def test_a_full_disk_leaves_the_last_whole_checkpoint(tmp_path, keys, unbroken):
     hintrl.train("demo:hint", tmp_path, {**keys, "steps": 10})
+    most = max(file.stat().length for file in [unbroken / "metrics.jsonl", *unbroken.glob("transcripts/*")]) + 5000
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (40_000, limits[1]))  # writes past it fail, as on a full disk
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most, limits[1]))  # writes past it fail, as on a full disk
     try:
         with pytest.raises(HintRLError, match=r"Saving a checkpoint failed.*checkpoints/10"):
             hintrl.train("demo:hint", tmp_path, {**keys, "checkpoint.keep_last": 1})

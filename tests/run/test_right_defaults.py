@@ -128,7 +128,7 @@ def test_a_hint_is_withheld_when_the_leak_check_times_out(tmp_path, monkeypatch)
         raise TimeoutError
 
     monkeypatch.setattr(Grader, "ask_checker", too_slow)
-    rows = [{"question": row["question"], "answer": r"\frac{1}{2}", "hint": r"$\frac{2}{4}$"} for row in ROWS]
+    rows = [{"question": row["question"], "answer": r"\sqrt{2}", "hint": "$2^{1/2}$"} for row in ROWS]
     keys = {**SMALL, "data.train": write_rows(tmp_path / "rows.jsonl", rows), "prompt.max_tokens": 32}
     keys["reward.grader"] = "auto"
     row = hintrl.train("demo:hint", tmp_path / "run", keys).metrics[-1]
