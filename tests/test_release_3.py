@@ -95,6 +95,15 @@ def test_a_report_is_written_again_and_the_earlier_one_is_kept(stored):
     assert (stored / "report-earlier/report.csv").read_bytes() == scores
 
 
+def test_a_score_that_left_out_long_prompts_is_not_reported(stored, said):
+    file = stored / "tenth/eval/results.json"
+    results = json.loads(file.read_text())
+    results["tasks"]["test"]["set_aside"] = ["problem 9: 200 tokens or more, with room for 116"]
+    file.write_text(json.dumps(results))
+    assert hintrl.report("tenth", "new.html", figures="none").benchmarks == []
+    assert "Run the evaluation again" in said.text
+
+
 def test_an_earlier_reports_edited_table_stays(stored):
     (stored / "report.tex").write_text("My own table.")
     with pytest.raises(HintRLError, match=r"report\.tex"):

@@ -146,7 +146,7 @@ def _identity(config: ConfigDict, tutoring: Tutoring) -> Identity:
     """What the hints come from. A server may move, and so may a local model's folder."""
     teacher = config.teacher
     if teacher.url:
-        keys = []
+        keys: list[str] = []
         name = tutoring.served_model
     elif has_local_teacher(config):
         keys = ["teacher.thinking"]

@@ -127,6 +127,7 @@ class _ReportWriter:
         if figures != "none":
             contents.update(self._figures([chart for chart in charts if not chart["section"]], labels, figures))
         target.outputs.write(contents)
+        target.remove_stale_figures(figures, contents)
         return made
 
     def _baseline_among(self, arms: Sequence[runs.Arm], may_come: bool) -> str:

@@ -86,7 +86,8 @@ def train(
         clear_killed_save(folder.checkpoints, max(checkpoints.saved_steps(folder.checkpoints), default=0))
         streams = [usable_stream(stream, parts, grader) for stream in problems.streams]
         held_out = {name: some.problems for name, some in problems.sets.items()}
-        _warn_if_seen(held_out, problems.split, key_of := ProblemKeys(flatten(config)))
+        key_of = ProblemKeys(flatten(config))
+        _warn_if_seen(held_out, problems.split, key_of)
         supply = Supply(streams, config.seed)
 
         parts = parts.rehearsed(training=True)
@@ -191,12 +192,11 @@ def _starting_point(parts: Assembly, workdir: Workdir) -> tuple[TrainState, Prog
     state = parts.load_state(workdir, step)
     history = workdir.rewind(step)
     progress = replace(checkpoints.read_progress(workdir.checkpoints, step), totals=workdir.totals(history))
-    if had_undecided_sum(workdir.read_record()) and not had_undecided_sum(
-        {**workdir.read_record(), "config": parts.stored_keys}
-    ):
+    record = workdir.read_record()
+    if had_undecided_sum(record) and not had_undecided_sum({**record, "config": parts.stored_keys}):
         history = _without_scores(history)
         progress = replace(progress, best_step=None, best_accuracy=-1.0)
-    configs = unflatten(workdir.read_record()["config"]), parts.config
+    configs = unflatten(record["config"]), parts.config
     before, now = (min(settings_from(Budget, config).share(step, progress.totals), 1) for config in configs)
     if before != now:
         log.warning(

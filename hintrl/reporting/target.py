@@ -1,5 +1,7 @@
 """The files of a report, which share a folder with the user's own."""
 
+from collections.abc import Container
+
 from hintrl.reporting import files, page
 from hintrl.support import storage
 from hintrl.support.logs import log
@@ -27,6 +29,12 @@ class Target:
             storage.set_aside(path, kept / path.relative_to(self.page.parent))
         if earlier:
             log.info("An earlier report's files, which may have been edited, are kept in %s.", kept)
+
+    def remove_stale_figures(self, kind: str, current: Container[storage.Path]) -> None:
+        """Deletes its own unedited figures of that kind whose charts the report no longer has."""
+        for path in storage.children(self.figures):
+            if path.suffix == f".{kind}" and path not in current and self.outputs.may_replace(path):
+                path.unlink()
 
     def _written_without_a_ledger(self) -> list[storage.Path]:
         """The files of an earlier release's report that show no sign of an edit."""

@@ -216,6 +216,31 @@ def test_a_report_replaces_no_file_of_the_users_and_none_that_they_edited(model,
     assert file.read_text().endswith("Mine.")
 
 
+def test_a_report_keeps_no_figure_of_runs_that_it_no_longer_has(model, tmp_path):
+    hintrl.train("demo:hint", "hinted", SMALL)
+    hintrl.report("hinted", "report.html", figures="svg")
+    stale = tmp_path / "report-figures/leaks.svg"
+    assert stale.exists()
+    (own := stale.with_name("mine.svg")).write_text("Mine.")
+    hintrl.report(model, "report.html", figures="svg")
+    assert (stale.exists(), own.exists()) == (False, True)
+
+
+def test_a_run_has_no_gain_over_an_untrained_model_that_it_did_not_start_from(model):
+    grid = {"model.path": ["hintrl.demo.warmup:model_folder", str(model)]}
+    hintrl.sweep("demo:grpo", "sweep", grid=grid, overrides=SMALL, tasks=["test.jsonl"], baseline="untrained")
+    with open("sweep/report.csv") as file:
+        assert sorted(bool(row["difference"]) for row in csv.DictReader(file)) == [False, False, True]
+
+
+def test_an_unfinished_evaluation_has_no_score(model, tmp_path):
+    accuracy(model, {})
+    generations = tmp_path / "scores/generations.jsonl"
+    write_rows(generations, read_rows(generations)[:2])
+    with pytest.raises(HintRLError, match="Only 2 of the 4 problems"):
+        hintrl.evaluate(None, [], "scores", regrade=True)
+
+
 def test_hints_erases_no_edit_and_counts_only_its_own_calls(edit, tmp_path):
     def write(**options):
         return hintrl.write_hints("sums.jsonl", "hinted.jsonl", "mine.py:teacher", **options)
