@@ -12,6 +12,7 @@ from hintrl.assembly.examiner import Examiner
 from hintrl.assembly.loading import flatten, resolve_config, with_overrides
 from hintrl.assembly.regrading import scored_rows, update_verdicts
 from hintrl.assembly.tasks import all_sources, evaluation_readings, open_grader
+from hintrl.data.benchmarks import named_sets
 from hintrl.errors import HintRLError
 from hintrl.evaluation.scores import Results, averages, score_task
 from hintrl.evaluation.store import Store, generations
@@ -77,7 +78,7 @@ def evaluate(
     overrides = {**store.kept_settings, **overrides}
     if regrade:
         entries = entries or [f"{name}={task['source']}" for name, task in store.plan["tasks"].items()]
-        resolved = resolve_config(config or "base", {**store.plan["settings"], **overrides})
+        resolved = resolve_config(config or "base", {**store.settings_of(named_sets(entries)), **overrides})
         check_config(resolved, required="")
     else:
         resolved = resolve_config(config or "base", overrides)
@@ -101,7 +102,7 @@ def evaluate(
             if regrade:
                 _check_sampled(task, store, limit)
         settings = {key: x for key, x in flatten(resolved).items() if key.startswith(_STORED_KEYS)}
-        store.plan["settings"] = hidden_in_config(settings)
+        store.keep_settings([task.name for task in loaded], hidden_in_config(settings))
         with store.save() as journal:
             if sampler:
                 sampler.sample(plans, store, journal, grader)
@@ -143,7 +144,7 @@ def _check_sampled(task: Task, store: Store, limit: int) -> None:
 
 def _scores(task: Task, store: Store, grader: Grader, config: Mapping[str, Any], limit: int) -> dict[str, Any]:
     """Its entry in `results.json`."""
-    planned = {key: x for key, x in store.plan["tasks"][task.name].items() if key != "digests"}
+    planned = {key: x for key, x in store.plan["tasks"][task.name].items() if key not in ("digests", "settings")}
     problems = _chosen(task, store, limit)
     repeats = planned["sampling"]["repeats"]
     groups = [

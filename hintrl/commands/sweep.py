@@ -118,7 +118,7 @@ def sweep(
             continue
         log.info("Run %d of %d: %s", place, len(configs), name)
         summary = attempt(name, partial(train, one, folder / name, retention))
-        stopped_by = summary and summary.stopped_by
+        stopped_by = summary and summary.signal
         if stopped_by:
             break
         if summary and tasks:

@@ -94,8 +94,8 @@ def testbed(
             failed[str(heat)] = str(error)
             log.warning("%s failed, and the others go on: %s", heat, first_line(error))
             continue
-        if run.stopped_by:
-            return Ranking(finishes, failed, run.stopped_by, other_terms)
+        if run.signal:
+            return Ranking(finishes, failed, run.signal, other_terms)
         if run.accuracy is None:
             failed[str(heat)] = "its last evaluation has no score."
         else:
@@ -130,7 +130,7 @@ def run_heat(heat: Heat, out: storage.Path, overrides: Mapping[str, Any]) -> Sum
     second_model = heat.second_model
     if second_model and "loss.teacher_model" not in overrides:
         taught = run_heat(second_model, out, {})
-        if taught.stopped_by:
+        if taught.signal:
             return taught
     config = heat.config(out, overrides)
     workdir = heat.workdir(out)

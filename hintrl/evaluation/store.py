@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError
@@ -56,6 +56,22 @@ class Store:
     def plan_task(self, name: str, **description: Any) -> None:
         self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), **description}
 
+    def keep_settings(self, tasks: Iterable[str], settings: Mapping[str, Any]) -> None:
+        """Stores the config keys that these tasks were read and graded with."""
+        self.plan["settings"] = settings
+        for name in tasks:
+            self.plan_task(name, settings=settings)
+
+    def settings_of(self, tasks: Collection[str]) -> dict[str, Any]:
+        """The config keys that these tasks share. Grading one with another's reward would give a wrong score."""
+        stored = [task["settings"] for name, task in self.plan["tasks"].items() if name in tasks]
+        if any(settings != stored[0] for settings in stored):
+            raise HintRLError(
+                f"The tasks of {self.folder} were graded with different settings. Grade each again on its own, "
+                "with --tasks."
+            )
+        return stored[0] if stored else self.plan["settings"]
+
     def read_results(self) -> dict[str, Any]:
         """The scores of earlier calls, by task."""
         tasks = storage.read_versioned(self.results_file, FORMAT)["tasks"] if self.results_file.exists() else {}
@@ -81,12 +97,14 @@ class Store:
 
 def _migrated(plan: dict[str, Any]) -> dict[str, Any]:
     """An earlier release's plan, with its checkpoint's step, and with today's defaults for what is correct."""
+    settings = with_unset_marks(plan.get("settings", {}))
     for task in plan["tasks"].values():
+        task.setdefault("settings", settings)
         if "grading" in task:
             task["grading"] = current_grading(task["grading"])
     found = (re.match(r"step (\d+) of run", task["sampling"]["model"]) for task in plan["tasks"].values())
     step = next((int(match[1]) for match in found if match), None)
-    return {"step": step, **plan, "settings": with_unset_marks(plan.get("settings", {}))}
+    return {"step": step, **plan, "settings": settings}
 
 
 def current_grading(stored: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class Summary:
     metrics: list[dict[str, Any]] = field(repr=False)  # the rows of metrics.jsonl
     stopped_by: int | None = None  # the signal that ended the run early
     totals: dict[str, float] = field(default_factory=dict, repr=False)  # true even if metrics.jsonl lost rows
+    signal: int | None = field(default=None, repr=False)  # one that came, even too late to end the run early
 
     @property
     def accuracy(self) -> float | None:

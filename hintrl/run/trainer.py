@@ -98,6 +98,7 @@ class Trainer:
             metrics=self.recorder.history,
             stopped_by=None if self.finished() and not self._owes_evaluation() else stop.signal_number,
             totals=self.progress.totals,
+            signal=stop.signal_number,
         )
 
     def step(self, stop: StopRequest) -> Metrics:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import hintrl
 from hintrl import HintRLError
 from hintrl.demo import cipher
+from hintrl.run.trainer import Trainer
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 from tests.servers import completion, serve
 
@@ -231,6 +233,26 @@ def test_a_run_has_no_gain_over_an_untrained_model_that_it_did_not_start_from(mo
     hintrl.sweep("demo:grpo", "sweep", grid=grid, overrides=SMALL, tasks=["test.jsonl"], baseline="untrained")
     with open("sweep/report.csv") as file:
         assert sorted(bool(row["difference"]) for row in csv.DictReader(file)) == [False, False, True]
+
+
+def test_no_task_is_graded_again_with_another_tasks_reward(model):
+    accuracy(model, REWARD, "a=test.jsonl")
+    accuracy(model, {}, "b=test.jsonl")
+    with pytest.raises(HintRLError, match="graded with different settings"):
+        hintrl.evaluate(None, [], "scores", regrade=True)
+    assert hintrl.evaluate(None, ["a=test.jsonl"], "scores", regrade=True).tasks["a"]["accuracy"] == 1
+
+
+def test_a_signal_that_comes_as_a_run_ends_stops_the_sweep(monkeypatch, tmp_path):
+    save = Trainer._save
+
+    def save_and_signal(*arguments):
+        save(*arguments)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Trainer, "_save", save_and_signal)
+    assert hintrl.sweep("demo:grpo", "sweep", seeds=[0, 1], overrides=SMALL).stopped_by == signal.SIGTERM
+    assert not (tmp_path / "sweep/grpo-seed1").exists()
 
 
 def test_an_unfinished_evaluation_has_no_score(model, tmp_path):
