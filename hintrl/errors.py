@@ -2,7 +2,7 @@
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 MOST_LISTED = 40
@@ -15,9 +15,10 @@ class HintRLError(Exception):
 class Outdated(HintRLError):
     """A stored result came from another model, other rows, other code or other settings than those asked for."""
 
-    def __init__(self, cause: str, advice: str = "") -> None:
-        super().__init__(("\n" if "\n" in cause else " ").join([cause, advice]).strip())
-        self.cause = cause  # for a caller that mends it, and so has no use for the advice
+    def __init__(self, cause: str, advice: str, changes: Sequence[str] = ()) -> None:
+        self.cause = "\n  ".join([cause, *changes])  # for a caller that mends it, and so has no use for the advice
+        separator = "\n" if changes else " "
+        super().__init__(self.cause + separator + advice)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -170,7 +170,6 @@ def _check_alike(store: Store, task: str, identity: Identity) -> None:
     for name, stored in store.sampled_with().items():
         changed = differences(stored, identity if name == task else {"model": identity["model"]})
         if changed:
-            lines = "\n  ".join(changed)
             raise Outdated(
-                f"{store.folder} holds generations of {name} with other settings:\n  {lines}", "Use a new --out."
+                f"{store.folder} holds generations of {name} with other settings:", "Use a new --out.", changed
             )

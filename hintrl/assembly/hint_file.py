@@ -47,16 +47,16 @@ class HintFile:
         if (stored["kind"], stored["problems"]) != (kind, job["problems"]):
             if stored["kind"] != kind or stored["problems"] not in map(fingerprint, readings()):
                 raise Outdated(
-                    f"{self.path} was started as {stored['kind']} for {stored['problems']}. Choose another --out."
+                    f"{self.path} was started as {stored['kind']} for {stored['problems']}.", "Choose another --out."
                 )
             warn_of_better_reading("The data", str(self.path))
 
         changed = differences(stored.get("identity", {}), identity)
         if changed and any(row["columns"] for row in self.done.values()):
-            lines = "\n  ".join(changed)
             raise Outdated(
-                f"{self.path} was written by another teacher, or with other settings:\n  {lines}",
+                f"{self.path} was written by another teacher, or with other settings:",
                 f"Choose another --out. To add only what it lacks, give {self.path} as the source.",
+                changed,
             )
         if changed:
             self.done = {}

@@ -75,9 +75,8 @@ class Model:
         self._calls += 1
         actor.sampler.use(state.weights)
         try:
-            names = (
-                [self.config.seed, "call", self._calls] if seed is None else [self.config.seed, operator.index(seed)]
-            )
+            call = ["call", self._calls] if seed is None else [operator.index(seed)]
+            names = [self.config.seed, *call]
             visits = actor.serve_each([Sample(prompt) for prompt in asked], names)
         finally:
             actor.sampler.release()  # the next update donates the weights, and needs the memory

@@ -177,9 +177,8 @@ def _as_type_of(default: Any, value: Any, whole_key: str) -> Any:
         value = ",".join(f"{name}={x}" for name, x in value.items())
     if key == "trackers.names" and isinstance(value, str):
         value = re.findall(r"\w+", value)
-    if key in (*FUNCTION_KEYS, "data.train", "data.eval", "reward.correct_by") or (
-        kind is str and key.startswith("method.")
-    ):
+    takes_a_function = key in (*FUNCTION_KEYS, "data.train", "data.eval", "reward.correct_by")
+    if takes_a_function or (kind is str and key.startswith("method.")):
         value = as_reference(value)
     if isinstance(value, str):
         value = current_name(value)

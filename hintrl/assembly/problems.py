@@ -21,7 +21,7 @@ from hintrl.grading import self_test
 from hintrl.grading.grader import Grader
 from hintrl.interface.method import Method, needs_of
 from hintrl.records import Problem
-from hintrl.run.identity import EVALUATED_ROWS, TRAINED_ROWS, columns_read, problem_digest, rows_digest
+from hintrl.run.identity import EVALUATED_ROWS, JUDGES, TRAINED_ROWS, columns_read, problem_digest, rows_digest
 from hintrl.run.split import ProblemKeys, Split
 from hintrl.run.supply import Stream, in_source
 from hintrl.support import ladder
@@ -63,17 +63,16 @@ class RunProblems:
     def digests(self, config: ConfigDict) -> dict[str, str]:
         """Of the rows, with every column that the user's code reads. A generator is known by the problems it gives."""
         flat = flatten(config)
-        judges = ["reward.function", "task.environment"]
         trained = []
         for stream in self.streams:
-            columns = columns_read(flat, stream.name, [*judges, "method_function"])
+            columns = columns_read(flat, stream.name, [*JUDGES, "method_function"])
             trained += [problem_digest(problem, columns) for problem in stream.problems if stream.is_repeatable]
         unrepeatable = {
             stream.generator.fingerprint for stream in self.streams if stream.generator and not stream.is_repeatable
         }
         evaluated = []
         for problems, generated in self.sets.values():
-            columns = columns_read(flat, problems[0].source, judges)
+            columns = columns_read(flat, problems[0].source, JUDGES)
             is_known_by_name = generated in unrepeatable or problems[0].scorer
             evaluated.append(
                 rows_digest(generated if is_known_by_name else problem_digest(p, columns) for p in problems)

@@ -1,6 +1,7 @@
 """Brings an evaluation's stored verdicts up to date with its rows and its grader, or refuses where it cannot."""
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -12,12 +13,10 @@ from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
 from hintrl.records import Outcome, Problem
-from hintrl.run.identity import CODE, columns_read, differences, identity_of, problem_digest, rows_digest
+from hintrl.run.identity import CODE, JUDGES, columns_read, differences, identity_of, problem_digest, rows_digest
 from hintrl.support.logs import log
 from hintrl.support.plugins import each_reference, load_function, source_of
 from hintrl.support.seeding import derive_seed
-
-JUDGES = ("task.environment", "reward.function")
 
 
 def update_verdicts(task: Task, store: Store, grader: Grader, config: Mapping[str, Any], always: bool) -> None:
@@ -28,7 +27,8 @@ def update_verdicts(task: Task, store: Store, grader: Grader, config: Mapping[st
     grading = _grading_of(task, grader, config)
     _forget_misread(task, store, planned.get("grading", {}).get("answers", grading["answers"]) != grading["answers"])
     stored = [problem for problem in task.problems if (task.name, problem.id) in store.done]
-    now = _digests([*stored, *task.problems[: planned["limit"] or None]], config, grading)
+    wanted = {problem.id: problem for problem in [*stored, *task.problems[: planned["limit"] or None]]}
+    now = _digests(wanted.values(), config, grading)
     before = planned.get("digests", {})
     if grader.has_environment and stored and not before and not differences(planned["grading"], grading):
         log.warning("%s has no record of its environment's code, which is taken to be unchanged.", store.folder)
@@ -61,7 +61,7 @@ def scored_rows(task: Task, problems: Sequence[Problem], config: Mapping[str, An
 
 
 def _digests(
-    problems: Sequence[Problem], config: Mapping[str, Any], grading: Mapping[str, Any]
+    problems: Iterable[Problem], config: Mapping[str, Any], grading: Mapping[str, Any]
 ) -> dict[str, dict[str, str]]:
     """For each problem, one of what its generations depend on, and one of what their verdicts do."""
     asking = columns_read(config, "", ["task.environment"])
@@ -99,7 +99,7 @@ def _grading_of(task: Task, grader: Grader, config: Mapping[str, Any]) -> dict[s
     if any(sources):
         grading["source"] = derive_seed(*(source.whole for source in sources if source))
     code = {key: x for key, x in identity_of(config, ["reward.function"]).items() if key.startswith(CODE)}
-    return identity_of({}, inputs={**grading, **code})
+    return json.loads(json.dumps({**grading, **code}))
 
 
 def _forget_misread(task: Task, store: Store, reading_differs: bool) -> None:

@@ -33,7 +33,7 @@ from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
 from hintrl.teaching.tutoring import Tutoring
 
-_WRITING_KEYS = (*("seed", "method", "leaks.", "teacher.temperature", "teacher.max_tokens", "teacher.extra_body"),)
+_WRITING_KEYS = ("seed", "method", "leaks.", "teacher.temperature", "teacher.max_tokens", "teacher.extra_body")
 BATCH = 128  # problems in flight
 # Whether a problem already has what a kind writes.
 KINDS: dict[str, Callable[[Problem], object]] = {

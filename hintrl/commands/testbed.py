@@ -145,8 +145,10 @@ def run_heat(heat: Heat, out: storage.Path, overrides: Mapping[str, Any]) -> Sum
 
 def _other_terms(heats: Sequence[Heat], out: storage.Path, overrides: Mapping[str, Any]) -> list[str]:
     keys = [key for key in overrides if key.startswith(_TERMS)]
-    pairs = [(heat.config(out, {}), heat.config(out, overrides)) for heat in heats if keys]
-    return [key for key in keys if any(flatten(usual).get(key) != flatten(own)[key] for usual, own in pairs)]
+    if not keys:
+        return []
+    pairs = [(flatten(heat.config(out, {})), flatten(heat.config(out, overrides))) for heat in heats]
+    return [key for key in keys if any(usual.get(key) != own[key] for usual, own in pairs)]
 
 
 def _entrant(method: str | Method) -> Entrant:

@@ -160,7 +160,7 @@ def _warn_if_seen(held_out: Mapping[str, Sequence[Problem]], split: Split, key_o
 
 def _origin(workdir: Workdir, config: ConfigDict, identity: Identity, progress: Progress) -> dict[str, Any]:
     """What the record keeps beside the config: the rest of its identity, and the versions of the user's code."""
-    record = workdir.read_record() if workdir.holds_run else {"identity": {}, "config": {}}
+    record = workdir.read_record() if workdir.holds_run else {"identity": {}}
     source = keep_sources(workdir, flatten(config), progress.step + 1)
     teacher = {key: x for key, x in identity.items() if key in (CODE + config.teacher.model, "the teacher's model")}
     if differences(record["identity"], teacher):

@@ -25,6 +25,7 @@ Columns = Collection[str] | None  # that the user's code reads; None is all
 CODE = "the code of "
 TRAINED_ROWS = "the rows of data.train"
 EVALUATED_ROWS = "the rows of data.eval"
+JUDGES = ("task.environment", "reward.function")  # the keys of the code that decides a verdict
 
 _FUNCTION_KEYS = (
     *("method_function", "optim.function", "teacher.model", "task.tools", "task.environment"),

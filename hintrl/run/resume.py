@@ -162,8 +162,9 @@ def check_resumable(
     found = differences(defining(stored_identity(record)), defining(identity))
     if found:
         raise Outdated(
-            f"{workdir.path} holds a run with other settings:\n  " + "\n  ".join(found),
+            f"{workdir.path} holds a run with other settings:",
             f"Use a new --workdir. To start it from this run's weights, add --config.model.path={workdir.path}.",
+            found,
         )
 
 
@@ -212,6 +213,10 @@ def _faults_to_mend(record: Mapping[str, Any]) -> list[str]:
     """The keys that an earlier release's run may change once, since their defaults were wrong."""
     if not _is_earlier(record):
         return []
-    faults = [] if record["config"]["leaks.drop"] else ["leaks.drop"]
-    could_be_given = record["config"]["reward.correct_at"] is None  # an explicit 1 was stored as the default was
-    return faults + ["reward.correct_by"] * had_undecided_sum(record) + ["reward.correct_at"] * could_be_given
+    config = record["config"]
+    may_change = {
+        "leaks.drop": not config["leaks.drop"],
+        "reward.correct_by": had_undecided_sum(record),
+        "reward.correct_at": config["reward.correct_at"] is None,  # an explicit 1 was stored as the default was
+    }
+    return [key for key, is_free in may_change.items() if is_free]

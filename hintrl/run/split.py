@@ -9,7 +9,7 @@ from typing import Any, Self
 from hintrl.data.audit import problem_key
 from hintrl.errors import HintRLError
 from hintrl.records import Problem
-from hintrl.run.identity import columns_as_text, columns_read
+from hintrl.run.identity import JUDGES, columns_as_text, columns_read
 from hintrl.run.workdir import Workdir
 from hintrl.support import storage
 
@@ -23,7 +23,7 @@ class ProblemKeys:
     def __init__(self, config: Mapping[str, Any]) -> None:
         sources = {"", *(key.split(".")[1] for key in config if key.startswith("mix."))}
         self._columns = {
-            source: columns_read(config, source, ["task.environment", "reward.function"])
+            source: columns_read(config, source, JUDGES)
             for source in sources
             if config.get(f"mix.{source}.task.environment", config["task.environment"])
         }

@@ -168,9 +168,7 @@ class Workdir:
 
     def rewind(self, step: int) -> list[dict[str, Any]]:
         """Drops the transcripts after `step`, which the run is about to write again. Returns the metrics up to it."""
-        for path in storage.children(self.transcripts):
-            if path.stem.isdigit() and int(path.stem) > step:
-                path.unlink()
+        _delete_steps_after(self.transcripts, step)
         rows = self.read_metrics()
         stored = self.metrics_file.read_bytes() if self.metrics_file.exists() else b""
         if len(rows) < stored.count(b"\n"):  # the file is about to be written without its damaged lines
@@ -179,9 +177,7 @@ class Workdir:
 
     def forget_replies(self, after_step: int) -> None:
         """Drops a teacher's replies for later steps, which are then asked for again."""
-        for path in storage.children(self.replies):
-            if path.stem.isdigit() and int(path.stem) > after_step:
-                path.unlink()
+        _delete_steps_after(self.replies, after_step)
 
     def _check_shared(self) -> None:
         mark = self.path / f".seen-{uuid.uuid4().hex}"
@@ -193,6 +189,12 @@ class Workdir:
                 f"The hosts do not share the workdir {self.path}: process {blind[0]} cannot see it. Each saves its own "
                 "shards, so use a gs:// path or a shared disk."
             )
+
+
+def _delete_steps_after(folder: storage.Path, step: int) -> None:
+    for path in storage.children(folder):
+        if path.stem.isdigit() and int(path.stem) > step:
+            path.unlink()
 
 
 @everywhere
