@@ -13,9 +13,8 @@ from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
 from hintrl.records import Outcome, Problem
-from hintrl.run.identity import CODE, JUDGES, columns_read, differences, identity_of, problem_digest, rows_digest
+from hintrl.run.identity import CODE, JUDGES, columns_read, identity_of, problem_digest, rows_digest
 from hintrl.support.logs import log
-from hintrl.support.plugins import each_reference, load_function, source_of
 from hintrl.support.seeding import derive_seed
 
 
@@ -26,13 +25,13 @@ def update_verdicts(task: Task, store: Store, grader: Grader, config: Mapping[st
         raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
     grading = _grading_of(task, grader, config)
     _forget_misread(task, store, planned.get("grading", {}).get("answers", grading["answers"]) != grading["answers"])
+    before = planned.get("digests", {})
+    has_users_code = any(key.startswith(CODE) for key in planned["sampling"])
+    if not (before or always) and (grader.has_environment or has_users_code):
+        store.retire(task.name)  # an earlier release kept no record of the code that played its episodes
     stored = [problem for problem in task.problems if (task.name, problem.id) in store.done]
     wanted = {problem.id: problem for problem in [*stored, *task.problems[: planned["limit"] or None]]}
     now = _digests(wanted.values(), config, grading)
-    before = planned.get("digests", {})
-    if grader.has_environment and stored and not before and not differences(planned["grading"], grading):
-        log.warning("%s has no record of its environment's code, which is taken to be unchanged.", store.folder)
-        before = now
 
     for problem in stored:
         if before.get(problem.id, now[problem.id])["asked"] != now[problem.id]["asked"]:
@@ -66,7 +65,7 @@ def _digests(
     """For each problem, one of what its generations depend on, and one of what their verdicts do."""
     asking = columns_read(config, "", ["task.environment"])
     judging = columns_read(config, "", JUDGES)
-    grader = str(sorted(item for item in grading.items() if item[0] not in ("answers", "source")))
+    grader = str(sorted(item for item in grading.items() if item[0] != "answers"))
     return {
         problem.id: {
             "asked": problem_digest(problem, asking, with_gold=False),
@@ -94,10 +93,6 @@ def _grading_of(task: Task, grader: Grader, config: Mapping[str, Any]) -> dict[s
     """The grader's settings and code, and the answers' fingerprint, as they are stored."""
     grading = asdict(replace(grader.settings, workers=0))
     grading["answers"] = task.generated or fingerprint(task.problems)
-    references = each_reference(grader.settings.function)
-    sources = [source_of(load_function(reference, "reward.function")) for reference in references]
-    if any(sources):
-        grading["source"] = derive_seed(*(source.whole for source in sources if source))
     code = {key: x for key, x in identity_of(config, ["reward.function"]).items() if key.startswith(CODE)}
     return json.loads(json.dumps({**grading, **code}))
 

@@ -10,6 +10,7 @@ from hintrl.grading.rewards import with_unset_marks
 from hintrl.messages import Episode
 from hintrl.records import Outcome, Problem, Response, Rollout, Verdict
 from hintrl.support import storage
+from hintrl.support.logs import log
 from hintrl.support.outputs import Outputs
 
 FORMAT = 1
@@ -25,6 +26,8 @@ class Store:
         self.folder = storage.locate(folder)
         self.plan_file, self.results_file = self.folder / "evaluation.json", self.folder / "results.json"
         self.generations_file = self.folder / "generations.jsonl"
+        self._retired_file = self.folder / "generations-earlier.jsonl"
+        self._retired: list[Generation] = []
         self._outputs = Outputs(self.folder / ".written.json")
         self.plan: dict[str, Any] = {"format": FORMAT, "tasks": {}}
         self.done: dict[tuple[str, str], list[Generation]] = {}
@@ -55,6 +58,13 @@ class Store:
 
     def plan_task(self, name: str, **description: Any) -> None:
         self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), **description}
+
+    def retire(self, task: str) -> None:
+        """Has the task sampled again. `save` keeps its generations in a file of their own."""
+        keys = [key for key in self.done if key[0] == task]
+        self._retired += [row for key in keys for row in self.done.pop(key)]
+        if keys:
+            log.info("%s is played again. Its earlier episodes are kept in %s.", task, self._retired_file)
 
     def keep_settings(self, tasks: Iterable[str], settings: Mapping[str, Any]) -> None:
         """Stores the config keys that these tasks were read and graded with."""
@@ -87,6 +97,8 @@ class Store:
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.plan_file.exists():
             self._write_plan()
+        if self._retired:
+            storage.Journal(self._retired_file, [*storage.read_journal(self._retired_file), *self._retired])
         journal = storage.Journal(self.generations_file, (row for rows in self.done.values() for row in rows))
         self._write_plan()  # last, since it says how the generations were graded
         return journal
@@ -100,8 +112,6 @@ def _migrated(plan: dict[str, Any]) -> dict[str, Any]:
     settings = with_unset_marks(plan.get("settings", {}))
     for task in plan["tasks"].values():
         task.setdefault("settings", settings)
-        if "grading" in task:
-            task["grading"] = current_grading(task["grading"])
     found = (re.match(r"step (\d+) of run", task["sampling"]["model"]) for task in plan["tasks"].values())
     step = next((int(match[1]) for match in found if match), None)
     return {"step": step, **plan, "settings": settings}

@@ -106,6 +106,22 @@ def test_eval_refuses_episodes_of_another_column_or_another_environment(model, e
     assert accuracy(model, GAME, out="again") == 0
 
 
+def test_episodes_with_no_record_of_their_code_are_played_again_and_kept(model, edit, tmp_path):
+    assert accuracy(model, GAME) == 1
+    earlier = read_rows(tmp_path / "scores/generations.jsonl")
+    edit("scores/evaluation.json", '"digests"', '"unknown"')  # as an earlier release stored it
+    edit("scores/evaluation.json", "the code of ", "unknown ")
+    edit("mine.py", "return 1\n", "return 0.0\n")
+    assert accuracy(model, GAME) == accuracy(model, GAME) == 0
+    assert read_rows(tmp_path / "scores/generations-earlier.jsonl") == earlier
+
+
+def test_the_environment_may_be_the_reward_that_decides(model, edit):
+    edit("mine.py", "return 1\n", "return 0.0\n")
+    for deciding, expected in {"environment": 0, "long_enough": 1}.items():
+        assert accuracy(model, {**GAME, **REWARD, "reward.correct_by": deciding}, out=deciding) == expected
+
+
 def test_eval_follows_an_edit_to_a_generator_whatever_the_limit(model, edit):
     assert accuracy(model, REWARD, "mine.py:words", limit=4) == 1
     edit("mine.py", '"least": 1', '"least": 99')

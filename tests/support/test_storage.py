@@ -64,6 +64,15 @@ def test_train_resume_evaluate_and_export_on_an_object_store(bucket, tmp_path, m
     assert len(read_rows(bucket / "eval/generations.jsonl")) == 8
 
 
+def test_a_folder_is_set_aside_whole_on_an_object_store(bucket):
+    for text in ("first", "second"):
+        (bucket / "eval/inner").mkdir(parents=True)
+        (bucket / "eval/inner/file").write_text(text)
+        storage.set_aside(storage.locate(bucket / "eval"), storage.locate(bucket / "kept"))
+    found = {str(file.relative_to(bucket)): file.read_text() for file in bucket.rglob("file")}
+    assert found == {"kept/inner/file": "first", "kept-2/inner/file": "second"}
+
+
 def test_a_live_lease_keeps_a_second_run_out_and_a_lost_one_stops_the_first(bucket):
     first = Workdir(bucket)
     with first.locked() as check_lock:
