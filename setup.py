@@ -13,14 +13,9 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    packages=[
-        *find_packages(include=["hintrl", "hintrl.*"]),
-        "hintrl.configs",
-        "hintrl.configs.methods",
-        "hintrl.configs.backbones",
-    ],
+    packages=[*find_packages(include=["hintrl", "hintrl.*"]), "hintrl.configs", "hintrl.configs.backbones"],
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
-    package_data={"hintrl": ["py.typed", "reporting/page.*", "ranking/published.jsonl"]},
+    package_data={"hintrl": ["py.typed", "reporting/page.*", "demo/published.jsonl"]},
     install_requires=[
         "jax>=0.10.2",
         "flax>=0.12.8",

@@ -26,29 +26,29 @@ import jax.numpy as jnp
 import numpy as np
 
 import hintrl
-from hintrl.assembly import self_check
-from hintrl.assembly.blueprint import Blueprint
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS, SIZES
-from hintrl.costs import memory
-from hintrl.costs.rates import Peak, peak_here
 from hintrl.errors import first_line
-from hintrl.learning.optimizer import initial_adapters, initial_state
-from hintrl.learning.scoring import score
-from hintrl.learning.update import TrainState, update
+from hintrl.model.attention.autotune import describe_device
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.model.spec import Params
 from hintrl.parallel import hosts
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import CHIPS
+from hintrl.planning import memory, self_check
+from hintrl.planning.rates import Peak, peak_here
+from hintrl.planning.run_spec import RunSpec
 from hintrl.planning.workload import Workload
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.run.workdir import versions
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.logs import log, show_logs
 from hintrl.support.tally import Tally
-from hintrl.tuning.choice import describe_device
+from hintrl.training.optimizer import initial_adapters, initial_state
+from hintrl.training.scoring import score
+from hintrl.training.state import TrainState
+from hintrl.training.update import update
+from hintrl.workdir.files import versions
 
 MODELS = {"Qwen/Qwen2.5-0.5B": 640, "Qwen/Qwen2.5-3B": 3000}  # with their recipes' caps
 TINY = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 256}
@@ -71,13 +71,13 @@ class NoteWarnings(logging.Handler):
         findings.append(f"warning: {record.getMessage()}")
 
 
-def blueprint(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, **more: Any) -> Blueprint:
+def blueprint(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, **more: Any) -> RunSpec:
     """Its stop token is outside the support, so each row runs to its scripted length."""
     lengths = {"prompt.max_tokens": workload.prompt_length, "rollout.max_new_tokens": cap}
     keys = {**lengths, "rollout.problems_per_step": problems, "optim.updates_per_batch": 1, **more}
     spec = read_spec(sizes)
     config = hintrl.load_config("base", keys)
-    parts = Blueprint(config, spec, make_layout(), memory.capacity_here(), spec.vocab - 1, (spec.vocab - 1,))
+    parts = RunSpec(config, spec, make_layout(), memory.capacity_here(), spec.vocab - 1, (spec.vocab - 1,))
     return self_check.with_chosen_kernels(parts, {})
 
 
@@ -133,7 +133,7 @@ def speed(sizes: dict[str, Any], workload: Workload, cap: int, problems: int, at
     parts = blueprint(sizes, workload, cap, problems, **{"model.attention": attention})
     if lora := 1.6 * memory.trainer_bytes(parts.rule) > memory.USABLE * parts.capacity:
         parts = blueprint(sizes, workload, cap, problems, **{"model.attention": attention, "lora.rank": 16})
-    parts = self_check.rehearsed(parts, training=True)
+    parts = self_check.precompiled(parts, training=True)
     model, spec, jobs = parts.model, parts.spec, jobs_of(workload, cap, problems, parts.spec.vocab)
     chip = next((chip for chip in CHIPS.values() if jax.devices()[0].device_kind in chip.kinds), None)
     peak = Peak(chip.flops, chip.bandwidth) if chip else peak_here(model)

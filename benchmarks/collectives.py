@@ -16,11 +16,11 @@ import jax
 from tabulate import tabulate
 
 import hintrl
-from hintrl.assembly.blueprint import Blueprint
-from hintrl.assembly.phases import compile_phase, phases, shapes_of
-from hintrl.costs import traffic
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
+from hintrl.planning import traffic
+from hintrl.planning.phases import compile_phase, phases, shapes_of
+from hintrl.planning.run_spec import RunSpec
 
 DEVICES = 16
 SIZES = {
@@ -83,7 +83,7 @@ def _bytes_of(arrays: str) -> float:
 def compare(fsdp: int, tensor: int, decode_tensor: int, keys: dict[str, Any]) -> dict[str, tuple[float, float]]:
     """The plan's bytes and XLA's, by program."""
     layout = make_layout(fsdp, tensor, decode_tensor=decode_tensor)
-    parts = Blueprint(hintrl.load_config("base", {**KEYS, **keys}), read_spec(SIZES), layout, 2**33, 4799, (0,))
+    parts = RunSpec(hintrl.load_config("base", {**KEYS, **keys}), read_spec(SIZES), layout, 2**33, 4799, (0,))
     run = shapes_of(parts)
     paging = run.sampler.paging
     decoder = run.sampler.engine.model

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import hintrl
-from hintrl.ranking.finishes import LEARNT
-from hintrl.run.summary import Summary
+from hintrl.demo.leaderboard import LEARNT
+from hintrl.training.summary import Summary
 
 
 def finished_run(method: str, seed: int, out: Path, overrides: Mapping[str, str]) -> Summary:

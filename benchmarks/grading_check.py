@@ -13,14 +13,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import hintrl
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.records import Problem, Response
 
 Case = tuple[Problem, str, bool]  # the problem, a response, and whether that is correct
 
 
 def check(title: str, cases: Sequence[Case], extract: str = "boxed") -> None:
-    with Grader(GraderSettings(extract=extract)) as grader:
+    with Grader(RewardSettings(extract=extract)) as grader:
         verdicts = list(grader.threads.map(lambda case: grader.grade(case[0], Response(case[1])), cases))
     misses = [(case, verdict) for case, verdict in zip(cases, verdicts, strict=True) if verdict.correct != case[2]]
     print(f"{title}: {len(cases) - len(misses):,} of {len(cases):,} as expected", flush=True)

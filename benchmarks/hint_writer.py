@@ -8,7 +8,7 @@ import statistics
 from pathlib import Path
 
 from benchmarks.demo_accuracy import finished_run
-from hintrl.run.summary import Summary
+from hintrl.training.summary import Summary
 
 
 def mean_over_replies(run: Summary, name: str) -> float:

@@ -16,13 +16,12 @@ import numpy as np
 from tabulate import tabulate
 
 import hintrl
-from hintrl.learning.packing import Entry
-from hintrl.learning.update import TrainState
 from hintrl.parallel.channel import Channel
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import run_on
-from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
+from hintrl.records import Group, Outcome, Passage, Problem, Prompt, Rollout, Verdict
 from hintrl.support.tally import Tally
+from hintrl.training.state import TrainState
 
 GROUPS = 256
 GROUP_SIZE = 8
@@ -84,7 +83,7 @@ def main() -> None:
         ["all three", making + encoding + decoding],
     ]
     for count in (GROUPS, 10 * GROUPS):
-        entries = [Entry(prompt_of(n), range(length), 0) for n, row in enumerate(lengths_of(count)) for length in row]
+        entries = [Passage(prompt_of(n), range(length), 0) for n, row in enumerate(lengths_of(count)) for length in row]
         seconds, _ = timed(lambda entries=entries: batcher.packer.pack(entries))  # type: ignore[misc]
         table.append([f"the packer alone, on {count:,} groups", seconds])
     print(tabulate(table, ["work", "seconds"], "github", floatfmt=".2f"))

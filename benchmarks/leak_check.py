@@ -7,16 +7,17 @@ import sys
 from dataclasses import replace
 
 import hintrl
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import LeakSettings, RewardSettings
 from hintrl.records import Problem, Response
-from hintrl.teaching.leaks import LeakCheck, LeakSettings
+from hintrl.teaching.leaks import LeakCheck
 from hintrl.text.answers import boxes
 
 
 def main(file: str) -> None:
     # Without solutions, only the answer can raise a flag.
     problems = [replace(problem, solution=None) for problem in hintrl.read_data(file)]
-    with Grader(GraderSettings()) as grader:
+    with Grader(RewardSettings()) as grader:
 
         def show(title: str, pairs: list[tuple[Problem, str]]) -> None:
             findings = [x.result() for x in [LeakCheck(LeakSettings(), grader).submit(*pair) for pair in pairs]]

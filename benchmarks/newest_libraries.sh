@@ -6,5 +6,5 @@ cd "$(dirname "$0")/.."
 export PYTHON="${PYTHON:-python3.13}" HINTRL_VENV="${HINTRL_VENV:-$PWD/.venv-newest}"
 export HINTRL_CONSTRAINTS=/dev/null
 source launch/install.sh test
-python -c 'import hintrl.run.workdir as w; print(w.versions())'
+python -c 'import hintrl.workdir.files as w; print(w.versions())'
 exec pytest -n 2 --dist loadfile "$@"

@@ -10,14 +10,15 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 import hintrl
-from hintrl.assembly.loading import recipes
+from hintrl.config import recipes
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
-from hintrl.learning.packing import Entry, real_tokens
 from hintrl.model.attention.gpu import Cudnn
 from hintrl.model.attention.tpu import Splash
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import run_on
 from hintrl.planning.workload import Workload
+from hintrl.records import Passage
+from hintrl.training.packing import real_tokens
 
 UPDATES = 40
 KERNELS = {"splash": Splash(), "cuDNN": Cudnn()}  # each limits which rows may share a buffer
@@ -27,7 +28,7 @@ def pack_update(config: ConfigDict, seed: int, kernel: str = "splash") -> tuple[
     """The real and the computed tokens of one update, in which every group is mixed."""
     rollout, lengths, rng = config.rollout, Workload(MEDIAN_LENGTHS[config.model.path]), random.Random(seed)
     entries = [
-        Entry((problem,) * lengths.prompt_length, (0,) * length, 0)
+        Passage((problem,) * lengths.prompt_length, (0,) * length, 0)
         for problem in range(rollout.problems_per_step // config.optim.updates_per_batch)
         for length in lengths.draw(rng, lengths.typical(rng), rollout.group_size, rollout.max_new_tokens)
     ]

@@ -14,11 +14,11 @@ import jax
 from tabulate import tabulate
 
 import hintrl
-from hintrl.assembly.loading import with_overrides
-from hintrl.assembly.meshes import devices_here
-from hintrl.assembly.phases import compile_phase, phases
+from hintrl.config import with_overrides
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.absent import absent_run, run_on
+from hintrl.planning.meshes import devices_here
+from hintrl.planning.phases import compile_phase, phases
 
 
 def compare(name: str) -> list[list[str]]:

@@ -16,10 +16,10 @@ from typing import Any
 from tabulate import tabulate
 
 import hintrl
-from hintrl.assembly.loading import recipes
-from hintrl.assembly.self_check import copies_array
+from hintrl.config import recipes
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.duration import as_text
+from hintrl.planning.self_check import copies_array
 
 SMALL = "deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B"
 CASES: dict[str, tuple[str, dict[str, Any]]] = {

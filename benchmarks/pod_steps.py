@@ -10,15 +10,14 @@ from typing import Any
 from tabulate import tabulate
 
 import hintrl
+from hintrl.config import method_of
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
-from hintrl.costs.rates import rates_of
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import run_on
-from hintrl.planning.counters import Work
-from hintrl.planning.duration import simulation_of
-from hintrl.planning.timing import sampling_seconds, update_seconds
+from hintrl.planning.counters import Work, sampling_seconds, update_seconds
+from hintrl.planning.rates import rates_of
+from hintrl.planning.simulation import Simulation
 from hintrl.planning.workload import Workload
-from hintrl.support.plugins import load_function
 
 RECIPES = (
     *("qwen2_5_3b", "qwen2_5_7b", "llama3_1_8b", "llama3_2_3b_instruct", "qwen2_5_7b_instruct", "qwen3_4b"),
@@ -39,9 +38,8 @@ def simulate(name: str, method: str = "grpo", collapsed: float = 0.0, steps: int
     config = hintrl.load_config(f"{name}:{method}", {f"rollout.{key}": value for key, value in rollout.items()})
     hardware = find_slice(config.tpu)
     run = run_on(config, hardware)
-    simulation = simulation_of(config, run, Workload(MEDIAN_LENGTHS[config.model.path], collapsed=collapsed))
-    function = load_function(config.method_function, "The method")
-    simulation.train(function, config.method.to_dict(), config.rollout, config.optim.updates_per_batch, steps)
+    simulation = Simulation(config, run, Workload(MEDIAN_LENGTHS[config.model.path], collapsed=collapsed))
+    simulation.train(method_of(config), steps)
     work = simulation.policy.work
     rates = rates_of(hardware)
     taken = sampling_seconds(work, run.sampler, rates) + update_seconds(work, run.rule.policy, rates)

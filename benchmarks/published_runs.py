@@ -15,13 +15,13 @@ from scipy.optimize import least_squares
 from tabulate import tabulate
 
 from hintrl.configs.backbones.sizes import SIZES
-from hintrl.costs.rates import ON_GPU, ON_TPU, Rates, Shares, rates_of
-from hintrl.costs.seconds import Timer
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import absent_layout
 from hintrl.parallel.slices import Slice, find_slice
+from hintrl.planning.rates import ON_GPU, ON_TPU, Rates, Shares, rates_of
+from hintrl.planning.seconds import Timer
 
 
 def like(name: str, **sizes: Any) -> ModelSpec:
@@ -148,7 +148,7 @@ def main() -> None:
     print(tabulate(table, titles, "github", disable_numparse=True))
     on_tpu, on_gpu = fitted_shares()
     print(
-        f"\nThe best fit: products {on_tpu.products:.2f}, weights {on_tpu.weights:.2f}, and the KV cache "
+        f"\nThe best fit: products {on_tpu.matmuls:.2f}, weights {on_tpu.weights:.2f}, and the KV cache "
         f"{on_tpu.cache:.2f} on a TPU and {on_gpu.cache:.2f} on a GPU."
     )
 

@@ -14,9 +14,10 @@ from reasoning_gym.factory import DATASETS
 
 from hintrl.data.columns import Fields, Unusable
 from hintrl.data.layouts import Reading, to_problem
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.self_test import altered, reordered, shortened
+from hintrl.keys import RewardSettings
 from hintrl.records import Problem, Response
 
 ROWS = 20
@@ -48,7 +49,7 @@ def check(name: str, grader: Grader, counts: Counter[str]) -> None:
 
 def main() -> None:
     counts = Counter[str]()
-    with Grader(GraderSettings()) as grader:
+    with Grader(RewardSettings()) as grader:
         for name in sys.argv[1:] or sorted(set(DATASETS) - {"composite"}):
             check(name, grader, counts)
             counts["generators"] += 1

@@ -13,11 +13,9 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.pages import markdown, write_tables
-from hintrl.commands.testbed import plan_heats, run_heat
-from hintrl.ranking.design import ABLATIONS, ENTRANTS, TASKS
-from hintrl.ranking.finishes import PUBLISHED, finish_of, published
-from hintrl.ranking.heats import Heat
-from hintrl.ranking.standings import Standings, Table
+from hintrl.commands.testbed import plan_runs, train_run
+from hintrl.demo.leaderboard import PUBLISHED, Leaderboard, Table, published, result_of
+from hintrl.demo.testbed import ABLATIONS, TASKS, VARIANTS, TinyRun
 from hintrl.support import storage
 
 ROOT = Path(__file__).parents[1]
@@ -34,44 +32,44 @@ TITLES = {
 }
 
 
-def all_heats(names: Sequence[str] = tuple(ENTRANTS)) -> list[Heat]:
-    return [heat for name in names for heat in plan_heats([name], (), range(ENTRANTS[name].seeds))]
+def all_runs(names: Sequence[str] = tuple(VARIANTS)) -> list[TinyRun]:
+    return [run for name in names for run in plan_runs([name], (), range(VARIANTS[name].seeds))]
 
 
-def run(names: Sequence[str], tasks: Sequence[str], out: str) -> None:
-    for heat in all_heats(names):
-        done = {(finish.entrant, finish.task, finish.seed) for finish in published()}
-        if heat.task.name not in tasks or (heat.entrant.name, heat.task.name, heat.seed) in done:
+def train_all(names: Sequence[str], tasks: Sequence[str], out: str) -> None:
+    for run in all_runs(names):
+        done = {(result.variant, result.task, result.seed) for result in published()}
+        if run.task.name not in tasks or (run.variant.name, run.task.name, run.seed) in done:
             continue
-        summary = run_heat(heat, storage.locate(out), {})
+        summary = train_run(run, storage.locate(out), {})
         if summary.stopped_by:
             sys.exit("Stopped. The same command resumes.")
-        finish = finish_of(heat, summary)
+        result = result_of(run, summary)
         with (ROOT / "hintrl/ranking" / PUBLISHED).open("a") as file:
-            file.write(finish.as_line())
-        print(finish, flush=True)
+            file.write(result.as_line())
+        print(result, flush=True)
 
 
-def ablations(standings: Standings) -> Table:
+def ablations(leaderboard: Leaderboard) -> Table:
     table = [["method", "task", "accuracy", "thousands of tokens to 90%", "mean gate"]]
     for method in ("hint", "mentor"):
         varied = [ablation for ablation in ABLATIONS if ablation.method == method]
         for task in varied[0].tasks:
             for name in [method, *(ablation.name for ablation in varied)]:
-                gates = [finish.gate for finish in standings.of(name, task) if finish.gate is not None]
+                gates = [result.gate for result in leaderboard.of(name, task) if result.gate is not None]
                 gate = f"{fmean(gates):.2f}" if gates else ""
-                table.append([name, task, standings.accuracy_of(name, task), standings.speed_of(name, task), gate])
+                table.append([name, task, leaderboard.accuracy_of(name, task), leaderboard.speed_of(name, task), gate])
     return table
 
 
 def tables() -> dict[str, str]:
-    standings = Standings(published())
-    names = [name for name in ENTRANTS if ENTRANTS[name] not in ABLATIONS]
+    leaderboard = Leaderboard(published())
+    names = [name for name in VARIANTS if VARIANTS[name] not in ABLATIONS]
     return {
-        "accuracy": markdown(standings.accuracy(names)),
-        "speed": markdown(standings.tokens_to_learn(names)),
-        "gains": markdown(standings.gains(COMPARED)),
-        "ablations": markdown(ablations(standings)),
+        "accuracy": markdown(leaderboard.accuracy(names)),
+        "speed": markdown(leaderboard.tokens_to_learn(names)),
+        "gains": markdown(leaderboard.gains(COMPARED)),
+        "ablations": markdown(ablations(leaderboard)),
     }
 
 
@@ -79,12 +77,12 @@ def draw(file: Path) -> None:
     """A panel for each task, with a bar for each method's mean and a dot for each seed."""
     from matplotlib.figure import Figure  # in the report extra
 
-    standings = Standings(published())
+    leaderboard = Leaderboard(published())
     names = [*DRAWN, *DRAWN_IN_GREY]
     figure = Figure(figsize=(9.6, 2.9), layout="constrained")
     for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
         for place, name in enumerate(names):
-            scores = [100 * finish.accuracy for finish in standings.standing_for(name, task)]
+            scores = [100 * result.accuracy for result in leaderboard.standing_for(name, task)]
             axes.barh(place, fmean(scores), 0.65, color="#0072b2" if name in DRAWN else "#9aa4b2")
             axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
         axes.set(title=TITLES[task.name], xlim=(0, 100), xticks=(0, 50, 100))
@@ -100,12 +98,12 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     running = commands.add_parser("run")
     running.add_argument("--out", required=True, help="holds the workdirs")
-    running.add_argument("--entrants", nargs="+", default=list(ENTRANTS), choices=ENTRANTS, metavar="NAME")
+    running.add_argument("--entrants", nargs="+", default=list(VARIANTS), choices=VARIANTS, metavar="NAME")
     running.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS, help="to share out among processes")
     commands.add_parser("write")
     arguments = parser.parse_args()
     if arguments.command == "run":
-        run(arguments.entrants, arguments.tasks, arguments.out)
+        train_all(arguments.variants, arguments.tasks, arguments.out)
     else:
         write_tables(PAGE, tables())
         draw(PAGE.with_suffix(".png"))

@@ -1,1 +1,1 @@
-"""Recipes and method presets."""
+"""The recipes. Each has a `get_config(method)` that gives a ConfigDict."""

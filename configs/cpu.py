@@ -33,9 +33,8 @@ def get_config(method: str = "grpo") -> ConfigDict:
         config.method.max_hint_tokens = 128
     if "free_attempts" in config.method:
         config.method.free_attempts = 0  # so small a model seldom writes the JSON unaided
-    if method == "hatch":  # or the tags
-        config.method.write_template = wording.PLAIN_HINT
-        config.method.parser = "hintrl.teaching.parsing:parse_plain_hint"
+    plain_hints = {"write_template": wording.PLAIN_HINT, "parser": "hintrl.teaching.parsing:parse_plain_hint"}
+    base.set_options(config, {"hatch": plain_hints})  # nor does it write the tags
 
     config.optim.learning_rate = 1e-5
     config.optim.logit_chunk = 1152  # a whole buffer: a second chunk costs another gradient of the head

@@ -24,7 +24,7 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.reward.grader = "exact"
 
     config.teacher.model = "hintrl.demo.cipher_teacher:teacher"
-    config.method.update(cipher_teacher.OPTIONS.get(method, {}))
+    base.set_options(config, cipher_teacher.OPTIONS)
 
     if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
         config.loss.teacher_model = config.model.path

@@ -8,10 +8,10 @@ Expect `eval/accuracy` to climb from 0 to about 1. With strong hints, `hint` sta
 
 from ml_collections import ConfigDict
 
-from hintrl.configs import demo
+from hintrl.config import method_of
+from hintrl.configs import base, demo
 from hintrl.demo import chain_examples, chain_teacher
-from hintrl.interface.method import needs_of
-from hintrl.support.plugins import load_function
+from hintrl.methods.declarations import needs_of
 
 _SAGE = {
     "write_template": chain_examples.WRITE_LEVELS,
@@ -32,7 +32,7 @@ OPTIONS = {
 
 def get_config(method: str = "hint") -> ConfigDict:
     config = demo.get_config(method)
-    config.method.update(OPTIONS.get(method, {}))
+    base.set_options(config, OPTIONS)
     config.steps = 40
 
     config.model.path = "hintrl.demo.chain:model_folder"
@@ -44,7 +44,7 @@ def get_config(method: str = "hint") -> ConfigDict:
         config.loss.teacher_model = config.model.path
 
     # It takes minutes to warm up, so only a method that declares the need gets it.
-    needs = needs_of(load_function(config.method_function, "The method"), config.method.to_dict())
+    needs = needs_of(method_of(config), config.method.to_dict())
     config.teacher.model = "hintrl.demo.chain_teacher:model_folder" if "teacher" in needs else ""
     config.teacher.max_tokens = 32
     config.teacher.slots = 8

@@ -4,9 +4,9 @@ import inspect
 import re
 
 import hintrl
-from hintrl.assembly.loading import flatten
+from hintrl.config import flatten
 from hintrl.configs import base
-from hintrl.configs.methods import presets
+from hintrl.methods.declarations import presets
 
 
 def shown(value: object) -> str:

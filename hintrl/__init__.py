@@ -21,12 +21,13 @@ _PUBLIC = {
     "hintrl.commands.sweep": ["sweep"],
     "hintrl.commands.testbed": ["testbed"],
     "hintrl.commands.export": ["export"],
-    "hintrl.assembly.loading": ["load_config"],
-    "hintrl.assembly.library": ["Model", "load_model"],
-    "hintrl.learning.update": ["TrainState", "update"],
-    "hintrl.interface.loss": ["loss"],
+    "hintrl.config": ["load_config"],
+    "hintrl.library": ["Model", "load_model"],
+    "hintrl.training.update": ["TrainState", "update"],
+    "hintrl.methods.declarations": ["loss", "method"],
+    "hintrl.support.options": ["option"],
     "hintrl.errors": ["HintRLError"],
-    "hintrl.interface.method": ["Ask", "Context", "FindLeak", "Grade", "Sample", "Score", "Write", "method"],
+    "hintrl.methods.requests": ["Ask", "Context", "FindLeak", "Grade", "Sample", "Score", "Write"],
     "hintrl.records": ["Ending", "Group", "Outcome", "Problem", "Prompt", "Rollout"],
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names}

@@ -284,10 +284,16 @@ class Rollout:
 class Passage(NamedTuple):
     """The token ids of a response, and of the prompt that it is to be scored under."""
 
-    prompt: Sequence[int]
+    prompt: tuple[int, ...]
     response: Any
+    cell: int = 0  # its tokens' scores go to a flat table, from here on
+    guide_prompt: tuple[int, ...] = ()  # if it is taught
     temperature: float | None = None  # unset, it is the policy's
-    guide_prompt: Sequence[int] = ()
+
+    @property
+    def tokens(self) -> int:
+        """The places that it takes in a buffer. The response's last token is no input, and so takes none."""
+        return max(len(self.prompt), len(self.guide_prompt)) - 1 + len(self.response)
 
 
 def chance_of_mixed(accuracy: float, group_size: int) -> float:

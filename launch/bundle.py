@@ -14,16 +14,13 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # the launcher works where hintrl is not installed
+from hintrl.keys import has_role  # noqa: E402
 from hintrl.support import credentials  # noqa: E402
+from hintrl.support.options import Role  # noqa: E402
 
 PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs", "launch/constraints.txt")
-# The flags and config keys whose values may name a file or a module. Any other's is only text.
-_NAMES_FILES = re.compile(
-    r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)"
-    r"|(--config\.)?(mix\.[\w-]+\.)?"
-    r"(data\.(train|eval|root)|model\.path|teacher\.model|loss\.teacher_model|task\.(tools|environment)"
-    r"|\w+[._]function|loss\.(advantage|token_loss|gate)|method\.parser)"
-)
+# The flags whose values may name a file or a module, beside the config keys that may. Any other's is only text.
+_NAMES_FILES = re.compile(r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)")
 _SECRET_FILE = re.compile(
     r".*\.(env|pem|key|p12|pfx|keytab|jks)|_?netrc|pip\.(conf|ini)|id_(rsa|dsa|ecdsa|ed25519)\w*"
     r"|(.*[-_.])?(credentials?|secrets?|tokens?|api[-_]?keys?)(\.(json|txt|ya?ml|toml|ini))?",
@@ -186,7 +183,8 @@ def named_files(command: Sequence[str]) -> set[Path]:
         if word.startswith("--"):
             flag, _, word = word.partition("=")
         key, value = word.partition("=")[::2] if flag == "--grid" else (flag, word)
-        if _NAMES_FILES.fullmatch(key) and "://" not in value:
+        names_files = _NAMES_FILES.fullmatch(key) or has_role(key.removeprefix("--config."), Role.FILE)
+        if names_files and "://" not in value:
             for piece in (piece for piece in re.split(r"[=:,]", value) if piece.strip("./") and len(piece) < 256):
                 found |= {path for path in (Path(piece), Path(f"{piece.replace('.', '/')}.py")) if path.exists()}
         if flag not in ("--tasks", "--methods", "--grid", "--against", "--seeds") and word:

@@ -14,22 +14,25 @@ import optax
 import pytest
 
 import hintrl
-from hintrl.assembly.settings import loss_settings, settings_from
-from hintrl.interface.method import Context, declaration_of
-from hintrl.learning.batches import Batcher
-from hintrl.learning.optimizer import Optimizer, initial_state
-from hintrl.learning.packing import Packer
-from hintrl.learning.scoring import Policy
-from hintrl.learning.update import Rule, TrainState, update
+from hintrl.keys import settings_from
+from hintrl.methods.declarations import declaration_of
+from hintrl.methods.requests import Context
 from hintrl.model.attention.views import row_shards
 from hintrl.parallel.layout import make_layout
+from hintrl.planning.run_spec import loss_spec
 from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
-from hintrl.run.sources import open_model
 from hintrl.sampling.engine import DecodeRule, Engine
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_rng
 from hintrl.support.tally import Tally
+from hintrl.training.batches import Batcher
+from hintrl.training.optimizer import Optimizer, initial_state
+from hintrl.training.packing import Packer
+from hintrl.training.scoring import Policy
+from hintrl.training.state import Rule, TrainState
+from hintrl.training.update import update
+from hintrl.workdir.models import open_model
 
 ROOT = Path(__file__).parents[1]
 PROBLEM = Problem("p", "3 4 5", "7", "first this, then that", ("6 7",))
@@ -49,7 +52,7 @@ SHORT_RUN = {
 
 
 def loss_with(**keys):
-    return loss_settings(hintrl.load_config("base", {f"loss.{key}": value for key, value in keys.items()}))
+    return loss_spec(hintrl.load_config("base", {f"loss.{key}": value for key, value in keys.items()}))
 
 
 def make_sampler(model, params, stop_strings=None, stop_ids=(2,), top_p=1.0, chunk=4, slots=8, pages=160, page=4):

@@ -11,7 +11,7 @@ import hintrl
 from benchmarks.manual_check import commands
 from docs.make_config_reference import reference
 from hintrl import cli
-from hintrl.assembly.loading import flatten
+from hintrl.config import flatten
 
 ROOT = Path(__file__).parents[1]
 
@@ -37,10 +37,10 @@ def test_every_hintrl_command_of_the_manual_parses():
     lines = [shlex.split(line) for line in commands(ROOT) if line.startswith("hintrl ")]
     assert len(lines) > 15
     for _, *argv in lines:
-        words, overrides = cli._split_overrides(argv)
-        recipe = getattr(cli._parser().parse_args(words), "config", None)
+        arguments = cli.parse(argv)
+        recipe = getattr(arguments, "config", None)
         if recipe and "my_method" not in "".join(argv):
-            assert hintrl.load_config(recipe, overrides).steps
+            assert hintrl.load_config(recipe, arguments.overrides).steps
 
 
 def has(owner, name):

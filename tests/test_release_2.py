@@ -1,9 +1,6 @@
-"""What release 2 stored still opens and resumes, and a program written against it still runs."""
+"""What release 2 stored still opens and resumes."""
 
 import json
-import os
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
@@ -73,10 +70,3 @@ def test_an_adapter_is_exported_as_it_was(stored):
     assert ours.keys() == released.keys()
     for name, weight in released.items():
         np.testing.assert_array_equal(ours[name], weight)
-
-
-def test_a_users_program_runs(tmp_path, demo_model):
-    environment = {**os.environ, "JAX_NUM_CPU_DEVICES": "1"}
-    command = [sys.executable, HERE / "program.py"]
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.stdout.endswith("The program ran.\n"), done.stderr

@@ -69,7 +69,7 @@ def test_an_evaluation_is_extended_and_follows_its_columns(stored):
     file.write_text(file.read_text().replace('"least": 1', '"least": 99'))
     results = hintrl.evaluate("tenth", ["test.jsonl"], "tenth/eval", overrides=make.REWARD)
     assert (results.tasks["test"]["problems"], results.tasks["test"]["accuracy"]) == (6, 0)
-    assert "An earlier release kept no record" in str(results)
+    assert "Its record is incomplete" in str(results)
     after = read_rows(stored / "tenth/eval/generations.jsonl")
     assert [row["completion"] for row in after[:4]] == [row["completion"] for row in before]
 

@@ -14,9 +14,7 @@ import jax.numpy as jnp
 import workload as w
 
 import hintrl
-from hintrl.assembly.parts import assemble
-from hintrl.learning.optimizer import initial_state
-from hintrl.learning.update import TrainState, update
+from hintrl.builder import builder_for
 from hintrl.model.spec import name_in_layer
 from hintrl.records import Group, Outcome, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts import actor
@@ -24,6 +22,9 @@ from hintrl.sampling.engine import Engine
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.tally import Tally
+from hintrl.training.optimizer import initial_state
+from hintrl.training.state import TrainState
+from hintrl.training.update import update
 
 KEYS = {
     "prompt.chat_template": False,
@@ -88,7 +89,7 @@ def steps(model: str, count: int) -> None:
     """Each row ends at its scripted length, which plays no part in how it is scheduled."""
     submit = Sampler.submit
     lengths = w.by_group(w.lengths(sys.argv[2]))
-    prompter = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model})).prompter
+    prompter = builder_for(hintrl.load_config("cpu", {**KEYS, "model.path": model})).prompter
     numbers = {prompter.tokens(Prompt(Problem("", w.prompt(n), ""))): n for n in range(w.PROMPTS)}
     assert {len(prompt) for prompt in numbers} == {w.PROMPT_TOKENS}
 
@@ -113,7 +114,7 @@ def hints(model: str, repeats: int) -> None:
 
 def raggedness(model: str, count: int) -> None:
     """The update alone, on lengths from 5 to 250 and on even ones with as many tokens."""
-    parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": w.REAL_CAP}))
+    parts = builder_for(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": w.REAL_CAP}))
     params, batcher = parts.source.load_params(parts.layout), parts.batcher(parts.prompter.tokens)
     state = TrainState(parts.rule, params, initial_state(parts.rule.optimizer, params), {})
 
@@ -136,7 +137,7 @@ def caps(model: str, count: int) -> None:
     lengths = w.by_group([min(length, 48) for length in w.real_lengths()])
     samplers = {}
     for cap in (64, 4096):
-        parts = assemble(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": cap}))
+        parts = builder_for(hintrl.load_config("cpu", {**KEYS, "model.path": model, "rollout.max_new_tokens": cap}))
         samplers[f"cap {cap}"] = Sampler(parts.engine, parts.paging())
     params = parts.source.load_params(parts.layout)
     prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.PROMPTS)]
@@ -152,7 +153,7 @@ def caps(model: str, count: int) -> None:
 def decode(model: str, repeats: int) -> None:
     """A decode step of 32 rows, from the 9th to the 32nd token after their prompts, in turn with its products."""
     keys = {**KEYS, "model.path": model, "model.dtype": sys.argv[4], "rollout.max_new_tokens": w.REAL_CAP}
-    parts = assemble(hintrl.load_config("cpu", keys))
+    parts = builder_for(hintrl.load_config("cpu", keys))
     sampler = Sampler(parts.engine, parts.paging())
     sampler.use(parts.load_for_decoding())
     prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.PROMPTS)]

@@ -47,7 +47,7 @@ def timed(name: str, action: Callable[[], Any], repeats: int) -> None:
 
 def our_parts(options: argparse.Namespace) -> Any:
     import hintrl
-    from hintrl.assembly.parts import assemble
+    from hintrl.builder import builder_for
 
     keys = {
         "model.path": options.folder,
@@ -59,7 +59,7 @@ def our_parts(options: argparse.Namespace) -> Any:
         "optim.buffer_tokens": options.buffer_tokens,
         "optim.logit_chunk": options.buffer_tokens,
     }
-    return assemble(hintrl.load_config("cpu", keys))
+    return builder_for(hintrl.load_config("cpu", keys))
 
 
 def hintrl_sampling(options: argparse.Namespace) -> None:
@@ -82,10 +82,11 @@ def hintrl_sampling(options: argparse.Namespace) -> None:
 def hintrl_update(options: argparse.Namespace) -> None:
     import jax
 
-    from hintrl.learning.optimizer import initial_state
-    from hintrl.learning.update import TrainState, update
     from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
     from hintrl.support.tally import Tally
+    from hintrl.training.optimizer import initial_state
+    from hintrl.training.state import TrainState
+    from hintrl.training.update import update
 
     parts = our_parts(options)
     params = parts.source.load_params(parts.layout)

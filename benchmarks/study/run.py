@@ -17,7 +17,7 @@ import hintrl
 from benchmarks.study import design
 from benchmarks.study.files import write_files
 from benchmarks.study.puzzles import OPENING
-from hintrl.run.summary import Summary
+from hintrl.training.summary import Summary
 
 RECIPE = str(Path(__file__).with_name("recipe.py"))
 START = "start"

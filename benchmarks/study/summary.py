@@ -14,8 +14,8 @@ import numpy as np
 from benchmarks.pages import markdown, write_tables
 from benchmarks.study import design
 from benchmarks.study.run import START, START_WHEN_TOLD, Result
+from hintrl.demo.leaderboard import Table
 from hintrl.evaluation.statistics import Estimate, estimate
-from hintrl.ranking.standings import Table
 
 PUBLISHED = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs/study.md"

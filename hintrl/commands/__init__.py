@@ -1,1 +1,1 @@
-"""Each command as a Python function, and the assembly of parts that they share."""
+"""Each command as a Python function. Its parameters are its flags too: see `flags.py`."""

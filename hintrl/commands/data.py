@@ -3,33 +3,35 @@
 import os
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
+from hintrl.commands.flags import AnswerKind, ColumnNames, DataFile, DataRoot, Encoding, Flag
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
 from hintrl.data.reader import Dataset, NothingUsable
 from hintrl.grading import self_test
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
+from hintrl.keys import RewardSettings
 from hintrl.records import Problem
 from hintrl.support.logs import log, show_logs
 
 
 def read_data(
-    source: str | os.PathLike[str],
-    columns: str = "",
-    encoding: str = "",
-    against: Sequence[str] = (),
-    data_root: str = "",
-    answer_kind: str = "auto",
-    check: bool = False,
+    source: DataFile,
+    columns: ColumnNames = "",
+    encoding: Encoding = "",
+    against: Annotated[Sequence[str], Flag("report overlap with these sets", "TASK", nargs="+")] = (),
+    data_root: DataRoot = "",
+    answer_kind: AnswerKind = "auto",
+    check: Annotated[bool, Flag("have the grader test itself on every answer")] = False,
 ) -> list[Problem]:
     """The problems of a file, a data set or a benchmark, as training would read them.
 
     Rows set aside, and overlap with the evaluation sets in `against`, are logged in full. Repeats are summarised.
-    With `check`, the grader tests itself on every answer, and names those on which it fails.
     """
     show_logs()
+    data_root = os.fspath(data_root)
     dataset = _read(os.fspath(source), data_root, columns=columns, encoding=encoding, answer_kind=answer_kind)
     problems = dataset.problems
     audit.report(dataset, limit=None)
@@ -55,6 +57,15 @@ def read_data(
     return problems
 
 
+def problem_as_json(problem: Problem) -> dict[str, Any]:
+    """The line that `hintrl data` prints for a problem."""
+    shown = {name: getattr(problem, name) for name in ("id", "question", "answer", "solution", "hints")}
+    for name in ("history", "replies"):
+        if getattr(problem, name):
+            shown[name] = [message.as_dict() for message in getattr(problem, name)]
+    return {**shown, "kind": kind_of(problem)}
+
+
 def _read(source: str, root: str, **options: Any) -> Dataset:
     """Data with no answers is shown as `sft` would read it, or, with no replies either, as a reward function would."""
     try:
@@ -68,7 +79,7 @@ def _read(source: str, root: str, **options: Any) -> Dataset:
 
 
 def _check_grader(problems: Sequence[Problem], source: str) -> None:
-    with Grader(GraderSettings()) as grader:
+    with Grader(RewardSettings()) as grader:
         faults = self_test.faults_of(grader, problems)
     audit.warn_listing(f"answer(s) of {source} fail the grader's test. {self_test.ADVICE}", faults, limit=None)
     if not faults:

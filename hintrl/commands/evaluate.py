@@ -3,17 +3,17 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.examiner import Examiner
-from hintrl.assembly.loading import flatten, resolve_config, with_overrides
-from hintrl.assembly.regrading import scored_rows, update_verdicts
-from hintrl.assembly.tasks import all_sources, evaluation_readings, open_grader
+from hintrl.checks import check_config
+from hintrl.commands.flags import RECIPE, TASK_NAMES, DataRoot, Flag, KeyFlags, TaskConfig, TaskLimit
+from hintrl.config import all_sources, flatten, resolve_config, with_overrides
 from hintrl.data.benchmarks import named_sets
 from hintrl.errors import HintRLError
+from hintrl.evaluation.evaluator import Evaluator
+from hintrl.evaluation.regrading import scored_rows, update_verdicts
 from hintrl.evaluation.scores import Results, averages, score_task
 from hintrl.evaluation.store import Store, generations
 from hintrl.evaluation.tasks import Task, load_tasks
@@ -21,51 +21,42 @@ from hintrl.grading import text
 from hintrl.grading.grader import Grader, warn_of_checker_errors
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError
+from hintrl.keys import has_role, outside_mix, with_role
 from hintrl.parallel import hosts
 from hintrl.records import Outcome, Problem
-from hintrl.rollouts.runner import unanswered
-from hintrl.run.sources import workdir_settings
+from hintrl.rollouts.actor import unanswered
+from hintrl.rollouts.tasks import evaluation_readings, open_grader
 from hintrl.support import storage
 from hintrl.support.credentials import hidden_in_config
-from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log, show_logs
+from hintrl.support.options import Role
+from hintrl.workdir.models import workdir_settings
 
-_READ_KEYS = (
-    "seed",
-    "model.",
-    "mesh.",
-    "prompt.",
-    "rollout.",
-    "reward.",
-    "eval.",
-    "data.columns",
-    "data.encoding",
-    "data.answer_kind",
-    "data.root",
-    "data.options",
-    "data.chats",
-    "task.",
+_KEY_FLAGS = KeyFlags(
+    repeats="eval.repeats",
+    temperature="eval.temperature",
+    max_new_tokens="eval.max_new_tokens",
+    extract="reward.extract",
+    unsafe_code="reward.unsafe_code",
 )
-_STORED_KEYS = ("reward.", "data.", "task.", "mix.")  # all that grading again needs
 _TRAINING_ONLY = {"rollout.temperature": "eval.temperature", "rollout.group_size": "eval.repeats"}
 
 
 @hosts.command
 def evaluate(
-    model: storage.Name | None,
-    tasks: Sequence[storage.Name] | str,
-    out: storage.Name,
-    data_root: storage.Name = "",
-    limit: int = 0,
-    task_config: storage.Name | Mapping[str, Any] | None = None,
-    config: str | ConfigDict | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    regrade: bool = False,
+    model: Annotated[storage.Name | None, Flag("a hub id, a folder, or a workdir as DIR[@STEP|@best]", default=None)],
+    tasks: Annotated[Sequence[storage.Name] | str, TASK_NAMES],
+    out: Annotated[storage.Name, Flag("for results.json and generations.jsonl", "DIR")],
+    data_root: DataRoot = "",
+    limit: TaskLimit = 0,
+    task_config: TaskConfig = None,
+    config: Annotated[str | ConfigDict | None, RECIPE] = None,
+    overrides: Annotated[Mapping[str, Any] | None, _KEY_FLAGS] = None,
+    regrade: Annotated[bool, Flag("grade the stored generations again, with no model")] = False,
 ) -> Results:
     """Evaluates without hints, or resumes the evaluation that `out` holds.
 
-    Settings come from `config`, then from what the model was trained with, then from `overrides`. With
-    `regrade`, the stored generations are graded again, and no model is needed.
+    Settings come from `config`, then from what the model was trained with, then from `overrides`.
     """
     show_logs()
     overrides = dict(overrides or {})
@@ -87,25 +78,25 @@ def evaluate(
     readings = evaluation_readings(with_overrides(resolved, {**inherited, **overrides}), len(entries) == 1)
     loaded = load_tasks(entries, os.fspath(data_root) or resolved.data.root, task_config, readings, limit)
 
-    sampler = None
+    evaluator = None
     if not regrade:
-        sampler = Examiner(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
-        resolved = sampler.config
+        evaluator = Evaluator(os.fspath(model or ""), resolved, overrides, choose_dtype=config is None)
+        resolved = evaluator.config
 
     sources = all_sources(resolved)
     configs = {task.name: flatten(sources[task.problems[0].source]) for task in loaded}
     with open_grader(resolved) as grader:
         grader.check(problem for task in loaded for problem in task.problems)
-        plans = [sampler.plan(task, store, limit) for task in loaded] if sampler else []
+        plans = [evaluator.plan(task, store, limit) for task in loaded] if evaluator else []
         for task in loaded:
             update_verdicts(task, store, grader.of(task.problems[0]), configs[task.name], always=regrade)
             if regrade:
                 _check_sampled(task, store, limit)
-        settings = {key: x for key, x in flatten(resolved).items() if key.startswith(_STORED_KEYS)}
+        settings = with_role(flatten(resolved), Role.GRADING)
         store.keep_settings([task.name for task in loaded], hidden_in_config(settings))
         with store.save() as journal:
-            if sampler:
-                sampler.sample(plans, store, journal, grader)
+            if evaluator:
+                evaluator.sample(plans, store, journal, grader)
         scored = {task.name: _scores(task, store, grader, configs[task.name], limit) for task in loaded}
 
     every = {**store.read_results(), **scored}
@@ -121,7 +112,8 @@ def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[
         raise HintRLError(f"The limit must be 0 (all problems) or more, not {limit}.")
     resolve_config("base", {key: value for key, value in overrides.items() if not key.startswith("method.")})
     for key in overrides:
-        if key in _TRAINING_ONLY or not outside_mix(key).startswith(("reward.", "data.") if regrade else _READ_KEYS):
+        is_read = outside_mix(key).startswith(("reward.", "data.")) if regrade else has_role(key, Role.EVAL)
+        if key in _TRAINING_ONLY or not is_read:
             instead = f" Set {_TRAINING_ONLY[key]}." if key in _TRAINING_ONLY and not regrade else ""
             raise HintRLError(f"{key} has no effect on {'grading' if regrade else 'an evaluation'}.{instead}")
 

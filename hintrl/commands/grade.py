@@ -3,28 +3,30 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
 
+from hintrl.commands.flags import AnswerKind, Flag
 from hintrl.data.columns import Fields, Unusable, as_messages, as_text
 from hintrl.data.formats import numbered
 from hintrl.data.layouts import Reading, check_answer_kind, to_problem
 from hintrl.data.reader import located, read_rows
 from hintrl.errors import HintRLError
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import KEYS, RewardSettings
 from hintrl.records import Problem, Response
+from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 
 
 def grade(
-    source: str | os.PathLike[str] | Iterable[Mapping[str, Any]],
-    extract: str = "boxed",
-    unsafe_code: bool = False,
-    answer_kind: str = "auto",
+    source: Annotated[storage.Name | Iterable[Mapping[str, Any]], Flag("JSON lines, or -", "FILE", positional=True)],
+    extract: Annotated[str, Flag("where the answer is", "boxed|last_number")] = "boxed",
+    unsafe_code: Annotated[bool, Flag("where the sandbox does not work, run code without it")] = False,
+    answer_kind: AnswerKind = "auto",
 ) -> list[dict[str, Any]]:
     """Grades each row's `completion` against its `answer`, options or tests. `source` is a file, or the rows."""
     show_logs()
-    if extract not in ("boxed", "last_number"):
-        raise HintRLError(f"extract must be boxed or last_number, not {extract!r}.")
+    KEYS["reward.extract"].check("extract", extract)
     check_answer_kind(answer_kind)
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
@@ -39,7 +41,7 @@ def grade(
     if not pairs:
         raise HintRLError(f"{name} holds no rows.")
 
-    with Grader(GraderSettings(extract=extract, unsafe_code=unsafe_code)) as grader:
+    with Grader(RewardSettings(extract=extract, unsafe_code=unsafe_code)) as grader:
         grader.check(problem for problem, _ in pairs)
         verdicts = list(grader.threads.map(lambda pair: grader.grade(*pair), pairs))
     counts = Counter(verdict.outcome for verdict in verdicts)

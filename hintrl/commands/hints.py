@@ -4,36 +4,37 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.hint_file import HintFile
-from hintrl.assembly.loading import flatten, load_config, with_overrides
-from hintrl.assembly.parts import assemble_teacher, plain_dtype
-from hintrl.assembly.tasks import open_grader
-from hintrl.assembly.teachers import has_local_teacher, open_tutoring
+from hintrl.builder import plain_dtype, teacher_builder_for
+from hintrl.checks import check_config
+from hintrl.commands.flags import ColumnNames, DataFile, Encoding, Flag, Overrides
+from hintrl.commands.hint_file import HintFile
+from hintrl.config import flatten, load_config, method_of, with_overrides
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
-from hintrl.data.earlier import earlier_readings
 from hintrl.errors import HintRLError
-from hintrl.interface.method import Context
-from hintrl.interface.visit import Visit
+from hintrl.keys import with_role
+from hintrl.methods.requests import Context
 from hintrl.parallel import hosts
 from hintrl.records import Problem
+from hintrl.rollouts.hint_service import HintService, has_local_teacher, open_hint_service
 from hintrl.rollouts.scheduler import Scheduler
-from hintrl.run.identity import Identity, identity_of
-from hintrl.run.sources import open_model
+from hintrl.rollouts.tasks import open_grader
+from hintrl.rollouts.visit import Visit
 from hintrl.support import storage
 from hintrl.support.logs import log, progress_bar, show_logs
-from hintrl.support.plugins import as_reference, load_function
+from hintrl.support.options import Role
+from hintrl.support.plugins import as_reference
 from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
-from hintrl.teaching.tutoring import Tutoring
+from hintrl.workdir import migrations
+from hintrl.workdir.identity import Identity, identity_of
+from hintrl.workdir.models import open_model
 
-_WRITING_KEYS = ("seed", "method", "leaks.", "teacher.temperature", "teacher.max_tokens", "teacher.extra_body")
 BATCH = 128  # problems in flight
 # Whether a problem already has what a kind writes.
 KINDS: dict[str, Callable[[Problem], object]] = {
@@ -56,6 +57,10 @@ class Written:
     unreached: int = 0  # those of the failed ones that a rerun will try again
     earlier: int = 0  # those of the written ones that are from an earlier call
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.unreached) or len(self.failed) > self.written
+
     def __str__(self) -> str:
         def n(name: str) -> str:
             return f"{self.counts.get(name, 0):,.0f}"
@@ -72,20 +77,17 @@ class Written:
 
 @hosts.command
 def write_hints(
-    source: storage.Name,
-    out: storage.Name,
-    teacher: str | Callable[..., str],
-    teacher_model: str = "",
-    kind: str = "meta",
-    limit: int = 0,
-    columns: str = "",
-    encoding: str = "",
-    overrides: Mapping[str, Any] | None = None,
+    source: DataFile,
+    out: Annotated[storage.Name, Flag("a .jsonl or .parquet file", "FILE")],
+    teacher: Annotated[str | Callable[..., str], Flag("a server's URL, a local model, or a module:function")],
+    teacher_model: Annotated[str, Flag("the model to ask the server for", "NAME")] = "",
+    kind: Annotated[str, Flag("what to write", "|".join(KINDS))] = "meta",
+    limit: Annotated[int, Flag("only the first N problems that lack it", "N")] = 0,
+    columns: ColumnNames = "",
+    encoding: Encoding = "",
+    overrides: Overrides = None,
 ) -> Written:
-    """Writes the rows of `source` to `out`, with hints or solutions added. The same call resumes.
-
-    `teacher` is a server's URL (with `teacher_model`), a local model, or a function.
-    """
+    """Writes the rows of `source` to `out`, with hints or solutions added. The same call resumes."""
     show_logs()
     config = _config(as_reference(teacher), teacher_model, kind, overrides or {})
     reading = {"columns": columns, "encoding": encoding, "answer_kind": config.data.answer_kind}
@@ -95,21 +97,21 @@ def write_hints(
     wanted = lacking[: limit or None]
     file = HintFile(out, dataset.rows, dataset.problems)
 
-    with open_grader(config) as grader, open_tutoring(config, grader) as tutoring:
+    with open_grader(config) as grader, open_hint_service(config, grader) as hint_service:
         grader.check(wanted if kind == "solution" else [])
         file.begin(
             kind,
-            _identity(config, tutoring),
-            lambda: earlier_readings(os.fspath(source), config.data.root, **reading),
+            _identity(config, hint_service),
+            lambda: migrations.earlier_readings(os.fspath(source), config.data.root, **reading),
         )
         earlier = sum(bool(row["columns"]) for row in file.done.values())
         waiting = [problem for problem in wanted if problem.id not in file.done]
         if waiting:
             file.check_unedited()
         if waiting and has_local_teacher(config):
-            tutoring = assemble_teacher(config).as_teacher(tutoring)
+            hint_service = teacher_builder_for(config).as_teacher(hint_service)
         with storage.Journal(file.done_file, file.done.values()) as journal:
-            left = _write(waiting, config, tutoring, file, journal)
+            left = _write(waiting, config, hint_service, file, journal)
 
     file.write()
     tried = {**file.done, **left}
@@ -132,7 +134,7 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     if not teacher or teacher == POLICY or (teacher_model and not is_server):
         raise HintRLError("The teacher is a URL (with --teacher_model), a local model or a module:function.")
     keys = {"teacher.url": teacher, "teacher.model": teacher_model} if is_server else {"teacher.model": teacher}
-    config = load_config(f"base:hintrl.teaching.writers:{kind}", {**keys, **overrides})
+    config = load_config(f"base:hintrl.commands.hint_writers:{kind}", {**keys, **overrides})
     if kind == "solution":
         told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
         config = with_overrides(config, {**told, **overrides})
@@ -142,37 +144,37 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     return config
 
 
-def _identity(config: ConfigDict, tutoring: Tutoring) -> Identity:
+def _identity(config: ConfigDict, hint_service: HintService) -> Identity:
     """What the hints come from. A server may move, and so may a local model's folder."""
     teacher = config.teacher
     if teacher.url:
         keys: list[str] = []
-        name = tutoring.served_model
+        name = hint_service.served_model
     elif has_local_teacher(config):
         keys = ["teacher.thinking"]
         name = open_model(teacher.model).fingerprint
     else:
         keys = ["teacher.model"]
         name = teacher.model.rpartition(":")[2]
-    identity = identity_of(flatten(config), [*_WRITING_KEYS, *keys], {"the teacher": name})
-    return {key: x for key, x in identity.items() if key != "teacher.thinking_tokens"}
+    settings = {**with_role(flatten(config), Role.HINTS), **{key: config[key] for key in keys}}
+    return identity_of(settings, {"the teacher": name})
 
 
 def _write(
-    problems: Sequence[Problem], config: ConfigDict, tutoring: Tutoring, file: HintFile, journal: storage.Journal
+    problems: Sequence[Problem], config: ConfigDict, hint_service: HintService, file: HintFile, journal: storage.Journal
 ) -> dict[str, dict[str, Any]]:
     """Returns the rows of those that got nothing because the teacher could not be reached. They are not stored."""
-    method = load_function(config.method_function, "The writer")
+    method = method_of(config)
     options = SimpleNamespace(**config.method.to_dict())
-    if tutoring.called:
-        tutoring.called.keep_in(file.replies_file)
+    if hint_service.called:
+        hint_service.called.keep_in(file.replies_file)
     done = file.done
     unreached: dict[str, dict[str, Any]] = {}
 
     def start(problem: Problem) -> Visit:
         seed = derive_seed(config.seed, "hints", problem.id)
         context = Context(
-            options=options, rng=derive_rng(seed), problems=problems, message_chars=tutoring.message_chars
+            options=options, rng=derive_rng(seed), problems=problems, message_chars=hint_service.message_chars
         )
         return Visit(problem, context, seed)
 
@@ -194,7 +196,7 @@ def _write(
         for at in range(0, len(problems), BATCH):
             batch = problems[at : at + BATCH]
             before = len(unreached)
-            Scheduler(tutoring.serve, config.rollout.max_requests, on_done=keep).run(
+            Scheduler(hint_service.serve, config.rollout.max_requests, on_done=keep).run(
                 method, [start(problem) for problem in batch]
             )
             if len(unreached) - before == len(batch):

@@ -2,30 +2,30 @@
 
 import importlib.util
 import math
-import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.assembly.checks import check_config, warn_of_retired_keys
-from hintrl.assembly.loading import resolve_config, with_overrides
-from hintrl.assembly.meshes import WANTED_FREE, devices_here
-from hintrl.assembly.phases import RunShapes, lower_phase, phases
+from hintrl.checks import check_config
+from hintrl.commands.flags import Flag, Overrides, Recipe
 from hintrl.commands.probe import Probe
-from hintrl.costs import memory
-from hintrl.costs.rates import ON_CPU, Rates, peak_here, rates_of
+from hintrl.config import resolve_config, with_overrides
 from hintrl.errors import HintRLError, first_line
-from hintrl.interface.method import Method
+from hintrl.methods.requests import Method
 from hintrl.parallel.layout import MeshShape
 from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
+from hintrl.planning import memory
 from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.compiler import compiled_bytes
 from hintrl.planning.duration import Duration, duration, workload_of
+from hintrl.planning.meshes import WANTED_FREE, devices_here
+from hintrl.planning.phases import RunShapes, lower_phase, phases
+from hintrl.planning.rates import ON_CPU, Rates, peak_here, rates_of
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.outputs import Outputs
@@ -38,7 +38,7 @@ MOST_TRIES = 4
 class Plan:
     """What `plan` returns. Printed, it is the table and the times. Sizes are bytes on one chip."""
 
-    tpu: str  # the hardware's name
+    hardware: str
     mesh: dict[str, int]  # the update's
     capacity: float
     phases: list[dict[str, Any]]  # name, resident, program, and whether that is `estimated` or the compiler's
@@ -58,6 +58,10 @@ class Plan:
     def fits(self) -> bool:
         return self.free_share >= 0
 
+    @property
+    def has_failed(self) -> bool:
+        return not self.fits
+
     def __str__(self) -> str:
         def cell(size: float) -> str:
             return "too much" if size == math.inf else f"{size / GIB:.2f}"
@@ -72,7 +76,7 @@ class Plan:
         ]
         table = tabulate(rows, ["GiB a chip", "resident", "program", "total", ""], disable_numparse=True)
         table += f"\nThe update has the mesh {MeshShape(**self.mesh)}, and decoding {MeshShape(**self.decode_mesh)}."
-        where = f"{self.tpu} ({cell(self.capacity)} GiB a chip)"
+        where = f"{self.hardware} ({cell(self.capacity)} GiB a chip)"
         it = "By estimate, it" if all(phase["estimated"] for phase in self.phases) else "It"
         if not self.fits:
             return f"{table}\n{it} does not fit on {where}.\n{self.advice}"
@@ -81,39 +85,32 @@ class Plan:
 
 
 def plan(
-    config: str | ConfigDict,
-    tpu: str = "",
-    overrides: Mapping[str, Any] | None = None,
-    hlo: str | os.PathLike[str] = "",
-    price: float | None = None,
-    like: str | os.PathLike[str] | Probe = "",
-    median_length: float | None = None,
-    prompt_length: int | None = None,
-    collapsed: float | None = None,
+    config: Recipe,
+    hardware: Annotated[str, Flag("such as v5e-16, h100-8 or cpu; by default the recipe's", "NAME")] = "",
+    overrides: Overrides = None,
+    hlo: Annotated[storage.Name, Flag("write the lowered or compiled programs there, as text", "DIR")] = "",
+    price: Annotated[float | None, Flag("of one chip-hour")] = None,
+    like: Annotated[storage.Name | Probe, Flag("take lengths, turns and collapse from this run", "WORKDIR")] = "",
+    median_length: Annotated[float | None, Flag("of a response", "TOKENS")] = None,
+    prompt_length: Annotated[int | None, Flag("of a question with its chat template", "TOKENS")] = None,
+    collapsed: Annotated[float | None, Flag("of groups; by default 0.3", "SHARE")] = None,
     method: str | Method = "",
-    hardware: str = "",
-    turns: float | None = None,
-    result_length: int | None = None,
+    turns: Annotated[float | None, Flag("of an episode, on average; by default 3", "N")] = None,
+    result_length: Annotated[int | None, Flag("between two turns; by default 50", "TOKENS")] = None,
 ) -> Plan:
-    """Memory and time of the job on `hardware`, which by default is the recipe's. It needs no weights.
+    """The memory and time of a job on TPUs, GPUs or this CPU. It needs neither that hardware nor any weights.
 
-    `hardware` is a TPU slice such as "v5e-16", GPUs such as "h100-8", or "cpu". `tpu` is another name for it.
-    Where the TPU compiler is installed, it confirms the memory. `hlo` is a folder for the programs' text: compiled if
-    they can be, and else lowered. `price` is that of one chip-hour. Lengths, turns and collapse are those of `like`, a
-    workdir or a probe, unless they are given.
+    Where the TPU compiler is installed, it confirms the memory. `like` may also be what `probe` returned.
     """
     show_logs()
     config = resolve_config(config, overrides, method)
     check_config(config, required="model.path")
-    warn_of_retired_keys(config)
     if price is not None and not 0 <= price < math.inf:
         raise HintRLError(f"--price must be finite and not negative. It is {price}.")
     seen = like.workload if isinstance(like, Probe) else like
     lengths = {"median_length": median_length, "prompt_length": prompt_length, "result_length": result_length}
     workload = workload_of(config, seen, collapsed=collapsed, turns=turns, **lengths)
-    if tpu and hardware and tpu != hardware:
-        raise HintRLError(f"`tpu` is another name for `hardware`. Give one of them, not {tpu!r} and {hardware!r}.")
-    name = hardware or tpu or config.tpu
+    name = hardware or config.tpu
     one = None if name == THIS_CPU else find_slice(name)
     if hlo and not (one and one.chip.platform == "tpu"):
         raise HintRLError("--hlo needs a TPU slice.")
@@ -177,7 +174,7 @@ def _advise(config: ConfigDict, tpu: Slice) -> str:
         if _estimate(run, other.name, other.chip.memory).free_share < WANTED_FREE:
             continue
         settings = [f"--config.{key}={value}" for key, value in changes.items()]
-        flags = " ".join([f"--{_flag_for(other)}={other.name}", *settings])
+        flags = " ".join([f"--hardware={other.name}", *settings])
         log.info("It does not fit on %s. Trying %s", tpu.name, flags)
         tried = _confirmed(changed, run, other)
         if tried.fits:
@@ -186,10 +183,6 @@ def _advise(config: ConfigDict, tpu: Slice) -> str:
         if tries == MOST_TRIES:
             break
     return "Nor does any setting that was tried. Lower rollout.max_new_tokens, or take a larger chip."
-
-
-def _flag_for(hardware: Slice) -> str:
-    return "tpu" if hardware.chip.platform == "tpu" else "hardware"
 
 
 def _candidates(config: ConfigDict, tpu: Slice) -> Iterator[tuple[dict[str, Any], Slice]]:

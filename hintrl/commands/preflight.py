@@ -7,22 +7,22 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.loading import flatten, load_config
-from hintrl.assembly.problems import load_all_problems
-from hintrl.assembly.tasks import all_sources
+from hintrl.checks import check_config
 from hintrl.commands.plan import plan
 from hintrl.commands.sweep import sweep_configs
+from hintrl.config import all_sources, flatten, load_config
 from hintrl.data.benchmarks import read_named
-from hintrl.episodes import python_tool
 from hintrl.errors import HintRLError
 from hintrl.evaluation.tasks import load_tasks
+from hintrl.keys import with_role
 from hintrl.parallel.slices import SLICES
-from hintrl.run.trackers import check_trackers
+from hintrl.rollouts.toolkit import PYTHON_TOOL
 from hintrl.support import credentials
-from hintrl.support.keys import SEVERAL, outside_mix
 from hintrl.support.logs import log, show_logs
+from hintrl.support.options import Role
 from hintrl.support.plugins import each_reference
+from hintrl.training.problems import load_all_problems
+from hintrl.training.recorder import check_trackers
 
 _SAME_COST = ("seed", "optim.learning_rate")
 
@@ -53,7 +53,7 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "runs": len(configs),
         "extras": [*trackers, "gym"] if any(problem.scorer for problem in problems) else trackers,
-        "sandbox": python_tool.NAME in tools or any(problem.tests or problem.scorer for problem in problems),
+        "sandbox": PYTHON_TOOL in tools or any(problem.tests or problem.scorer for problem in problems),
         "secrets": sorted(set(keys)),
         "settings": sorted({flag for config in configs for flag in _text_settings(config)}),
     }
@@ -61,19 +61,22 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _text_settings(config: ConfigDict) -> list[str]:
     values = flatten(config)
-    values.update({key: ",".join(each_reference(x)) for key, x in values.items() if outside_mix(key) in SEVERAL})
+    lists = {key: x for key, x in with_role(values, Role.CODE).items() if isinstance(x, tuple)}
+    values.update({key: ",".join(references) for key, references in lists.items()})
     return [f"--config.{key}={value}" for key, value in values.items() if value and isinstance(value, str)]
 
 
 def _configs(arguments: argparse.Namespace) -> list[ConfigDict]:
     """Those that will be trained or probed. Any other command's is only checked."""
     if arguments.command == "sweep":
-        given = arguments.config, arguments.methods, arguments.seeds, dict(arguments.grid), arguments.overrides
+        given = arguments.config, arguments.methods, arguments.seeds, arguments.grid or {}, arguments.overrides
         return list(sweep_configs(*given).values())
     if arguments.command in ("train", "probe"):
         check_config(config := load_config(arguments.config, arguments.overrides))
         return [config]
-    overrides = {key: value for key, value in arguments.overrides.items() if not key.startswith("method.")}
+    overrides = {
+        key: value for key, value in getattr(arguments, "overrides", {}).items() if not key.startswith("method.")
+    }
     check_config(load_config(getattr(arguments, "config", None) or "base", overrides), required="")
     return []
 

@@ -1,37 +1,38 @@
 """`hintrl probe`"""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
+from typing import Annotated
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.loading import resolve_config
-from hintrl.assembly.parts import assemble
-from hintrl.assembly.problems import load_streams
-from hintrl.assembly.tasks import open_grader
-from hintrl.assembly.teachers import open_tutoring
-from hintrl.assembly.usable import usable_stream
+from hintrl.builder import builder_for
+from hintrl.checks import check_config
+from hintrl.commands.flags import Flag, Overrides, Recipe
+from hintrl.config import method_of, resolve_config
 from hintrl.data import writer
 from hintrl.errors import HintRLError
 from hintrl.evaluation.statistics import Estimate, estimate
-from hintrl.interface.method import Context, Method, Steps
-from hintrl.interface.visit import Fate, Visit
-from hintrl.learning.scoring import score
+from hintrl.methods.requests import Context, Method, Steps
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
 from hintrl.records import Problem
+from hintrl.rollouts.hint_service import open_hint_service
+from hintrl.rollouts.probing import trial
 from hintrl.rollouts.statistics import record_visits
-from hintrl.rollouts.trial import trial
-from hintrl.run.supply import Stream, Supply
+from hintrl.rollouts.tasks import open_grader
+from hintrl.rollouts.visit import Fate, Visit
 from hintrl.support import storage
 from hintrl.support.logs import progress_bar, show_logs
-from hintrl.support.plugins import load_function
 from hintrl.support.tally import Tally
+from hintrl.training.data_loader import DataLoader, ProblemStream
+from hintrl.training.filtering import usable_stream
+from hintrl.training.problems import load_streams
+from hintrl.training.scoring import score
 
+PassRate = Annotated[float, Flag("selects the rows to write", "RATE")]
 DEFAULT_PROBLEMS = 128
 SHOWN = (
     *("hints/checked", "hints/leaked", "hints/too_long"),
@@ -100,16 +101,16 @@ class Probe:
 
 @hosts.command
 def probe(
-    config: str | ConfigDict,
-    overrides: Mapping[str, Any] | None = None,
-    limit: int | None = None,
-    out: storage.Name | None = None,
-    min_pass_rate: float = 0.0,
-    max_pass_rate: float = 1.0,
-    min_hinted_pass_rate: float = 0.0,
+    config: Recipe,
+    overrides: Overrides = None,
+    limit: Annotated[int | None, Flag("problems to sample: 128, or all with --out or at 0", "N")] = None,
+    out: Annotated[storage.Name | None, Flag("write the rows, with their pass rates", "FILE")] = None,
+    min_pass_rate: PassRate = 0.0,
+    max_pass_rate: PassRate = 1.0,
+    min_hinted_pass_rate: PassRate = 0.0,
     method: str | Method = "",
 ) -> Probe:
-    """Samples `limit` problems of `data.train`, without training: 128 by default, all with `out` or at 0.
+    """How many groups of `data.train` collapse, and how many of those hints rescue. Nothing is trained.
 
     A generator has no end, so it gives 128 unless `limit` says otherwise. A mix is sampled by its weights.
 
@@ -126,7 +127,7 @@ def probe(
         raise HintRLError("--out writes the rows of one source. Probe each source of the mix by itself.")
     if out:
         writer.check_target(storage.locate(out))
-    steps_of = load_function(config.method_function, "The method")
+    steps_of = method_of(config)
     streams = load_streams(config, steps_of)
     if out:
         writer.check_rows(storage.locate(out), [problem.columns for problem in streams[0].problems])
@@ -159,26 +160,28 @@ def probe(
     return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
 
 
-def _chosen(streams: Sequence[Stream], seed: int, limit: int) -> list[Problem]:
+def _chosen(streams: Sequence[ProblemStream], seed: int, limit: int) -> list[Problem]:
     """The first problems of a run's order, or all that the files hold."""
     stored = [problem for stream in streams for problem in stream.problems]
     if not any(stream.generator for stream in streams) and not 0 < limit < len(stored):
         return stored
-    return [drawn.problem for drawn in Supply(streams, seed).take(0, limit or DEFAULT_PROBLEMS, {})]
+    return [drawn.problem for drawn in DataLoader(streams, seed).take(0, limit or DEFAULT_PROBLEMS, {})]
 
 
-def _sample(config: ConfigDict, method: Method, streams: Sequence[Stream], limit: int, hint_all: bool) -> list[Visit]:
+def _sample(
+    config: ConfigDict, method: Method, streams: Sequence[ProblemStream], limit: int, hint_all: bool
+) -> list[Visit]:
     problems = [problem for stream in streams for problem in stream.problems]
-    with open_grader(config) as grader, open_tutoring(config, grader) as tutoring:
+    with open_grader(config) as grader, open_hint_service(config, grader) as hint_service:
         grader.check(problems)
-        parts = assemble(config, training=False)
-        parts.check_tasks(problems)
-        streams = [usable_stream(stream, parts, grader) for stream in streams]
-        parts = parts.rehearsed(training=False)
-        actor = parts.actor(grader, tutoring)
-        actor.sampler.use(parts.load_for_decoding())
-        weights = functools.cache(parts.load_weights)  # a second copy, so only for a method that scores
-        actor.scoring.score = lambda passages: score(parts.policy, parts.packer, weights(), passages)
+        builder = builder_for(config, training=False)
+        builder.check_tasks(problems)
+        streams = [usable_stream(stream, config, builder.prompter, builder.stop_ids[0], grader) for stream in streams]
+        builder = builder.precompiled(training=False)
+        actor = builder.actor(grader, hint_service)
+        actor.sampler.use(builder.load_for_decoding())
+        weights = functools.cache(builder.load_weights)  # a second copy, so only for a method that scores
+        actor.scoring.score = lambda passages: score(builder.policy, builder.packer, weights(), passages)
 
         by_source = {stream.name: stream.problems for stream in streams}
         visits = {}

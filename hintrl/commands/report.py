@@ -7,19 +7,20 @@ import re
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any
 
 from tabulate import tabulate
 
+from hintrl.commands.flags import Baseline, Flag
 from hintrl.errors import HintRLError, how_to_install, suggest
 from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
-from hintrl.reporting.folders import Folder, Folders, named_folders, workdirs_in
+from hintrl.reporting.runs import Folder, Folders, named_folders, workdirs_in
 from hintrl.reporting.scores import read_benchmarks
 from hintrl.reporting.target import Target
-from hintrl.run.diagnosis import diagnose
-from hintrl.run.sources import open_checkpoint
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
+from hintrl.training.diagnosis import diagnose
+from hintrl.workdir.models import open_checkpoint
 
 
 @dataclass(frozen=True)
@@ -44,21 +45,19 @@ class Report:
 
 
 def report(
-    folders: Folders,
-    out: storage.Name,
-    baseline: str = "",
-    figures: str = "pdf",
-    search: str = "",
-    score: str | int | bool = False,
-    watch: float = 0.0,
+    folders: Annotated[Folders, Flag("workdirs, or folders of them", "[NAME=]DIR", positional=True, nargs="+")],
+    out: Annotated[storage.Name, Flag("the page; its CSV and LaTeX files go beside it", "FILE.html")],
+    baseline: Baseline = "",
+    figures: Annotated[str, Flag("the format of the charts' files", "pdf|svg|none")] = "pdf",
+    search: Annotated[str, Flag("only the transcripts with this text or problem id", "TEXT")] = "",
+    score: Annotated[
+        str | int | bool, Flag("score them with a checkpoint", "STEP|best", nargs="?", const=True)
+    ] = False,
+    watch: Annotated[float, Flag("rewrite the page this often, until Ctrl-C", "SECONDS", nargs="?", const=30.0)] = 0.0,
 ) -> Report:
     """Compares the runs in `folders`, each a workdir or a folder of them, in one HTML page.
 
-    `NAME=DIR`, or a dict, names runs for the legend. Differences are from `baseline`: by default `grpo`, else the first
-    method. Beside the page go the scores and the curves as CSV, the tables as LaTeX, and `figures`: pdf, svg or none.
-
-    With `search`, the page holds only the transcripts that have that text or that id. `score` scores them with each
-    run's last checkpoint, its "best", or that of a step. `watch` rewrites the page every so many seconds, until Ctrl-C.
+    `NAME=DIR`, or a dict, names runs for the legend. `score=True` takes each run's last checkpoint.
     """
     show_logs()
     target = storage.locate(out)

@@ -5,31 +5,44 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.loading import flatten, load_config
-from hintrl.assembly.problems import load_all_problems
-from hintrl.assembly.tasks import evaluation_readings
+from hintrl.checks import check_config
 from hintrl.commands.evaluate import evaluate
+from hintrl.commands.flags import (
+    RECIPE,
+    TASK_NAMES,
+    Baseline,
+    DataRoot,
+    Flag,
+    GridAction,
+    Overrides,
+    Seeds,
+    TaskConfig,
+    TaskLimit,
+)
 from hintrl.commands.report import Report, report_without
 from hintrl.commands.train import train
+from hintrl.config import flatten, load_config
 from hintrl.errors import HintRLError, Outdated, first_line
 from hintrl.evaluation.store import Store
 from hintrl.evaluation.tasks import load_tasks
-from hintrl.interface.method import Method
+from hintrl.methods.requests import Method
 from hintrl.parallel import hosts
 from hintrl.reporting.page import plotting_library
 from hintrl.reporting.runs import EVALUATION, UNTRAINED
-from hintrl.run.checkpoints import saved_steps
-from hintrl.run.resume import check_current
-from hintrl.run.workdir import Workdir
+from hintrl.rollouts.tasks import evaluation_readings
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.plugins import Passed, as_reference
+from hintrl.training.problems import load_all_problems
+from hintrl.workdir.checkpoints import last_step
+from hintrl.workdir.files import Workdir
+from hintrl.workdir.resume import check_current
 
+_GRID = Flag("one run for each combination", "KEY=VALUE,VALUE", nargs="+", action=GridAction)
 DECLARED = ("method.", "loss.options.")  # keys that only some runs have
 
 
@@ -41,6 +54,10 @@ class Sweep:
     failed: dict[str, str]  # by run, why
     stopped_by: int | None = None
     planned: dict[str, int] | None = None  # of a dry run: the step that each run has saved
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self.failed)
 
     def __str__(self) -> str:
         if self.planned is not None:
@@ -54,24 +71,23 @@ class Sweep:
 
 @hosts.command
 def sweep(
-    config: str,
-    out: storage.Name,
-    methods: Sequence[str | Method] = (),
-    seeds: Sequence[int] = (0,),
-    grid: Mapping[str, Sequence[Any]] | None = None,
-    overrides: Mapping[str, Any] | None = None,
-    tasks: Sequence[str] = (),
-    data_root: storage.Name = "",
-    limit: int = 0,
-    task_config: storage.Name | Mapping[str, Any] | None = None,
-    baseline: str = "",
-    share: str = "",
-    dry_run: bool = False,
+    config: Annotated[str, RECIPE],
+    out: Annotated[storage.Name, Flag("for the workdirs and report.html", "DIR")],
+    methods: Annotated[Sequence[str | Method], Flag("presets, or module:function", "METHOD", nargs="+")] = (),
+    seeds: Seeds = (0,),
+    grid: Annotated[Mapping[str, Sequence[Any]] | None, _GRID] = None,
+    overrides: Overrides = None,
+    tasks: Annotated[Sequence[str], TASK_NAMES] = (),
+    data_root: DataRoot = "",
+    limit: TaskLimit = 0,
+    task_config: TaskConfig = None,
+    baseline: Baseline = "",
+    share: Annotated[str, Flag("only the Ith of every N runs, for one of N slices", "I/N")] = "",
+    dry_run: Annotated[bool, Flag("only check every run and its data, and list them")] = False,
 ) -> Sweep:
     """Trains the recipe `config` with each method, seed and combination of `grid`, and reports. It resumes.
 
     With `tasks`, each run and the untrained model are evaluated on them. A run that fails does not end the rest.
-    `share="2/3"` takes the second of every three runs, for one of three slices. `dry_run` only checks and lists.
     """
     show_logs()
     folder = storage.locate(out)
@@ -88,7 +104,7 @@ def sweep(
         load_tasks(tasks, str(data_root) or first.data.root, task_config, readings, limit)
     if dry_run:
         load_all_problems(list(configs.values()))
-        planned = {name: max(saved_steps(Workdir(folder / name).checkpoints), default=0) for name in configs}
+        planned = {name: last_step(Workdir(folder / name).checkpoints) for name in configs}
         return Sweep(None, {name: why for name, why in outdated.items() if name in configs}, planned=planned)
     failed = dict(outdated)
     stopped_by = None

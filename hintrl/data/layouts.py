@@ -21,10 +21,11 @@ from hintrl.data.columns import (
     structured,
 )
 from hintrl.errors import HintRLError
+from hintrl.keys import KEYS
 from hintrl.records import TIER_COLUMNS, Problem
 from hintrl.text.answers import final_answers
 
-ANSWER_KINDS = ("auto", "maths", "text", "choice")
+ANSWER_KINDS = KEYS["data.answer_kind"].choices
 CONTEXT = ("context", "passage", "body")
 _FIX = "Choose one with --columns or data.columns, as in"
 

@@ -1,1 +1,1 @@
-"""Scores on benchmarks: what is stored, and the statistics. No JAX."""
+"""Scores on benchmarks: what is stored, and the statistics."""

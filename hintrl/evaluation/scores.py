@@ -106,7 +106,7 @@ def _remarks(name: str, task: Mapping[str, Any]) -> Iterator[str]:
     if task.get("trained_on") is not None and task["trained_on_is_complete"]:
         yield f"The run trained on {len(task['trained_on'])} {of_all}."
     elif task.get("trained_on") is not None:
-        yield f"The run trained on at least {len(task['trained_on'])} {of_all}. An earlier release kept no record."
+        yield f"The run trained on at least {len(task['trained_on'])} {of_all}. Its record is incomplete."
     if "episodes" in task:
         yield _episodes_line(name, task["episodes"])
 

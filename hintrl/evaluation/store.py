@@ -1,21 +1,18 @@
 """An evaluation's folder. docs/evaluation.md describes the format."""
 
 import json
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.grading.rewards import with_unset_marks
 from hintrl.messages import Episode
 from hintrl.records import Outcome, Problem, Response, Rollout, Verdict
 from hintrl.support import storage
 from hintrl.support.logs import log
 from hintrl.support.outputs import Outputs
+from hintrl.workdir import migrations
 
 FORMAT = 1
-# Settings that a stored plan may lack, with the values that it was sampled with.
-LATER_SAMPLING = {"data.chats": False, "task.tools": "", "task.environment": ""}
 Generation = dict[str, Any]
 
 
@@ -32,7 +29,7 @@ class Store:
         self.plan: dict[str, Any] = {"format": FORMAT, "tasks": {}}
         self.done: dict[tuple[str, str], list[Generation]] = {}
         if self.plan_file.exists():
-            self.plan = _migrated(storage.read_versioned(self.plan_file, FORMAT))
+            self.plan = migrations.current_plan(storage.read_versioned(self.plan_file, FORMAT))
             for row in storage.read_journal(self.generations_file, "task"):
                 self.done.setdefault((row["task"], row["id"]), []).append(row)
         elif found := [path for path in (self.results_file, self.generations_file) if path.exists()]:
@@ -45,16 +42,15 @@ class Store:
         """Config keys that stay as the evaluation began with them, whatever their defaults are now."""
         if not self.done:
             return {}
-        return {"data.chats": self.plan["settings"].get("data.chats", LATER_SAMPLING["data.chats"])}
+        return {"data.chats": self.plan["settings"]["data.chats"]}
 
     def check_results_unedited(self) -> None:
-        if self.results_file.exists() and not self._outputs.ledger.exists():  # an earlier release wrote it
-            self._outputs.claim({self.results_file: self.results_file.read_bytes()})
+        migrations.claim_results(self._outputs, self.results_file)
         self._outputs.check([self.results_file])
 
     def sampled_with(self) -> dict[str, dict[str, Any]]:
         """For each task that has generations, the model and the settings that they came from."""
-        return {task: {**LATER_SAMPLING, **self.plan["tasks"][task]["sampling"]} for task, _ in self.done}
+        return {task: self.plan["tasks"][task]["sampling"] for task, _ in self.done}
 
     def plan_task(self, name: str, **description: Any) -> None:
         self.plan["tasks"][name] = {**self.plan["tasks"].get(name, {}), **description}
@@ -105,22 +101,6 @@ class Store:
 
     def _write_plan(self) -> None:
         storage.write_whole(self.plan_file, json.dumps(self.plan, indent=2) + "\n")
-
-
-def _migrated(plan: dict[str, Any]) -> dict[str, Any]:
-    """An earlier release's plan, with its checkpoint's step, and with today's defaults for what is correct."""
-    settings = with_unset_marks(plan.get("settings", {}))
-    for task in plan["tasks"].values():
-        task.setdefault("settings", settings)
-    found = (re.match(r"step (\d+) of run", task["sampling"]["model"]) for task in plan["tasks"].values())
-    step = next((int(match[1]) for match in found if match), None)
-    return {"step": step, **plan, "settings": settings}
-
-
-def current_grading(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Before there was `correct_by`, a `correct_at` of 1 was only the default."""
-    is_default = "correct_by" not in stored and stored.get("correct_at") == 1
-    return {"correct_by": "", **stored, **({"correct_at": None} if is_default else {})}
 
 
 def generations(task: str, problem: Problem, rollouts: Sequence[Rollout]) -> list[Generation]:

@@ -8,10 +8,10 @@ from typing import Any
 
 from hintrl.data import audit
 from hintrl.data.benchmarks import BENCHMARKS, GENERATED, named_sets, read_named
-from hintrl.data.earlier import earlier_readings
 from hintrl.errors import HintRLError, suggest
 from hintrl.records import Problem
 from hintrl.support import storage
+from hintrl.workdir import migrations
 
 _SETTINGS = {
     "repeats": ("a whole number above 0", lambda x: type(x) is int and x > 0),
@@ -30,7 +30,7 @@ class Task:
     problems: list[Problem]  # all that the source holds, whatever the limit
     set_aside: list[str]
     settings: dict[str, Any]  # from the task file
-    earlier_readings: Callable[[], list[list[Problem]]] = list  # its problems, as earlier releases read them
+    readings: Callable[[], list[list[Problem]]] = list  # its problems, in each way that stored results may have them
     generated: str = ""  # the fingerprint of its generator, if it has one
 
 
@@ -57,8 +57,8 @@ def load_tasks(
         if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
             settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
         found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
-        earlier = functools.partial(earlier_readings, source, root, **reading)
-        tasks.append(Task(name, found, problems, dataset.set_aside, settings, earlier, dataset.generated))
+        readings_of_task = functools.partial(migrations.earlier_readings, source, root, **reading)
+        tasks.append(Task(name, found, problems, dataset.set_aside, settings, readings_of_task, dataset.generated))
     return tasks
 
 

@@ -4,19 +4,19 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any, Self
 
 from hintrl.errors import HintRLError
 from hintrl.grading import text
-from hintrl.grading.choice import grade_choice
 from hintrl.grading.code import grade_code
 from hintrl.grading.gym import grade_gym, gym_checkers
 from hintrl.grading.kinds import kind_of
+from hintrl.grading.multiple_choice import grade_choice
 from hintrl.grading.pool import CheckerError, CheckerPool
 from hintrl.grading.reward_function import Graded
 from hintrl.grading.rewards import Rewards
 from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
+from hintrl.keys import RewardSettings
 from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.logs import log
 from hintrl.text.answers import final_answers
@@ -24,29 +24,11 @@ from hintrl.text.answers import final_answers
 _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
 
-@dataclass(frozen=True)
-class GraderSettings:
-    """The config's `reward` section describes each field."""
-
-    grader: str = "auto"
-    extract: str = "boxed"
-    timeout_seconds: float = 5.0
-    workers: int = 0
-    function: str | Sequence[str] = ""
-    weights: Sequence[float] = ()
-    function_seconds: float = 300.0
-    correct_by: str = ""
-    correct_at: float | None = None
-    code_seconds: float = 10.0
-    code_memory_mib: int = 2048
-    unsafe_code: bool = False
-
-
 class Grader:
     """Where sources are mixed, `of` gives the grader of a problem's own source."""
 
     def __init__(
-        self, settings: GraderSettings, has_environment: bool = False, sources: Mapping[str, "Grader"] | None = None
+        self, settings: RewardSettings, has_environment: bool = False, sources: Mapping[str, "Grader"] | None = None
     ) -> None:
         self.settings = settings
         self.has_environment = has_environment

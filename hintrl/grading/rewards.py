@@ -6,8 +6,7 @@ for the sum.
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from hintrl.errors import HintRLError, suggest
 from hintrl.grading.reward_function import Award, Graded, RewardFunction
@@ -94,13 +93,6 @@ def check_deciding_reward(
             f"decides what is correct, as in --config.{prefix}reward.correct_by={names[0]}. Or set "
             f"{prefix}reward.correct_at to the sum that only a correct response reaches."
         )
-
-
-def with_unset_marks(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored config keys. Before there was `reward.correct_by`, a `reward.correct_at` of 1 was only the default."""
-    if "reward.correct_by" in stored:
-        return dict(stored)
-    return {key: None if key.endswith("reward.correct_at") and x == 1 else x for key, x in stored.items()}
 
 
 def _environments_score(value: float) -> Award:

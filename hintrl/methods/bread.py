@@ -1,10 +1,12 @@
 """BREAD (Zhang et al., arXiv 2506.17211): finds how much of the solution the policy needs to be given."""
 
 import re
-from types import SimpleNamespace
 
-from hintrl.interface.method import Context, Sample, Steps, method, require
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
+from hintrl.support.options import option
 
 
 def prefixes(solution: str, episodes: int) -> list[str]:
@@ -17,12 +19,7 @@ def prefixes(solution: str, episodes: int) -> list[str]:
     return [solution.strip()[: cuts[n - 1]] for n in chosen]
 
 
-def _needs(options: SimpleNamespace) -> list[str]:
-    require(options.episodes >= 2, "episodes", "at least 2")
-    return ["solution", "single_turn"]
-
-
-@method(needs=_needs, reveals=True, episodes=10)
+@method(needs=["solution", "single_turn"], reveals=True, episodes=option(10, at_least=2, at_most=MOST_AT_ONCE))
 def bread(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     first = yield Sample(bare)

@@ -1,6 +1,8 @@
 """Controls. Each equals `hint` in all but the hint's text, and so retries the problems that `hint` would."""
 
-from hintrl.interface.method import Asking, Context, FindLeak, Sample, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.hint import AAPO
+from hintrl.methods.requests import Asking, Context, FindLeak, Sample, Steps
 from hintrl.records import Problem, Prompt
 from hintrl.text.answers import final_answers
 from hintrl.text.templates import fill
@@ -15,22 +17,22 @@ def _in_place_of_hint(problem: Problem, context: Context, text: str | None) -> S
 
 
 def _hint_would_retry(problem: Problem, context: Context) -> Asking[bool]:
-    """Not without a hint, or with one that is too long or leaks. On data with no hints at all, every problem counts."""
+    """Whether `hint` would retry. On data with no hints at all, every problem counts."""
     if not problem.hints:
         return not any(other.hints for other in context.problems)
     hint = problem.hints[0]
     return context.fits(Prompt(problem, hint)) and not (context.options.skip_leaks and (yield FindLeak(hint)))
 
 
-@method(skip_leaks=True)  # False matches `hint` under leaks.drop=False
+@method(loss=AAPO, skip_leaks=True)  # False matches `hint` under leaks.drop=False
 def reroll(problem: Problem, context: Context) -> Steps:
-    """Is it only the extra samples?"""
+    """A collapsed group is sampled again with no hint. It measures what the extra samples alone gain."""
     return (yield from _in_place_of_hint(problem, context, ""))
 
 
-@method(needs=["hints"], skip_leaks=True)
+@method(needs=["hints"], loss=AAPO, skip_leaks=True)
 def wrong_hint(problem: Problem, context: Context) -> Steps:
-    """Is it only the extra text?"""
+    """A collapsed group gets another problem's hint. It measures what extra text alone gains."""
     problems, hint = context.problems, None
     if problem.hints:
         start = context.rng.randrange(len(problems))
@@ -46,9 +48,9 @@ def wrong_hint(problem: Problem, context: Context) -> Steps:
     return (yield from _in_place_of_hint(problem, context, hint))
 
 
-@method(needs=["solution"], reveals=True, skip_leaks=True, template="{solution}\nThe answer is {answer}.")
+@method(needs=["solution"], reveals=True, loss=AAPO, skip_leaks=True, template="{solution}\nThe answer is {answer}.")
 def answer_hint(problem: Problem, context: Context) -> Steps:
-    """Is a rise in reward only an illusion? The template adds the answer to a solution that does not end in it."""
+    """A collapsed group is shown the solution and its answer. Its reward rises even where nothing is learnt."""
     hint = problem.solution
     if hint and problem.answer and not hint.endswith(problem.answer) and not final_answers(hint):
         hint = fill(context.options.template, solution=hint, answer=problem.answer)

@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from hintrl.interface.method import Ask, Asking, Context, Sample, Steps, method, require
+from hintrl.methods.declarations import method
+from hintrl.methods.luffy import SHAPED_LOSS
+from hintrl.methods.requests import Ask, Asking, Context, Sample, Steps
 from hintrl.records import Problem, Prompt, Rollout
+from hintrl.support.options import option
 from hintrl.teaching import wording
 from hintrl.text.templates import cut_middle, fill
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
-    require(options.critique in ("verdict", "answer", "teacher"), "critique", "verdict, answer or teacher")
     return ["teacher"] if options.critique == "teacher" else []
 
 
 @method(
     needs=_needs,
     reveals=True,
-    critique="answer",
+    loss=SHAPED_LOSS,
+    critique=option("answer", choices=("verdict", "answer", "teacher")),
     verdict_template="The attempt is {verdict}.",
     answer_template="The attempt is {verdict}. The right answer is {answer}.",
     teacher_template=wording.CRITIQUE,

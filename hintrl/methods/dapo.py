@@ -1,9 +1,9 @@
 """DAPO (Yu et al., arXiv 2503.14476): a soft penalty on length, and no group of constant correctness."""
 
-from types import SimpleNamespace
-
-from hintrl.interface.method import Context, Sample, Steps, method, require
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
+from hintrl.support.options import option
 
 
 def overlong_penalty(length: int, cap: int, buffer: float) -> float:
@@ -11,12 +11,11 @@ def overlong_penalty(length: int, cap: int, buffer: float) -> float:
     return -max(0.0, length - (cap - buffer)) / buffer if buffer else 0.0
 
 
-def _needs(options: SimpleNamespace) -> list[str]:
-    require(0 <= options.overlong_share <= 1, "overlong_share", "between 0 and 1")
-    return []
-
-
-@method(needs=_needs, overlong_share=0.2)
+@method(
+    rollout={"max_rounds": 10},
+    loss={"clip_high": 0.28, "aggregation": "token"},
+    overlong_share=option(0.2, at_most=1),
+)
 def dapo(problem: Problem, context: Context) -> Steps:
     group = yield Sample(Prompt(problem))
     if not group.mixed:

@@ -1,15 +1,9 @@
 """GHPO (arXiv 2507.10628) and OC-GRPO (arXiv 2607.19313): a collapsed group gets more and more of the solution."""
 
-from types import SimpleNamespace
-
-from hintrl.interface.method import Asking, Context, Sample, Steps, method, require
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Asking, Context, Sample, Steps
 from hintrl.records import Group, Problem, Prompt
-
-
-def _needs(options: SimpleNamespace) -> list[str]:
-    are_shares = all(isinstance(share, int | float) and 0 < share <= 1 for share in options.shares)
-    require(are_shares, "shares", "numbers above 0, up to 1")
-    return ["solution"]
+from hintrl.support.options import option
 
 
 def _climb(problem: Problem, context: Context) -> Asking[Group]:
@@ -23,14 +17,24 @@ def _climb(problem: Problem, context: Context) -> Asking[Group]:
     return group
 
 
-@method(needs=_needs, reveals=True, shares=(0.25, 0.5, 0.75))
+@method(
+    needs=["solution"],
+    reveals=True,
+    loss={"aggregation": "token"},
+    shares=option((0.25, 0.5, 0.75), above=0, at_most=1),
+)
 def ghpo(problem: Problem, context: Context) -> Steps:
     """The group is trained under the hint that it was sampled with."""
     group = yield from _climb(problem, context)
     return [group]
 
 
-@method(needs=_needs, reveals=True, shares=(0.2, 0.4, 0.6, 0.8, 1.0))
+@method(
+    needs=["solution"],
+    reveals=True,
+    loss={"function": "hintrl.rl.variants:oc_grpo"},
+    shares=option((0.2, 0.4, 0.6, 0.8, 1.0), above=0, at_most=1),
+)
 def oc_grpo(problem: Problem, context: Context) -> Steps:
     """The group is trained under the bare question. `rl.variants.oc_grpo` corrects for the change of prompt."""
     group = yield from _climb(problem, context)

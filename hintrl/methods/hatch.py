@@ -5,8 +5,11 @@ from collections.abc import Sequence
 from statistics import fmean
 from types import SimpleNamespace
 
-from hintrl.interface.method import Asking, Context, Sample, Score, Steps, Write, admitted, method, require
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Asking, Context, Sample, Score, Steps, Write, admitted
 from hintrl.records import Ending, Group, Problem, Prompt, Rollout, chance_of_mixed
+from hintrl.support.options import option
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
 from hintrl.text.templates import cut_middle, fill
@@ -32,23 +35,21 @@ def hinted_weight(collapsed: float, mixed: float, kappa: float) -> float:
 
 def _needs(options: SimpleNamespace) -> list[str]:
     load_function(options.parser, "method.parser")
-    require(options.replies >= 2, "replies", "at least 2: a reply's advantage comes from the others")
-    for name in ("hint_temperature", "max_hint_tokens", "transfer_scale", "window"):
-        require(getattr(options, name) > 0, name, "above 0")
     return ["solution"]
 
 
 @method(
     needs=_needs,
-    replies=4,
-    hint_temperature=0.3,
-    max_hint_tokens=1024,
+    loss={"function": "hintrl.rl.variants:hatch", "clip_high": 0.28, "aggregation": "token"},
+    replies=option(4, at_least=2, at_most=MOST_AT_ONCE),  # a reply's advantage comes from the others
+    hint_temperature=option(0.3, above=0),
+    max_hint_tokens=option(1024, above=0),
     write_template=wording.TAGGED_HINT,
     parser="hintrl.teaching.parsing:parse_tagged_hint",  # reply -> the hint, or ""
-    penalty=0.2,  # for a reply whose hint is missing, too long or a leak
-    transfer_scale=0.3,
-    kappa=32.0,  # the weight is 1 for as long as collapsed groups outnumber mixed ones
-    window=1024,  # problems in the moving averages
+    penalty=option(0.2),  # for a reply whose hint is missing, too long or a leak
+    transfer_scale=option(0.3, above=0),
+    kappa=option(32.0),  # the weight is 1 for as long as collapsed groups outnumber mixed ones
+    window=option(1024, above=0),  # problems in the moving averages
     train_writer=True,  # False: the paper's ablation
 )
 def hatch(problem: Problem, context: Context) -> Steps:

@@ -1,6 +1,7 @@
 """Our own method, between HINT and Scaf-GRPO: hinted rollouts are compared with the failures that they follow."""
 
-from hintrl.interface.method import Context, Sample, Steps, admitted, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps, admitted
 from hintrl.records import Problem, Prompt
 
 

@@ -1,10 +1,13 @@
 """LUFFY (Yan et al., arXiv 2504.14945): the reference solution is one member of every group."""
 
-from hintrl.interface.method import Context, Grade, Sample, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Grade, Sample, Steps
 from hintrl.records import Problem, Prompt
 
+SHAPED_LOSS = {"clip": False, "divide_by_std": False, "aggregation": "constant", "entropy_weight": 0.001}
 
-@method(needs=["solution", "correct_solution", "single_turn"])
+
+@method(needs=["solution", "correct_solution", "single_turn"], loss=SHAPED_LOSS)
 def luffy(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     if not problem.solution:

@@ -2,8 +2,12 @@
 
 from types import SimpleNamespace
 
-from hintrl.interface.method import Ask, Asking, Context, FindLeak, Sample, Steps, method, require
+from hintrl.errors import HintRLError
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Ask, Asking, Context, FindLeak, Sample, Steps
 from hintrl.records import Group, Problem, Prompt
+from hintrl.support.options import option
 from hintrl.teaching import wording
 from hintrl.text.templates import cut_middle, fill
 
@@ -14,18 +18,19 @@ NO_DIAGNOSIS = "(work it out from the attempts)"
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
-    require(options.attribution or options.generation, "attribution or method.generation", "True")
-    require(options.repairs >= 0, "repairs", "0 or more")
+    if not (options.attribution or options.generation):
+        raise HintRLError("method.attribution or method.generation must be True.")
     return ["teacher"]
 
 
 @method(
     needs=_needs,
+    prompt={"hint_position": "before"},
     attribution=True,  # False: the hint is written from the failures alone
     generation=True,  # False: the diagnosis is the hint
     judgment=True,  # False: the first draft is used, with no judgment and no repair
-    repairs=2,
-    max_hint_words=150,
+    repairs=option(2, at_most=MOST_AT_ONCE),
+    max_hint_words=option(150),
     safe_hint=wording.SAFE_HINT,
     failure_template=wording.FAILURE,
     diagnose_template=wording.DIAGNOSE,

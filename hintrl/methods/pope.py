@@ -1,23 +1,27 @@
 """POPE (arXiv 2601.18779): a hard problem is trained bare, and with the shortest start of its solution that helps."""
 
 import math
-from types import SimpleNamespace
 
-from hintrl.interface.method import Asking, Context, Sample, Steps, method, require
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
 from hintrl.methods.questa import opening
+from hintrl.methods.requests import Asking, Context, Sample, Steps
 from hintrl.records import Group, Problem, Prompt
+from hintrl.support.options import option
 from hintrl.teaching import wording
 from hintrl.text.templates import fill
 
 FALLBACK_SHARE = 0.25
 
 
-def _needs(options: SimpleNamespace) -> list[str]:
-    require(0.01 <= options.spacing < 1, "spacing", "at least 0.01, and below 1")
-    return ["solution"]
-
-
-@method(needs=_needs, reveals=True, attempts=128, spacing=0.05, prefix_template=wording.CONTINUE)
+@method(
+    needs=["solution"],
+    reveals=True,
+    loss={"clip_low": 1.0, "clip_high": 4.0, "dual_clip": 5.0},  # the ratio is limited to [0, 5]
+    attempts=option(128, at_most=MOST_AT_ONCE),
+    spacing=option(0.05, at_least=0.01, below=1),
+    prefix_template=wording.CONTINUE,
+)
 def pope(problem: Problem, context: Context) -> Steps:
     bare = yield Sample(Prompt(problem))
     if "share" not in context.memory:

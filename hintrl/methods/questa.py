@@ -1,9 +1,9 @@
 """QuestA (Li et al., arXiv 2507.13266): every question comes with the start of its solution."""
 
-from types import SimpleNamespace
-
-from hintrl.interface.method import Context, Sample, Steps, method, require
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
+from hintrl.support.options import option
 from hintrl.text.answers import after_thinking
 
 
@@ -14,13 +14,13 @@ def opening(solution: str, share: float) -> str:
     return " ".join(words[: int(len(words) * share)]) if len(words) > 1 else text[: int(len(text) * share)]
 
 
-def _needs(options: SimpleNamespace) -> list[str]:
-    for name in ("first_share", "later_share", "switch_at"):
-        require(0 <= getattr(options, name) <= 1, name, "between 0 and 1")
-    return ["solution"]
-
-
-@method(needs=_needs, reveals=True, first_share=0.5, later_share=0.25, switch_at=0.05)
+@method(
+    needs=["solution"],
+    reveals=True,
+    first_share=option(0.5, at_most=1),
+    later_share=option(0.25, at_most=1),
+    switch_at=option(0.05, at_most=1),
+)
 def questa(problem: Problem, context: Context) -> Steps:
     options = context.options
     early = context.step - 1 < options.switch_at * context.total_steps

@@ -1,18 +1,20 @@
 """Reinforce-Ada (arXiv 2510.04996): no hint, but more samples until a group has both kinds of rollout."""
 
 from statistics import fmean
-from types import SimpleNamespace
 
-from hintrl.interface.method import Context, Sample, Steps, method, require
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Group, Problem, Prompt, Rollout
+from hintrl.support.options import option
 
 
-def _needs(options: SimpleNamespace) -> list[str]:
-    require(options.rounds >= 1 and options.keep >= 2, "rounds", "at least 1, and method.keep at least 2")
-    return []
-
-
-@method(needs=_needs, rounds=4, keep=4, balanced=True)
+@method(
+    loss={"clip_high": 0.28, "dual_clip": 10.0, "aggregation": "token"},
+    rounds=option(4, above=0, at_most=MOST_AT_ONCE),
+    keep=option(4, at_least=2),
+    balanced=True,
+)
 def reinforce_ada(problem: Problem, context: Context) -> Steps:
     options, half = context.options, context.options.keep // 2
     drawn: list[Rollout] = []

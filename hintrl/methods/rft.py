@@ -1,6 +1,7 @@
 """Rejection-sampling fine-tuning, with STaR's retry as an option (Zelikman et al., arXiv 2203.14465)."""
 
-from hintrl.interface.method import Context, Sample, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
 from hintrl.teaching import wording
 from hintrl.text.templates import fill

@@ -4,32 +4,33 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from hintrl.interface.method import Ask, Asking, Context, Sample, Steps, method, require
+from hintrl.keys import MOST_AT_ONCE
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Ask, Asking, Context, Sample, Steps
 from hintrl.records import Group, Problem, Prompt
+from hintrl.support.options import option
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
 from hintrl.teaching.parsing import LEVELS_PARSER, keys_for
 from hintrl.text.templates import fill
 
 TOP_LEVEL = 3
-OPTIONS: dict[str, Any] = {
+SHARED: dict[str, Any] = {
+    "loss": {"clip_high": 0.28, "aggregation": "token"},
     "stored": False,  # take the levels from the data: the paper's offline ablation
     "train_under_hint": True,  # False: the paper's ablation that trains under the bare question
     "write_template": wording.LEVELS,
     "answer_template": wording.ANSWER,  # stands in for a solution that the data lacks
     "parser": LEVELS_PARSER,  # reply -> the levels, or None
-    "attempts": 3,
-    "free_attempts": 1,  # the later ones are held to the JSON's shape. The paper's three are all free
-    "retry_temperature": 1.0,
-    "max_hint_tokens": 1024,
+    "attempts": option(3, above=0, at_most=MOST_AT_ONCE),
+    "free_attempts": option(1),  # the later ones are held to the JSON's shape. The paper's three are all free
+    "retry_temperature": option(1.0),
+    "max_hint_tokens": option(1024, above=0),
 }
 
 
 def _needs(options: SimpleNamespace) -> list[str]:
     load_function(options.parser, "method.parser")
-    require(options.attempts > 0 and options.max_hint_tokens > 0, "attempts and max_hint_tokens", "above 0")
-    require(options.free_attempts >= 0, "free_attempts", "0 or more")
-    require(0 <= getattr(options, "fixed_level", 0) <= TOP_LEVEL, "fixed_level", f"0 (off) to {TOP_LEVEL}")
     return ["levels"] if options.stored else []
 
 
@@ -55,7 +56,8 @@ def _to_train(group: Group, problem: Problem, context: Context) -> list[Group]:
     return [group if context.options.train_under_hint else group.trained_under(Prompt(problem))]
 
 
-@method(needs=_needs, fixed_level=0, **OPTIONS)  # above 0, only that level is tried: an ablation of the paper's
+# With a fixed level, only that one is tried, which is an ablation of the paper's.
+@method(needs=_needs, fixed_level=option(0, at_most=TOP_LEVEL), **SHARED)
 def sage(problem: Problem, context: Context) -> Steps:
     bare, fixed = Prompt(problem), context.options.fixed_level
     group = yield Sample(bare)
@@ -70,7 +72,7 @@ def sage(problem: Problem, context: Context) -> Steps:
     return _to_train(group, problem, context)
 
 
-@method(needs=_needs, raise_at=0.1, lower_above=0.35, **OPTIONS)
+@method(needs=_needs, raise_at=option(0.1, at_most=1), lower_above=option(0.35, at_most=1), **SHARED)
 def sage_light(problem: Problem, context: Context) -> Steps:
     """One round, at the level that this problem's last accuracy calls for."""
     memory, options = context.memory, context.options

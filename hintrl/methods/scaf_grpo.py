@@ -1,10 +1,14 @@
 """Scaf-GRPO (Zhang et al., arXiv 2510.19807): the least-hinted success replaces one failure."""
 
-from hintrl.interface.method import Context, Sample, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
+from hintrl.support.options import option
 
 
-@method(needs=["tiers"], reveals=True, exempt_share=0.15, separator="\n")
+@method(
+    needs=["tiers"], reveals=True, loss={"aggregation": "token"}, exempt_share=option(0.15, at_most=1), separator="\n"
+)
 def scaf_grpo(problem: Problem, context: Context) -> Steps:
     bare = Prompt(problem)
     group = yield Sample(bare)

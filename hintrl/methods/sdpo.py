@@ -1,13 +1,26 @@
 """SDPO (arXiv 2601.20802): each rollout is taught under a correct one from its group, or the grader's feedback."""
 
-from hintrl.interface.method import Context, Sample, Steps, admitted, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Sample, Steps, admitted
 from hintrl.records import Problem, Prompt
 from hintrl.teaching import wording
 from hintrl.text.answers import after_thinking
 from hintrl.text.templates import fill
 
 
-@method(reveals=True, feedback=True, solution_template=wording.SOLUTION, feedback_template=wording.FEEDBACK)
+@method(
+    reveals=True,
+    loss={
+        "function": "hintrl.rl.variants:sdpo",
+        "teacher": "average",
+        "divergence": "jensen_shannon",
+        "divergence_top_k": 100,
+        "gap_weight_cap": 2.0,
+    },
+    feedback=True,
+    solution_template=wording.SOLUTION,
+    feedback_template=wording.FEEDBACK,
+)
 def sdpo(problem: Problem, context: Context) -> Steps:
     group, options, rollouts = (yield Sample(Prompt(problem))), context.options, []
     for rollout in group.rollouts:

@@ -1,6 +1,7 @@
 """Supervised fine-tuning on the reference solution, or on every reply of a chat. It samples nothing."""
 
-from hintrl.interface.method import Asking, Context, Grade, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Asking, Context, Grade, Steps
 from hintrl.records import Group, Problem, Prompt
 
 
@@ -16,7 +17,7 @@ def supervised_group(reference: Grade) -> Asking[Group]:
     return Group((rollout.as_supervised(),))
 
 
-@method(needs=["solution", "whole_solution"])
+@method(needs=["solution", "whole_solution"], data={"supervised": True})
 def sft(problem: Problem, context: Context) -> Steps:
     reference = reference_of(problem)
     return [(yield from supervised_group(reference))] if reference else []

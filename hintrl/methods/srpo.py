@@ -5,8 +5,10 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
-from hintrl.interface.method import Context, Grade, Sample, Steps, method
+from hintrl.methods.declarations import method
+from hintrl.methods.requests import Context, Grade, Sample, Steps
 from hintrl.records import Outcome, Problem, Prompt, Rollout
+from hintrl.support.options import option
 from hintrl.teaching import wording
 
 _REFLECTION = re.compile(r"<reflection>\s*\S.*?</reflection>", re.DOTALL)
@@ -27,13 +29,13 @@ def two_attempt_reward(options: SimpleNamespace, whole: Rollout, first: Rollout,
 @method(
     needs=["single_turn"],
     instruction=wording.REFLECT,
-    format_reward=0.5,
-    length_weight=0.1,
-    wrong_right=1.0,
-    right_right=0.75,
-    right_wrong=0.25,
-    wrong_wrong=0.0,
-    lone_right=0.5,
+    format_reward=option(0.5),
+    length_weight=option(0.1),
+    wrong_right=option(1.0),
+    right_right=option(0.75),
+    right_wrong=option(0.25),
+    wrong_wrong=option(0.0),
+    lone_right=option(0.5),
 )
 def srpo(problem: Problem, context: Context) -> Steps:
     options = context.options

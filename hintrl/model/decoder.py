@@ -15,9 +15,9 @@ from hintrl.model.attention.interface import RESIDUALS, PackedKernel, PagedKerne
 from hintrl.model.attention.plain import PlainPacked, PlainPaged
 from hintrl.model.attention.views import Cache, CacheSizes, View
 from hintrl.model.lora import Lora
+from hintrl.model.matmul import full_precision, looked_up, matmul
 from hintrl.model.parts.layer import Layer, Prepared
-from hintrl.model.parts.weight import PRODUCTS, LayerWeights
-from hintrl.model.products import full_precision, looked_up, product
+from hintrl.model.parts.weight import MATMULS, LayerWeights
 from hintrl.model.recurrence.packed import Order
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
@@ -30,11 +30,13 @@ LayerFunction = Callable[[Params, jax.Array, Cache], tuple[jax.Array, Cache]]
 REMAT_POLICIES = {
     "nothing": None,
     "attention": jax.checkpoint_policies.save_only_these_names(RESIDUALS),
-    "products": jax.checkpoint_policies.save_only_these_names(RESIDUALS, PRODUCTS),
+    "products": jax.checkpoint_policies.save_only_these_names(RESIDUALS, MATMULS),
 }
 
 
 class Decoder(nn.Module):
+    """A Flax module. Its params are one flat dict, in which each of the layers' weights is stacked on a first axis."""
+
     spec: ModelSpec
     layout: Layout
     support: int  # ids from here on are padding rows of the embedding, unknown to the tokenizer
@@ -45,8 +47,17 @@ class Decoder(nn.Module):
     packed_kernel: PackedKernel = PlainPacked()
     paged_kernel: PagedKernel = PlainPaged()
 
-    def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array) -> jax.Array:
-        """Logits of whole sequences: the plain pass, which the faster ones are tested against."""
+    @nn.compact
+    def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array | None = None) -> jax.Array:
+        """Float32 logits [B, T, V] of whole sequences. `mask_BT` is False at padding, which may be on either side.
+
+        This is the plain pass, which the faster ones are tested against. `init` gives random params for it.
+        """
+        tokens_BT = jnp.asarray(tokens_BT)
+        mask_BT = jnp.ones(tokens_BT.shape, bool) if mask_BT is None else jnp.asarray(mask_BT, bool)
+        adapters = self.trained_weights() if self.is_initializing() else {}
+        for name, weight in {**self.spec.weights(), **adapters}.items():
+            self.param(name, weight.initial)
         with self.precision():
             hidden_BTD = self._scan_layers(tokens_BT, views.Whole(mask_BT))
             return self.logits(self.head(), hidden_BTD)
@@ -87,7 +98,7 @@ class Decoder(nn.Module):
     def logits(self, head_VD: jax.Array, hidden: jax.Array) -> jax.Array:
         """Float32 logits. Ids outside the support get probability 0, in the sampler and the trainer alike."""
         with jax.named_scope("head"):
-            logits = product(self.layout, hidden, head_VD, 1, jnp.float32)
+            logits = matmul(self.layout, hidden, head_VD, 1, jnp.float32)
         if self.support < self.spec.vocab:
             logits = jnp.where(jnp.arange(self.spec.vocab) < self.support, logits, -1e30)
         return logits

@@ -7,14 +7,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 
+from hintrl.keys import LoraSettings
 from hintrl.model.spec import ModelSpec, Params, Weight, stacked
 
 
 @dataclass(frozen=True)
-class Lora:
-    rank: int
-    alpha: float
-
+class Lora(LoraSettings):
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
@@ -26,7 +24,7 @@ class Lora:
             outputs = matrix.shape[1 : -matrix.inputs]
             inputs = matrix.shape[-matrix.inputs :]
             weights[f"{name}_lora_a"] = stacked(Weight((self.rank, *inputs), inputs=matrix.inputs), matrix.layers)
-            weights[f"{name}_lora_b"] = stacked(Weight((*outputs, self.rank), inputs=1), matrix.layers)
+            weights[f"{name}_lora_b"] = stacked(Weight((*outputs, self.rank), inputs=1, fill=0), matrix.layers)
         return weights
 
     def initial(self, spec: ModelSpec, seed: int) -> Params:

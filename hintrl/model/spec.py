@@ -25,7 +25,7 @@ def is_in_layer(name: str) -> bool:
 
 
 def stacked(weight: Weight, layers: tuple[int, ...]) -> Weight:
-    return Weight((len(layers), *weight.shape), (None, *weight.axes), weight.inputs, layers)
+    return weight._replace(shape=(len(layers), *weight.shape), axes=(None, *weight.axes), layers=layers)
 
 
 def unstacked(weight: Weight) -> Weight:

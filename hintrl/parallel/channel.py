@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow
 from jax.experimental import multihost_utils
 
-from hintrl.support import ladder, plugins
+from hintrl.support import buckets, plugins
 
 SMALLEST_FRAME = 4096
 CODEC = "lz4"  # a batch is mostly padding and runs of one value, and the devices wait while it is compressed
@@ -111,7 +111,7 @@ class Channel:
         headers = multihost_utils.process_allgather(np.array([len(data), self.signal_number], np.int32))
         size = int(headers[0, 0])
         self.signal_number = self.signal_number or int(headers[:, 1].max())
-        frame = data.ljust(max(ladder.next_power_of_two(size), SMALLEST_FRAME), b"\0")
+        frame = data.ljust(max(buckets.next_power_of_two(size), SMALLEST_FRAME), b"\0")
         return multihost_utils.broadcast_one_to_all(np.frombuffer(frame, np.int32)).tobytes()[:size]
 
 

@@ -4,19 +4,19 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from hintrl.assembly.blueprint import Blueprint, check_guide, check_lengths, model_overrides
-from hintrl.assembly.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes, with_leanest_mesh
-from hintrl.assembly.phases import RunShapes, shapes_of
-from hintrl.assembly.teachers import has_local_teacher, local_teacher_config
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.model import hub
 from hintrl.model.families import read_spec
 from hintrl.model.hf_config import with_overrides
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.slices import Slice
-from hintrl.run.sources import open_model
-from hintrl.run.workdir import Workdir
+from hintrl.planning.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes, with_leanest_mesh
+from hintrl.planning.phases import RunShapes, shapes_of
+from hintrl.planning.run_spec import RunSpec, check_guide, check_lengths, model_overrides
+from hintrl.rollouts.hint_service import has_local_teacher, local_teacher_config
 from hintrl.support import storage
+from hintrl.workdir.files import Workdir
+from hintrl.workdir.models import open_model
 
 
 def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShapes:
@@ -29,7 +29,7 @@ def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShap
     if guide_spec:
         check_guide(config, guide_spec, support)
     layout = devices.layout(configured_meshes(config, devices))
-    policy = Blueprint(config, spec, layout, capacity, support, stop_ids=(0,), guide_spec=guide_spec)
+    policy = RunSpec(config, spec, layout, capacity, support, stop_ids=(0,), guide_spec=guide_spec)
     teacher = _teacher(policy, devices) if has_local_teacher(config) else None
     return shapes_of(with_chosen_meshes(policy, devices, training=True, teacher=lambda: teacher), teacher)
 
@@ -38,10 +38,10 @@ def run_on(config: ConfigDict, hardware: Slice) -> RunShapes:
     return absent_run(config, absent_devices(hardware), hardware.chip.memory)
 
 
-def _teacher(policy: Blueprint, devices: Devices) -> Blueprint:
+def _teacher(policy: RunSpec, devices: Devices) -> RunSpec:
     spec = _spec(policy.config.teacher.model)
     config = local_teacher_config(policy.config, spec.context)
-    teacher = Blueprint(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
+    teacher = RunSpec(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
     return with_leanest_mesh(teacher, devices)
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 from jax.experimental import topologies
 from ml_collections import ConfigDict
 
-from hintrl.assembly.loading import with_overrides
-from hintrl.assembly.meshes import devices_here
-from hintrl.assembly.phases import compile_phase, phases
+from hintrl.config import with_overrides
 from hintrl.errors import HintRLError
 from hintrl.parallel.slices import SLICES, Slice
 from hintrl.parallel.tpu_flags import WITHOUT_A_TPU
 from hintrl.planning.absent import absent_run
+from hintrl.planning.meshes import devices_here
+from hintrl.planning.phases import compile_phase, phases
 from hintrl.support.logs import show_logs
 
 

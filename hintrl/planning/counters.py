@@ -1,4 +1,4 @@
-"""An engine that counts what the devices would do, in place of doing it."""
+"""An engine that counts what the devices would do, and the seconds that this work would take."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,13 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from hintrl.learning.packing import Pass, entries_of
 from hintrl.model.spec import Params
-from hintrl.sampling.choice import Choice
+from hintrl.planning.rates import Rates
+from hintrl.planning.seconds import Seconds, Timer
 from hintrl.sampling.engine import Decoded, Engine
 from hintrl.sampling.inputs import Prefills, Slots
+from hintrl.sampling.next_token import Choice
 from hintrl.sampling.sampler import Sampler
-from hintrl.support import ladder
+from hintrl.support import buckets
+from hintrl.training.packing import Pass, passages_of
+from hintrl.training.scoring import Policy
+
+# What process 0 spends while the devices wait. Two are assumed, and `benchmarks/host_step.py` gives the last.
+SAMPLER_CALL_SECONDS = 1e-3
+SAMPLED_TOKEN_SECONDS = 1e-6
+TRAINED_TOKEN_SECONDS = 0.5e-6
+COPY_AND_READ = 3  # the passes of a kernel that gathers its pages: it reads them, writes the copy, and reads that
 
 
 @dataclass
@@ -29,10 +38,10 @@ class Passes:
         return sum(size * count for size, count in self.by_size.items())
 
     def add(self, passes: Iterable[Pass]) -> None:
-        for loads in passes:
-            self.by_size[loads[0].size] += 1
-            lengths = [(len(entry.prompt), len(entry.response)) for entry in entries_of(loads)]
-            self.pairs += sum(response * (prompt + response / 2) for prompt, response in lengths) / len(loads)
+        for bins in passes:
+            self.by_size[bins[0].size] += 1
+            lengths = [(len(passage.prompt), len(passage.response)) for passage in passages_of(bins)]
+            self.pairs += sum(response * (prompt + response / 2) for prompt, response in lengths) / len(bins)
 
 
 @dataclass
@@ -79,7 +88,7 @@ class CountingEngine(Engine):
         gained_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
         step_C11 = np.arange(gained_BS.max())[:, None, None]
         needed_CBS = np.where(step_C11 < gained_BS, slots.position_BS + 1 + step_C11, 0)
-        read_CB = (ladder.parts(needed_CBS, self._read_at_once) * self._read_at_once).sum(-1)
+        read_CB = (buckets.ceil_div(needed_CBS, self._read_at_once) * self._read_at_once).sum(-1)
 
         work = self.work
         work.decode_steps[gained_BS.shape[1]] += len(step_C11)
@@ -94,3 +103,35 @@ class CountingEngine(Engine):
         tokens_CBS = 1 + np.random.default_rng(work.sampled).integers(255, size=needed_CBS.shape)
         zeros_CBS = np.zeros(needed_CBS.shape, np.int32)
         return Decoded(gained_BS, Choice(tokens_CBS, zeros_CBS, zeros_CBS))
+
+
+def sampling_seconds(work: Work, sampler: Sampler, rates: Rates) -> Seconds:
+    model = sampler.engine.model
+    timer = Timer(model, rates)
+    pools_per_shard = sampler.paging.shards // model.layout.batch_shards
+    copies_pages = model.paged_kernel.pages_at_once(model.spec.heads, sampler.paging.page_tokens) > 0
+    total = timer.cache_reads(work.cache_read * (COPY_AND_READ if copies_pages else 1))
+    for tokens, calls in work.prefills.items():
+        total += calls * timer.prefill(tokens * pools_per_shard)
+    for slots, steps in work.decode_steps.items():
+        total += steps * timer.decode_step(slots * pools_per_shard)
+    calls = work.decode_calls + work.prefills.total()
+    return total + Seconds(host=calls * SAMPLER_CALL_SECONDS + work.sampled * SAMPLED_TOKEN_SECONDS)
+
+
+def update_seconds(work: Work, policy: Policy, rates: Rates) -> Seconds:
+    """With the scoring passes, the optimiser, and the move of the new weights to the sampler."""
+    timer = Timer(policy.model, rates)
+    total = work.updates * timer.optimizer_step() + work.steps * timer.move()
+    total += timer.attention(work.trained.pairs, trained=True) + timer.attention(work.scored.pairs, trained=False)
+    for tokens, passes in work.trained.by_size.items():
+        total += passes * timer.update_pass(tokens)
+    for tokens, passes in work.scored.by_size.items():
+        total += passes * timer.scoring_pass(tokens)
+    if policy.guide:
+        guide = Timer(policy.guide.model, rates)
+        total += guide.attention(work.taught.pairs, trained=False)
+        for tokens, passes in work.taught.by_size.items():
+            total += passes * guide.scoring_pass(tokens)
+    all_tokens = work.trained.tokens * policy.model.layout.batch_shards
+    return total + Seconds(host=all_tokens * TRAINED_TOKEN_SECONDS)

@@ -8,24 +8,22 @@ from typing import Any
 from ml_collections import ConfigDict
 from tabulate import tabulate
 
-from hintrl.assembly.blueprint import rollout_settings
-from hintrl.assembly.phases import RunShapes
-from hintrl.assembly.tasks import plays_episodes, trained_sources
-from hintrl.assembly.teachers import has_function_teacher
+from hintrl.config import method_of, plays_episodes, trained_sources
 from hintrl.configs.backbones.sizes import MEDIAN_LENGTHS
-from hintrl.costs.rates import Rates
-from hintrl.costs.seconds import Seconds
 from hintrl.errors import HintRLError
-from hintrl.interface.method import Method
+from hintrl.methods.declarations import presets
 from hintrl.methods.grpo import grpo
-from hintrl.planning.coverage import Followed
+from hintrl.methods.requests import Method
+from hintrl.planning.counters import sampling_seconds, update_seconds
+from hintrl.planning.phases import RunShapes
+from hintrl.planning.rates import Rates
+from hintrl.planning.seconds import Seconds
 from hintrl.planning.simulation import Simulation
-from hintrl.planning.timing import sampling_seconds, update_seconds
 from hintrl.planning.workload import Workload, measured
-from hintrl.run.workdir import Workdir
-from hintrl.support import ladder
-from hintrl.support.plugins import describe, load_function
-from hintrl.teaching.teacher import POLICY
+from hintrl.rollouts.hint_service import has_function_teacher
+from hintrl.support import buckets
+from hintrl.support.plugins import describe
+from hintrl.workdir.files import Workdir
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
 TURNS = 3  # a guess at an episode, until a run or a probe has measured one
@@ -108,17 +106,10 @@ def _most_turns(config: ConfigDict) -> int:
     return max(source.task.max_turns if plays_episodes(source) else 1 for source in trained_sources(config).values())
 
 
-def simulation_of(config: ConfigDict, run: RunShapes, workload: Workload, **sampling: Any) -> Simulation:
-    asks_policy = not config.teacher.url and config.teacher.model in ("", POLICY)
-    return Simulation(
-        run, workload, replace(rollout_settings(config), **sampling), asks_policy, config.teacher.max_tokens
-    )
-
-
 def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rates, price: float | None) -> Duration:
     """The run's time and cost. `price` is that of one chip-hour."""
     rollout = config.rollout
-    simulated_steps = ladder.parts(PROBLEMS_TO_SIMULATE, rollout.problems_per_step) * (1 + rollout.look_ahead)
+    simulated_steps = buckets.ceil_div(PROBLEMS_TO_SIMULATE, rollout.problems_per_step) * (1 + rollout.look_ahead)
     training, unfollowed = _simulate_training(config, run, workload, simulated_steps)
     sampling = sampling_seconds(training.policy.work, run.sampler, rates)
     if training.teacher and run.teacher:
@@ -128,8 +119,7 @@ def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rate
     step_seconds = sampling.total + update.total
 
     held_out = config.data.eval_limit or config.data.hold_out_cap
-    cap = config.eval.max_new_tokens or rollout.max_new_tokens
-    evaluation = simulation_of(config, run, workload, group_size=config.eval.repeats, max_new_tokens=cap)
+    evaluation = Simulation(config, run, workload)
     evaluation.evaluate(held_out)
     evaluation_seconds = sampling_seconds(evaluation.policy.work, run.sampler, rates).total
 
@@ -137,7 +127,7 @@ def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rate
     if config.max_sampled_tokens:
         tokens_per_step = max(training.policy.work.sampled / simulated_steps, 1)
         steps = min(steps, math.ceil(config.max_sampled_tokens / tokens_per_step))
-    evaluations = 1 + ladder.parts(steps, config.eval.every_steps or steps)
+    evaluations = 1 + buckets.ceil_div(steps, config.eval.every_steps or steps)
 
     spread = rates.shares.spread
     likely_hours = (steps * step_seconds + evaluations * evaluation_seconds) / 3600
@@ -170,7 +160,7 @@ def _assumptions(workload: Workload, rates: Rates) -> list[str]:
     return [
         lengths,
         f"{workload.collapsed:.0%} of groups collapse, and a retry rescues {workload.rescued:.0%} of those",
-        f"products reach {shares.products:.0%} of {rates.peak.flops / 1e12:.3g} TFLOP/s on each chip",
+        f"matmuls reach {shares.matmuls:.0%} of {rates.peak.flops / 1e12:.3g} TFLOP/s on each chip",
         f"weights are read at {shares.weights:.0%} of {rates.peak.bandwidth / 1e9:,.0f} GB/s, and the KV cache at "
         f"{shares.cache:.0%}",
     ]
@@ -196,13 +186,14 @@ def _simulate_training(
     """The simulation, and what it could not follow of the method."""
 
     def simulate(method: Method) -> Simulation:
-        simulation = simulation_of(config, run, workload)
-        simulation.train(method, config.method.to_dict(), config.rollout, config.optim.updates_per_batch, steps)
+        simulation = Simulation(config, run, workload)
+        simulation.train(method, steps)
         return simulation
 
-    method = Followed(load_function(config.method_function, "The method"))
+    method = method_of(config)
     try:
         simulation = simulate(method)
     except Exception as error:
         return simulate(grpo), [f"all retries, since stand-in problems did not suit the method. {describe(error)}"]
-    return simulation, [f"the request at {place}, which stand-in problems never reached" for place in method.missed()]
+    is_preset = config.method_function in presets().values()
+    return simulation, [] if is_preset else ["any request that the method makes only for some text of a response"]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hintrl.reporting.runs import Arm, Run
-from hintrl.run.metrics import measured
+from hintrl.workdir.metrics import measured
 
 MOST_POINTS = 200
 MOST_FOLDED_POINTS = 100

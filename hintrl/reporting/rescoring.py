@@ -3,22 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hintrl.assembly.loading import resolve_config
-from hintrl.assembly.parts import assemble, plain_dtype
-from hintrl.learning.scoring import score_fully
+from hintrl.builder import builder_for, plain_dtype
+from hintrl.config import resolve_config
+from hintrl.keys import with_role
 from hintrl.parallel import hosts
 from hintrl.records import Passage
 from hintrl.reporting.excerpts import Excerpt
 from hintrl.rl.terms import Scores
-from hintrl.run.by_token import as_stored
-from hintrl.run.sources import ModelSource
 from hintrl.support.logs import log
-
-# All that scoring takes from a run's config. So none of the user's code is loaded.
-KEPT_KEYS = (
-    *("prompt.max_tokens", "prompt.chat_template"),
-    *("rollout.max_new_tokens", "rollout.temperature", "rollout.stop_ids"),
-)
+from hintrl.support.options import Role
+from hintrl.training.scoring import score_fully
+from hintrl.training.transcripts import as_stored
+from hintrl.workdir.models import ModelSource
 
 
 def add_scores(excerpt: Excerpt, checkpoint: ModelSource) -> None:
@@ -30,14 +26,16 @@ def add_scores(excerpt: Excerpt, checkpoint: ModelSource) -> None:
     log.info("Scoring %d rollouts of %s with its weights of step %d.", len(excerpt.views), run.name, checkpoint.step)
     passages = [
         Passage(
-            prompt=view.prompt_ids["without_hint"],
+            prompt=tuple(view.prompt_ids["without_hint"]),
             response=view.by_token["ids"],
             temperature=view.by_token.get("temperature"),
-            guide_prompt=view.prompt_ids.get("with_hint", ()),
+            guide_prompt=tuple(view.prompt_ids.get("with_hint", ())),
         )
         for view in excerpt.views
     ]
-    found = _scores(checkpoint.name, {key: run.config[key] for key in KEPT_KEYS}, passages)
+    # With only the keys that an export has, none of the user's code is loaded.
+    keys = {**with_role(run.config, Role.EXPORTED), "rollout.temperature": run.config["rollout.temperature"]}
+    found = _scores(checkpoint.name, keys, passages)
     for view, passage, scores in zip(excerpt.views, passages, found, strict=True):
         tracks = {"without_hint": scores.log_probs, "entropy": scores.entropy}
         if passage.guide_prompt:
@@ -49,6 +47,6 @@ def add_scores(excerpt: Excerpt, checkpoint: ModelSource) -> None:
 def _scores(checkpoint: str, keys: Mapping[str, Any], passages: Sequence[Passage]) -> list[Scores]:
     """The checkpoint is its own guide, so one pass gives both prompts' log-probs, and their KL."""
     own = {"model.path": checkpoint, "model.dtype": plain_dtype(), "loss.teacher": "current"}
-    parts = assemble(resolve_config("base", {**keys, **own}), training=False)
-    weights = parts.load_weights()
-    return score_fully(parts.rule.policy, parts.packer, weights, passages, with_entropy=True, guide_params=weights)
+    builder = builder_for(resolve_config("base", {**keys, **own}), training=False)
+    weights = builder.load_weights()
+    return score_fully(builder.rule.policy, builder.packer, weights, passages, with_entropy=True, guide_params=weights)

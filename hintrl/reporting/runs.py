@@ -1,34 +1,57 @@
-"""Finds runs, and groups those that differ only in their seed."""
+"""Finds the runs in a report's folders, and groups those that differ only in their seed."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
-from hintrl.reporting.folders import Folder, workdirs_in
+from hintrl.keys import has_role
 from hintrl.reporting.scores import StoredScore, read_benchmarks
-from hintrl.run.identity import EVALUATED_ROWS, TRAINED_ROWS, Identity, scoring_of
-from hintrl.run.resume import stored_identity
-from hintrl.run.workdir import Workdir
 from hintrl.support import storage
-from hintrl.support.keys import outside_mix
 from hintrl.support.logs import log
+from hintrl.support.options import Role
 from hintrl.support.seeding import derive_seed
 from hintrl.text.templates import cut_middle
+from hintrl.workdir import migrations
+from hintrl.workdir.files import Workdir
+from hintrl.workdir.identity import EVALUATED_ROWS, TRAINED_ROWS, Identity, scoring_of
+from hintrl.workdir.resume import stored_identity
 
+Folders = storage.Name | Sequence[storage.Name] | Mapping[str, storage.Name | Sequence[storage.Name]]
 EVALUATION, UNTRAINED = "eval", "untrained"  # folders: in a workdir, and beside a sweep's workdirs
-# These change a result by rounding at most. Runs that differ in any other key are different experiments.
-NO_EFFECT = (
-    *("seed", "checkpoint.", "transcripts.", "trackers.", "mesh.", "tpu", "profile_step", "eval.every_steps"),
-    *("model.remat", "model.attention", "reward.workers", "reward.unsafe_code", "data.root", "loss.log_entropy"),
-    *("rollout.slots", "rollout.pool_tokens", "rollout.prefill_batch", "rollout.chunk_tokens", "rollout.max_requests"),
-    *("optim.buffer_tokens", "optim.micro_batch_", "optim.logit_chunk", "optim.max_skipped_updates"),
-    *("teacher.api_key_env", "teacher.concurrency", "teacher.slots", "teacher.wait_tokens", "teacher.max_failed_steps"),
-    *("reward.wait_tokens", "task.wait_tokens", "task.concurrency"),
-    *("data.chats", "data.supervised"),  # these count only where there are chats, which the fingerprint says
-)
+
+
+class Folder(NamedTuple):
+    path: storage.Path
+    name: str = ""  # for the legend
+
+
+def named_folders(given: Folders) -> list[Folder]:
+    if isinstance(given, Mapping):
+        return [Folder(storage.locate(path), name) for name, paths in given.items() for path in _each(paths)]
+    return [_parsed(entry) for entry in _each(given)]
+
+
+def workdirs_in(folder: storage.Path) -> list[Workdir]:
+    """The folder itself if it is one, or else those directly inside it."""
+    if Workdir(folder).holds_run:
+        return [Workdir(folder)]
+    inside = storage.children(folder) if folder.is_dir() else []
+    return [Workdir(path) for path in inside if path.is_dir() and Workdir(path).holds_run]
+
+
+def _each(paths: storage.Name | Sequence[storage.Name]) -> Sequence[storage.Name]:
+    return [paths] if isinstance(paths, str | os.PathLike) else paths
+
+
+def _parsed(entry: storage.Name) -> Folder:
+    """`NAME=DIR` or `DIR`. A sweep's workdirs have = in their own names, so a folder that exists comes first."""
+    name, equals, path = os.fspath(entry).partition("=")
+    is_named = isinstance(entry, str) and equals and "/" not in name and not os.path.exists(entry)
+    return Folder(storage.locate(path), name) if is_named else Folder(storage.locate(entry))
 
 
 @dataclass(frozen=True)
@@ -83,7 +106,7 @@ def find_runs(folders: Sequence[Folder]) -> list[Run]:
             rows=rows,
             benchmarks=read_benchmarks(path / EVALUATION, record["run_id"]),
             totals=workdir.totals(rows),
-            source=record.get("source", {}),
+            source=record["source"],
             identity=stored_identity(record),
             split_seed=record["split_seed"],
         )
@@ -138,18 +161,20 @@ def config_differences(arms: Sequence[Arm]) -> list[list[str]]:
 def _experiment(run: Run, runs: Sequence[Run]) -> dict[str, Any]:
     """What tells a run from another experiment, of that which all its namesakes among `runs` have recorded."""
     peers = [other for other in runs if other.config["method_name"] == run.config["method_name"]]
-    defining = {key: x for key, x in run.config.items() if not outside_mix(key).startswith(NO_EFFECT)}
+    defining = {key: x for key, x in run.config.items() if not has_role(key, Role.NEUTRAL)}
+    del defining["seed"], defining["data.supervised"]
+    # The keys for chats count only where there are chats, which the fingerprint says.
     defining["data.chats"] = CHATS in run.inputs.get("data.train", "")
     if not any(other.totals["hints/leaked"] for other in peers):
         del defining["leaks.drop"]
 
     data = []
-    # An earlier release's held-out tenth followed the run's seed.
+    # Where the held-out tenth follows the seed, so do the fingerprints.
     if run.config["data.eval"] or not any(other.split_seed for other in peers):
         data = [run.inputs.get(key, "") for key in ("data.train", "data.eval")]
         if all(TRAINED_ROWS in other.identity for other in peers):
             data += [run.identity[TRAINED_ROWS], run.identity[EVALUATED_ROWS]]
     versions = [version for other in peers for all_ in other.source.values() for version in all_]
-    digest = "code" if all("code" in version for version in versions) else "function"
+    digest = migrations.common_digest(versions)
     code = {f"{key}'s source": "+".join(dict.fromkeys(x[digest][:8] for x in all_)) for key, all_ in run.source.items()}
     return {**defining, "model.path": run.inputs["model.path"], "data": f"{derive_seed(*data):016x}"[:8], **code}

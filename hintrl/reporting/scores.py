@@ -1,12 +1,12 @@
 """Stored benchmark scores as a report shows them: each with its step, and with what it may be compared by."""
 
-import re
 from typing import Any, NamedTuple
 
-from hintrl.evaluation.store import FORMAT, LATER_SAMPLING, current_grading
-from hintrl.run.identity import CODE, EVALUATED_ROWS, Identity, scoring_of
+from hintrl.evaluation.store import FORMAT
 from hintrl.support import storage
 from hintrl.support.logs import log
+from hintrl.workdir import migrations
+from hintrl.workdir.identity import CODE, EVALUATED_ROWS, Identity, checkpoint_in, scoring_of
 
 _CONFIG_KEYS = {
     **{name: f"eval.{name}" for name in ("repeats", "temperature", "max_new_tokens")},
@@ -28,30 +28,25 @@ def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredS
     file = folder / "results.json"
     results = storage.read_versioned(file, FORMAT) if file.exists() else {"tasks": {}}
     found = {}
-    for name, task in results["tasks"].items():
-        model = task.get("sampling", {}).get("model", "")
-        checkpoint = re.fullmatch(r"step (\d+) of run (\w+)", model)
-        is_foreign = run_id and checkpoint and checkpoint[2] != run_id
-        fault = "it is that of another run's checkpoint" if is_foreign else _fault_of(task)
+    for name, stored in results["tasks"].items():
+        task = migrations.current_result(stored)
+        model = task["sampling"].get("model", "")
+        step, its_run = checkpoint_in(model) or (results.get("model", ""), run_id)
+        fault = task["fault"]
+        if task["shares"].get("checker_error") == 1:
+            fault = "the checker failed"
+        if run_id and its_run != run_id:
+            fault = "it is that of another run's checkpoint"
         if fault:
             log.warning("%s has no score for %s: %s.", file, name, fault)
             continue
-        step = int(checkpoint[1]) if checkpoint else results.get("model", "")
         found[name] = StoredScore(task["by_problem"], step if run_id else 0, _scoring_of(task), model)
     return found
 
 
-def _fault_of(task: dict[str, Any]) -> str:
-    if task["shares"].get("checker_error") == 1:
-        return "the checker failed"
-    if any("tokens or more, with room for" in reason for reason in task.get("set_aside", ())):
-        return "an earlier release left out its long prompts. Run the evaluation again, which samples only those"
-    return ""
-
-
 def _scoring_of(task: dict[str, Any]) -> Identity:
-    grading = current_grading(task.get("grading", {}))
-    identity = {_CONFIG_KEYS.get(key, key): x for key, x in {**LATER_SAMPLING, **task.get("sampling", {})}.items()}
+    grading = task["grading"]
+    identity = {_CONFIG_KEYS.get(key, key): x for key, x in task["sampling"].items()}
     identity |= {key if key.startswith(CODE) else f"reward.{key}": x for key, x in grading.items()}
     identity["data.eval"] = f"{len(task['by_problem'])} of {grading.get('answers')}"
     if "rows" in task:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
 from hintrl.reporting.runs import UNTRAINED, Arm
 from hintrl.reporting.scores import StoredScore
-from hintrl.run.identity import Identity, scoring_differences
-from hintrl.run.metrics import last_accuracy, last_evaluation
 from hintrl.support.logs import log
+from hintrl.workdir.identity import Identity, scoring_differences
+from hintrl.workdir.metrics import last_accuracy, last_evaluation
 
 STEP = "scored at step"
 Table = list[list[str]]  # its header first

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.rl.affinity import aapo_gate
-from hintrl.rl.settings import LossSettings
+from hintrl.rl.spec import LossSpec
 from hintrl.rl.terms import Scores, Terms
 
 LossResult = tuple[jax.Array, dict[str, Any]]  # a loss for each token, and metrics
@@ -60,7 +60,7 @@ class LossInputs:
     supervised_G: jax.Array
     step: jax.Array  # from 1
     data: Mapping[str, jax.Array]  # [G, T] each, from `Rollout.with_data`; 0 in a row without
-    settings: LossSettings = field(repr=False)
+    settings: LossSpec = field(repr=False)
     # Stand-ins for two pieces of the built-in loss, which `hooks.WithHooks` sets.
     _policy_loss: Callable[["LossInputs"], LossResult] | None = field(default=None, repr=False)
     _affinity: Callable[["LossInputs"], jax.Array] | None = field(default=None, repr=False)
@@ -115,7 +115,7 @@ def _measured_affinity(group: LossInputs) -> jax.Array:
     return aapo_gate(group.log_ratio_GT, group.advantages_GT, takes_ratio_GT(group), epsilon=epsilon)
 
 
-def loss_inputs(settings: LossSettings, scores: Scores, terms: Terms) -> LossInputs:
+def loss_inputs(settings: LossSpec, scores: Scores, terms: Terms) -> LossInputs:
     # Scores are masked before any `exp`: an overflow in padding would make the gradient NaN.
     def masked(x_GT: jax.Array) -> jax.Array:
         return jnp.where(terms.mask_GT, x_GT, 0)

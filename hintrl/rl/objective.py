@@ -12,7 +12,7 @@ from hintrl.rl.advantages import group_advantages
 from hintrl.rl.affinity import measure_affinity
 from hintrl.rl.hooks import check_token_losses
 from hintrl.rl.inputs import LossInputs, LossResult, has_advantage, is_gated, loss_inputs, takes_ratio_GT
-from hintrl.rl.settings import LossSettings
+from hintrl.rl.spec import LossSpec
 from hintrl.rl.terms import Scores, Terms
 from hintrl.support.plugins import users_code
 from hintrl.support.tally import Mean
@@ -65,14 +65,14 @@ def policy_loss(group: LossInputs) -> LossResult:
     return jnp.where(off_policy_G1, shaped_GT, loss_GT), {"policy/clipped_share": clipped_GT & ~off_policy_G1}
 
 
-def reward_advantages(settings: LossSettings, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
+def reward_advantages(settings: LossSpec, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
     """What each rollout's reward earns it within its group."""
     if settings.advantage:
         return settings.advantage(rewards_G, judged_G)
     return group_advantages(rewards_G, judged_G, divide_by_std=settings.divide_by_std)
 
 
-def group_loss(settings: LossSettings, scores: Scores, terms: Terms) -> tuple[jax.Array, dict[str, Mean]]:
+def group_loss(settings: LossSpec, scores: Scores, terms: Terms) -> tuple[jax.Array, dict[str, Mean]]:
     """The group's share of the batch's loss, and its metrics."""
     group = loss_inputs(settings, scores, terms)
     loss_GT, metrics = token_losses(group)

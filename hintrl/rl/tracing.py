@@ -7,7 +7,7 @@ import jax
 
 from hintrl.rl.inputs import loss_inputs
 from hintrl.rl.objective import reward_advantages, token_losses
-from hintrl.rl.settings import LossSettings
+from hintrl.rl.spec import LossSpec
 from hintrl.rl.terms import Scores, Terms, empty_terms
 
 COSTLY = ("entropy_GT", "reference_log_probs_GT")
@@ -37,7 +37,7 @@ class _AnyName(dict[str, Any]):
         return self.value if name in self else default
 
 
-def traced(settings: LossSettings, rollouts: int, tokens: int) -> LossSettings:
+def traced(settings: LossSpec, rollouts: int, tokens: int) -> LossSpec:
     """The settings, with the costly inputs and the names of the data that the loss uses, with data or without."""
     terms = jax.tree.map(lambda x: x[0], empty_terms(1, rollouts, tokens))
     with_data = _AnyName(terms.old_log_probs_GT, has_all=True)
@@ -52,7 +52,7 @@ def traced(settings: LossSettings, rollouts: int, tokens: int) -> LossSettings:
     )
 
 
-def _costly_inputs(settings: LossSettings, terms: Terms, data: _AnyName) -> frozenset[str]:
+def _costly_inputs(settings: LossSpec, terms: Terms, data: _AnyName) -> frozenset[str]:
     def loss(costly: list[jax.Array], terms: Terms) -> Any:
         advantages_G = reward_advantages(settings, terms.rewards_G, terms.hinted_G)
         scores = Scores(*[terms.old_log_probs_GT] * len(Scores._fields))

@@ -3,10 +3,11 @@
 import jax
 import jax.numpy as jnp
 
-from hintrl.interface.loss import loss
+from hintrl.methods.declarations import loss
 from hintrl.rl.advantages import centred
 from hintrl.rl.inputs import LossInputs, LossResult
 from hintrl.rl.objective import builtin_loss
+from hintrl.support.options import option
 
 
 def maxrl(rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:
@@ -15,14 +16,20 @@ def maxrl(rewards_G: jax.Array, valid_G: jax.Array) -> jax.Array:
     return centred(rewards_G, valid_G) / (jnp.abs(mean) + 1e-6)
 
 
-@loss(zero_without_advantage=True, rowwise=True, ratio_cap=2.0)
+@loss(zero_without_advantage=True, rowwise=True, ratio_cap=option(2.0, above=0))
 def sdpo(group: LossInputs) -> LossResult:
     """The divergence, weighted by the capped ratio (arXiv 2601.20802)."""
     weight_GT = jax.lax.stop_gradient(jnp.minimum(group.ratio_GT, group.options.ratio_cap))
     return builtin_loss(group.replace(divergence_GT=weight_GT * group.divergence_GT))
 
 
-@loss(zero_without_advantage=True, rowwise=True, mix=0.5, fading_steps=60, weight_clip=0.2)
+@loss(
+    zero_without_advantage=True,
+    rowwise=True,
+    mix=option(0.5, at_most=1),
+    fading_steps=option(60),
+    weight_clip=option(0.2),
+)
 def rlsd(group: LossInputs) -> LossResult:
     """Each token's advantage grows where the teacher agrees with its sign (arXiv 2604.03128)."""
     options = group.options
@@ -43,7 +50,7 @@ def distil(group: LossInputs) -> LossResult:
     return loss_GT, {**metrics, "distil/sampled_kl": -advantages_GT}
 
 
-@loss(zero_without_advantage=True, rowwise=True, weight=0.01, sharpness=5.0)
+@loss(zero_without_advantage=True, rowwise=True, weight=option(0.01), sharpness=option(5.0))
 def sdar(group: LossInputs) -> LossResult:
     """Adds sigmoid(sharpness d) d to each token's loss, with d = log T - log p (arXiv 2605.15155).
 
@@ -56,7 +63,7 @@ def sdar(group: LossInputs) -> LossResult:
     return loss_GT + group.options.weight * term_GT, {**metrics, "distil/gated_gap": term_GT}
 
 
-@loss(zero_without_advantage=True, rowwise=True, least_weight=0.01)
+@loss(zero_without_advantage=True, rowwise=True, least_weight=option(0.01, at_most=1))
 def oc_grpo(group: LossInputs) -> LossResult:
     """A hinted token's advantage is multiplied by clip(p_old(y | q) / p_old(y | q+h), 0.01, 1) (arXiv 2607.19313)."""
     # The gap's weight takes a stale token from the weights that sampled it to the old ones.

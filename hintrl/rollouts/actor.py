@@ -1,37 +1,111 @@
-"""The policy as methods use it. It serves each request with a generator, which yields what it waits for."""
+"""Serves a method's requests with the policy. Each is served by a generator, which yields what it waits for."""
 
-from collections.abc import Mapping
+import functools
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hintrl.episodes.toolkit import Toolkit
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.interface.method import Ask, Grade, Request, Sample, Score, Write, refusal
-from hintrl.interface.visit import Visit
-from hintrl.interface.waits import OnDevices, Service, Together, grading
+from hintrl.keys import RolloutSettings
+from hintrl.methods.requests import Ask, Context, Grade, Request, Sample, Score, Steps, Write, refusal
 from hintrl.records import Ending, Group, Outcome, Passage, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts.drafts import Draft
-from hintrl.rollouts.episodes import Play
-from hintrl.rollouts.runner import Runner
-from hintrl.rollouts.scoring_queue import ScoringJob
+from hintrl.rollouts.episodes import EpisodeRunner
+from hintrl.rollouts.hint_service import HintService
+from hintrl.rollouts.model_teacher import ModelTeacher
+from hintrl.rollouts.scheduler import Delays, Scheduler
+from hintrl.rollouts.scoring_queue import ScoringJob, ScoringQueue
 from hintrl.rollouts.supplied import Supplied, supplied_ids
+from hintrl.rollouts.toolkit import Toolkit
+from hintrl.rollouts.visit import Visit
+from hintrl.rollouts.waits import OnDevices, Service, Together, grading
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
-from hintrl.support.seeding import derive_seed
-from hintrl.teaching.model_teacher import ModelTeacher
-from hintrl.teaching.tutoring import Tutoring
+from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.text.prompts import Prompter
+
+OnDone = Callable[[Visit], object]
 
 
 @dataclass(frozen=True)
-class Actor(Runner):
+class Actor:
+    """The policy as methods use it. It turns problems into visits, and serves their requests."""
+
+    sampler: Sampler
+    settings: RolloutSettings
+    delays: Delays
+    drops_leaks: bool
+    message_chars: int  # about how long an `Ask` may be
+    scoring: ScoringQueue
     prompter: Prompter
     grader: Grader
-    tutoring: Tutoring
+    hint_service: HintService
     end_token: int
     toolkits: Mapping[str, Toolkit] = field(default_factory=dict)  # of the sources whose rollouts are episodes
+
+    def visit(self, problem: Problem, names: Sequence[int | str], **known: Any) -> Visit:
+        """A visit whose randomness `names` and the problem fix. `known` are further fields of its `Context`."""
+        seed = derive_seed(*names, problem.id)
+        context = Context(
+            group_size=self.settings.group_size,
+            max_new_tokens=self.settings.max_new_tokens,
+            rng=derive_rng(seed),
+            fits=self.fits,
+            message_chars=self.message_chars,
+            drops_leaks=self.drops_leaks,
+            **known,
+        )
+        return Visit(problem, context, seed)
+
+    def scheduler(self, on_done: OnDone = lambda visit: None) -> Scheduler:
+        return Scheduler(self.serve, self.settings.max_requests, self.delays, on_done)
+
+    def serve_each(
+        self,
+        requests: Sequence[Sample | Grade],
+        names: Sequence[int | str],
+        on_done: OnDone = lambda visit: None,
+        on_chunk: Callable[[], None] = lambda: None,
+    ) -> list[Visit]:
+        """A visit for each request, which holds its reply. A problem that comes again gets a new seed."""
+        scheduler = self.scheduler(on_done)
+        visits = []
+        seen = Counter[str]()
+        for request in requests:
+            problem = request.prompt.problem
+            repeat = [seen[problem.id]] if seen[problem.id] else []
+            seen[problem.id] += 1
+            visit = self.visit(problem, [*names, *repeat])
+            scheduler.start(functools.partial(_ask_once, request), [visit])
+            visits.append(visit)
+        scheduler.finish(visits, on_chunk)
+        return visits
+
+    def attempt(
+        self,
+        problems: Sequence[Problem],
+        seed: int,
+        on_done: OnDone = lambda visit: None,
+        on_chunk: Callable[[], None] = lambda: None,
+    ) -> list[Group]:
+        """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop.
+
+        A response gets the room that its prompt leaves in the model's context. With none, the problem has failed.
+        """
+        rooms = [self.room_for(problem) for problem in problems]
+        requests = [
+            Sample(Prompt(problem), max_new_tokens=room if room < self.settings.max_new_tokens else None)
+            for problem, room in zip(problems, rooms, strict=True)
+            if room > 0
+        ]
+        visits = iter(self.serve_each(requests, [seed, "eval"], on_done, on_chunk))
+        return [
+            next(visits).sampled[0] if room > 0 else unanswered(problem, self.settings.group_size)
+            for problem, room in zip(problems, rooms, strict=True)
+        ]
 
     def with_sampling(self, count: int, temperature: float, max_new_tokens: int) -> "Actor":
         """An actor with other settings, and a queue of its own, so that rows which are sampled ahead wait for it."""
@@ -40,6 +114,7 @@ class Actor(Runner):
         return replace(self, sampler=sampler, settings=settings)
 
     def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
+        """A generator that yields what the request waits for, and returns its reply."""
         match request:
             case Sample():
                 return self._sample(request, visit, seed)
@@ -49,14 +124,16 @@ class Actor(Runner):
                 return self._write(request, visit, seed)
             case Score():
                 return self._score(request, visit)
-            case Ask() if request.policy or not self.tutoring.teacher:
+            case Ask() if request.policy or not self.hint_service.teacher:
                 return self._ask_policy(request, visit, seed)
-        return self.tutoring.serve(request, visit, seed)
+        return self.hint_service.serve(request, visit, seed)
 
     def fits(self, prompt: Prompt) -> bool:
+        """Whether the prompt's hint and prefix have room."""
         return self.prompter.fits(prompt) and self._room(prompt) > 0
 
     def room_for(self, problem: Problem) -> int:
+        """How many tokens a response to the bare prompt may have."""
         context = self.sampler.engine.model.spec.context
         return min(self.settings.max_new_tokens, context - self.prompter.length(Prompt(problem), context))
 
@@ -115,7 +192,7 @@ class Actor(Runner):
     def _episodes(self, toolkit: Toolkit, prompt: Prompt, job: Job, visit: Visit) -> Service[list[Rollout]]:
         """Each goes at its own pace, and they are graded together."""
         jobs = [replace(job, count=1, seed=derive_seed(job.seed, row)) for row in range(job.count)]
-        plays = [Play(self.sampler, self.prompter, toolkit, prompt, one) for one in jobs]
+        plays = [EpisodeRunner(self.sampler, self.prompter, toolkit, prompt, one) for one in jobs]
         # All of a visit's environments get one seed, so that its rollouts and its retries face the same task.
         environment_seed = derive_seed(visit.seed, "environment") % 2**31
         responses: list[Response] = yield Together([play.run(environment_seed) for play in plays])
@@ -133,7 +210,7 @@ class Actor(Runner):
         """The prompt, or the bare one if its help is refused."""
         if not prompt.help:
             return prompt
-        leak = yield from self.tutoring.find_leak(prompt.help, visit, prompt.problem)
+        leak = yield from self.hint_service.find_leak(prompt.help, visit, prompt.problem)
         refused = refusal(prompt, leak, visit.context)
         if not refused:
             return prompt
@@ -170,7 +247,7 @@ class Actor(Runner):
         prompt = Prompt(visit.problem, message=request.message)
         tokens = self.prompter.tokens(prompt)
         room = self.sampler.engine.model.spec.context - len(tokens)
-        if room < 1 or len(tokens) > self.tutoring.settings.max_prompt_tokens:
+        if room < 1 or len(tokens) > self.hint_service.settings.max_prompt_tokens:
             tally.add("writer/too_long")
             return Group(())
 
@@ -201,14 +278,14 @@ class Actor(Runner):
             raise HintRLError(
                 f"A Score's prompt and rollout pass the model's context of {context} tokens. Check context.fits."
             )
-        job = ScoringJob(Passage(prompt, rollout.tokens, rollout.temperature), visit.context.step)
+        job = ScoringJob(Passage(prompt, rollout.tokens, temperature=rollout.temperature), visit.context.step)
         log_probs = yield OnDevices(self.scoring, job)
         visit.context.tally.add("tokens/scored", len(rollout.tokens))
         return tuple(log_probs.tolist())
 
     def _ask_policy(self, request: Ask, visit: Visit, seed: int) -> Service[str]:
-        policy = ModelTeacher(self.sampler, self.prompter, self.tutoring.settings.max_prompt_tokens)
-        reply = yield from self.tutoring.ask(policy.reply, request, visit, seed)
+        policy = ModelTeacher(self.sampler, self.prompter, self.hint_service.settings.max_prompt_tokens)
+        reply = yield from self.hint_service.ask(policy.reply, request, visit, seed)
         tally = visit.context.tally
         tally.add("tokens/sampled", reply.reply_tokens)
         tally.add("ask/calls")
@@ -245,3 +322,15 @@ def _earlier_group(visit: Visit, request: Sample, prompt: Prompt, count: int) ->
         if same_ends and group.rollouts[0].sampled_under == prompt and len(group.rollouts) == count:
             return group
     return None
+
+
+def unanswered(problem: Problem, count: int) -> Group:
+    """The group of a problem whose prompt leaves no room: responses that were cut off before their first token."""
+    bare = Prompt(problem)
+    verdict = Verdict(Outcome.CUT_OFF, detail="the prompt leaves no room for a response")
+    return Group((Rollout(bare, bare, "", (), (), verdict, 0.0, ended_by=Ending.LENGTH),) * count)
+
+
+def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:
+    yield request
+    return []

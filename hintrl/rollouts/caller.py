@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.interface.method import FindLeak, Method, Request, Steps
-from hintrl.interface.visit import Visit
+from hintrl.methods.requests import FindLeak, Method, Request, Steps
 from hintrl.records import Group, Rollout
+from hintrl.rollouts.visit import Visit
 from hintrl.support.plugins import users_code
 from hintrl.support.seeding import derive_seed
 

@@ -3,12 +3,12 @@
 from contextlib import closing
 from dataclasses import replace
 
-from hintrl.episodes.toolkit import Toolkit
-from hintrl.episodes.world import EnvironmentFault, World
-from hintrl.interface.waits import OnDevices, Service
 from hintrl.messages import CallOutcome, Episode, Message
 from hintrl.records import Ending, Prompt, Response
 from hintrl.rollouts.drafts import Draft
+from hintrl.rollouts.environment import EnvironmentFault, World
+from hintrl.rollouts.toolkit import Toolkit
+from hintrl.rollouts.waits import OnDevices, Service
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.seeding import derive_seed
@@ -16,7 +16,7 @@ from hintrl.text.calls import Turn
 from hintrl.text.prompts import Prompter
 
 
-class Play:
+class EpisodeRunner:
     """`job` is that of a single response to `prompt`. Its limit holds for the whole episode, with all its results."""
 
     def __init__(self, sampler: Sampler, prompter: Prompter, toolkit: Toolkit, prompt: Prompt, job: Job) -> None:

@@ -5,9 +5,9 @@ decode chunks, and a result is taken up at a time on that clock, not when it arr
 
 - A verdict is taken up a fixed number of chunks after it was asked for, or when nothing else can move. So is a
   tool's result.
-- A problem that calls a teacher *drifts*: it goes on whenever its replies arrive, through any further calls, while the
-  others are sampled. Its next job joins them a fixed number of chunks after its first call, or when nothing else can
-  move.
+- Teacher calls are asynchronous. A problem that makes one goes on whenever its replies arrive, through any further
+  calls, while the others are sampled. Its next job joins them a fixed number of chunks after its first call, or when
+  nothing else can move.
 
 If a result is not there when its time has come, everything waits for it.
 """
@@ -23,21 +23,21 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from hintrl.interface.method import Method, Request
-from hintrl.interface.visit import Visit
-from hintrl.interface.waits import Act, Call, JobQueue, OnDevices, OnMainThread, Service, Together
+from hintrl.methods.requests import Method, Request
 from hintrl.rollouts.caller import Caller
+from hintrl.rollouts.visit import Visit
+from hintrl.rollouts.waits import JobQueue, OnDevices, OnMainThread, Service, TeacherCall, Together, ToolWork
 
 PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to stop is heard
 QUICK_SECONDS = 0.02  # a call on the main thread that ends within this gets no decoding beside it
 
 
 class Delays(NamedTuple):
-    """In decode chunks."""
+    """After how many decode chunks each kind of result is taken up."""
 
     verdict: int = 1
-    drift: int = 0
-    act: int = 1
+    teacher: int = 0
+    tool: int = 1
 
 
 @dataclass(eq=False)
@@ -68,7 +68,9 @@ class _Pending(NamedTuple):
 
 
 @dataclass
-class _Drift:
+class _TeacherWait:
+    """A problem that has called a teacher. Its jobs are held until it rejoins the others."""
+
     ends_at: int  # on the clock
     awaited: int = 0  # replies that have not arrived
     held: list[tuple[_Task, OnDevices]] = field(default_factory=list)
@@ -96,7 +98,7 @@ class Scheduler:
         self._on_devices: dict[Any, tuple[_Task, OnDevices]] = {}
         self._pending: deque[_Pending] = deque()  # in the order in which they fall due
         self._calls: dict[Callable[..., Any], list[tuple[Any, Future]]] = {}  # to be made on the main thread
-        self._drifts: dict[Caller, _Drift] = {}
+        self._teacher_waits: dict[Caller, _TeacherWait] = {}
         self._arrived: queue.SimpleQueue[tuple[_Task, Future]] = queue.SimpleQueue()
 
     def run(self, method: Method, visits: Sequence[Visit]) -> None:
@@ -126,7 +128,7 @@ class Scheduler:
         """Does one thing. The order of these cases is why timing changes no result.
 
         The clock moves only when all that is due has been taken up. The second and third cases depend on timing, but
-        neither gives a sampler a job: a drifting problem's jobs are held, and a call's result waits until it is due.
+        neither gives a sampler a job: those after a teacher's reply are held, and a call's result waits until due.
         """
         if self._ready:
             self._resume_service(self._ready.popleft())
@@ -193,11 +195,15 @@ class Scheduler:
 
     def _due_to_rejoin(self) -> list[Caller]:
         nothing_else_moves = not self._queues and not self._pending
-        return [caller for caller, drift in self._drifts.items() if nothing_else_moves or drift.ends_at <= self._clock]
+        return [
+            caller
+            for caller, waiting in self._teacher_waits.items()
+            if nothing_else_moves or waiting.ends_at <= self._clock
+        ]
 
     def _rejoin_or_wait(self, on_chunk: Callable[[], None]) -> None:
         callers = self._due_to_rejoin()
-        if not any(self._drifts[caller].awaited for caller in callers):
+        if not any(self._teacher_waits[caller].awaited for caller in callers):
             for caller in callers:
                 self._rejoin(caller)
             return
@@ -207,14 +213,14 @@ class Scheduler:
             on_chunk()
 
     def _rejoin(self, caller: Caller) -> None:
-        drift = self._drifts.pop(caller)
-        for task, wait in sorted(drift.held, key=lambda held: held[0].place):
+        waiting = self._teacher_waits.pop(caller)
+        for task, wait in sorted(waiting.held, key=lambda held: held[0].place):
             self._submit(task, wait)
         if caller.is_done:
             self._close(caller.visit)
 
     def _take_up_arrival(self, task: _Task, future: Future) -> None:
-        self._drifts[task.caller].awaited -= 1
+        self._teacher_waits[task.caller].awaited -= 1
         self._ready.append(_Ready(task, future.result(), self._clock))
 
     def _submit(self, task: _Task, wait: OnDevices) -> None:
@@ -236,24 +242,24 @@ class Scheduler:
             return
 
         delay = self._delays.verdict
-        if isinstance(wait, Act):
-            delay = self._delays.act
+        if isinstance(wait, ToolWork):
+            delay = self._delays.tool
             wait = wait.work
-        if isinstance(wait, Call):
-            self._drifts.setdefault(task.caller, _Drift(self._clock + self._delays.drift))
+        if isinstance(wait, TeacherCall):
+            self._teacher_waits.setdefault(task.caller, _TeacherWait(self._clock + self._delays.teacher))
             wait = wait.future
         elif isinstance(wait, OnMainThread):
             future: Future = Future()
             self._calls.setdefault(wait.function, []).append((wait.item, future))
             wait = future
 
-        drift = self._drifts.get(task.caller)
-        if isinstance(wait, OnDevices) and drift:
-            drift.held.append((task, wait))
+        waiting = self._teacher_waits.get(task.caller)
+        if isinstance(wait, OnDevices) and waiting:
+            waiting.held.append((task, wait))
         elif isinstance(wait, OnDevices):
             self._submit(task, wait)
-        elif drift:
-            drift.awaited += 1
+        elif waiting:
+            waiting.awaited += 1
             wait.add_done_callback(lambda future: self._arrived.put((task, future)))
         else:
             bisect.insort(self._pending, _Pending(ready.since + delay, wait, task), key=lambda pending: pending.due)
@@ -289,8 +295,8 @@ class Scheduler:
             self._ready.append(_Ready(_Task(caller, (index,), service), None, self._clock))
         if caller.is_done:
             self._on_done(caller.visit)
-            # A drifting visit ends when it rejoins. Else its step's end would depend on the teacher's speed.
-            if caller not in self._drifts:
+            # A visit that called a teacher ends when it rejoins. Else its step's end would depend on timing.
+            if caller not in self._teacher_waits:
                 self._close(caller.visit)
 
     def _close(self, visit: Visit) -> None:

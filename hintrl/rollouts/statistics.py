@@ -1,16 +1,13 @@
 """Metrics of a step's visits."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from statistics import fmean
+from collections.abc import Iterable, Sequence
 
-from hintrl.grading.grader import warn_of_checker_errors
-from hintrl.interface.method import Sample, Write
-from hintrl.interface.visit import Fate, Visit
 from hintrl.messages import CallOutcome
+from hintrl.methods.requests import Sample, Write
 from hintrl.records import Ending, Group, Outcome, Rollout, chance_of_mixed
+from hintrl.rollouts.visit import Fate, Visit
 from hintrl.support.tally import Tally
 
-FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
 CALL_FAILURES = CallOutcome.FAILED, CallOutcome.MALFORMED, CallOutcome.TIMED_OUT
 
 
@@ -24,7 +21,7 @@ def record_visits(visits: Sequence[Visit], tally: Tally) -> None:
         _record_hints(visit, sampled, tally)
         _record_rewards(visit, sampled, tally)
         _record_writing(visit, tally)
-        for rollout in _rollouts_of(sampled):
+        for rollout in rollouts_of(sampled):
             _record_rollout(rollout, tally)
             _record_episode(rollout, tally)
         if visit.problem.source:
@@ -43,7 +40,7 @@ def _record_groups(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None
 
 
 def _record_hints(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
-    guide_prompts = [rollout.guide_prompt for rollout in _rollouts_of(visit.groups)]
+    guide_prompts = [rollout.guide_prompt for rollout in rollouts_of(visit.groups)]
     was_taught_a_hint = any(prompt and prompt.hinted for prompt in guide_prompts)
     tally.average("hints/share", was_taught_a_hint or any(group.hinted for group in sampled))
 
@@ -60,7 +57,7 @@ def _record_hints(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
 
 
 def _record_rewards(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None:
-    for rollout in _rollouts_of(sampled[:1]):
+    for rollout in rollouts_of(sampled[:1]):
         if rollout.judged and not rollout.sampled_under.hinted:
             tally.average("reward/unhinted", rollout.reward)
             tally.add("rollouts/unhinted")
@@ -72,12 +69,12 @@ def _record_rewards(visit: Visit, sampled: Sequence[Group], tally: Tally) -> Non
 
 def _record_writing(visit: Visit, tally: Tally) -> None:
     written = [group for request, group in visit.exchanges if isinstance(request, Write)]
-    for reply in _rollouts_of(written):
+    for reply in rollouts_of(written):
         tally.add("writer/replies")
         tally.average("writer/length", reply.length)
         tally.average("writer/entropy", reply.entropy, reply.length)
         tally.average("writer/cut_off", reply.ended_by is Ending.LENGTH)
-    for rollout in _rollouts_of(visit.groups):
+    for rollout in rollouts_of(visit.groups):
         if rollout.is_written:
             tally.average("writer/reward", rollout.reward)
 
@@ -114,43 +111,11 @@ def _record_source(visit: Visit, sampled: Sequence[Group], tally: Tally) -> None
     tally.add(f"{prefix}/problems")
     tally.add(f"{prefix}/collapsed", visit.collapsed)
     tally.add(f"{prefix}/rescued", visit.rescued)
-    for rollout in _rollouts_of(sampled[:1]):
+    for rollout in rollouts_of(sampled[:1]):
         if rollout.judged and not rollout.sampled_under.hinted:
             tally.average(f"{prefix}/reward", rollout.reward)
             tally.average(f"{prefix}/length", rollout.length)
 
 
-def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dict[str, float]:
-    """Each set counts once in `eval/*`, whatever its size. With `by_set`, each also has `eval/NAME/*`."""
-    tally = Tally()
-    unscored = set()
-    for name, groups in sets.items():
-        rollouts = _rollouts_of(groups)
-        errors = [rollout.verdict.detail for rollout in rollouts if not rollout.judged]
-        if errors:
-            warn_of_checker_errors(name, errors, len(rollouts))
-        prefixes = ["eval", f"eval/{name}"] if by_set else ["eval"]
-        for prefix in prefixes:
-            if len(errors) == len(rollouts):
-                unscored.add(f"{prefix}/accuracy")
-            tally.add(f"{prefix}/problems", len(groups))
-            tally.average(f"{prefix}/accuracy", fmean(rollout.correct for rollout in rollouts))
-            tally.average(f"{prefix}/length", fmean(rollout.length for rollout in rollouts))
-            for outcome in FAILURES:
-                tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))
-            _evaluate_episodes(prefix, rollouts, tally)
-    return {name: value for name, value in tally.values().items() if name not in unscored}
-
-
-def _evaluate_episodes(prefix: str, rollouts: Sequence[Rollout], tally: Tally) -> None:
-    episodes = [rollout.episode for rollout in rollouts if rollout.episode]
-    if not episodes:
-        return
-    outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
-    tally.average(f"{prefix}/turns", fmean(episode.turns for episode in episodes))
-    tally.add(f"{prefix}/tool_calls", len(outcomes))
-    tally.add(f"{prefix}/tool_failures", sum(outcome in CALL_FAILURES for outcome in outcomes))
-
-
-def _rollouts_of(groups: Iterable[Group]) -> list[Rollout]:
+def rollouts_of(groups: Iterable[Group]) -> list[Rollout]:
     return [rollout for group in groups for rollout in group.rollouts]

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from hintrl.interface.method import Grade
 from hintrl.messages import Message
+from hintrl.methods.requests import Grade
 from hintrl.text.prompts import Prompter
 
 

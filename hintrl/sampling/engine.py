@@ -20,10 +20,10 @@ from hintrl.model.recurrence.views import seated, stored
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
-from hintrl.sampling.choice import Choice, choose, held_to
 from hintrl.sampling.inputs import Prefills, Slots
+from hintrl.sampling.next_token import Choice, choose, held_to
 from hintrl.sampling.splice import splice
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Engine:
     def model_for(self, slots: Slots, page_tokens: int) -> Decoder:
         """The model, with its paged kernel sized for the pages that these rows may reach in a chunk."""
         steps_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
-        pages_B = ladder.parts(slots.position_BS + steps_BS, page_tokens).sum(-1)
+        pages_B = buckets.ceil_div(slots.position_BS + steps_BS, page_tokens).sum(-1)
         kernel = self.model.paged_kernel.sized_for(steps_BS.shape[1], int(pages_B.max()))
         return self.model.clone(paged_kernel=kernel)
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hintrl.interface.method import MOST_CHOICES
+from hintrl.methods.requests import MOST_CHOICES
 from hintrl.sampling import splice
 from hintrl.sampling.shard import Continuation, Copy, Prefill
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 FEWEST_SLOTS = 4
 MOST_WIDTHS = 6
@@ -29,16 +29,16 @@ class Paging:
 
     def decode_width(self, rows: int) -> int:
         """The fewest slots, of those that are compiled, that hold so many rows."""
-        return next(width for width in ladder.rungs(self.slots, FEWEST_SLOTS, MOST_WIDTHS) if width >= rows)
+        return next(width for width in buckets.halvings(self.slots, FEWEST_SLOTS, MOST_WIDTHS) if width >= rows)
 
     def prefill_width(self, pages: int) -> int:
         """How many pages the next call takes, when so many are waiting."""
-        narrow = ladder.parts(self.prefill_pages, 4)
+        narrow = buckets.ceil_div(self.prefill_pages, 4)
         return narrow if pages <= narrow else self.prefill_pages
 
     def table_width(self, pages: int = 0) -> int:
-        expected = ladder.round_up(ladder.parts(self.longest, self.page_tokens), 2)
-        return ladder.doubled(expected, pages)
+        expected = buckets.round_up(buckets.ceil_div(self.longest, self.page_tokens), 2)
+        return buckets.doubled(expected, pages)
 
 
 class Prefills(NamedTuple):

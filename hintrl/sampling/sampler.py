@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from hintrl.model.spec import Params
 from hintrl.sampling import inputs, splice
-from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import Engine
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Bookmark, Completion, Job
+from hintrl.sampling.next_token import Choice
 from hintrl.sampling.pages import page_names
 from hintrl.sampling.recurrent_shard import RecurrentShard
 from hintrl.sampling.shard import Age, Continuation, Shard
 from hintrl.sampling.stops import StopStrings
-from hintrl.support import ladder
+from hintrl.support import buckets
 from hintrl.support.seeding import derive_seed
 from hintrl.support.tally import Tally
 
@@ -129,7 +129,7 @@ class Sampler:
         return [(job, self._unfinished.pop(job).completions) for job in done]
 
     def _pages_needed(self, job: Job) -> int:
-        return ladder.parts(len(job.prompt) + max(job.limits), self.paging.page_tokens) + 1
+        return buckets.ceil_div(len(job.prompt) + max(job.limits), self.paging.page_tokens) + 1
 
     def _wait(self, rows: Iterable[Continuation]) -> None:
         for row in rows:

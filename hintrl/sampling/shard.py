@@ -6,7 +6,7 @@ from typing import NamedTuple
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.pages import Pages, page_names
 from hintrl.sampling.splice import Seams
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 HEADROOM = 0.1  # the share of the pool that new rows leave for the running ones to grow into
 
@@ -158,4 +158,4 @@ class Shard:
 
     def _pages_for_next_chunk(self, row: Continuation) -> int:
         most_ever = len(row.job.prompt) + row.limit - 1
-        return ladder.parts(min(row.cached + self._chunk_tokens, most_ever), self._page_tokens)
+        return buckets.ceil_div(min(row.cached + self._chunk_tokens, most_ever), self._page_tokens)

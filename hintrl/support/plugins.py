@@ -18,13 +18,6 @@ from hintrl.errors import HintRLError, first_line, suggest
 from hintrl.support.credentials import hidden_in_text, without_keys
 from hintrl.support.seeding import derive_seed
 
-# Modules that stored configs name, and where they are now.
-MOVED = {
-    "hintrl.data.cipher": "hintrl.demo.cipher",
-    "hintrl.data.cipher_teacher": "hintrl.demo.cipher_teacher",
-    "hintrl.methods.parsing": "hintrl.teaching.parsing",
-    "hintrl.methods.writers": "hintrl.teaching.writers",
-}
 _REFERENCE = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<function>[A-Za-z_]\w*)")
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen", "<string>")
@@ -61,6 +54,15 @@ def as_reference(given: Any) -> Any:
     return Passed(given) if callable(given) else given
 
 
+def as_references(given: Any) -> Any:
+    """One function's reference, or a tuple of several. They come as a list, or as text with commas between them."""
+    if type(given) is str and "," in given:
+        parts = [part.strip("[]()'\" ") for part in given.split(",")]
+        given = parts if all(is_reference(part) or part.isidentifier() for part in filter(None, parts)) else given
+    references = [as_reference(one) for one in (given if isinstance(given, list | tuple) else [given]) if one != ""]
+    return tuple(references) if len(references) > 1 else next(iter(references), "")
+
+
 def reference_of(function: object) -> str | None:
     """What `load_function` was given for it, so that another host can load it too."""
     return _loaded.get(id(function), (None,))[0]
@@ -70,20 +72,9 @@ def is_reference(text: str) -> bool:
     return _REFERENCE.fullmatch(text) is not None
 
 
-def current_name(text: str) -> str:
-    module, colon, function = text.partition(":")
-    return f"{MOVED[module]}:{function}" if colon and module in MOVED else text
-
-
-def first_name(text: str) -> str:
-    """The name by which the first release knew a function."""
-    module, colon, function = text.partition(":")
-    return next((f"{old}:{function}" for old, new in MOVED.items() if colon and new == module), text)
-
-
 def load_function(reference: str, role: str) -> Callable[..., Any]:
     """`role` is the setting that holds the reference; errors name it."""
-    function = reference.function if isinstance(reference, Passed) else _find(current_name(reference), role)
+    function = reference.function if isinstance(reference, Passed) else _find(reference, role)
     _loaded[id(function)] = str(reference), function
     return function
 

@@ -7,8 +7,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 from hintrl.errors import HintRLError
+from hintrl.keys import TeacherSettings
 from hintrl.support.plugins import describe, load_function
-from hintrl.teaching.teacher import Query, Reply, TeacherSettings
+from hintrl.teaching.teacher import Query, Reply
 
 PATIENCE_SECONDS = 0.05
 _OFFERED = ("seed", "temperature", "max_tokens")

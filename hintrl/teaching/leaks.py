@@ -5,12 +5,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from hintrl.grading.choice import grade_choice
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
+from hintrl.grading.multiple_choice import grade_choice
 from hintrl.grading.notation import normalise, word_of
 from hintrl.grading.pool import CheckerError
 from hintrl.grading.text import equal as text_equal
+from hintrl.keys import LeakSettings
 from hintrl.records import Problem
 from hintrl.teaching.numbers import all_values, stated_values, value_of
 from hintrl.text.answers import boxes
@@ -23,14 +24,6 @@ _FORMULA = re.compile(r"\$\$?([^$]{1,300})\$|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)
 _SENTENCE_END = re.compile(r"[.;,](?:\s|$)")
 _DRESS = re.compile(r"\\(?:left|right|[,!; ])|(?<=\\)[dt](?=frac)")
 _UNIT = re.compile(r"^[a-z] ?= ?|(\^\{?\\circ\}?|\\text\{[^{}]*\})$")
-
-
-@dataclass(frozen=True)
-class LeakSettings:
-    """The config's `leaks` section describes each field."""
-
-    copied_words: int = 16
-    repeats_question: bool = False
 
 
 class Finding(NamedTuple):

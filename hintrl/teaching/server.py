@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, TypeVar
 import openai
 
 from hintrl.errors import HintRLError, first_line
+from hintrl.keys import TeacherSettings
 from hintrl.support import credentials
 from hintrl.support.logs import log
-from hintrl.teaching.teacher import CUT_OFF, Query, Reply, TeacherSettings
+from hintrl.teaching.teacher import CUT_OFF, Query, Reply
 from hintrl.text import thoughts
 
 T = TypeVar("T")

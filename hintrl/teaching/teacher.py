@@ -15,23 +15,6 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class TeacherSettings:
-    """The config's `teacher` section describes each field."""
-
-    url: str = ""
-    model: str = ""
-    api_key_env: str = ""
-    extra_body: str = ""
-    temperature: float = 0.7
-    max_tokens: int = 1024
-    thinking_tokens: int = 16_384
-    max_prompt_tokens: int = 8192
-    concurrency: int = 16
-    deadline_seconds: float = 180.0
-    retries: int = 3
-
-
-@dataclass(frozen=True)
 class Query:
     message: str
     temperature: float

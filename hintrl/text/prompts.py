@@ -3,9 +3,10 @@
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
+from hintrl.keys import PromptSettings
 from hintrl.messages import Message
 from hintrl.records import Problem, Prompt
 from hintrl.text.chat import ChatFormat, Tokens, Tools
@@ -13,22 +14,6 @@ from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
 
 _ASKS_FOR_BOX = re.compile(r"\\boxed\{+ ?(\.\.\.|<?(your |final )*answer>?)? ?\}")
-
-
-@dataclass(frozen=True)
-class PromptSettings:
-    """The `prompt` section of the config, which describes each field."""
-
-    system: str
-    instruction: str
-    choice_instruction: str
-    code_instruction: str
-    chat_template: bool
-    thinking: bool
-    hint_position: str
-    hint_after: str
-    hint_before: str
-    max_tokens: int
 
 
 class Framing(NamedTuple):

@@ -13,11 +13,11 @@ from hintrl import HintRLError, Prompt
 from hintrl.data.reader import read_dataset
 from hintrl.messages import Message
 from hintrl.methods.sft import reference_of
-from hintrl.run.resume import kept_from_start
-from hintrl.run.workdir import Workdir
-from tests.episodes.tasks import KEYS, add, load, talker
+from hintrl.workdir.files import Workdir
+from hintrl.workdir.resume import kept_from_start
 from tests.helpers import write_rows
 from tests.models import real_template, reference_logits
+from tests.rollouts.tasks import KEYS, add, load, talker
 
 LAYOUTS = Path(__file__).parents[1] / "cases/layouts"
 WORKED = "Add them: \\boxed{5}."
@@ -68,7 +68,7 @@ def test_a_prompt_keeps_its_system_message_and_its_earlier_turns(tmp_path):
 
 
 def test_a_stored_run_keeps_ignoring_a_rows_system_message(tmp_path):
-    keys = hintrl.assembly.loading.flatten(hintrl.load_config("base:sft"))
+    keys = hintrl.config.flatten(hintrl.load_config("base:sft"))
     Workdir(tmp_path).write_record(keys, {})
     record = json.loads((tmp_path / "config.json").read_text())
     record["config"] = {key: x for key, x in record["config"].items() if key not in ("data.chats", "data.supervised")}

@@ -11,10 +11,11 @@ import pytest
 import hintrl
 from hintrl import Problem, Prompt, cli
 from hintrl.data import reader
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import PromptSettings, RewardSettings
 from hintrl.records import Response
 from hintrl.text.answers import final_answers
-from hintrl.text.prompts import Prompter, PromptSettings
+from hintrl.text.prompts import Prompter
 from hintrl.text.tokenizer import Tokenizer
 from tests.data.test_readers import as_parquet
 from tests.helpers import read_rows, write_rows
@@ -75,7 +76,7 @@ def test_numbered_conditions_are_no_options(tmp_path):
 
 
 def test_an_answer_line_counts_only_where_it_is_asked_for():
-    with Grader(GraderSettings()) as grader:
+    with Grader(RewardSettings()) as grader:
         problems = layout("asks_for_answer_line")[0], Problem("", "What is 40 plus 6?", "46")
         assert [grader.grade(p, Response("Add.\n**Answer: 46**")).outcome for p in problems] == ["correct", "no_answer"]
 

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import HintRLError, Outcome, Problem
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.problems import load_problems
-from hintrl.assembly.tasks import open_grader
+from hintrl.checks import check_config
 from hintrl.methods.grpo import grpo
 from hintrl.records import Response
-from hintrl.run.supply import Stream, Supply
+from hintrl.rollouts.tasks import open_grader
 from hintrl.support.run_state import RunState, merged, snapshot_of
+from hintrl.training.data_loader import DataLoader, ProblemStream
+from hintrl.training.problems import load_problems
 
 ROWS = "hintrl.demo.cipher:train_rows"
 
@@ -33,7 +33,7 @@ def loaded(**keys):
 
 
 def drawn(problems, count, seed=0, start=0):
-    return [one.problem for one in Supply(problems.streams, seed).take(start, count, {})]
+    return [one.problem for one in DataLoader(problems.streams, seed).take(start, count, {})]
 
 
 def test_a_generator_gives_fresh_problems_and_never_a_held_out_one():
@@ -55,14 +55,16 @@ def test_a_generator_that_ignores_its_seed_is_warned_of(said):
 def test_any_stretch_of_a_mix_has_each_source_in_its_share(weights, start):
     names = "abcd"[: len(weights)]
     files = {name: [Problem(f"{name}{n}", "?", "!", source=name) for n in range(7)] for name in names}
-    supply = Supply([Stream(files[name], name, weight) for name, weight in zip(names, weights, strict=True)], seed=3)
+    supply = DataLoader(
+        [ProblemStream(files[name], name, weight) for name, weight in zip(names, weights, strict=True)], seed=3
+    )
     whole = [one.problem for one in supply.take(0, start + 40, {})]
     assert [one.problem for one in supply.take(start, 40, {})] == whole[start:]
     counts = Counter(problem.source for problem in whole[start:])
     for name, weight in zip(names, weights, strict=True):
         assert counts[name] == pytest.approx(40 * weight / sum(weights), abs=2.5)
         own = [problem for problem in whole if problem.source == name]
-        alone = Supply([Stream(files[name], name)], seed=3).take(0, len(own), {})
+        alone = DataLoader([ProblemStream(files[name], name)], seed=3).take(0, len(own), {})
         assert own == [one.problem for one in alone]
 
 

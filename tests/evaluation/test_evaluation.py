@@ -10,7 +10,7 @@ from pytest import approx
 
 import hintrl
 from hintrl import HintRLError, Problem, cli
-from hintrl.assembly.parts import assemble
+from hintrl.builder import builder_for
 from hintrl.demo import cipher
 from hintrl.evaluation.scores import score_task
 from hintrl.evaluation.statistics import majority, pass_at_k
@@ -120,7 +120,7 @@ def test_mistakes_are_refused_before_sampling(run, tmp_path, options, message):
 
 
 def test_an_instruction_is_not_added_twice(demo_model):
-    prompter = assemble(hintrl.load_config("demo", {**ONE_DEVICE, "prompt.instruction": "Use \\boxed{}."})).prompter
+    prompter = builder_for(hintrl.load_config("demo", {**ONE_DEVICE, "prompt.instruction": "Use \\boxed{}."})).prompter
 
     def text(question, **fields):
         return prompter._user_text(Prompt(Problem("1", question, "", **fields)))

@@ -9,7 +9,8 @@ import pytest
 
 import hintrl
 from hintrl.grading import sandbox
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.records import CodeTests, Problem, Response
 
 DOUBLE = CodeTests("script", "assert double(2) == 4", entry_point="double")
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="bubblewrap need
 
 @pytest.fixture(scope="module")
 def grader():
-    with Grader(GraderSettings(code_seconds=3, code_memory_mib=512)) as grader:
+    with Grader(RewardSettings(code_seconds=3, code_memory_mib=512)) as grader:
         yield grader
 
 

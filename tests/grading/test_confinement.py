@@ -10,7 +10,8 @@ import pytest
 import hintrl
 from hintrl.data.generated import generator_for
 from hintrl.grading import sandbox
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.records import Response
 from tests.helpers import ROOT
 
@@ -21,7 +22,7 @@ def gym_problem(name):
 
 @pytest.fixture(scope="module")
 def grader():
-    with pytest.MonkeyPatch.context() as patch, Grader(GraderSettings(workers=1)) as grader:
+    with pytest.MonkeyPatch.context() as patch, Grader(RewardSettings(workers=1)) as grader:
         patch.setenv("A_SECRET", "x")
         yield grader
 
@@ -53,7 +54,7 @@ def test_an_answer_runs_without_the_environment_and_leaves_the_next_one_alone(gr
 
 def test_an_answer_that_never_ends_costs_one_verdict():
     problem = gym_problem("countdown")
-    with Grader(GraderSettings(workers=1, timeout_seconds=2)) as grader:
+    with Grader(RewardSettings(workers=1, timeout_seconds=2)) as grader:
         assert graded(grader, problem, "__import__('time').sleep(1000)").outcome == "timed_out"
         assert graded(grader, problem, problem.answer).correct
 
@@ -61,9 +62,9 @@ def test_an_answer_that_never_ends_costs_one_verdict():
 def test_without_the_sandbox_reasoning_gym_is_refused_unless_allowed(monkeypatch):
     monkeypatch.setattr(sandbox, "bubblewrap_fault", lambda: "bwrap is not installed")
     problem = gym_problem("countdown")
-    with Grader(GraderSettings()) as grader, pytest.raises(hintrl.HintRLError, match="--unsafe_code"):
+    with Grader(RewardSettings()) as grader, pytest.raises(hintrl.HintRLError, match="--unsafe_code"):
         grader.check([problem])
-    with Grader(GraderSettings(unsafe_code=True)) as grader:
+    with Grader(RewardSettings(unsafe_code=True)) as grader:
         assert graded(grader, problem, problem.answer).correct
 
 

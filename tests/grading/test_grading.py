@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import cli
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.records import Problem, Response
 from hintrl.text.answers import final_answers
 from tests.helpers import write_rows
@@ -25,7 +26,7 @@ def outcome(grader, gold, text, cut_off=False, **fields):
 
 @pytest.fixture(scope="module")
 def grader():
-    with Grader(GraderSettings(timeout_seconds=4, workers=1)) as grader:
+    with Grader(RewardSettings(timeout_seconds=4, workers=1)) as grader:
         yield grader
 
 
@@ -235,7 +236,7 @@ async def of_messages(completions):
 
 def test_a_reward_function_of_trls_shape():
     def verdicts(name, columns, *responses):
-        with Grader(GraderSettings(function=f"tests.grading.test_grading:{name}")) as grader:
+        with Grader(RewardSettings(function=f"tests.grading.test_grading:{name}")) as grader:
             problem = Problem("1", "?", "7", columns=columns)
             grader.check([problem])
             return [(v.outcome, v.reward) for v in grader.grade_all([(problem, [Response(*r) for r in responses])])[0]]

@@ -8,11 +8,12 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import cli
-from hintrl.assembly.problems import warn_of_wrong_verdicts
 from hintrl.grading import text
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import is_maths
+from hintrl.keys import RewardSettings
 from hintrl.records import Problem
+from hintrl.training.problems import warn_of_wrong_verdicts
 from tests.helpers import write_rows
 
 MATHS = r"7|-3.5|004|1,625|3.61e-10|3 2/5|½|12.5%|n|p - q|2x|x=1 or x=2|-20*x**2|2*sqrt(3)|(1, 2)|3:4|\frac{a}{b}|$xk$"
@@ -114,9 +115,9 @@ def never_called(completions):
 
 def test_training_warns_of_a_sample_and_never_calls_a_reward(said):
     problems = [Problem("1", "?", "a } b")]
-    with Grader(GraderSettings(function=f"{__name__}:never_called")) as grader:
+    with Grader(RewardSettings(function=f"{__name__}:never_called")) as grader:
         warn_of_wrong_verdicts(grader, problems)
     assert not said.text
-    with Grader(GraderSettings()) as grader:
+    with Grader(RewardSettings()) as grader:
         warn_of_wrong_verdicts(grader, problems)
     assert "1 of 1 sampled answers fail the grader's test" in said.text

@@ -9,18 +9,19 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, Problem
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.records import Response
-from hintrl.run.checkpoints import saved_steps
 from hintrl.support import deadline
 from hintrl.support.plugins import Passed
+from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import SHORT_RUN, read_rows
 
 SMALL = {**SHORT_RUN, "steps": 1, "data.eval_limit": 2, "rollout.problems_per_step": 4}
 
 
 def verdicts(function, groups=1, cut_off=False, **settings):
-    with Grader(GraderSettings(function=Passed(function), **settings)) as grader:
+    with Grader(RewardSettings(function=Passed(function), **settings)) as grader:
         return [group[0] for group in grader.grade_all([(Problem("1", "?", "2"), [Response("2", cut_off)])] * groups)]
 
 

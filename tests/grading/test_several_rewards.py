@@ -7,9 +7,9 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError
-from hintrl.assembly.checks import check_config
-from hintrl.assembly.settings import settings_from
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.checks import check_config
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings, settings_from
 from hintrl.records import Response
 from tests.helpers import PROBLEM, SHORT_RUN, rollout
 
@@ -37,7 +37,7 @@ def hangs_lazily(completions):
 def verdicts(function, *texts, **keys):
     config = hintrl.load_config("base", {"reward.function": function, **{f"reward.{k}": x for k, x in keys.items()}})
     check_config(config, required="")
-    with Grader(settings_from(GraderSettings, config.reward)) as grader:
+    with Grader(settings_from(RewardSettings, config.reward)) as grader:
         return grader.grade_all([(PROBLEM, [Response(text) for text in texts])])[0]
 
 

@@ -11,10 +11,10 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, cli
-from hintrl.configs.methods import presets
 from hintrl.demo import cipher, cipher_teacher
-from hintrl.run.alerts import Alerts
-from hintrl.run.checkpoints import saved_steps
+from hintrl.methods.declarations import presets
+from hintrl.training.diagnosis import Alerts
+from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import (
     SHORT_RUN,
     assert_same_run,
@@ -43,7 +43,7 @@ def by_phase(completions):
 
 @pytest.mark.parametrize("preset", presets())
 def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(tmp_path, preset, monkeypatch, said):
-    from hintrl.run.trainer import Trainer
+    from hintrl.training.trainer import Trainer
 
     step, by_phase.phase = Trainer.step, 1  # at the start, the solutions are correct
     monkeypatch.setattr(Trainer, "step", lambda t, s: (setattr(by_phase, "phase", t.progress.step), step(t, s))[1])

@@ -13,7 +13,7 @@ import hintrl
 from hintrl import Problem
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
-from hintrl.run.sources import open_model
+from hintrl.workdir.models import open_model
 from tests.helpers import ROOT, long_except
 from tests.models import (
     GEMMA,

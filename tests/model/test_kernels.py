@@ -11,17 +11,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hintrl.errors import HintRLError
-from hintrl.learning.buffers import lay_out
-from hintrl.learning.packing import Entry, Packer
 from hintrl.model.attention import tpu
+from hintrl.model.attention.autotune import MOST_ERROR
 from hintrl.model.attention.gpu import Cudnn, PageList
 from hintrl.model.attention.interface import Heads, Span
 from hintrl.model.attention.plain import PlainPacked
 from hintrl.model.attention.tpu import RaggedPaged, Slabs, Splash
-from hintrl.records import Group, Problem, Prompt
+from hintrl.model.attention.trials import PagedTrial
+from hintrl.records import Group, Passage, Problem, Prompt
 from hintrl.sampling.jobs import Job
-from hintrl.tuning.choice import MOST_ERROR
-from hintrl.tuning.trials import PagedTrial
+from hintrl.training.buffers import lay_out
+from hintrl.training.packing import Packer
 from tests.helpers import NumberPrompter, assert_trees_close, gradient, make_sampler, rollout
 from tests.interpreter import tpu_interpreter
 from tests.models import plain_log_probs, random_model
@@ -125,7 +125,7 @@ rows = st.lists(st.tuples(st.integers(1, 200), st.lists(st.integers(1, 300), min
 def test_whatever_is_packed_fits_the_kernel_and_each_token_sees_its_own_past(groups, device, shards, size):
     """Long prompts with many short responses would pass the room for copies of prompts, were the packer not told."""
     entries = [
-        Entry(tuple(range(1000 * p, 1000 * p + prompt)), tuple(range(-length, 0)), 10**5 * p + 1000 * g)
+        Passage(tuple(range(1000 * p, 1000 * p + prompt)), tuple(range(-length, 0)), 10**5 * p + 1000 * g)
         for p, (prompt, lengths) in enumerate(groups)
         for g, length in enumerate(lengths)
     ]

@@ -12,9 +12,9 @@ from hintrl.model import weights
 from hintrl.model.attention.views import Whole
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
-from hintrl.model.products import fastest_dtype, product
+from hintrl.model.matmul import fastest_dtype, matmul
 from hintrl.parallel.layout import make_layout
-from hintrl.run.sources import open_model
+from hintrl.workdir.models import open_model
 from tests.models import SIZES, plain_logits, random_model, reference_logits, save_reference_model
 
 TOKENS = np.random.default_rng(0).integers(0, 300, (2, 48))
@@ -139,6 +139,6 @@ def test_a_token_affects_only_what_follows_it():
 
 @pytest.mark.skipif(fastest_dtype("cpu") != "bfloat16", reason="without instructions for it, every product is widened")
 def test_decoding_on_a_cpu_does_not_widen_a_bfloat16_matrix():
-    multiply = jax.jit(lambda x, matrix: product(make_layout(1).for_decoding(), x, matrix, 1))
+    multiply = jax.jit(lambda x, matrix: matmul(make_layout(1).for_decoding(), x, matrix, 1))
     compiled = multiply.lower(jnp.ones((32, 576), "bfloat16"), jnp.ones((3072, 576), "bfloat16")).compile()
     assert "f32[3072,576]" not in compiled.as_text()

@@ -8,15 +8,16 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from hintrl.learning.buffers import NO_CELL, lay_out
-from hintrl.learning.packing import Entry, Packer
-from hintrl.learning.scoring import Policy, read_buffers, score
 from hintrl.model.decoder import Decoder
 from hintrl.model.recurrence.packed import CHUNK
 from hintrl.model.weights import _hf_tensors
 from hintrl.parallel.layout import make_layout
-from hintrl.run.sources import open_model
+from hintrl.records import Passage
 from hintrl.sampling.jobs import Job
+from hintrl.training.buffers import NO_CELL, lay_out
+from hintrl.training.packing import Packer
+from hintrl.training.scoring import Policy, read_buffers, score
+from hintrl.workdir.models import open_model
 from tests.helpers import make_sampler
 from tests.models import QWEN3_5, SMOLLM3, plain_logits, reference_logits, save_reference_model
 
@@ -138,7 +139,7 @@ def test_changing_one_row_of_a_buffer_changes_no_bit_of_another(scorer, changed)
 def test_the_packed_gradient_equals_transformers(reference, family, fsdp, tensor):
     model, params = reference(family).ours(fsdp, tensor, remat=fsdp > 1)
     pairs = pairs_of([(CHUNK + 1, [CHUNK, 40, 1]), (1, [5]), (3, [CHUNK + 1, 2]), (20, [9, 9])])
-    (loads,) = OneSize(fsdp, BUFFER, BUFFER).pack([Entry(*pair, cell=0) for pair in pairs])
+    (loads,) = OneSize(fsdp, BUFFER, BUFFER).pack([Passage(*pair, cell=0) for pair in pairs])
     buffers = lay_out(loads)
 
     def total(params):

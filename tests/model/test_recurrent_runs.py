@@ -6,9 +6,9 @@ import pytest
 
 import hintrl
 from hintrl import Prompt
-from tests.episodes.tasks import PROBLEM, add, load, talker
 from tests.helpers import write_rows
 from tests.models import QWEN3_5, reference_logits
+from tests.rollouts.tasks import PROBLEM, add, load, talker
 
 pytestmark = pytest.mark.slow
 

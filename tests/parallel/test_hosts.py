@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hintrl
-from hintrl.run.checkpoints import saved_steps
-from tests.episodes import mixed
+from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import ROOT, SHORT_RUN, long_except, metrics_of, read_rows, steps_logged, wait_until, weights_of
+from tests.rollouts import mixed
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}

@@ -9,13 +9,13 @@ import pytest
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 import hintrl
-from hintrl.assembly.loading import recipes
-from hintrl.assembly.meshes import Devices
-from hintrl.assembly.phases import lower_phase, phases
+from hintrl.config import recipes
 from hintrl.model.attention.tpu import MOST_TABLE_ENTRIES
 from hintrl.parallel.layout import Layout, make_layout
 from hintrl.parallel.slices import GIB, find_slice
 from hintrl.planning.absent import absent_run, run_on
+from hintrl.planning.meshes import Devices
+from hintrl.planning.phases import lower_phase, phases
 from tests.helpers import long_except
 
 pytestmark = pytest.mark.slow

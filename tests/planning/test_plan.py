@@ -13,12 +13,12 @@ import pytest
 import hintrl
 from benchmarks.pod_steps import simulate
 from hintrl import cli
-from hintrl.assembly.loading import recipes
-from hintrl.assembly.meshes import devices_here
+from hintrl.config import recipes
 from hintrl.methods.hint import hint
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import absent_run, run_on
-from hintrl.planning.duration import simulation_of
+from hintrl.planning.meshes import devices_here
+from hintrl.planning.simulation import Simulation
 from hintrl.planning.workload import Workload, measured
 from tests.helpers import SHORT_RUN
 
@@ -137,8 +137,8 @@ def test_the_median_is_recovered_from_a_mean_under_a_cap():
 
 def test_a_simulation_like_a_real_run_does_as_much_work(demo_model, tmp_path):
     run, config = hintrl.train("demo:hint", tmp_path, SHORT_RUN), hintrl.load_config("demo:hint", SHORT_RUN)
-    simulation = simulation_of(config, absent_run(config, devices_here(), 2**33), measured(run.metrics, 12))
-    simulation.train(hint, {}, config.rollout, 2, 3)
+    simulation = Simulation(config, absent_run(config, devices_here(), 2**33), measured(run.metrics, 12))
+    simulation.train(hint, 3)
     assert simulation.policy.work.sampled == pytest.approx(sum(row["tokens/sampled"] for row in run.metrics), rel=0.1)
     assert "100% of groups collapse" in str(hintrl.plan(config, "cpu", like=tmp_path))
 

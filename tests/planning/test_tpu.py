@@ -8,15 +8,15 @@ import pytest
 
 import hintrl
 from benchmarks.plan_recipes import faults_in_programs
-from hintrl.assembly.blueprint import check_lengths
-from hintrl.assembly.loading import recipes
+from hintrl.config import recipes
 from hintrl.configs.backbones.sizes import SIZES
 from hintrl.model.decoder import Decoder
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import run_on
-from hintrl.run.sources import open_model
+from hintrl.planning.run_spec import check_lengths
+from hintrl.workdir.models import open_model
 from tests.helpers import SHORT_RUN, assert_same_run, weights_of
 from tests.models import plain_logits, reference_logits
 

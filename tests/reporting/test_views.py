@@ -18,7 +18,7 @@ from hintrl import HintRLError, Prompt, Sample, cli
 from hintrl.demo import cipher
 from hintrl.methods.hint_joined import hint_joined
 from hintrl.reporting import excerpts, runs
-from hintrl.reporting.folders import named_folders
+from hintrl.reporting.runs import named_folders
 from hintrl.text.tokenizer import Tokenizer
 from tests.helpers import SHORT_RUN, read_rows, start, wait_until, write_rows
 from tests.reporting.test_report import HOSTILE, visit

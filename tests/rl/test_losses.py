@@ -11,12 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hintrl import HintRLError
-from hintrl.learning.optimizer import LearningRate
-from hintrl.learning.scoring import _in_chunks
+from hintrl.keys import OptimSettings
 from hintrl.rl import advantages, affinity, losses
 from hintrl.rl.collapse import is_collapsed
 from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores, empty_terms
+from hintrl.training.optimizer import learning_rate_at
+from hintrl.training.scoring import _in_chunks
 from tests.helpers import loss_with
 
 approx = pytest.approx
@@ -164,14 +165,14 @@ def test_chunks_past_the_responses_are_skipped_and_the_gradient_never_holds_all_
 
 
 def test_the_warm_up_peaks_at_its_share_of_the_steps():
-    rates = [LearningRate(1e-6, 0.1).at(step, 500) for step in (1, 25, 49, 50, 500)]
+    rates = [learning_rate_at(OptimSettings(1e-6, 0.1), step, 500) for step in (1, 25, 49, 50, 500)]
     assert rates == approx([2e-8, 5e-7, 9.8e-7, 1e-6, 1e-6])
 
 
 def test_the_decays_are_optaxs():
     references = {"cosine": optax.cosine_decay_schedule(2.0, 16, 0.1), "linear": optax.linear_schedule(2.0, 0.2, 16)}
     for decay, reference in references.items():
-        rates = [LearningRate(2.0, 0.25, decay, 0.1).at(step, 20) for step in range(1, 21)]
+        rates = [learning_rate_at(OptimSettings(2.0, 0.25, decay, 0.1), step, 20) for step in range(1, 21)]
         assert rates == approx([0.4, 0.8, 1.2, 1.6, *reference(np.arange(16)).tolist()], rel=1e-5)
 
 

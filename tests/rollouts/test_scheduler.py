@@ -11,17 +11,18 @@ import pytest
 
 import hintrl
 from hintrl import Ask, Grade, HintRLError, Outcome, Problem, Prompt, Sample
-from hintrl.assembly.parts import assemble
+from hintrl.builder import builder_for
 from hintrl.data.reader import read_dataset
 from hintrl.demo import cipher
-from hintrl.grading.grader import Grader, GraderSettings
-from hintrl.interface.method import declaration_of
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.methods.controls import reroll
+from hintrl.methods.declarations import declaration_of
 from hintrl.methods.hint import hint
 from hintrl.records import Verdict
+from hintrl.rollouts.hint_service import calling
 from hintrl.support.plugins import Passed
 from hintrl.teaching.teacher import Reply
-from hintrl.teaching.tutoring import calling
 from tests.helpers import SHORT_RUN
 from tests.models import save_reference_model
 
@@ -29,7 +30,7 @@ PROBLEMS = read_dataset("hintrl.demo.cipher:train_rows").problems[:6]
 
 
 def make_actor(grader, recipe="demo", **overrides):
-    parts = assemble(hintrl.load_config(recipe, {**SHORT_RUN, **overrides}))
+    parts = builder_for(hintrl.load_config(recipe, {**SHORT_RUN, **overrides}))
     actor = parts.actor(grader)
     actor.sampler.use(parts.source.load_params(parts.layout))
     return actor
@@ -37,7 +38,7 @@ def make_actor(grader, recipe="demo", **overrides):
 
 @pytest.fixture
 def actor(demo_model):
-    with Grader(GraderSettings("exact", workers=4)) as grader:
+    with Grader(RewardSettings("exact", workers=4)) as grader:
         yield make_actor(grader)
 
 
@@ -90,7 +91,7 @@ def test_decoding_goes_on_while_a_verdict_is_made(demo_model, monkeypatch, kind)
 
     function = {"grader": "", "function": Passed(reward), "async function": Passed(async_reward)}[kind]
     monkeypatch.setattr(Grader, "grade", lambda *_: (waited.append(decoded.wait(20)), Verdict(Outcome.WRONG))[1])
-    with Grader(GraderSettings("exact", function=function)) as grader:
+    with Grader(RewardSettings("exact", function=function)) as grader:
         actor = make_actor(grader, **{"rollout.slots": 4})
         advance = actor.sampler.advance
         actor.sampler.advance = lambda: (advance(), actor.sampler.busy or decoded.set())[0]
@@ -104,7 +105,7 @@ def test_a_verdict_is_taken_up_after_its_fixed_number_of_tokens(demo_model):
         yield Sample(Prompt(problem), 1 if problem is PROBLEMS[0] else 100)
         return [(yield Sample(Prompt(problem), 1))]
 
-    with Grader(GraderSettings("exact")) as grader:
+    with Grader(RewardSettings("exact")) as grader:
         actor = make_actor(grader, **{"reward.wait_tokens": 48})
         submit, advance, chunks, submitted_at = actor.sampler.submit, actor.sampler.advance, [], []
         actor.sampler.submit = lambda job: (submitted_at.append(len(chunks)), submit(job))
@@ -126,7 +127,7 @@ def test_a_retry_joins_the_running_batch_at_the_same_chunk_however_slow_its_teac
         teacher = SimpleNamespace(
             submit=lambda _: pool.submit(lambda: time.sleep(seconds * delays.random()) or Reply("a1"))
         )
-        actor = replace(plain, tutoring=replace(plain.tutoring, teacher=calling(teacher)))
+        actor = replace(plain, hint_service=replace(plain.hint_service, teacher=calling(teacher)))
         submit, advance, chunks = actor.sampler.submit, actor.sampler.advance, []
         actor.sampler.submit = lambda job: (found.append((job.seed, len(chunks))), submit(job))
         actor.sampler.advance = lambda: (chunks.append(1), advance())[1]
@@ -134,7 +135,7 @@ def test_a_retry_joins_the_running_batch_at_the_same_chunk_however_slow_its_teac
         assert len(chunks) > 25
         return found
 
-    with Grader(GraderSettings("exact")) as grader, ThreadPoolExecutor(8) as pool:
+    with Grader(RewardSettings("exact")) as grader, ThreadPoolExecutor(8) as pool:
         quick = arrivals(0)
         assert [chunk for _, chunk in quick] == [0, 2, 2, 2, 2, 2]
         assert arrivals(0.3) == quick
@@ -168,7 +169,7 @@ def test_a_list_of_requests_is_answered_in_its_order(actor):
 def test_a_hint_that_does_not_fit_is_skipped_and_counted(tmp_path):
     model = save_reference_model(tmp_path, max_position_embeddings=1024)
     keys = {"model.path": model, "prompt.max_tokens": 512, "prompt.instruction": "", "rollout.max_new_tokens": 4}
-    with Grader(GraderSettings("exact")) as grader:
+    with Grader(RewardSettings("exact")) as grader:
         actor = make_actor(grader, "cpu", **keys)
         prompter = actor.prompter
         problem = Problem("1", "z" * (500 - len(prompter.tokens(Prompt(Problem("", "", ""))))), "5", hints=("z" * 60,))

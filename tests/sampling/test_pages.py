@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hintrl.sampling.choice import Choice
 from hintrl.sampling.engine import DecodeRule
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Job
+from hintrl.sampling.next_token import Choice
 from hintrl.sampling.sampler import Sampler
 
 PAGE = 3

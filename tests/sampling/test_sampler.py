@@ -4,11 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hintrl.assembly import phases
-from hintrl.costs import memory
+from hintrl.planning import memory, phases
 from hintrl.sampling import engine
-from hintrl.sampling.choice import choose
 from hintrl.sampling.jobs import Job
+from hintrl.sampling.next_token import choose
 from hintrl.sampling.stops import StopStrings
 from tests.helpers import make_sampler
 from tests.models import bigram_model, chain_model, plain_log_probs, plain_logits, random_model

@@ -8,10 +8,11 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError
-from hintrl.run import locks, trackers
-from hintrl.run.checkpoints import saved_steps
-from hintrl.run.workdir import Workdir
 from hintrl.support import storage
+from hintrl.training import recorder
+from hintrl.workdir import locks
+from hintrl.workdir.checkpoints import saved_steps
+from hintrl.workdir.files import Workdir
 from tests.helpers import SHORT_RUN, assert_same_run, metrics_of, read_rows
 
 pytestmark = pytest.mark.usefixtures("demo_model")
@@ -139,8 +140,8 @@ def test_a_resumed_run_continues_in_each_tracker(tmp_path, monkeypatch):
 
 
 def test_a_trackers_failure_is_counted_and_training_goes_on(tmp_path, monkeypatch, said):
-    broken = trackers.Tracker(lambda row: 1 / 0, lambda: 1 / 0)
-    monkeypatch.setitem(trackers._KINDS, "wandb", ("json", lambda run: broken))
+    broken = recorder.Tracker(lambda row: 1 / 0, lambda: 1 / 0)
+    monkeypatch.setitem(recorder._KINDS, "wandb", ("json", lambda run: broken))
     hintrl.train("demo:hint", tmp_path, {**KEYS, "trackers.names": "wandb"})
     assert metrics_of(tmp_path)[3]["trackers/failures"] == 3
     assert "wandb failed (ZeroDivisionError" in said.text

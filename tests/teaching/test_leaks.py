@@ -5,14 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hintrl
-from hintrl.grading.grader import Grader, GraderSettings
+from hintrl.grading.grader import Grader
+from hintrl.keys import LeakSettings, RewardSettings
 from hintrl.records import Problem
-from hintrl.teaching.leaks import LeakCheck, LeakSettings
+from hintrl.teaching.leaks import LeakCheck
 
 
 @pytest.fixture(scope="module")
 def check():
-    with Grader(GraderSettings(workers=1)) as grader:
+    with Grader(RewardSettings(workers=1)) as grader:
         yield LeakCheck(LeakSettings(), grader)
 
 

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import Ask, HintRLError, Prompt, Sample
+from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.sampling.jobs import Completion
-from hintrl.teaching.model_teacher import ModelTeacher
 from hintrl.teaching.parsing import LEVEL_KEYS, json_objects, parse_levels, whole_sentences
 from hintrl.teaching.teacher import CUT_OFF, Query, Reply
 from hintrl.text.thoughts import ThoughtFrame

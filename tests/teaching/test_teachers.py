@@ -8,10 +8,11 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, cli
-from hintrl.assembly.teachers import local_teacher_config
+from hintrl.keys import TeacherSettings
+from hintrl.rollouts.hint_service import local_teacher_config
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.server import ServerTeacher
-from hintrl.teaching.teacher import Query, TeacherSettings
+from hintrl.teaching.teacher import Query
 from tests.helpers import read_rows, write_rows
 from tests.models import save_reference_model
 from tests.servers import completion, serve

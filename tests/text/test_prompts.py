@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import hintrl
-from hintrl.assembly.settings import settings_from
+from hintrl.keys import PromptSettings, settings_from
 from hintrl.records import Problem, Prompt
 from hintrl.sampling.splice import cut, find_seams, splice
-from hintrl.text.prompts import Prompter, PromptSettings
+from hintrl.text.prompts import Prompter
 from hintrl.text.tokenizer import Tokenizer
 from tests.models import CORPUS, byte_tokenizer, real_template
 

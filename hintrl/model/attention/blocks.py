@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.model.fusion import computed_once
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 MASKED = -1e30  # finite, so that a query that has seen no key yet has no NaN
 Sums = TypeVar("Sums")
@@ -66,7 +66,7 @@ def list_pairs(wanted: jax.Array, at_once: int, most: int = 0) -> Pairs:
 
     `most` is a known bound on their number.
     """
-    query, key = jnp.nonzero(wanted, size=ladder.round_up(most or wanted.size, at_once))
+    query, key = jnp.nonzero(wanted, size=buckets.round_up(most or wanted.size, at_once))
     return Pairs(query.reshape(-1, at_once), key.reshape(-1, at_once), wanted.sum())
 
 
@@ -155,7 +155,7 @@ def _each_round(
 
     if most_rounds == 1:
         return step(0, start)
-    rounds = most_rounds if with_padding else ladder.parts(pairs.length, W)
+    rounds = most_rounds if with_padding else buckets.ceil_div(pairs.length, W)
     return jax.lax.fori_loop(0, rounds, step, start)
 
 

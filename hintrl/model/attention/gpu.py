@@ -11,7 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from hintrl.model.attention import blocks, plain
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Footprint, Heads, PackedKernel, Span
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 GRID_PER_TOKEN = 6  # the rows are gathered into so many places for each token of the buffer
 SHORTEST_GRID_ROW = 512
@@ -72,7 +72,7 @@ class Cudnn(PackedKernel):
 
 def _grid_shape(size: int, longest: int) -> tuple[int, int]:
     """Its rows and their length. Each length costs a compilation."""
-    length = min(ladder.doubled(SHORTEST_GRID_ROW, longest), size)
+    length = min(buckets.doubled(SHORTEST_GRID_ROW, longest), size)
     return GRID_PER_TOKEN * size // length, length
 
 
@@ -92,7 +92,7 @@ class PageList(plain.PlainPaged):
     listed: int = 0  # the list's length; 0 has room for every page of every table
 
     def sized_for(self, slots: int, pages: int) -> Self:
-        return replace(self, listed=ladder.doubled(FEWEST_PAGES_PER_SLOT * slots, pages))
+        return replace(self, listed=buckets.doubled(FEWEST_PAGES_PER_SLOT * slots, pages))
 
     def plan(self, blocks: Blocks, heads: Heads, page_tokens: int, window: int) -> plain.Reads:
         if blocks.positions_NT.shape[1] > 1:
@@ -107,5 +107,5 @@ class PageList(plain.PlainPaged):
 
     def _in_equal_rounds(self, wanted_NM: jax.Array, most_at_once: int) -> blocks.Pairs:
         length = min(self.listed or wanted_NM.size, wanted_NM.size)
-        rounds = ladder.parts(length, most_at_once)
-        return blocks.list_pairs(wanted_NM, ladder.parts(length, rounds), length)
+        rounds = buckets.ceil_div(length, most_at_once)
+        return blocks.list_pairs(wanted_NM, buckets.ceil_div(length, rounds), length)

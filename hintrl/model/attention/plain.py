@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from hintrl.model.attention import blocks
 from hintrl.model.attention.blocks import Attended, Fetch, Fetched, Pairs
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Heads, PackedKernel, PagedKernel, Span
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 NEIGHBOURS = 8  # rows that read the pages they share together
 
@@ -46,7 +46,7 @@ class PlainPacked(PackedKernel):
     pairs_at_once: int = 4
 
     def lay_out(self, size: int, spans_by_shard: Sequence[Sequence[Span]]) -> Sight:
-        shape = len(spans_by_shard), ladder.round_up(size, min(self.block, size))
+        shape = len(spans_by_shard), buckets.round_up(size, min(self.block, size))
         itself = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)  # is all that padding sees
         sight = Sight(itself.copy(), np.zeros(shape, np.int32), np.zeros(shape, np.int32))
         for shard, spans in enumerate(spans_by_shard):

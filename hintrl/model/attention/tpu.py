@@ -14,7 +14,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info
 from hintrl.errors import HintRLError
 from hintrl.model.attention.blocks import MASKED
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Footprint, Heads, PackedKernel, PagedKernel, Span
-from hintrl.support import ladder
+from hintrl.support import buckets
 
 LANES = 128
 MOST_KEYS = 2**16 - 1024  # both ends of a query's range share one int32
@@ -45,9 +45,9 @@ class Splash(PackedKernel):
     def lay_out(self, size: int, spans_by_shard: Sequence[Sequence[Span]]) -> Ranges:
         block = self._block_for(size)
         shards = len(spans_by_shard)
-        queries = ladder.round_up(size, block)
+        queries = buckets.round_up(size, block)
         ranges = Ranges(
-            source_U=np.zeros((shards, ladder.round_up(_keys_of(size), block)), np.int32),
+            source_U=np.zeros((shards, buckets.round_up(_keys_of(size), block)), np.int32),
             start_T=np.zeros((shards, queries), np.int32),
             end_T=np.ones((shards, queries), np.int32),  # padding sees the first key, so that its softmax is finite
         )
@@ -127,8 +127,8 @@ class Splash(PackedKernel):
 
     def _block_for(self, size: int) -> int:
         """A short buffer gets smaller blocks, and a long one larger. It is the same for `size` padded to that block."""
-        largest_useful = ladder.doubled(LANES, size)
-        smallest_allowed = ladder.doubled(LANES, ladder.parts(2 * size, MOST_BLOCKS))
+        largest_useful = buckets.doubled(LANES, size)
+        smallest_allowed = buckets.doubled(LANES, buckets.ceil_div(2 * size, MOST_BLOCKS))
         return max(min(self.block, largest_useful), smallest_allowed)
 
 
@@ -163,9 +163,9 @@ class Slabs(NamedTuple):
     @classmethod
     def of(cls, kv_heads: int, head_width: int) -> "Slabs":
         heads_each = min(max(LANES // head_width, 1), kv_heads)
-        needed = ladder.parts(kv_heads, heads_each)
-        number = ladder.next_power_of_two(needed) if needed < 8 else ladder.round_up(needed, 8)
-        return cls(number, heads_each, ladder.round_up(head_width, LANES))
+        needed = buckets.ceil_div(kv_heads, heads_each)
+        number = buckets.next_power_of_two(needed) if needed < 8 else buckets.round_up(needed, 8)
+        return cls(number, heads_each, buckets.round_up(head_width, LANES))
 
     def pack(self, x_KH: jax.Array) -> jax.Array:
         """[..., K, H] as [..., slabs, width]."""
@@ -228,8 +228,8 @@ class RaggedPaged(PagedKernel):
     def attend(self, q_NTKQH: jax.Array, pool: jax.Array, plan: Any, window: int) -> jax.Array:
         lengths_N, table_NM = plan
         N, M = table_NM.shape
-        calls = ladder.parts(N, max(MOST_TABLE_ENTRIES // ladder.round_up(M, LANES), 1))
-        rows = ladder.parts(N, calls)
+        calls = buckets.ceil_div(N, max(MOST_TABLE_ENTRIES // buckets.round_up(M, LANES), 1))
+        rows = buckets.ceil_div(N, calls)
         shares = [slice(start, start + rows) for start in range(0, N, rows)]
         outputs = [self._call(q_NTKQH[share], pool, lengths_N[share], table_NM[share], window) for share in shares]
         return jnp.concatenate(outputs)
@@ -243,7 +243,7 @@ class RaggedPaged(PagedKernel):
         # Prefill has many queries for each read of the keys, so it gains from larger blocks than decoding is timed at.
         block = self.queries if T == 1 else max(self.queries, 32)
         out = ragged_paged_attention(
-            _pad_axis(queries, 0, ladder.round_up(N * T, block)),
+            _pad_axis(queries, 0, buckets.round_up(N * T, block)),
             pool.view(queries.dtype),
             kv_lens=lengths_N,
             page_indices=table_NM,

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 
 from hintrl.model.attention.blocks import MASKED
 from hintrl.model.attention.interface import Blocks, Heads, PackedKernel, PagedKernel
-from hintrl.model.products import stored_dtype
+from hintrl.model.matmul import stored_dtype
 from hintrl.parallel.layout import Layout
 
 # A layer's pool, or None where there is none. It holds each device's own pages, one device after another.

@@ -46,9 +46,9 @@ class Attention:
             "out": Weight((self.width, K, Q, H), ("embed", "kv_heads"), inputs=3),
         }
         if self.qkv_bias:
-            weights["qkv_bias"] = Weight((K, vectors, H), ("kv_heads",))
+            weights["qkv_bias"] = Weight((K, vectors, H), ("kv_heads",), fill=0)
         if self.out_bias:
-            weights["out_bias"] = Weight((self.width,))
+            weights["out_bias"] = Weight((self.width,), fill=0)
         if self.qk_norm:
             weights["q_norm"] = self.qk_norm.weight
             weights["k_norm"] = self.qk_norm.weight

@@ -16,7 +16,7 @@ class Norm:
 
     @property
     def weight(self) -> Weight:
-        return Weight((self.width,))
+        return Weight((self.width,), fill=1 - self.offset)
 
     def __call__(self, scale: jax.Array, x: jax.Array) -> jax.Array:
         """`x` over the root mean square of its last axis, times `scale`."""

@@ -4,13 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from hintrl.model.products import product
+from hintrl.model.matmul import matmul
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
-PRODUCTS = "product"  # the name by which a rematerialisation policy keeps them
+INITIAL_STD = 0.02  # as in transformers
+MATMULS = "matmul"  # the name by which a rematerialisation policy keeps them
 
 
 class Weight(NamedTuple):
@@ -18,6 +20,13 @@ class Weight(NamedTuple):
     axes: tuple[str | None, ...] = ()  # logical ones, which `Layout` maps to the mesh
     inputs: int = 0  # a matrix is [out, in], and this many of its last axes are the input's
     layers: tuple[int, ...] = ()  # the numbers of those that its first axis counts, if it is a stack
+    fill: float | None = None  # what a new model has in each entry; None is random
+
+    def initial(self, key: jax.Array) -> jax.Array:
+        """The weight of a new model, in float32."""
+        if self.fill is None:
+            return INITIAL_STD * jax.random.normal(key, self.shape)
+        return jnp.full(self.shape, self.fill, jnp.float32)
 
 
 @dataclass(frozen=True)
@@ -34,10 +43,10 @@ class LayerWeights:
     def times(self, name: str, x_BT: jax.Array) -> jax.Array:
         """`x` times the matrix of that name, with its adapter and its bias if it has them."""
         inputs = x_BT.ndim - 2
-        y_BT = checkpoint_name(product(self.layout, x_BT, self[name], inputs), PRODUCTS)
+        y_BT = checkpoint_name(matmul(self.layout, x_BT, self[name], inputs), MATMULS)
         if f"{name}_lora_a" in self.arrays:
-            narrow_BT = product(self.layout, x_BT, self[f"{name}_lora_a"], inputs)
-            y_BT += product(self.layout, self.lora_scale * narrow_BT, self[f"{name}_lora_b"], 1)
+            narrow_BT = matmul(self.layout, x_BT, self[f"{name}_lora_a"], inputs)
+            y_BT += matmul(self.layout, self.lora_scale * narrow_BT, self[f"{name}_lora_b"], 1)
         if f"{name}_bias" in self.arrays:
             y_BT += self[f"{name}_bias"]
         return y_BT

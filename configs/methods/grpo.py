@@ -1,9 +1,0 @@
-"""GRPO (arXiv 2402.03300)."""
-
-from ml_collections import ConfigDict
-
-from hintrl.configs.methods import use_function
-
-
-def apply(config: ConfigDict) -> None:
-    use_function(config, "hintrl.methods.grpo:grpo")

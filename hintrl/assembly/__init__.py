@@ -1,1 +1,0 @@
-"""Config in, parts out. No layer below sees a `ConfigDict`."""

@@ -1,1 +1,0 @@
-"""What a program costs on one device, from its shapes alone: memory, traffic between devices, and seconds."""

@@ -1,1 +1,0 @@
-"""The user's side of an episode: tools and environments, in TRL's form. `rollouts/episodes.py` plays one."""

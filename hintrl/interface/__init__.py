@@ -1,1 +1,0 @@
-"""What passes between a method and the engine that serves it."""

@@ -1,1 +1,0 @@
-"""From graded groups to new weights: packing on the host, and the pure update."""

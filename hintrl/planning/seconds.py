@@ -1,0 +1,132 @@
+"""How long each program takes. Its parts are added up, as if none overlapped another."""
+
+import functools
+import math
+from dataclasses import astuple, dataclass
+
+from hintrl.model.attention import views
+from hintrl.model.decoder import Decoder
+from hintrl.planning import memory, traffic
+from hintrl.planning.rates import Rates
+
+# Reads and writes of an array of the trained weights' size.
+ADAM_PASSES = 10  # the gradient twice and its zeros, the weights and both moments in and out, and the decode copy
+ACCUMULATION_PASSES = 4  # a pass's own gradient out and in, and the sum in and out
+STATE_PASSES = 3  # a decoded token reads a recurrent state twice, and writes it once
+STATE_FLOPS = 16  # for each of its numbers, a token of a buffer costs about so many: it meets two states, thrice each
+
+
+@dataclass(frozen=True)
+class Seconds:
+    matmuls: float = 0.0  # with the weights, and of attention outside decoding
+    weights: float = 0.0  # reading them for each token that is decoded, and updating them
+    cache: float = 0.0  # reading the KV cache, and updating recurrent states, in decoding
+    communication: float = 0.0
+    host: float = 0.0  # while the devices wait
+
+    def __add__(self, other: "Seconds") -> "Seconds":
+        return Seconds(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+
+    def __rmul__(self, times: float) -> "Seconds":
+        return Seconds(*(times * part for part in astuple(self)))
+
+    @property
+    def total(self) -> float:
+        return sum(astuple(self))
+
+
+@dataclass(frozen=True)
+class Timer:
+    """The seconds of one model's programs, on its own mesh. Rows and tokens are those of one `fsdp` shard."""
+
+    model: Decoder
+    rates: Rates
+
+    def decode_step(self, rows: float) -> Seconds:
+        """One token for each row, without reading the KV cache."""
+        return Seconds(
+            matmuls=rows * self._token_flops / self.rates.decode_flops,
+            weights=self._bytes_multiplied / self.rates.weight_bytes,
+            cache=STATE_PASSES * self._state_bytes(rows) / self.rates.cache_bytes,
+            communication=self._on_links(traffic.of_decode_step(self.model, rows)),
+        )
+
+    def cache_reads(self, tokens: float) -> Seconds:
+        """Of so many cached tokens, from one device's pools."""
+        return Seconds(cache=tokens * memory.bytes_of(self.model.abstract_caches(1, 1)) / self.rates.cache_bytes)
+
+    def prefill(self, tokens: float) -> Seconds:
+        head_flops = 2 * self.model.spec.vocab * self.model.spec.width / self.model.layout.shape.tensor
+        return Seconds(
+            matmuls=tokens * (self._token_flops - head_flops) / self.rates.flops,
+            weights=self._bytes_multiplied / self.rates.weight_bytes,
+            communication=self._on_links(traffic.of_prefill(self.model, tokens)),
+        )
+
+    def scoring_pass(self, tokens: int) -> Seconds:
+        """Over one buffer, without its attention."""
+        return Seconds(
+            matmuls=tokens * self._token_flops / self.rates.flops,
+            communication=self._on_links(traffic.of_scoring(self.model, tokens)),
+        )
+
+    def update_pass(self, tokens: int) -> Seconds:
+        """Forward and backward over one buffer, without its attention."""
+        model = self.model
+        matmuls = 2 if model.lora else 3  # forward, and the gradients of the inputs and of the weights
+        if model.remat and model.remat_policy != "products":
+            matmuls += 1
+        return Seconds(
+            matmuls=matmuls * tokens * self._token_flops / self.rates.flops,
+            weights=ACCUMULATION_PASSES * self._trained_bytes / self.rates.optimizer_bytes,
+            communication=self._on_links(traffic.of_update_pass(model, tokens)),
+        )
+
+    def attention(self, pairs: float, trained: bool) -> Seconds:
+        """For so many pairs of a query and a key that it sees, in a scoring pass or in a `trained` one."""
+        model = self.model
+        forward = 4 * pairs * len(model.spec.attentions) * math.prod(model.spec.heads) / model.layout.shape.tensor
+        times = 1.0
+        if trained:
+            times += 2.5  # the backward pass computes the scores again
+        if trained and model.remat and model.remat_policy == "nothing":
+            times += 1
+        return Seconds(matmuls=times * forward / self.rates.flops)
+
+    def optimizer_step(self) -> Seconds:
+        return Seconds(weights=ADAM_PASSES * self._trained_bytes / self.rates.optimizer_bytes)
+
+    def move(self) -> Seconds:
+        """Of the weights, from the update's mesh to decoding's."""
+        return Seconds(communication=self._on_links(traffic.of_move(self.model)))
+
+    def _state_bytes(self, rows: float) -> float:
+        """Of so many rows' recurrent states, on one device."""
+        layout = self.model.layout
+        shards_of_rows = views.row_shards(layout, self.model.spec.heads) // layout.batch_shards
+        return rows / shards_of_rows * memory.state_bytes(self.model, 1)
+
+    def _on_links(self, collectives: list[traffic.Collective]) -> float:
+        return traffic.seconds(collectives, self.rates.hardware) if self.rates.hardware else 0.0
+
+    @functools.cached_property
+    def _token_flops(self) -> float:
+        """Of a token's forward pass, on one device."""
+        spec = self.model.spec
+        in_states = sum(math.prod(mixer.heads.state_shape) for mixer in spec.recurrences)
+        return (2 * spec.weights_per_token + STATE_FLOPS * in_states) / self.model.layout.shape.tensor
+
+    @functools.cached_property
+    def _bytes_multiplied(self) -> float:
+        """The weights that a decode step reads. An embedding that is not also the head is only looked up."""
+        weights = memory.abstract_weights(self.model)
+        if not self.model.spec.tied_head:
+            del weights["embed"]
+        return memory.bytes_of(weights)
+
+    @functools.cached_property
+    def _trained_bytes(self) -> float:
+        """In float32, on one device."""
+        weights = self.model.trained_weights()
+        shardings = self.model.shardings(weights)
+        return sum(4 * math.prod(shardings[name].shard_shape(weight.shape)) for name, weight in weights.items())

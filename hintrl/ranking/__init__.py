@@ -1,1 +1,0 @@
-"""The testbed: tiny tasks on which methods are ranked, and the published results."""

@@ -1,0 +1,68 @@
+"""What a service can wait for. A bare Future is a grader's, and is taken up on the scheduler's clock."""
+
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from hintrl.grading.grader import Grader
+from hintrl.records import Problem, Response
+
+T = TypeVar("T")
+
+
+class JobQueue(Protocol):
+    """Work for the devices, which the scheduler advances once in each tick of its clock. A `Sampler` is one."""
+
+    @property
+    def busy(self) -> bool: ...
+
+    def submit(self, job: Any) -> None: ...
+
+    def advance(self) -> Sequence[tuple[Any, Any]]:
+        """The jobs that have ended, each with its result."""
+
+    def clear(self) -> None: ...
+
+
+class OnDevices(NamedTuple):
+    """A job to decode, or to score."""
+
+    queue: JobQueue
+    job: Any
+    is_graded: bool = False  # its completions go to a grader, so nothing follows from them until the verdict is due
+
+
+class TeacherCall(NamedTuple):
+    """A teacher's reply, which may take any time."""
+
+    future: Future
+
+
+class OnMainThread(NamedTuple):
+    """A verdict that must be made on the scheduler's thread. One call of `function` answers every waiting `item`."""
+
+    function: Callable[[Sequence[Any]], Sequence[Any]]
+    item: Any
+
+
+class ToolWork(NamedTuple):
+    """The work of a tool or an environment. Like a verdict it is taken up on the scheduler's clock, but sooner."""
+
+    work: OnMainThread | Future
+
+
+class Together(NamedTuple):
+    """Services that run side by side. It is answered with the list of what they return."""
+
+    services: Sequence["Service[Any]"]
+
+
+Service = Generator[OnDevices | TeacherCall | OnMainThread | ToolWork | Together | Future, Any, T]
+
+
+def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> OnMainThread | Future:
+    """A user's function runs on the scheduler's thread, and the built-in graders beside it."""
+    grader = grader.of(problem)
+    if grader.settings.function:
+        return OnMainThread(grader.grade_all, (problem, responses))
+    return grader.submit(problem, responses)

@@ -1,1 +1,0 @@
-"""A training run: its loop, and what it keeps in its workdir."""

@@ -1,0 +1,1 @@
+"""Training: batches of graded groups, the update, and the loop around them."""

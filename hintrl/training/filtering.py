@@ -1,0 +1,90 @@
+"""Sets aside, at the start, the rows that a run could not train on as they are. Cutting one would change it."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ml_collections import ConfigDict
+
+from hintrl.config import method_of, trained_sources
+from hintrl.data import audit
+from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader
+from hintrl.methods.declarations import needs_of
+from hintrl.methods.requests import Grade
+from hintrl.methods.sft import reference_of
+from hintrl.records import Outcome, Problem, Prompt, Response
+from hintrl.rollouts.supplied import supplied_ids
+from hintrl.rollouts.tasks import training_data
+from hintrl.support.logs import progress
+from hintrl.text.prompts import Prompter
+from hintrl.training.data_loader import ProblemStream
+
+GRADED_AT_ONCE = 64
+SPARE_TOKENS = 16  # for the end of a turn and an empty thought, beside a token for each byte
+
+
+def usable_stream(
+    stream: ProblemStream, config: ConfigDict, prompter: Prompter, end_token: int, grader: Grader
+) -> ProblemStream:
+    """The stream without the rows whose question is too long, or whose solution does not suit the method."""
+    needs = needs_of(method_of(config), config.method.to_dict())
+    too_long = functools.partial(_why_too_long, prompter, end_token, config.rollout.max_new_tokens, needs)
+    distinct = {_as_shown(problem): problem for problem in stream.problems}
+    faults = {key: too_long(p) for key, p in progress(distinct.items(), "measuring rows", "row")}
+    if "correct_solution" in needs and not stream.generator:
+        graded = {key: p for key, p in distinct.items() if p.solution and not faults[key] and grader.can_judge_text(p)}
+        faults.update(zip(graded, _faults_of_solutions(list(graded.values()), grader), strict=True))
+
+    found = [(problem, faults[_as_shown(problem)]) for problem in stream.problems]
+    kept = [problem for problem, fault in found if not fault]
+    reasons = [f"problem {problem.id}: {fault}" for problem, fault in found if fault]
+    source = _source_of(stream, config)
+    if not kept:
+        raise HintRLError(f"Every row of {source} is set aside, as is {reasons[0]}.")
+    audit.warn_listing(f"row(s) of {source} are set aside", reasons)
+    return replace(stream, problems=kept, fault_of=too_long)
+
+
+def _why_too_long(prompter: Prompter, end_token: int, cap: int, needs: Sequence[str], problem: Problem) -> str:
+    """Which limit the row's question or its needed solution passes, or "" if neither does."""
+    if not prompter.fits(Prompt(problem)):
+        return f"longer than prompt.max_tokens ({prompter.settings.max_tokens})"
+    reference = reference_of(problem) if "whole_solution" in needs else None
+    if "correct_solution" in needs and problem.solution:
+        reference = Grade(Prompt(problem), problem.solution)
+    if not reference:
+        return ""
+    surely_fits = isinstance(reference.text, str) and len(reference.text.encode(errors="replace")) + SPARE_TOKENS <= cap
+    if surely_fits or not supplied_ids(prompter, reference, end_token, cap).is_cut:  # tokenising is the slow part
+        return ""
+    return f"its solution is longer than rollout.max_new_tokens ({cap})"
+
+
+def _faults_of_solutions(problems: Sequence[Problem], grader: Grader) -> list[str]:
+    """A checker's own failure says nothing of a solution, and may not happen again, so such a row stays."""
+    faults = []
+    for start in progress(range(0, len(problems), GRADED_AT_ONCE), "grading solutions", "batch"):
+        batch = problems[start : start + GRADED_AT_ONCE]
+        for (verdict,) in grader.of(batch[0]).grade_all([(p, [Response(p.solution or "")]) for p in batch]):
+            is_wrong = verdict.outcome in (Outcome.WRONG, Outcome.NO_ANSWER)
+            faults.append(f"its solution is graded {verdict.outcome}" if is_wrong else "")
+    return faults
+
+
+def _source_of(stream: ProblemStream, config: ConfigDict) -> str:
+    return training_data(trained_sources(config)[stream.name])
+
+
+def _as_shown(problem: Problem) -> tuple[object, ...]:
+    """All that its faults depend on, within one source."""
+    instruction = bool(problem.choices), bool(problem.tests)
+    return (
+        problem.question,
+        problem.history,
+        problem.tools,
+        instruction,
+        problem.answer,
+        problem.solution,
+        problem.replies,
+    )

@@ -1,0 +1,165 @@
+"""Shares responses out among buffers of a fixed number of tokens, with each prompt once beside those that have it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hintrl.model.attention.interface import Footprint, PackedKernel
+from hintrl.model.attention.plain import PlainPacked
+from hintrl.records import Passage
+from hintrl.support import buckets
+
+PASSES_IN_VIEW = 2  # a pass is filled from so many passes' worth of the longest waiting passages, and of the shortest
+MOST_SIZES = 3
+
+
+@dataclass
+class Bin:
+    """What one buffer holds. The guide reads a second one, with the same responses after prompts of its own."""
+
+    size: int
+    kernel: PackedKernel
+    footprint: Footprint = field(default_factory=Footprint)
+    used: int = 0
+    by_prompt: dict[tuple[int, ...], list[Passage]] = field(default_factory=dict)
+    guide_used: int = 0
+    guide_prompts: set[tuple[int, ...]] = field(default_factory=set)
+
+    def take(self, passage: Passage) -> bool:
+        """Adds the passage, if it fits both buffers and the attention kernel. Returns whether it did."""
+        used = self.used + len(passage.response)
+        if passage.prompt not in self.by_prompt:
+            used += len(passage.prompt) - 1
+        guide_used = self.guide_used + len(passage.response)
+        if passage.guide_prompt and passage.guide_prompt not in self.guide_prompts:
+            guide_used += len(passage.guide_prompt) - 1
+        footprint = self.footprint.with_row(passage.tokens)
+        if max(used, guide_used) > self.size or not self.kernel.holds(self.size, footprint):
+            return False
+
+        self.by_prompt.setdefault(passage.prompt, []).append(passage)
+        self.guide_prompts.add(passage.guide_prompt)
+        self.used = used
+        self.guide_used = guide_used
+        self.footprint = footprint
+        return True
+
+
+Pass = list[Bin]  # one for each shard
+
+
+def passages_of(bins: Pass) -> Iterator[Passage]:
+    for shard_bin in bins:
+        for passages in shard_bin.by_prompt.values():
+            yield from passages
+
+
+def real_tokens(passages: Sequence[Passage]) -> int:
+    """What no packing could avoid: every response, and each prompt once."""
+    prompts = {passage.prompt for passage in passages}
+    return _response_tokens(passages) + sum(len(prompt) - 1 for prompt in prompts)
+
+
+@dataclass(frozen=True)
+class Packer:
+    shards: int
+    buffer_tokens: int
+    longest: int  # the most tokens that a prompt and a response are expected to have together
+    kernel: PackedKernel = field(default_factory=PlainPacked)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of the buffers, in rising order. Each costs a compilation. The smaller ones are for the end of a batch."""
+        whole = self.buffer_tokens
+        shares = [buckets.round_up(buckets.ceil_div(whole, parts), _granule(whole)) for parts in (4, 2)]
+        sizes = {whole, *(size for size in shares if size < whole)}
+        if self.longest > whole:
+            sizes.add(buckets.round_up(self.longest, _granule(self.longest)))
+        return sorted(sizes)[-MOST_SIZES:]
+
+    def pack(self, passages: Sequence[Passage]) -> list[Pass]:
+        """Passes that hold each passage once. Prompts with long responses go first, and short ones fill the gaps."""
+        waiting = _in_packing_order(passages)
+        tokens_left = _response_tokens(waiting)
+        passes: list[Pass] = []
+        while waiting:
+            ending = self._ending(list(waiting)) if tokens_left <= self.buffer_tokens * self.shards else []
+            if ending:
+                return passes + ending
+            passes.append(self._next_pass(waiting))
+            tokens_left -= _response_tokens(passages_of(passes[-1]))
+        return passes
+
+    def _next_pass(self, waiting: deque[Passage]) -> Pass:
+        """Takes a pass out of `waiting`. It looks only at the two ends, so that packing takes linear time."""
+        in_view = PASSES_IN_VIEW * self.sizes[-1] * self.shards
+        from_front = _take(waiting.popleft, waiting, in_view)
+        from_back = _take(waiting.pop, waiting, in_view)[::-1]
+        candidates = from_front + from_back
+        longest = max(passage.tokens for passage in candidates)
+        size = self.buffer_tokens if longest <= self.buffer_tokens else buckets.doubled(self.sizes[-1], longest)
+        bins = self._empty_bins(size, candidates)
+        waiting.extendleft(reversed(_fill(bins, from_front)))
+        waiting.extend(_fill(bins, from_back))
+        return bins
+
+    def _ending(self, passages: list[Passage]) -> list[Pass]:
+        """Passes that hold all the passages in fewer tokens than a whole one has, if there are any."""
+        smaller = [size for size in self.sizes if size < self.buffer_tokens]
+        one_of_each = smaller[::-1]
+        for sizes in [*([size] for size in smaller), one_of_each]:
+            saves_tokens = sum(sizes) < self.buffer_tokens
+            may_fit = _response_tokens(passages) <= sum(sizes) * self.shards
+            if not (saves_tokens and may_fit):
+                continue
+            left = passages
+            passes = []
+            for size in sizes:
+                passes.append(self._empty_bins(size, left))
+                left = _fill(passes[-1], left)
+            if not left:
+                return passes
+        return []
+
+    def _empty_bins(self, size: int, candidates: Sequence[Passage]) -> Pass:
+        longest = max((passage.tokens for passage in candidates if passage.tokens <= size), default=0)
+        return [Bin(size, self.kernel, Footprint(longest=longest)) for _ in range(self.shards)]
+
+
+def _in_packing_order(passages: Sequence[Passage]) -> deque[Passage]:
+    """The passages of one prompt stay together, longest first, and the prompts go by their longest."""
+    by_prompt: dict[tuple[int, ...], list[Passage]] = {}
+    for passage in sorted(passages, key=lambda passage: -passage.tokens):
+        by_prompt.setdefault(passage.prompt, []).append(passage)
+    return deque(passage for shared in by_prompt.values() for passage in shared)
+
+
+def _take(pop: Callable[[], Passage], waiting: deque[Passage], tokens: int) -> list[Passage]:
+    """Entries from one end of `waiting`, until their responses have so many tokens."""
+    taken = []
+    while waiting and tokens > 0:
+        taken.append(pop())
+        tokens -= len(taken[-1].response)
+    return taken
+
+
+def _fill(bins: Pass, passages: Sequence[Passage]) -> list[Passage]:
+    """Adds each passage beside its prompt if it can, and else to the emptiest shard. Returns those left over."""
+    left = []
+    for passage in passages:
+        with_room = [shard_bin for shard_bin in bins if shard_bin.used + len(passage.response) <= shard_bin.size]
+        with_room.sort(key=lambda shard_bin: (passage.prompt not in shard_bin.by_prompt, shard_bin.used))
+        if not any(shard_bin.take(passage) for shard_bin in with_room):
+            left.append(passage)
+    return left
+
+
+def _response_tokens(passages: Iterable[Passage]) -> int:
+    return sum(len(passage.response) for passage in passages)
+
+
+def _granule(size: int) -> int:
+    """Attention works in blocks, so a size is a multiple of this."""
+    if size >= 4096:
+        return 512
+    return 64 if size >= 256 else 8

@@ -1,0 +1,218 @@
+"""What happened to a step's problems, with the numbers of each token. docs/workdir.md describes the format."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hintrl.keys import TranscriptSettings
+from hintrl.methods.requests import Ask, FindLeak, Grade, Request, Sample, Score, Write
+from hintrl.records import Problem, Prompt, Rollout
+from hintrl.rl.spec import LossSpec
+from hintrl.rollouts.visit import Visit
+from hintrl.support import storage
+from hintrl.support.seeding import derive_seed
+from hintrl.text.prompts import Prompter
+from hintrl.training.rows import Row, TrainedRows
+from hintrl.training.transcript_text import as_text
+
+DECIMALS = 3
+Tracks = dict[str, Any]  # by name, a number for each token
+Record = dict[str, Any]
+
+
+class TokenRecorder:
+    """Gives a transcript the numbers of each token. All were computed by the step itself."""
+
+    def __init__(self, prompter: Prompter, loss: LossSpec, rows: TrainedRows) -> None:
+        self._prompter = prompter
+        self._loss = loss
+        self._rows = rows
+
+    def prompts(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
+        """The ids of its prompt without a hint and with one, from which `report --score` computes the rest."""
+        sampled = rollout.as_read(rollout.sampled_under)
+        found: dict[str, Any] = {"without_hint": self._prompter.tokens(replace(sampled, hint=None))}
+        hint = sampled.hint or _hint_to_compare(visit)
+        if hint and not rollout.is_written and self._prompter.fits(sampled.with_hint(hint)):
+            found["hint"] = hint
+            found["with_hint"] = self._prompter.tokens(sampled.with_hint(hint))
+        return found
+
+    def record(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
+        """Its tokens, and their tracks. `rollout` is as it was sampled or supplied."""
+        tracks: Tracks = {}
+        returned = returned_copy(rollout, visit)
+        if returned:
+            tracks["advantage"] = np.zeros(len(rollout.tokens))  # that of a group which was skipped
+        if id(returned) in self._rows:
+            tracks.update(self._of_update(self._rows[id(returned)]))
+        for request, log_probs in visit.exchanges:
+            if isinstance(request, Score) and request.rollout.tokens is rollout.tokens:
+                tracks[_track_of(request.prompt)] = log_probs
+        if rollout.log_probs is not None:
+            tracks[_track_of(rollout.sampled_under)] = rollout.log_probs
+            tracks["entropy"] = rollout.entropies
+
+        record: dict[str, Any] = {"ids": rollout.tokens, "texts": self._prompter.tokenizer.pieces(rollout.tokens)}
+        if rollout.loss_mask:
+            record["loss_mask"] = [int(takes_loss) for takes_loss in rollout.loss_mask]
+        if rollout.temperature:
+            record["temperature"] = rollout.temperature
+        return {**record, "tracks": {name: as_stored(values) for name, values in tracks.items() if len(values)}}
+
+    def _of_update(self, row: Row) -> Tracks:
+        rollout = row.rollout
+        assert row.scores
+        # Old log-probs are those of the weights that sampled. The update's own may be from an update later.
+        is_rescored = rollout.takes_ratio and self._loss.hinted_old_log_probs == "rescored"
+        tracks = {
+            "advantage": row.advantages,
+            _track_of(rollout.trained_under): row.old_log_probs if is_rescored else row.scores.log_probs,
+        }
+        if row.guide_prompt:
+            tracks["teacher"] = row.scores.guide_log_probs
+        if row.guide_prompt and self._loss.distils:
+            tracks["divergence"] = row.scores.divergence
+        return tracks
+
+
+def returned_copy(rollout: Rollout, visit: Visit) -> Rollout | None:
+    """The rollout as the method returned it, if it did. Every copy of a rollout shares its tuple of tokens."""
+    returned = (one for group in visit.groups for one in group.rollouts)
+    return next((one for one in returned if one.tokens is rollout.tokens), None)
+
+
+def as_stored(values: ArrayLike) -> list[float | None]:
+    """Rounded, and with None for what is not finite, which JSON cannot hold."""
+    rounded = np.round(np.asarray(values, float), DECIMALS)
+    return np.where(np.isfinite(rounded), rounded, np.array(None)).tolist()
+
+
+def _track_of(prompt: Prompt) -> str:
+    return "with_hint" if prompt.hint else "without_hint"
+
+
+def _hint_to_compare(visit: Visit) -> str:
+    """For a rollout that had none: the last that the visit showed or taught under, or else the stored one."""
+    prompts = [group.rollouts[0].sampled_under for group in visit.sampled]
+    prompts += [rollout.guide_prompt for rollout in visit.attempts if rollout.guide_prompt]
+    hints = [*visit.problem.hints[:1], *(prompt.hint for prompt in prompts if prompt.hint)]
+    return hints[-1] if hints else ""
+
+
+def transcribed(visits: Sequence[Visit], settings: TranscriptSettings) -> list[Visit]:
+    """The visits that get a transcript: those in which a hint did most, and then those that are followed.
+
+    The followed ones are the first in a fixed order of all problems, so the same few come up in every epoch.
+    """
+    telling = sorted(visits, key=lambda visit: (not visit.rescued, not visit.collapsed))[: settings.problems]
+    recurring = [visit for visit in visits if not visit.problem.is_fresh]
+    followed = sorted(recurring, key=lambda visit: derive_seed("followed", visit.problem.id))[: settings.followed]
+    return list(dict.fromkeys([*telling, *followed])) if settings.problems else []
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    prompter: Prompter
+    tokens: TokenRecorder | None
+
+    def write(self, folder: storage.Path, step: int, visits: Sequence[Visit]) -> None:
+        records = [self._record(step, visit) for visit in visits]
+        lines = [json.dumps(record, separators=(",", ":")) + "\n" for record in records]
+        folder.mkdir(exist_ok=True)
+        (folder / f"{step:06}.jsonl").write_bytes("".join(lines).encode())
+        (folder / f"{step:06}.txt").write_bytes("\n".join(map(as_text, records)).encode(errors="replace"))
+
+    def _record(self, step: int, visit: Visit) -> Record:
+        problem = _first_problem(visit)
+        exchanges = [(request, reply) for request, reply in visit.exchanges if not isinstance(request, Score)]
+        return {
+            "step": step,
+            "id": visit.problem.id,
+            "question": problem.question,
+            "answer": problem.answer,
+            "collapsed": visit.collapsed,
+            "rescued": visit.rescued,
+            "fate": visit.fate,
+            "events": [self._event(request, reply, visit) for request, reply in exchanges],
+            "trained": [_trained(rollout) for group in visit.groups for rollout in group.rollouts],
+        }
+
+    def _event(self, request: Request, reply: Any, visit: Visit) -> Record:
+        if isinstance(request, Ask):
+            failed = visit.failures.get(id(request))
+            said = {"reply": failed.text, "failure": failed.failure} if failed else {"reply": reply, "failure": ""}
+            return {"kind": "ask", "label": request.label, "message": request.message, **said}
+        if isinstance(request, FindLeak):
+            return {"kind": "leak_check", "hint": request.hint, "leak": reply}
+        if isinstance(request, Write):
+            asked = {"kind": "write", "label": request.label, "message": request.message}
+            return {**asked, **self._rollouts(reply.rollouts, visit)}
+        assert isinstance(request, Sample | Grade)
+        return self._attempt(request, [reply] if isinstance(request, Grade) else reply.rollouts, visit)
+
+    def _attempt(self, request: Sample | Grade, rollouts: Sequence[Rollout], visit: Visit) -> Record:
+        first = rollouts[0]
+        event: Record = {
+            "kind": "grade" if isinstance(request, Grade) else "sample",
+            "prompt": self.prompter.text(first.as_read(first.sampled_under)),
+            "label": getattr(request, "label", ""),
+            "hint": request.prompt.help or request.prompt.hint,
+            "hint_skipped": request.prompt != first.sampled_under,
+            "leak": visit.leaks.get((request.prompt.help, request.prompt.problem.answer), ""),
+        }
+        problem = _as_sampled(first)
+        if problem != _first_problem(visit):
+            event["problem"] = {"id": problem.id, "question": problem.question, "answer": problem.answer}
+        return {**event, **self._rollouts(rollouts, visit)}
+
+    def _rollouts(self, rollouts: Sequence[Rollout], visit: Visit) -> Record:
+        records = [_rollout(rollout, visit) for rollout in rollouts]
+        if not (self.tokens and rollouts):
+            return {"rollouts": records}
+        for record, rollout in zip(records, rollouts, strict=True):
+            record["by_token"] = self.tokens.record(rollout, visit)
+        return {"rollouts": records, "prompt_ids": self.tokens.prompts(rollouts[0], visit)}
+
+
+def _first_problem(visit: Visit) -> Problem:
+    """The one that the method sampled first, which it may have made out of the one that it was given."""
+    return _as_sampled(visit.sampled[0].rollouts[0]) if visit.sampled else visit.problem
+
+
+def _as_sampled(rollout: Rollout) -> Problem:
+    return rollout.as_read(rollout.sampled_under).problem
+
+
+def _rollout(rollout: Rollout, visit: Visit) -> Record:
+    verdict = rollout.verdict
+    record: Record = {
+        "text": rollout.text,
+        "tokens": rollout.length,
+        "reward": rollout.reward,
+        "outcome": verdict.outcome,
+        "extracted": verdict.extracted,
+        "detail": verdict.detail,
+        "ended_by": rollout.ended_by,
+    }
+    if rollout.is_written:  # its reward is the method's
+        record["reward"] = (returned_copy(rollout, visit) or rollout).reward
+    if rollout.episode:
+        record["text"] = rollout.episode.as_text()
+        record["episode"] = rollout.episode.as_dict()
+    return record
+
+
+def _trained(rollout: Rollout) -> Record:
+    return {
+        "reward": rollout.reward,
+        "sampled_with_hint": rollout.sampled_under.hinted,
+        "trained_with_hint": rollout.trained_under.hinted,
+        "supervised": rollout.supervised,
+        "taught_under": rollout.guide_prompt and rollout.guide_prompt.help,
+        "written": rollout.is_written,
+    }

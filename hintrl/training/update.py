@@ -1,0 +1,148 @@
+"""The update: a pure function from a state and a batch to the next state."""
+
+import functools
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from hintrl.model.spec import STACKED, Params
+from hintrl.parallel.hosts import command, everywhere
+from hintrl.rl.objective import group_loss
+from hintrl.rl.terms import Scores, Terms
+from hintrl.support.tally import Mean
+from hintrl.training.buffers import Buffers
+from hintrl.training.guide import follow
+from hintrl.training.optimizer import Optimizer
+from hintrl.training.scoring import read_buffers, score_buffers
+from hintrl.training.state import Rule, TrainState
+
+
+class Batch(NamedTuple):
+    groups: Terms
+    passes: tuple[Buffers, ...]
+    previews: tuple[Buffers, ...]  # rows of later passes that the loss of an earlier one depends on
+    learning_rate: Any
+    guide_rate: float = 0.0  # how far a moving guide then goes toward the new weights
+
+
+@command
+def update(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean]]:
+    """The state after one optimiser step, and metrics. The arrays of `state` are donated, so do not use it again."""
+    state, metrics, _ = update_and_scores(state, batch)
+    return state, metrics
+
+
+@everywhere
+def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict[str, Mean], Scores]:
+    """What `update` gives, and the scores [P, G, T] of the batch's tokens from before the optimiser's step.
+
+    The model runs on packed buffers, and the loss on whole groups. A table of every token's score lies between.
+    Each pass fills in its own tokens and takes the whole batch's loss, with gradients through those tokens alone.
+    By the chain rule their sum is the loss's gradient, however a group is spread over the passes.
+    """
+    rule = state.rule
+    model = rule.policy.model
+    weights = state.weights
+    guide = rule.policy.guide
+    guide_params = guide.weights(weights, state.initial, state.guide) if guide else None
+    groups = jax.tree.map(model.layout.replicate, batch.groups)
+
+    grads, table = _start(rule, groups.old_log_probs_GT)
+    for buffers in batch.previews:
+        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, guide_params)
+        table = _preview(rule, table, buffers.cells_BT, scores)
+    for buffers in batch.passes:
+        grads, table = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
+
+    before = _middle_layer(state.params)
+    params, optimizer_state, norm = apply_gradient(
+        rule.optimizer, state.params, state.optimizer_state, grads, batch.learning_rate
+    )
+    state = replace(state, params=params, optimizer_state=optimizer_state)
+    if batch.guide_rate:
+        state = replace(state, guide=follow(model, state.guide, params, batch.guide_rate))
+    change = _relative_change(rule, before, params)
+    of_optimizer = {"optim/grad_norm": Mean(norm, 1), "optim/weight_change": Mean(change, 1)}
+    return state, {**_measure(rule, table, groups), **of_optimizer}, table
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
+def add_gradient(
+    rule: Rule,
+    weights: Params,
+    grads: Params,
+    table: Scores,
+    groups: Terms,
+    buffers: Buffers,
+    guide_params: Params | None = None,
+) -> tuple[Params, Scores]:
+    """`grads` with one pass's share added, and the table with its scores. The weights that `grads` lacks are frozen."""
+    model = rule.policy.model
+
+    def loss(trained: Params) -> tuple[jax.Array, Scores]:
+        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy, guide_params)
+        filled = _fill(rule, table, buffers.cells_BT, scores)
+        return _batch_loss(rule, filled, groups)[0], filled
+
+    with model.precision():
+        new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
+    grads = jax.tree.map(jnp.add, grads, new_grads)
+    return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table
+
+
+@functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
+def apply_gradient(
+    optimizer: Optimizer, params: Params, state: Any, grads: Params, learning_rate: float
+) -> tuple[Params, Any, jax.Array]:
+    return optimizer.step(params, state, grads, learning_rate)
+
+
+@jax.jit
+def _middle_layer(params: Params) -> Params:
+    """It stands for all the weights where their change is measured, since a copy of those would not fit."""
+    return {name: stack[len(stack) // 2] for name, stack in params.items() if name.startswith(STACKED)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _relative_change(rule: Rule, before: Params, params: Params) -> jax.Array:
+    change = jax.tree.map(jnp.subtract, _middle_layer(params), before)
+    return rule.policy.model.layout.constrain(optax.tree.norm(change) / optax.tree.norm(before))
+
+
+def _batch_loss(rule: Rule, table: Scores, groups: Terms) -> tuple[jax.Array, dict[str, Mean]]:
+    by_group = jax.vmap(functools.partial(group_loss, rule.loss))(table, groups)
+    return jax.tree.map(jnp.sum, by_group)
+
+
+def _fill(rule: Rule, table: Scores, cells_BT: jax.Array, scores: Scores) -> Scores:
+    """The table, with each score in its cell."""
+    replicated = rule.policy.model.layout.constrain
+
+    def fill(column_PGT: jax.Array, new_BT: jax.Array) -> jax.Array:
+        flat = column_PGT.ravel().at[cells_BT].set(replicated(new_BT), mode="drop", unique_indices=True)
+        return replicated(flat.reshape(column_PGT.shape))
+
+    return jax.tree.map(fill, table, scores)
+
+
+_preview = jax.jit(_fill, static_argnums=0, donate_argnums=1)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
+    """A gradient of zeros, and a table in which a token's ratio is 1 until it is scored."""
+    model = rule.policy.model
+    zeros = {name: jnp.zeros(weight.shape) for name, weight in model.trained_weights().items()}
+    table = rule.policy.blank_scores(jnp.zeros_like(old_log_probs_PGT))._replace(log_probs=old_log_probs_PGT + 0)
+    grads = jax.lax.with_sharding_constraint(zeros, model.shardings(zeros))
+    return grads, jax.tree.map(model.layout.constrain, table)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _measure(rule: Rule, table: Scores, groups: Terms) -> dict[str, Mean]:
+    loss, metrics = _batch_loss(rule, table, groups)
+    metrics["loss"] = Mean(loss, jnp.ones(()))
+    return jax.tree.map(rule.policy.model.layout.constrain, metrics)

@@ -1,0 +1,87 @@
+"""The `eval/*` metrics of a run: hint-free scores on its held-out problems, and the loss of supervised training."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+import numpy as np
+
+from hintrl.grading.grader import warn_of_checker_errors
+from hintrl.methods.sft import reference_of
+from hintrl.records import Group, Outcome, Problem, Rollout
+from hintrl.rollouts.actor import Actor
+from hintrl.rollouts.statistics import CALL_FAILURES, rollouts_of
+from hintrl.support.tally import Tally
+from hintrl.training.packing import Packer
+from hintrl.training.scoring import score
+from hintrl.training.state import TrainState
+from hintrl.workdir.metrics import Metrics
+
+FAILURES = Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR
+
+
+def held_out_scores(
+    state: TrainState, actor: Actor, sets: Mapping[str, Sequence[Problem]], seed: int, on_chunk: Callable[[], None]
+) -> Metrics:
+    """The metrics of sampling each set without hints. Supervised rows that nothing can judge are not sampled."""
+    actor.sampler.use(state.weights)
+    groups = {}
+    for name, problems in sets.items():
+        judged = [problem for problem in problems if actor.grader.can_judge(problem)]
+        if judged:
+            groups[name] = actor.attempt(judged, seed, on_chunk=on_chunk)
+    actor.sampler.release()
+    return evaluation_metrics(groups, by_set=len(sets) > 1)
+
+
+def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dict[str, float]:
+    """Each set counts once in `eval/*`, whatever its size. With `by_set`, each also has `eval/NAME/*`."""
+    tally = Tally()
+    unscored = set()
+    for name, groups in sets.items():
+        rollouts = rollouts_of(groups)
+        errors = [rollout.verdict.detail for rollout in rollouts if not rollout.judged]
+        if errors:
+            warn_of_checker_errors(name, errors, len(rollouts))
+        prefixes = ["eval", f"eval/{name}"] if by_set else ["eval"]
+        for prefix in prefixes:
+            if len(errors) == len(rollouts):
+                unscored.add(f"{prefix}/accuracy")
+            tally.add(f"{prefix}/problems", len(groups))
+            tally.average(f"{prefix}/accuracy", fmean(rollout.correct for rollout in rollouts))
+            tally.average(f"{prefix}/length", fmean(rollout.length for rollout in rollouts))
+            for outcome in FAILURES:
+                tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))
+            _evaluate_episodes(prefix, rollouts, tally)
+    return {name: value for name, value in tally.values().items() if name not in unscored}
+
+
+def _evaluate_episodes(prefix: str, rollouts: Sequence[Rollout], tally: Tally) -> None:
+    episodes = [rollout.episode for rollout in rollouts if rollout.episode]
+    if not episodes:
+        return
+    outcomes = [outcome for episode in episodes for outcome in episode.call_outcomes]
+    tally.average(f"{prefix}/turns", fmean(episode.turns for episode in episodes))
+    tally.add(f"{prefix}/tool_calls", len(outcomes))
+    tally.add(f"{prefix}/tool_failures", sum(outcome in CALL_FAILURES for outcome in outcomes))
+
+
+def held_out_loss(state: TrainState, packer: Packer, actor: Actor, sets: Mapping[str, Sequence[Problem]]) -> Metrics:
+    """The mean -log p of the tokens that `sft` would train on, at temperature 1. Each set counts once."""
+    policy = replace(state.rule.policy, temperature=1.0)
+    tally = Tally()
+    for name, problems in sets.items():
+        found = list(filter(None, map(reference_of, problems)))
+        references = [reference for reference in found if actor.prompter.fits(reference.prompt)]
+        tally.add("eval/loss_too_long", len(found) - len(references))
+        if not references:
+            continue
+        supplied = [actor.ids_of(reference) for reference in references]
+        prompts = [actor.prompter.tokens(reference.prompt) for reference in references]
+        pairs = [(prompt, ids.tokens) for prompt, ids in zip(prompts, supplied, strict=True)]
+        log_probs = np.concatenate(score(policy, packer, state.weights, pairs))
+        loss = -log_probs[np.concatenate([ids.loss_mask for ids in supplied])].mean(dtype=float)
+        tally.average("eval/loss", loss)
+        if len(sets) > 1:
+            tally.average(f"eval/{name}/loss", loss)
+    return tally.values()

@@ -1,0 +1,97 @@
+"""Refuses to resume a run that has become another experiment, and keeps what it began with."""
+
+from collections.abc import Container, Mapping
+from typing import Any
+
+from hintrl.errors import Outdated
+from hintrl.keys import DEFAULTS, has_role, outside_mix, with_role
+from hintrl.support.logs import log
+from hintrl.support.options import Role
+from hintrl.workdir import migrations
+from hintrl.workdir.checkpoints import last_step, saved_steps
+from hintrl.workdir.files import Workdir
+from hintrl.workdir.identity import CODE, Identity, differences
+from hintrl.workdir.metrics import Budget, totals_after
+from hintrl.workdir.user_code import edited_functions
+
+
+def kept_from_start(workdir: Workdir, config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
+    """The stored values that a run keeps: the defaults that it began under, and the type that `auto` gave it."""
+    if not workdir.holds_run:
+        return {}
+    record = workdir.read_record()
+    stored = record["config"]
+    kept = migrations.earlier_defaults(record, config, overridden)
+    if config["model.dtype"] == "auto":
+        kept["model.dtype"] = stored["model.dtype"]
+    return {**kept, **_kept_retention(stored, config, overridden)}
+
+
+def _kept_retention(stored: Mapping[str, Any], config: Mapping[str, Any], overridden: Container[str]) -> dict[str, Any]:
+    """The stored keys that say which checkpoints to keep. Neither a flag left out nor a recipe may delete any."""
+    kept = {}
+    for key, default in with_role(DEFAULTS, Role.STICKY).items():
+        is_unasked = config[key] == default or (key == "checkpoint.keep_last" and config[key] < stored[key])
+        if key not in overridden and is_unasked and config[key] != stored[key]:
+            log.info("The run keeps its %s of %s. Override that key to change it.", key, stored[key])
+            kept[key] = stored[key]
+    return kept
+
+
+def has_trained(workdir: Workdir) -> bool:
+    """Whether the workdir holds a step of training. Until it does, any config may take it over."""
+    return workdir.holds_run and bool(saved_steps(workdir.checkpoints) or len(workdir.read_metrics()) > 1)
+
+
+def stored_identity(record: Mapping[str, Any]) -> Identity:
+    return {**record["config"], **record["inputs"], **record["identity"]}
+
+
+def check_resumable(workdir: Workdir, identity: Identity) -> None:
+    """Raises Outdated unless a run that has trained may go on as `identity`, as it may after an edit to code."""
+    record = workdir.read_record()
+    mendable = migrations.mendable_keys(record)
+
+    def is_free(key: str) -> bool:
+        if key in record["inputs"]:  # a model or a file may move, but here its key stands for its contents
+            return False
+        return key.startswith(CODE) or has_role(key, Role.RESUMABLE | Role.NEUTRAL) or outside_mix(key) in mendable
+
+    def defining(whole: Identity) -> Identity:
+        return {key: value for key, value in whole.items() if not is_free(key)}
+
+    found = differences(defining(stored_identity(record)), defining(identity))
+    if found:
+        raise Outdated(
+            f"{workdir.path} holds a run with other settings:",
+            f"Use a new --workdir. To start it from this run's weights, add --config.model.path={workdir.path}.",
+            found,
+        )
+
+
+def check_within_budget(workdir: Workdir, config: Mapping[str, Any]) -> None:
+    """Raises Outdated if a run with this budget would have ended before the step that this one has reached."""
+    step = last_step(workdir.checkpoints)
+    budget = with_role(config, Role.BUDGET)
+    if not step or with_role(workdir.read_record()["config"], Role.BUDGET) == budget:
+        return
+    spent = totals_after({}, [row for row in workdir.read_metrics() if row["step"] < step])
+    if step > config["steps"] or Budget(**budget).share(step - 1, spent) >= 1:
+        limits = " or ".join(f"{key}={limit}" for key, limit in budget.items() if limit)
+        raise Outdated(
+            f"{workdir.path} is already at step {step}, beyond {limits}.", "A smaller budget needs a new run."
+        )
+
+
+def check_current(workdir: Workdir, config: Mapping[str, Any]) -> None:
+    """Raises Outdated if the run has outgrown this budget, or trained with other code of the user's.
+
+    `train` goes on after an edit, but a comparison must not pass such a run off as one of today's code.
+    """
+    check_within_budget(workdir, config)
+    edited = edited_functions(workdir, config) if has_trained(workdir) else []
+    if edited:
+        raise Outdated(
+            f"{workdir.path} was trained before an edit to {', '.join(edited)}.",
+            "Move it away to train it afresh, or use a new --out.",
+        )

@@ -1,0 +1,147 @@
+"""What a run checks on its devices before it loads weights. Here the GPU's kernels stand in, through XLA's form."""
+
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import hintrl
+from hintrl.model.attention import autotune, kernels, plain
+from hintrl.model.attention.gpu import Cudnn, PageList
+from hintrl.model.attention.interface import Heads
+from hintrl.model.attention.tpu import Splash
+from hintrl.model.attention.trials import PackedTrial, PagedTrial
+from hintrl.parallel import allocators
+from hintrl.planning import memory, self_check
+from hintrl.workdir.models import ModelSource
+from tests.helpers import SHORT_RUN
+from tests.models import reference_logits
+
+pytestmark = pytest.mark.slow
+
+KEYS = {**SHORT_RUN, "model.attention": "cudnn", "steps": 1, "rollout.slots": 4, "rollout.problems_per_step": 2}
+TRIAL = PagedTrial("cpu", Heads(2, 2, 8), "float32", True, 32)
+
+
+@pytest.fixture(autouse=True)
+def own_cache(demo_model, tmp_path, monkeypatch):
+    """A patched kernel must neither find nor leave a traced program or a choice."""
+    monkeypatch.setattr(autotune.storage, "cache_folder", lambda: tmp_path / "cache")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def warnings_in(said):
+    return "\n".join(record.message for record in said.records if record.levelname == "WARNING")
+
+
+def assert_right_log_probs(demo_model):
+    model, state = hintrl.load_model("demo:hint", KEYS)
+    problem = hintrl.read_data(model.config.data.train)[0]
+    (group,) = model.sample(state, [problem], count=2)
+    prompt, rollout = model._parts.prompter.tokens(hintrl.Prompt(problem)), group.rollouts[0]
+    logits = reference_logits(demo_model, [[*prompt, *rollout.tokens]])[0, len(prompt) - 1 : -1]
+    expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), list(rollout.tokens)]
+    np.testing.assert_allclose(rollout.log_probs, expected, atol=1e-3)
+    np.testing.assert_allclose(model.score(state, [(problem, rollout)])[0], expected, atol=1e-3)
+    return model._parts.kernels
+
+
+def test_a_kernel_that_is_wrong_and_one_that_raises_are_replaced_with_a_warning(demo_model, monkeypatch, said):
+    def corrupts_neighbours(self, q_NTKQH, pool, plan, window, attend=PageList.attend):
+        """As a kernel does that mishandles a finished row."""
+        follows_finished_N = jnp.roll(plan.blocks.positions_NT[:, 0] < 0, 1)
+        return jnp.where(follows_finished_N[:, None, None, None, None], 0, attend(self, q_NTKQH, pool, plan, window))
+
+    def raises(*_):
+        raise NotImplementedError("this card is too old")
+
+    monkeypatch.setattr(PageList, "attend", corrupts_neighbours)
+    monkeypatch.setattr(Cudnn, "attend", raises)
+    assert assert_right_log_probs(demo_model) == kernels.plain_kernels("cpu")
+    for part in ("disagrees with the plain form", "this card is too old", "Please report", "4 x 1 heads of 16"):
+        assert part in warnings_in(said)
+
+
+def test_a_kernel_that_fails_only_in_the_real_program_is_replaced_too(demo_model, monkeypatch, said):
+    def only_in_the_trial(self, q_TKQH, *rest, attend=Cudnn.attend):
+        assert len(q_TKQH) == 256, "no room in scalar memory"
+        return attend(self, q_TKQH, *rest)
+
+    monkeypatch.setattr(Cudnn, "attend", only_in_the_trial)
+    used = assert_right_log_probs(demo_model)
+    assert (type(used.packed), type(used.paged)) == (plain.PlainPacked, PageList)
+    assert "failed in the update program (AssertionError: no room in scalar memory" in warnings_in(said)
+
+
+def test_a_wrong_gradient_alone_is_found(monkeypatch):
+    def without_key_gradient(self, q, k, *rest, attend=Cudnn.attend):
+        return attend(self, q, jax.lax.stop_gradient(k), *rest)
+
+    monkeypatch.setattr(Cudnn, "attend", without_key_gradient)
+    trial = PackedTrial("cpu", Heads(1, 2, 8), "float32", False)
+    assert autotune.choose_kernel(Cudnn("xla"), [trial]).kernel == plain.PlainPacked()
+
+
+@pytest.mark.parametrize("kernel", [Cudnn("xla"), Splash(interpret=True)], ids=str)
+def test_rounding_in_bfloat16_stays_well_within_the_tolerance(kernel):
+    assert 0 < PackedTrial("cpu", Heads(1, 2, 64), "bfloat16", True).error(kernel) < autotune.MOST_ERROR["bfloat16"] / 3
+
+
+def test_the_fastest_size_is_taken_and_cached_and_a_stored_one_wins(monkeypatch):
+    timed = []
+
+    def seconds(self, kernel):
+        timed.append(kernel)
+        return 1.0 if kernel.keys_at_once == 2**25 else 2.0
+
+    monkeypatch.setattr(PagedTrial, "seconds", seconds)
+    first = autotune.choose_kernel(PageList(), [TRIAL])
+    assert first.kernel == PageList(keys_at_once=2**25)
+    assert autotune.choose_kernel(PageList(), [TRIAL]) == first
+    stored = {**first.as_json(), "chosen": kernels.as_json(PageList(keys_at_once=2**23))}
+    assert autotune.choose_kernel(PageList(), [TRIAL], stored).kernel == PageList(keys_at_once=2**23)
+    assert len(timed) == 3
+    assert autotune.choose_kernel(PageList(), [TRIAL], {**stored, "case": "another chip"}) == first
+
+
+def test_a_run_stores_its_choice_and_gives_no_warning(tmp_path, said):
+    hintrl.train("demo:hint", tmp_path / "run", KEYS)
+    stored = json.loads((tmp_path / "run/config.json").read_text())["kernels"]
+    assert {role: record["chosen"]["kernel"] for role, record in stored.items()} == {
+        "packed": "Cudnn",
+        "paged": "PageList",
+    }
+    assert len([attempt for attempt in stored["paged"]["attempts"] if attempt["seconds"]]) == 3
+    assert "report" not in warnings_in(said)
+
+
+@pytest.mark.parametrize("capacity, phase", [(10**6, "cast"), (1_700_000, "(prefill|decode|update)")])
+def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_loaded(tmp_path, monkeypatch, capacity, phase):
+    """The weights and Adam's state take 1.03 MB, and the gradient 0.34. Only the compiler knows the rest."""
+    monkeypatch.setattr(memory, "capacity_here", lambda: capacity)
+    monkeypatch.setattr(ModelSource, "load_params", lambda *_: pytest.fail("the weights were loaded"))
+    with pytest.raises(hintrl.HintRLError, match=f"does not fit.*the {phase} phase"):
+        hintrl.train("demo:hint", tmp_path / "run", {**KEYS, "optim.buffer_tokens": 256})
+
+
+def test_a_program_that_copies_the_pool_is_warned_of(monkeypatch, said):
+    def reads_the_old_pool(self, pool, *rest, write=PageList.write):
+        """The write cannot be made in place, since the pool as it was is read after it."""
+        written = write(self, pool, *rest)
+        return written.at[0, 0, 0, 0].add(1e-30 * jnp.vdot(written, pool))
+
+    monkeypatch.setattr(PageList, "write", reads_the_old_pool)
+    hintrl.load_model("demo:hint", KEYS, trainable=False)
+    assert "The decode program copies the KV cache's pool" in warnings_in(said)
+    assert self_check.copies_array("%copy.3 = bf16[4,128,2,128]{3,1,2,0:T(8,128)(2,1)} copy(%pool)", 2**17)
+
+
+@pytest.mark.parametrize("own", [{}, {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.5"}, {"XLA_CLIENT_MEM_FRACTION": "0.5"}])
+def test_a_gpu_is_filled_to_92_percent_unless_the_user_has_chosen(monkeypatch, own):
+    monkeypatch.setattr(allocators.os, "environ", dict(own))
+    allocators.claim_gpu_memory()
+    assert allocators.os.environ == (own or {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.92"})
