@@ -16,13 +16,17 @@ from tabulate import tabulate
 
 import hintrl
 
-BY_PARITY = "benchmarks/real_presets.py:by_parity"  # a made-up reward, under which groups are mixed
+BY_PARITY = "benchmarks/plan_cpu.py:by_parity"  # a made-up reward, under which groups are mixed
 RUNS: dict[str, tuple[str, dict[str, Any]]] = {
     "grpo": ("cpu:grpo", {"reward.function": BY_PARITY}),
     "hint": ("cpu:hint", {"rollout.max_new_tokens": 96}),
     "hint_distil": ("cpu:hint_distil", {"rollout.max_new_tokens": 64, "rollout.group_size": 4}),
 }
 KEYS = {"steps": 5, "data.eval_limit": 1, "checkpoint.keep_best": False}
+
+
+def by_parity(completions: list[str]) -> list[int]:
+    return [len(text) % 2 for text in completions]
 
 
 def hinted_rows(source: str, out: Path) -> Path:

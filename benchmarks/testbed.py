@@ -1,6 +1,6 @@
 """Runs what the testbed's published table still lacks, or writes that table and its figure into the docs.
 
-    python -m benchmarks.testbed run --out runs/testbed [--tasks ...] [--entrants ...]
+    python -m benchmarks.testbed run --out runs/testbed [--tasks ...] [--variants ...]
     python -m benchmarks.testbed write
 
 Each run is added to hintrl/ranking/published.jsonl as it ends. Delete lines there to have them run again.
@@ -45,7 +45,7 @@ def train_all(names: Sequence[str], tasks: Sequence[str], out: str) -> None:
         if summary.stopped_by:
             sys.exit("Stopped. The same command resumes.")
         result = result_of(run, summary)
-        with (ROOT / "hintrl/ranking" / PUBLISHED).open("a") as file:
+        with (ROOT / "hintrl/demo" / PUBLISHED).open("a") as file:
             file.write(result.as_line())
         print(result, flush=True)
 
@@ -62,12 +62,16 @@ def ablations(leaderboard: Leaderboard) -> Table:
     return table
 
 
+def learns_anything(leaderboard: Leaderboard, name: str) -> bool:
+    by_task = (leaderboard.of(name, task) for task in TASKS)
+    return any(fmean(result.accuracy for result in results) >= 0.1 for results in by_task if results)
+
+
 def tables() -> dict[str, str]:
     leaderboard = Leaderboard(published())
     names = [name for name in VARIANTS if VARIANTS[name] not in ABLATIONS]
     return {
-        "accuracy": markdown(leaderboard.accuracy(names)),
-        "speed": markdown(leaderboard.tokens_to_learn(names)),
+        "accuracy": markdown(leaderboard.accuracy([name for name in names if learns_anything(leaderboard, name)])),
         "gains": markdown(leaderboard.gains(COMPARED)),
         "ablations": markdown(ablations(leaderboard)),
     }
@@ -98,7 +102,7 @@ def main() -> None:
     commands = parser.add_subparsers(dest="command", required=True)
     running = commands.add_parser("run")
     running.add_argument("--out", required=True, help="holds the workdirs")
-    running.add_argument("--entrants", nargs="+", default=list(VARIANTS), choices=VARIANTS, metavar="NAME")
+    running.add_argument("--variants", nargs="+", default=list(VARIANTS), choices=VARIANTS, metavar="NAME")
     running.add_argument("--tasks", nargs="+", default=list(TASKS), choices=TASKS, help="to share out among processes")
     commands.add_parser("write")
     arguments = parser.parse_args()

@@ -1,4 +1,4 @@
-"""Builds on a blueprint with the model's files: its tokenizer, its weights, its teacher and the actor."""
+"""Builds the parts of a run from a config and a model's files: its tokenizer, its state, its teacher and its actor."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -55,7 +55,7 @@ class Builder(RunSpec):
         return teacher_builder_for(self.config) if has_local_teacher(self.config) else None
 
     def precompiled(self, training: bool, hints: bool = True) -> "Builder":
-        """These parts, once their programs are known to compile and to fit, with the teacher's if it writes `hints`."""
+        """This builder, once its programs are known to compile and to fit. With `hints`, a local teacher's must too."""
         return self_check.precompiled(self, training, self.teacher if hints else None)
 
     def check_tasks(self, problems: Sequence[Problem]) -> None:
@@ -66,11 +66,11 @@ class Builder(RunSpec):
                 toolkit.check(its_own)
 
     def load_weights(self) -> Params:
-        """For sampling and scoring alone."""
+        """The model's weights, for sampling and scoring alone."""
         return self.source.load_params(self.layout.for_decoding(), self.model.dtype)
 
     def load_for_decoding(self) -> Params:
-        """For sampling alone, in the form that a sampler uses without a copy."""
+        """The model's weights for sampling alone, in the form that a sampler uses without a copy."""
         return placement.move_for(self.engine.model, self.load_weights())
 
     def load_state(self, workdir: Workdir | None = None, step: int = 0) -> TrainState:
@@ -105,7 +105,7 @@ class Builder(RunSpec):
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of the models, by the keys that name them."""
+        """The fingerprint of each model, by the key that names it."""
         sources = {"model.path": self.source, "loss.teacher_model": self.guide_source}
         return {key: source.fingerprint for key, source in sources.items() if source}
 
@@ -161,7 +161,10 @@ class Builder(RunSpec):
 
 
 def plain_dtype() -> str:
-    """For scoring a model or asking it for text, where no recipe says. A CPU then agrees with transformers."""
+    """The dtype for scoring a model or asking it for text, where no recipe says.
+
+    A CPU then agrees with transformers.
+    """
     return "float32" if jax.default_backend() == "cpu" else "bfloat16"
 
 

@@ -126,7 +126,10 @@ class Model:
     def batches(
         self, state: TrainState, groups: Iterable[Group], step: int = 1, learning_rate: float | None = None
     ) -> list[Batch]:
-        """`optim.updates_per_batch` batches for `update`. Unset, the learning rate is the config's at `step`."""
+        """The groups as `optim.updates_per_batch` batches for `update`.
+
+        Unset, the learning rate is the config's at `step`.
+        """
         if state.optimizer_state is None:
             raise HintRLError("This model was loaded with trainable=False, so it cannot be updated.")
         if learning_rate is None:

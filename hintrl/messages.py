@@ -63,7 +63,10 @@ class Episode:
         return self.messages[-1].content if self.messages else ""
 
     def as_text(self) -> str:
-        """For people. Each message stands under its role, and is indented, so that none can pass for another."""
+        """The episode as text for people.
+
+        Each message stands under its role, and is indented, so that none can pass for another.
+        """
         lines = []
         for message in self.messages:
             lines.append(f"{message.role} {message.name}:" if message.name else f"{message.role}:")
@@ -73,7 +76,7 @@ class Episode:
         return "\n".join(lines)
 
     def as_dict(self) -> dict[str, Any]:
-        """As transcripts and evaluations store it."""
+        """The episode as transcripts and evaluations store it."""
         messages = [message.as_dict() for message in self.messages]
         return {"opening": self.opening, "messages": messages, "call_outcomes": list(map(str, self.call_outcomes))}
 

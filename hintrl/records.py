@@ -211,7 +211,7 @@ class Rollout:
 
     @property
     def is_written(self) -> bool:
-        """It is a reply to a `Write`, and no attempt at the problem."""
+        """Whether it is a reply to a `Write`, and no attempt at the problem."""
         return self.sampled_under.message is not None
 
     @property
@@ -258,7 +258,7 @@ class Rollout:
         return replace(self, data={**self.data, **{name: self._per_token("with_data", x) for name, x in data.items()}})
 
     def as_off_policy(self) -> Rollout:
-        """It takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""
+        """A copy that takes the shaped loss, which needs no old log-probs, in place of the clipped ratio."""
         return replace(self, off_policy=True)
 
     def as_supervised(self) -> Rollout:

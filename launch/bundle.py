@@ -149,7 +149,7 @@ def _refuse_keys_in(files: Sequence[Path]) -> None:
 
 
 def _text_of(file: Path) -> str:
-    """Empty unless it is a small text file that holds no data."""
+    """The text of a small file that holds no data, or "" for any other."""
     if not file.is_file() or _DATA_FILE.fullmatch(file.name) or file.stat().st_size > MOST_SCANNED_BYTES:
         return ""
     content = file.read_bytes()

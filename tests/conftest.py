@@ -54,7 +54,7 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="leave out the tests that train, or are marked as slow")
-    parser.addoption("--long", action="store_true", help="add long runs, every recipe, and further cases of slow tests")
+    parser.addoption("--long", action="store_true", help="only the long runs, every recipe, and further slow cases")
 
 
 def is_slow(item):
@@ -63,9 +63,9 @@ def is_slow(item):
 
 def pytest_collection_modifyitems(config, items):
     """Files that need the demo's model come first, so that one worker warms it up while the other runs the rest."""
-    if not config.getoption("long"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
-        items[:] = [item for item in items if not item.get_closest_marker("long")]
+    is_long = config.getoption("long")
+    config.hook.pytest_deselected(items=[item for item in items if bool(item.get_closest_marker("long")) != is_long])
+    items[:] = [item for item in items if bool(item.get_closest_marker("long")) == is_long]
     trains = [item for item in items if "demo_model" in item.fixturenames]
     if config.getoption("quick"):
         items[:] = [item for item in items if item not in trains and not is_slow(item)]

@@ -40,7 +40,7 @@ BARE = Prompt(PROBLEM)
 # Rounding differs between CPUs, and gives the demo another course on each. A letter may stay wrong for long, which
 # costs 4 words in 10. So tests of learning ask only for this much, which a guess reaches once in 100,000 words.
 LEARNT = 0.25
-LEARNING_SEED = int(os.environ.get("HINTRL_TEST_SEED", 0))  # benchmarks/learning_tests.sh tries others
+LEARNING_SEED = int(os.environ.get("HINTRL_TEST_SEED", 0))
 SHORT_RUN = {
     "mesh.fsdp": 1,
     "steps": 3,
@@ -122,7 +122,7 @@ def group_of(outcomes, prompt=BARE):
 def play(method, replies, problem=PROBLEM, step=1, memory=None, problems=(), group_size=4, **options):
     """Runs a method against scripted replies. A list of 0s and 1s answers a Sample. Returns what happened."""
     of_context = {name: options.pop(name) for name in ("drops_leaks", "run_state") if name in options}
-    options = SimpleNamespace(**{**declaration_of(method).options, **options})
+    options = SimpleNamespace(**{**declaration_of(method).defaults, **options})
     memory = {} if memory is None else memory
     context = Context(step, 100, group_size, 100, options, derive_rng(0), memory, problems or [problem], **of_context)
     steps, replies, asked = method(problem, context), list(replies), []
@@ -198,4 +198,8 @@ def steps_logged(workdir):
 
 def long_except(cases, *short):
     """The cases, for `parametrize`. All but the `short` ones run only with --long."""
-    return [case if case in short else pytest.param(case, marks=pytest.mark.long) for case in cases]
+    return [case if case in short else _long(case) for case in cases]
+
+
+def _long(case):
+    return pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long)

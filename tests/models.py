@@ -166,10 +166,6 @@ def chain_model(successors, vocab):
     return bigram_model(logits)
 
 
-def real_template(shared_data, name):
-    return json.loads((shared_data / "model_configs" / name / "tokenizer_config.json").read_text())["chat_template"]
-
-
 def save_talker(folder, tokenizer, favourites, family="Qwen2", **config):
     """A random model that writes little but the `favourites`, each one token, with odds that depend on its context."""
     import torch

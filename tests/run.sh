@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what the tests need and runs them. Arguments go to pytest; --quick leaves out the slow tests,
-# and --long adds the longest.
+# and --long runs the longest in their place.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source launch/install.sh test

@@ -7,8 +7,9 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-import hintrl
 from benchmarks.manual_check import commands
+
+import hintrl
 from docs.make_config_reference import reference
 from hintrl import cli
 from hintrl.config import flatten
@@ -19,7 +20,7 @@ ROOT = Path(__file__).parents[1]
 def test_the_config_reference_is_current_and_whole():
     text = (ROOT / "docs/config.md").read_text()
     assert text == reference() + "\n"
-    assert all(f"| `{key}` |" in text for key in flatten(hintrl.load_config("base")) if not key.startswith("method"))
+    assert all(f"| `{key}=" in text for key in flatten(hintrl.load_config("base")) if not key.startswith("method"))
 
 
 def test_every_link_between_pages_leads_somewhere():
@@ -33,7 +34,7 @@ def test_every_link_between_pages_leads_somewhere():
 
 
 def test_every_hintrl_command_of_the_manual_parses():
-    """benchmarks/manual_check.py runs them."""
+    """tests/manual_check.py runs them."""
     lines = [shlex.split(line) for line in commands(ROOT) if line.startswith("hintrl ")]
     assert len(lines) > 15
     for _, *argv in lines:

@@ -15,6 +15,7 @@ from tests.helpers import metrics_of, read_rows, weights_of
 from tests.release_1 import make
 
 HERE = Path(make.__file__).parent
+TASK = make.TASK.replace("hintrl.data.", "hintrl.demo.")
 # The runs' commands, as their user gives them today. The stored configs still have the key that is left out.
 RUNS = {
     name: (config, {key: value for key, value in keys.items() if key != "optim.micro_batch_rows"})
@@ -58,7 +59,7 @@ def test_old_and_new_runs_are_reported_as_seeds_of_one_method(stored, demo_model
 def test_an_evaluation_of_an_export_resumes_and_samples_the_same(stored):
     before = read_rows(stored / "evaluation/generations.jsonl")
     for out in ("evaluation", "afresh"):
-        hintrl.evaluate("export", [make.TASK], out, limit=6)
+        hintrl.evaluate("export", [TASK], out, limit=6)
         rows = read_rows(stored / out / "generations.jsonl")
         assert len(rows) == 6
         assert all(row in rows for row in before)
@@ -92,3 +93,36 @@ def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, dem
         folder.write_record({**now, **kept}, {})
     assert kept_from_start(Workdir("lora"), now, ()) == kept
     assert not kept_from_start(Workdir("new"), now, ())
+
+
+def test_what_was_removed_is_migrated_where_it_is_stored_and_refused_where_it_is_typed(stored):
+    raw = json.loads(Path("full/config.json").read_text())["config"]
+    assert (raw["optim.micro_batch_rows"], raw["data.train"]) == (4, "hintrl.data.cipher:train_rows")
+    config = Workdir("full").read_record()["config"]
+    assert config.keys() == flatten(hintrl.load_config("demo:hint")).keys()
+    assert config["data.train"] == "hintrl.demo.cipher:train_rows"
+    with pytest.raises(hintrl.HintRLError, match=r"no config key optim\.micro_batch_rows"):
+        hintrl.load_config(*make.RUNS["full"])
+    with pytest.raises(hintrl.HintRLError, match=r"cannot import hintrl\.data\.cipher"):
+        hintrl.read_data("hintrl.data.cipher:train_rows")
+
+
+def test_an_evaluation_is_graded_again_from_the_source_that_it_stored(stored):
+    assert hintrl.evaluate(None, [], "evaluation", regrade=True).tasks
+
+
+def rewritten(**keys):
+    record = json.loads((file := Path("full/config.json")).read_text())
+    file.write_text(json.dumps({**record, "config": {**record["config"], **keys}}))
+
+
+def test_a_variants_run_resumes_though_it_stored_its_methods_function(stored, demo_model):
+    rewritten(**{"method_name": "hint_is", "loss.hinted_old_log_probs": "sampler"})
+    assert hintrl.train("demo:hint_is", "full", RUNS["full"][1]).step == 4
+
+
+def test_a_run_of_a_presets_bare_function_keeps_the_loss_that_it_had(stored, demo_model):
+    name = "hintrl.methods.hint:hint"
+    rewritten(**{"method_name": name, "loss.affinity_lambda": 0.0})
+    assert hintrl.train(f"demo:{name}", "full", RUNS["full"][1]).step == 4
+    assert Workdir("full").read_record()["config"]["loss.affinity_lambda"] == 0

@@ -84,7 +84,10 @@ def add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) -> 
 
 
 def _add_key_flags(parser: argparse.ArgumentParser, short: Mapping[str, str]) -> None:
-    """Each short flag is stored under its key's name, and only if it is given."""
+    """Adds the flags that are short for a config key.
+
+    Each short flag is stored under its key's name, and only if it is given.
+    """
     parser.epilog = f"Override a config key with {OVERRIDE}KEY=VALUE."
     parser.set_defaults(overrides={})
     for name, key in short.items():

@@ -19,7 +19,7 @@ FORMAT = 1
 
 
 class HintFile:
-    """`done` has a row for each problem that the teacher has answered, by id."""
+    """A hint file that is being written. `done` has a row for each problem that the teacher has answered, by id."""
 
     def __init__(self, out: storage.Name, rows: Sequence[Mapping[str, Any]], problems: Sequence[Problem]) -> None:
         self.path = storage.locate(out)

@@ -44,7 +44,10 @@ def scaffold(problem: Problem, context: Context) -> Steps:
 
 @method(write_template=wording.SOLVE, repairs=option(2), instruction="", code_instruction="")
 def solution(problem: Problem, context: Context) -> Steps:
-    """Each try starts afresh, and none is told the answer, which it could then merely assert."""
+    """Has the teacher solve the problem.
+
+    Each try starts afresh, and none is told the answer, which it could then merely assert.
+    """
     options = context.options
     instruction = options.code_instruction if problem.tests else options.instruction
     message = fill(options.write_template, question=problem.question, instruction=instruction)

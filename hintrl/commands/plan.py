@@ -129,7 +129,10 @@ def plan(
 
 
 def _confirmed_with_text(config: ConfigDict, run: RunShapes, tpu: Slice, folder: storage.Path) -> Plan:
-    """Also writes each program: as the compiler gives it where that is installed, and else as StableHLO."""
+    """The plan.
+
+    It also writes each program to `folder`: compiled where the compiler is installed, else as StableHLO.
+    """
     outputs = Outputs(folder / ".written.json", "Move it away, or choose another folder for --hlo.")
     try:
         folder.mkdir(parents=True, exist_ok=True)

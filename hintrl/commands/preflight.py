@@ -67,7 +67,7 @@ def _text_settings(config: ConfigDict) -> list[str]:
 
 
 def _configs(arguments: argparse.Namespace) -> list[ConfigDict]:
-    """Those that will be trained or probed. Any other command's is only checked."""
+    """The configs that will be trained or probed. Any other command's is only checked."""
     if arguments.command == "sweep":
         given = arguments.config, arguments.methods, arguments.seeds, arguments.grid or {}, arguments.overrides
         return list(sweep_configs(*given).values())

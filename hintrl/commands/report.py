@@ -130,7 +130,7 @@ class _ReportWriter:
         return made
 
     def _baseline_among(self, arms: Sequence[runs.Arm], may_come: bool) -> str:
-        """`may_come` says that runs are still being added."""
+        """The label of the arm that differences are taken from. `may_come` says that runs are still being added."""
         known = [*(arm.label for arm in arms), runs.UNTRAINED]
         if self.baseline and self.baseline not in known and not may_come:
             raise HintRLError(f"No run is labelled {self.baseline}. {suggest(self.baseline, known)}")

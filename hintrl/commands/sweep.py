@@ -149,7 +149,10 @@ def sweep(
 
 
 def _outdated_runs(folder: storage.Path, configs: Mapping[str, ConfigDict]) -> dict[str, str]:
-    """By run, why it is not the one that is asked for. Other data or another model is found when it resumes."""
+    """Why each stored run is not the one that is asked for, by its name.
+
+    Other data or another model is found when it resumes.
+    """
     outdated = {}
     for name, config in configs.items():
         try:
@@ -180,7 +183,10 @@ def sweep_configs(
     grid: Mapping[str, Sequence[Any]],
     overrides: Mapping[str, Any],
 ) -> dict[str, ConfigDict]:
-    """By the name of its workdir. All are checked before any runs. A method gets only the options that it declares."""
+    """The config of each run, by the name of its workdir.
+
+    All are checked before any runs. A method gets only the options that it declares.
+    """
     if "seed" in {*grid, *overrides} or (methods and ":" in recipe):
         raise HintRLError("Give a sweep its seeds with --seeds, and its methods either with --methods or in --config.")
     configs: dict[str, ConfigDict] = {}

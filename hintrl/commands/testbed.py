@@ -108,7 +108,7 @@ def testbed(
 
 
 def plan_runs(methods: Sequence[str | Method], tasks: Sequence[str] | str, seeds: Sequence[int]) -> list[TinyRun]:
-    """Those that apply, with each task's together, since they share their compiled programs."""
+    """The runs that apply, with each task's together, since they share their compiled programs."""
     names = [tasks] if isinstance(tasks, str) else list(tasks) or list(TASKS)
     for name in names:
         if name not in TASKS:

@@ -56,7 +56,10 @@ def warn_listing(heading: str, items: Sequence[str], limit: int | None = LISTED)
 
 
 def report(dataset: Dataset, limit: int | None = LISTED, has_environment: bool = False) -> None:
-    """With an environment, rows that share a question may differ in all that it reads."""
+    """Logs what was set aside or is repeated in a data set.
+
+    With an environment, rows that share a question may differ in all that it reads.
+    """
     for note in dataset.notes:
         log.warning("%s: %s.", dataset.source, note)
     whole = " (`hintrl data` lists them all)" if limit and len(dataset.set_aside) > limit else ""

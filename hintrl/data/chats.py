@@ -54,7 +54,7 @@ def read_chat(fields: Fields, supervised: bool) -> Chat:
 
 
 def asking_columns(fields: Fields) -> list[str]:
-    """Those that the question is read from."""
+    """The columns that a chat's question is read from."""
     name = _question_column(fields)[0]
     return [part for part in ("instruction", "input") if part in fields] if _is_alpaca(fields, name) else [name]
 

@@ -66,7 +66,10 @@ def _run(pattern: re.Pattern[str], text: str, first: str, fewest: int = 3) -> Ch
 
 
 def shuffled_options(fields: Fields, question: str) -> tuple[Choices, str]:
-    """GPQA's layout. The order follows from the question alone, so it is the same in every run and subset."""
+    """The options and the right label of a row in GPQA's layout.
+
+    The order follows from the question alone, so it is the same in every run and subset.
+    """
     texts = [as_text(fields[name]) for name in ("correct_answer", *(f"incorrect_answer_{n}" for n in (1, 2, 3)))]
     if not all(texts):
         raise Unusable("an option is empty")

@@ -63,7 +63,7 @@ def _fenced(code: str) -> str:
 
 
 def _code(fields: Fields, *names: str) -> str:
-    """Not stripped: a function's body starts with its indentation."""
+    """A value as source code. It is not stripped, since a function's body starts with its indentation."""
     return next((_as_code(fields[name]) for name in names if fields[name] is not None), "")
 
 
@@ -125,7 +125,7 @@ def _cases(value: Any, where: str) -> list[Mapping[str, Any]]:
 
 
 def _unpack(packed: str, where: str) -> str:
-    """base64(zlib(pickle(text))). The pickle is listed, never loaded: loading one can run any code."""
+    """The text inside base64(zlib(pickle(text))). The pickle is listed, never loaded: loading one can run any code."""
     try:
         operations = pickletools.genops(limits.inflate(base64.b64decode(packed), where))
         content = [(op.name, argument) for op, argument, _ in operations if op.name not in _PICKLE_FRAMING]

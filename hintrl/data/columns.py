@@ -44,7 +44,7 @@ def normal_name(name: object) -> str:
 
 
 def parse_mapping(text: str) -> dict[str, str]:
-    """From "question=Frage,answer=meta.gold"."""
+    """The column of each field, from text such as "question=Frage,answer=meta.gold"."""
     mapping = {}
     for pair in filter(str.strip, text.split(",")):
         role, equals, column = (part.strip() for part in pair.partition("="))
@@ -86,7 +86,7 @@ def as_written(value: Any) -> str:
 
 
 def is_typed_parts(value: Any) -> bool:
-    """As in [{"type": "text", "text": "..."}]."""
+    """Whether a value is content in typed parts, such as [{"type": "text", "text": "..."}]."""
     is_list = isinstance(value, list) and all(isinstance(part, Mapping) and "type" in part for part in value)
     return is_list and any("text" in part for part in value)
 
@@ -140,7 +140,7 @@ class Fields:
         return name in self._values or name.partition(".")[0] in self._values
 
     def __getitem__(self, name: str) -> Any:
-        """None where the row has nothing."""
+        """The row's value for that name, or None where it has nothing."""
         if name in self._twins:
             raise Ambiguous(f"two columns are both named {name}, apart from letter case, and they differ")
         value = self._values.get(name)

@@ -115,7 +115,10 @@ def _kind(fields: Fields, of_file: str) -> str:
 
 
 def _is_written_list(fields: Fields) -> bool:
-    """As `['1.5', '2.5']` is, whose order counts. OlympiadBench's lists hold the answers to one question."""
+    """Whether an answer is a list whose order counts, such as `['1.5', '2.5']`.
+
+    OlympiadBench's lists hold the answers to one question.
+    """
     name, value = fields.find("answer")
     if name == "final_answer" or not (isinstance(value, str) and value.lstrip().startswith(("['", '["'))):
         return False
@@ -148,7 +151,7 @@ def _in_context(fields: Fields, question: str) -> str:
 
 
 def question_columns(fields: Fields) -> list[str]:
-    """Those that the question is made of, as the row spells them."""
+    """The columns that the question is made of, as the row spells them."""
     value = fields.find("question")[1]
     spelt = {normal_name(column): str(column) for column in fields.row}
     names = *_context_columns(fields, as_text(value)), *asking_columns(fields), fields.find("choices")[0]
@@ -156,7 +159,7 @@ def question_columns(fields: Fields) -> list[str]:
 
 
 def _context_columns(fields: Fields, question: str) -> list[str]:
-    """Those that go before the question."""
+    """The columns that go before the question."""
     texts = {name: fields[name] for name in CONTEXT if question and name not in fields.mapping.values()}
     return [name for name, text in texts.items() if isinstance(text, str) and as_text(text) not in question]
 

@@ -32,7 +32,7 @@ def parquet_rows(data: bytes, source: str) -> Iterator[tuple[str, dict[str, Any]
 
 
 def _values(array: Any) -> list[Any]:
-    """`to_pylist`, a column at a time, which is many times as fast on chat messages."""
+    """What `to_pylist` gives, but built a column at a time, which is many times as fast on chat messages."""
     kind = array.type
     if not array.null_count and pyarrow.types.is_struct(kind) and kind.num_fields:
         names = [field.name for field in kind]

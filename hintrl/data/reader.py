@@ -59,7 +59,7 @@ def read_dataset(
     strict_columns: bool = True,
     **how: Any,
 ) -> Dataset:
-    """`source` is a file, a Hugging Face data set, or a `module:function` that returns rows.
+    """The problems of a file, a Hugging Face data set, or a `module:function` that returns rows.
 
     Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names. `how` are fields
     of a `Reading`.

@@ -22,7 +22,7 @@ CUES = {"weak": WEAK, "strong": STRONG}
 
 
 def problem(seed: int, hints: str = "weak", solutions: str = "worked") -> dict[str, Any]:
-    """`hints` are weak or strong. `solutions` are worked, or only the answers."""
+    """The row for a seed. `hints` are weak or strong. `solutions` are worked, or only the answers."""
     if hints not in CUES or solutions not in ("worked", "answers"):
         raise HintRLError("In data.options, hints are weak or strong, and solutions are worked or answers.")
     chain = random_chain(random.Random(seed), LENGTH)

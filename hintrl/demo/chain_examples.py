@@ -36,7 +36,7 @@ def random_opening(rng: random.Random, chain: Chain) -> str:
 
 
 def share_right(mistakes: Mistakes, makers: Sequence[Callable[[random.Random], Example]]) -> float:
-    """Of fresh examples, the share that the model writes without a mistake, for the kind that it is worst at."""
+    """The share of fresh examples that the model writes without a mistake, for the kind that it is worst at."""
     fresh = derive_rng("warm-up check")
     return min(float(np.mean(mistakes([make(fresh) for _ in range(8 * BATCH)]) == 0)) for make in makers)
 

@@ -58,7 +58,7 @@ def model_folder() -> Path:
 
 
 def _batch(rng: random.Random, step: int) -> list[Example]:
-    """It learns the tables first, then to read one or two attempts, and last whole groups, which are costly."""
+    """A warm-up batch. The tables come first, then one or two attempts, and last whole groups, which are costly."""
     if step < SOLVING:
         return [_solution(rng) for _ in range(2 * BATCH)]
     if step < FEW_ATTEMPTS or step % 4 == 0:

@@ -61,5 +61,5 @@ def work_out(state: str, rules: Sequence[str]) -> str:
 
 
 def reward(completions: Sequence[str], answer: Sequence[str]) -> list[bool]:
-    """Only the last state counts, whether or not any steps lead to it."""
+    """Whether each completion ends in the right state, whether or not any steps lead to it."""
     return [text.endswith(right) for text, right in zip(completions, answer, strict=True)]

@@ -22,7 +22,7 @@ RIGHT_SHARE = 0.02  # of the steps that the model takes unaided
 
 
 def problem(seed: int, solutions: str = "worked") -> dict[str, Any]:
-    """`solutions` are worked, or only the answers."""
+    """The row for a seed. `solutions` are worked, or only the answers."""
     if solutions not in ("worked", "answers"):
         raise HintRLError("In data.options, solutions are worked or answers.")
     rng = random.Random(seed)

@@ -75,16 +75,19 @@ class Leaderboard:
         return self.of(variant, task.name) or self.of(variant, task.varies)
 
     def accuracy(self, variants: Sequence[str]) -> Table:
-        """In percent, as the mean over seeds."""
+        """The table of final accuracies in percent, as the mean over seeds."""
         return self._table(variants, self.accuracy_of)
 
     def tokens_to_learn(self, variants: Sequence[str]) -> Table:
-        """In thousands, as the median over seeds. Those that learn no task, or sample nothing, are left out."""
+        """The table of tokens until a task was learnt, in thousands, as the median over seeds.
+
+        A method that learns no task, or samples nothing, is left out.
+        """
         learners = [name for name in variants if any(0 < _tokens_to_learn(self.of(name, x)) < math.inf for x in TASKS)]
         return self._table(learners, self.speed_of)
 
     def gains(self, variants: Sequence[str]) -> Table:
-        """In points over the control, with 95% intervals."""
+        """The table of gains over the control, in points, with 95% intervals."""
 
         def cell(variant: str, task: str) -> str:
             gain = self.gain(variant, task)
@@ -120,7 +123,7 @@ class Leaderboard:
         return rows
 
     def _rank(self, variant: str) -> tuple[float, float, str]:
-        """By its mean accuracy on the tasks that it ran, to 2 points, and then by the share of budget it needed."""
+        """A sort key: its mean accuracy on the tasks that it ran, to 2 points, then the share of budget it needed."""
         accuracies = []
         shares = []
         for task in TASKS.values():

@@ -19,7 +19,7 @@ LESS_WRITING = {"checkpoint.every_steps": 0, "checkpoint.keep_best": False, "tra
 
 @dataclass(frozen=True)
 class TinyTask:
-    """A column of the table."""
+    """A task with its budget. It is a column of the table."""
 
     name: str
     recipe: str
@@ -46,7 +46,7 @@ TASKS = {
 
 @dataclass(frozen=True)
 class Variant:
-    """A row of the table."""
+    """A method, with any keys that it changes. It is a row of the table."""
 
     name: str
     method: str | Method
@@ -81,6 +81,8 @@ VARIANTS = {
 
 @dataclass(frozen=True)
 class TinyRun:
+    """One run of the testbed: a method, a task and a seed."""
+
     variant: Variant
     task: TinyTask
     seed: int
@@ -110,7 +112,7 @@ class TinyRun:
 
     @property
     def second_model(self) -> "TinyRun | None":
-        """The heat whose model this one distils, if it learns from a second model: `sft` on the same task."""
+        """The run whose model this one distils, if it learns from a second model: `sft` on the same task."""
         return TinyRun(VARIANTS["sft"], self.task, 0) if self._recipe.loss.teacher == "model" else None
 
     def config(self, out: storage.Path, overrides: Mapping[str, Any]) -> ConfigDict:

@@ -109,7 +109,7 @@ class Evaluator:
         return min(config.rollout.max_new_tokens, self.source.spec.context // 2)
 
     def _fitting_lengths(self, task: str, problems: Sequence[Problem], cap: int) -> dict[str, int]:
-        """By id, the lengths of the prompts that leave room for a response."""
+        """The length of each prompt that leaves room for a response, by its problem's id."""
         context = self.source.spec.context
         room = min(context - 1, self.config.prompt.max_tokens if "prompt.max_tokens" in self.overrides else context)
         lengths = {problem.id: self.builder.prompter.length(Prompt(problem), room) for problem in problems}

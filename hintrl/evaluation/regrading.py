@@ -19,7 +19,10 @@ from hintrl.workdir.identity import CODE, JUDGES, columns_read, identity_of, pro
 
 
 def update_verdicts(task: Task, store: Store, grader: Grader, config: Mapping[str, Any], always: bool) -> None:
-    """`grader` and `config` are those of the task's own source. The store is changed in memory only."""
+    """Grades again the stored generations whose verdicts are out of date.
+
+    `grader` and `config` are those of the task's own source. The store is changed in memory only.
+    """
     planned = store.plan["tasks"].get(task.name)
     if not planned:
         raise HintRLError(f"{store.folder} holds no generations of {task.name}.")
@@ -62,7 +65,7 @@ def scored_rows(task: Task, problems: Sequence[Problem], config: Mapping[str, An
 def _digests(
     problems: Iterable[Problem], config: Mapping[str, Any], grading: Mapping[str, Any]
 ) -> dict[str, dict[str, str]]:
-    """For each problem, one of what its generations depend on, and one of what their verdicts do."""
+    """Two digests for each problem: of what its generations depend on, and of what their verdicts do."""
     asking = columns_read(config, "", ["task.environment"])
     judging = columns_read(config, "", JUDGES)
     grader = str(sorted(item for item in grading.items() if item[0] != "answers"))

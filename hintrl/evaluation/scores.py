@@ -19,7 +19,10 @@ FAILURES = (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECK
 def score_task(
     problems: Sequence[Problem], groups: Sequence[Sequence[Generation]], vote: Callable[[Problem, str], str] | None
 ) -> dict[str, Any]:
-    """`vote` gives equal answers one key. Whatever is not correct counts against the score, and is shown by kind."""
+    """A task's scores, from its graded generations.
+
+    `vote` gives equal answers one key. Whatever is not correct counts against the score, and is shown by kind.
+    """
     k, rows = len(groups[0]), [row for group in groups for row in group]
     hits = [sum(row["correct"] for row in group) for group in groups]
     accuracy = estimate([count / k for count in hits])

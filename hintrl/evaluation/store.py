@@ -17,7 +17,10 @@ Generation = dict[str, Any]
 
 
 class Store:
-    """`plan` says what the generations were sampled and graded with. `done` holds them, by task and problem."""
+    """An evaluation's folder.
+
+    `plan` says what the generations were sampled and graded with. `done` holds them, by task and problem.
+    """
 
     def __init__(self, folder: storage.Name) -> None:
         self.folder = storage.locate(folder)
@@ -49,7 +52,7 @@ class Store:
         self._outputs.check([self.results_file])
 
     def sampled_with(self) -> dict[str, dict[str, Any]]:
-        """For each task that has generations, the model and the settings that they came from."""
+        """The model and the settings that each task's stored generations came from."""
         return {task: self.plan["tasks"][task]["sampling"] for task, _ in self.done}
 
     def plan_task(self, name: str, **description: Any) -> None:

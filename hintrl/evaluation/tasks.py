@@ -41,7 +41,10 @@ def load_tasks(
     readings: Mapping[str, Mapping[str, Any]],
     limit: int = 0,
 ) -> list[Task]:
-    """`readings` has the keywords of `read_named`, by source. A task with the name of a mix's source belongs to it."""
+    """The tasks that `entries` name, with their problems and settings.
+
+    `readings` has the keywords of `read_named`, by source. A task with the name of a mix's source belongs to it.
+    """
     sets = named_sets(entries)
     if not sets:
         raise HintRLError(f"Name at least one task: a file, or one of {', '.join(BENCHMARKS)}.")

@@ -25,7 +25,7 @@ _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
 
 class Grader:
-    """Where sources are mixed, `of` gives the grader of a problem's own source."""
+    """Gives responses their verdicts. Where sources are mixed, `of` gives the grader of a problem's own source."""
 
     def __init__(
         self, settings: RewardSettings, has_environment: bool = False, sources: Mapping[str, "Grader"] | None = None
@@ -87,7 +87,10 @@ class Grader:
                 log.warning("The model's code runs without a sandbox, with your rights.")
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[list[Verdict]]:
-        """For the built-in graders. A user's function must be called on the main thread, through `grade_all`."""
+        """Starts grading with the built-in graders.
+
+        A user's function must be called on the main thread, through `grade_all`.
+        """
         assert not self.settings.function
         return self.threads.submit(lambda: [self.grade(problem, response) for response in responses])
 

@@ -49,7 +49,10 @@ def is_maths(gold: str) -> bool:
 
 
 def is_a_string_of_symbols(text: str) -> bool:
-    """As `3 1 4 2` and `0x21` are. A parser of maths would read them as a sum and a product."""
+    """Whether an answer is a string of symbols, such as `3 1 4 2` or `0x21`.
+
+    A parser of maths would read them as a sum and a product.
+    """
     if _NUMBERS_IN_A_ROW.fullmatch(text):
         return True
     return bool(_CODE.fullmatch(text)) and not (_E_NOTATION.fullmatch(text.lstrip("-")) or _MATHS_WORD.search(text))

@@ -95,7 +95,7 @@ def _readings(text: str) -> list[str]:
 
 
 def _is_equation(answer: str) -> bool:
-    """As x^2 + y^2 = 1 is. `x = 1` and `2 + 3 = 5` only state a value."""
+    """Whether an answer is an equation, such as x^2 + y^2 = 1. `x = 1` and `2 + 3 = 5` only state a value."""
     listed = re.sub(r"\\text ?\{ ?(?:or|and) ?\}|\b(?:or|and)\b", ",", re.sub(r"\\left|\\right|\\[,; ]", "", answer))
     sides = (top_level_parts(re.sub(r"[<>!]=", "<", part), "=") for part in top_level_parts(listed, ",;"))
     lefts = [side[0].strip() for side in sides if len(side) > 1]

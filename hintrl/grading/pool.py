@@ -20,7 +20,10 @@ class CheckerError(Exception):
 
 
 def start_maths_worker() -> subprocess.Popen[bytes]:
-    """It reads what a model wrote, so it gets none of the user's environment but the paths of its libraries."""
+    """Starts a checker process.
+
+    It reads what a model wrote, so it gets none of the user's environment but the paths of its libraries.
+    """
     kept = {
         name: value for name, value in os.environ.items() if name.startswith(("PYTHON", "LD_", "DYLD_", "OPENBLAS_"))
     }

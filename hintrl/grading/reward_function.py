@@ -113,7 +113,7 @@ class RewardFunction:
 
 
 def _score_of(result: Any) -> Award:
-    """`result` is a reward, or that with feedback as text."""
+    """The award for a function's result, which is a reward, or that with feedback as text."""
     value, feedback = result if isinstance(result, tuple) else (result, "")
     if not isinstance(feedback, str):
         feedback = json.dumps(feedback, ensure_ascii=False, default=str) if feedback else ""
@@ -151,7 +151,10 @@ def _run(work: Any) -> None:
 
 
 def _keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:
-    """Where the row's prompt is a list of messages, or is left to an environment, so is each completion."""
+    """The keywords that a reward function is called with.
+
+    Where the row's prompt is a list of messages, or is left to an environment, so is each completion.
+    """
     columns = {"question": problem.question, "answer": problem.answer, "solution": problem.solution, **problem.columns}
     prompt = columns.get("prompt") if problem.question or "prompt" in columns else [{"role": "user", "content": ""}]
     is_chat = isinstance(prompt, list)

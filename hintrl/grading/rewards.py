@@ -102,7 +102,7 @@ def _environments_score(value: float) -> Award:
 
 
 def _names_of(references: Sequence[str]) -> list[str]:
-    """For the metrics. Functions that share a name are numbered."""
+    """The name of each function in the metrics. Functions that share a name are numbered."""
     names = [reference.rpartition(":")[2] for reference in references]
     counts = Counter(names)
     return [name if counts[name] == 1 else f"{name}_{number}" for number, name in enumerate(names, 1)]

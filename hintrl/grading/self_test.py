@@ -26,7 +26,10 @@ def faults_of(grader: Grader, problems: Sequence[Problem], seconds: float = floa
 
 
 def reordered(gold: str) -> str:
-    """With its first item swapped for the last that differs. The characters of a single item count as its items."""
+    """The answer with its first item swapped for the last that differs.
+
+    The characters of a single item count as its items.
+    """
     items = _items(gold)
     last = next((item for item in reversed(items) if item[0].casefold() != items[0][0].casefold()), None)
     if not last:
@@ -42,7 +45,7 @@ def shortened(gold: str) -> str:
 
 
 def altered(gold: str, characters: str = "[0-9a-zA-Z]") -> str:
-    """With the first of those characters changed into its neighbour."""
+    """The answer with the first of those characters changed into its neighbour."""
 
     def neighbour(match: re.Match[str]) -> str:
         return chr(ord(match[0]) + (-1 if match[0] in "9zZ" else 1))

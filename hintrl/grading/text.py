@@ -47,7 +47,7 @@ def _undressed(text: str) -> str:
 
 
 def _case_matters(gold: str) -> bool:
-    """It does in `aB`, and in `x X`. `East` is the same word as `east`."""
+    """Whether letter case counts in a gold, as it does in `aB` and `x X`. `East` is the same word as `east`."""
     words = set(re.findall(r"[^\W\d_]+", gold))
     is_mixed = any(word not in (word.lower(), word.upper(), word.capitalize()) for word in words)
     return is_mixed or len({word.casefold() for word in words}) < len(words)

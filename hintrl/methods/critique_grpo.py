@@ -39,7 +39,7 @@ def critique_grpo(problem: Problem, context: Context) -> Steps:
 
 
 def _critiques(problem: Problem, rollouts: Sequence[Rollout], context: Context) -> Asking[list[str]]:
-    """Where the teacher fails, the bare verdict stands in."""
+    """A critique of each rollout. Where the teacher fails, the bare verdict stands in."""
     options = context.options
     known = {"question": problem.question, "answer": problem.answer}
     template = options.answer_template if options.critique == "answer" and problem.answer else options.verdict_template

@@ -8,7 +8,7 @@ from hintrl.text.answers import after_thinking
 
 
 def opening(solution: str, share: float) -> str:
-    """That share of the words, or of the characters where there are no spaces."""
+    """The start of a solution: that share of its words, or of its characters where there are no spaces."""
     text = after_thinking(solution).strip()
     words = text.split(" ")
     return " ".join(words[: int(len(words) * share)]) if len(words) > 1 else text[: int(len(text) * share)]

@@ -148,7 +148,7 @@ def _are_strings(given: Sequence[str]) -> bool:
 
 
 def _check_type(request: str, value: object, kind: type) -> None:
-    """Here the fault is still on the user's line."""
+    """Validate now, so that the traceback shows the caller."""
     if not isinstance(value, kind):
         raise HintRLError(f"{request} takes a {kind.__name__}, not {type(value).__name__}.")
 

@@ -35,7 +35,7 @@ def _needs(options: SimpleNamespace) -> list[str]:
 
 
 def get_levels(problem: Problem, context: Context) -> Asking[Sequence[str]]:
-    """All levels in one call, weakest first. Empty if no reply parses."""
+    """The problem's levels of hint, weakest first, from one call. Empty if no reply parses."""
     options = context.options
     solution = problem.solution or (problem.answer and fill(options.answer_template, answer=problem.answer))
     if options.stored or not solution:
@@ -59,11 +59,14 @@ def _to_train(group: Group, problem: Problem, context: Context) -> list[Group]:
 # With a fixed level, only that one is tried, which is an ablation of the paper's.
 @method(needs=_needs, fixed_level=option(0, at_most=TOP_LEVEL), **SHARED)
 def sage(problem: Problem, context: Context) -> Steps:
-    bare, fixed = Prompt(problem), context.options.fixed_level
+    bare = Prompt(problem)
+    fixed = context.options.fixed_level
     group = yield Sample(bare)
     if group.collapsed:
-        usable, ladder = False, list(enumerate((yield from get_levels(problem, context)), 1))
-        for level, hint in ladder[:fixed][-1:] if fixed else ladder:
+        hints = yield from get_levels(problem, context)
+        levels = list(enumerate(hints, 1))
+        usable = False
+        for level, hint in levels[:fixed][-1:] if fixed else levels:
             group = yield Sample(bare.with_hint(hint), label=f"level_{level}")
             usable |= group.hinted  # it is not, if the hint leaks or is too long
             if not group.collapsed:

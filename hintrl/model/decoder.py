@@ -128,7 +128,7 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def sharding_in_layer(self, name: str) -> NamedSharding:
-        """Of one layer's share of the stacked array `name`."""
+        """The sharding of one layer's share of the stacked array `name`."""
         weight = unstacked(self.weight(name))
         return self.layout.sharding(weight.axes, weight.shape)
 

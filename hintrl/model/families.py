@@ -155,7 +155,7 @@ FAMILIES = {
 
 
 def _attention(config: Config) -> Attention:
-    """Llama's."""
+    """Llama's attention, which the other families adapt."""
     width = config["hidden_size"]
     query_heads = config["num_attention_heads"]
     kv_heads = config.get("num_key_value_heads") or query_heads

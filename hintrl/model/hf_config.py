@@ -93,7 +93,7 @@ def with_overrides(config: Config, context: int = 0, rope_theta: float = 0, rope
 
 
 def for_export(config: Config) -> dict[str, Any]:
-    """With RoPE in both spellings. transformers 4 would not read version 5's, and take a base of 10,000."""
+    """The config with RoPE in both spellings. transformers 4 would miss version 5's, and take a base of 10,000."""
     scaling = config["rope_scaling"] or {}
     rope = {**scaling, "rope_type": _kind(scaling), "rope_theta": config.get("rope_theta") or 10_000.0}
     return dict(config) if config["model_type"] == "gemma3_text" else {**config, "rope_parameters": rope}

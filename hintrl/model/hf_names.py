@@ -98,7 +98,7 @@ def shape_of(index: Index) -> list[int]:
 
 
 def stored_as(layer: Layer) -> dict[str, Stored]:
-    """For each weight that such a layer may have, its form in a checkpoint."""
+    """The form in a checkpoint of each weight that such a layer may have."""
     mixer = _of_attention(layer.mixer) if isinstance(layer.mixer, Attention) else _of_delta_net(layer.mixer)
     # Gemma has four norms in a layer, and its `post_attention_layernorm` is not Llama's.
     before_mlp = "pre_feedforward_layernorm" if layer.output_norms else "post_attention_layernorm"

@@ -1,4 +1,4 @@
-"""Products with the weights, in the form that each kind of device computes fastest."""
+"""Matmuls with the weights, in the form that each kind of device computes fastest."""
 
 import contextlib
 import functools
@@ -35,7 +35,10 @@ def full_precision(platform: str, dtype: Any) -> contextlib.AbstractContextManag
 
 
 def stored_dtype(layout: Layout, dtype: Any) -> Any:
-    """To slice or write a bfloat16 array, XLA on a CPU would first widen all of it. So there it is kept as its bits."""
+    """The dtype that an array is kept in.
+
+    A CPU keeps bfloat16 as its bits, since XLA would widen all of it to slice it.
+    """
     return jnp.uint16 if layout.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16 else dtype
 
 
@@ -52,7 +55,7 @@ def matmul(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: 
     dtype = dtype or x.dtype
     if layout.platform != "cpu":
         return _contract(inputs, dtype, x, matrix)
-    # XLA's bfloat16 product is fast on a CPU only with a float32 result, so it is rounded afterwards.
+    # XLA's bfloat16 matmul is fast on a CPU only with a float32 result, so it is rounded afterwards.
     rows = math.prod(x.shape[:-inputs])
     if layout.mesh.size > 1:
         return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
@@ -65,10 +68,10 @@ def matmul(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: 
 
 
 def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """The same product. A CPU repacks the right operand on every call, so the small one goes there."""
+    """The same matmul with the small operand on the right, since a CPU repacks that one on every call."""
     rows = x.shape[:-inputs]
     count = math.prod(rows)
-    # If XLA saw that this operand is a transpose, it would widen a bfloat16 matrix to float32 for the product.
+    # If XLA saw that this operand is a transpose, it would widen a bfloat16 matrix to float32 for the matmul.
     columns = computed_once(lambda x: x.T.ravel(), x.reshape(count, -1)).reshape(-1, count)
     y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=jnp.float32)
     y = jax.lax.optimization_barrier(y)  # else XLA swaps the operands back, to save the transpose
@@ -77,7 +80,10 @@ def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Arr
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _contract(inputs: int, result: Any, x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """It has a gradient of its own, since JAX's gradient of a float32 result would multiply in float32."""
+    """A matmul with a float32 result.
+
+    It has a gradient of its own, since JAX's gradient of a float32 result would multiply in float32.
+    """
     axes = tuple(range(-inputs, 0))
     return jnp.tensordot(x, matrix, (axes, axes), preferred_element_type=result)
 

@@ -20,7 +20,7 @@ def place_for(model: Decoder, params: Params) -> Params:
 
 
 def move_for(model: Decoder, params: Params) -> Params:
-    """As `place_for`, but it empties `params` as it goes, so that the model is never there twice."""
+    """What `place_for` gives, but it empties `params` as it goes, so that the model is never there twice."""
     placed: Params = {}
     while params:
         placed.update(place_for(model, dict([params.popitem()])))

@@ -12,7 +12,7 @@ from hintrl.model.fusion import computed_once
 
 
 class Rotation(NamedTuple):
-    """Each is [B, T, 1, 1, half the dimensions that are turned]."""
+    """RoPE's cosines and sines. Each is [B, T, 1, 1, half the dimensions that are turned]."""
 
     cos: jax.Array
     sin: jax.Array
@@ -49,7 +49,7 @@ class Rope:
         return computed_once(of_angles, angles)
 
     def _yarn_ramp(self, width: int) -> np.ndarray:
-        """For each frequency, how far it is stretched, from 0 to 1."""
+        """How far YaRN stretches each frequency, from 0 to 1."""
 
         def dimension_with(turns: float) -> float:
             return width / 2 * math.log(self.original_context / (2 * np.pi * turns), self.theta)

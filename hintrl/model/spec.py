@@ -58,12 +58,12 @@ class ModelSpec:
 
     @property
     def heads(self) -> Heads:
-        """Attention's."""
+        """The heads of the attention layers."""
         return self.attentions[0].heads
 
     @property
     def windows(self) -> tuple[int, ...]:
-        """Those that its layers have. 0 is none."""
+        """The sliding windows that the layers have. 0 is none."""
         return tuple(sorted({mixer.window for mixer in self.attentions}))
 
     @property
@@ -77,7 +77,7 @@ class ModelSpec:
 
     @property
     def weights_per_token(self) -> int:
-        """Those that a token is multiplied by. The embedding is only looked up."""
+        """How many weights a token is multiplied by. The embedding is only looked up."""
         return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
 
     def weights(self) -> dict[str, Weight]:

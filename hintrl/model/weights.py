@@ -58,7 +58,10 @@ def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
 
 
 def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
-    """The params. Each device's shard is read from the files on its own, so none holds a whole sharded weight."""
+    """The params in a folder's files.
+
+    Each device's shard is read from the files on its own, so none holds a whole sharded weight.
+    """
     with _tensors(folder) as tensors:
         _check_shapes(folder, spec, tensors)
         return {

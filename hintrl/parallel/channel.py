@@ -67,7 +67,10 @@ class Channel:
         return message
 
     def register_arguments(self, arguments: Any) -> None:
-        """Every host calls a command with its own shards of the same arrays, and its own copy of each function."""
+        """Numbers a command's arrays and functions.
+
+        Every host calls a command with its own shards of the same arrays, and its own copy of each function.
+        """
         leaves = jax.tree.leaves(arguments)
         self.register([leaf for leaf in leaves if isinstance(leaf, jax.Array) and not leaf.is_fully_addressable])
         command = next(_commands)
@@ -116,7 +119,7 @@ class Channel:
 
 
 def _functions_in(arguments: Any) -> Iterator[Callable[..., Any]]:
-    """Those in a loaded config too."""
+    """The functions among a command's arguments, also those in a loaded config."""
     for leaf in jax.tree.leaves(arguments):
         if isinstance(leaf, plugins.Passed):
             yield leaf.function

@@ -34,7 +34,10 @@ _channel: Channel | None = None  # set while process 0 is deciding, outside any 
 
 
 def everywhere(function: F) -> F:
-    """For a module-level function. Its arguments are pickled, and its device arrays come from such functions."""
+    """Makes every host run a module-level function when process 0 calls it.
+
+    Its arguments are pickled, and its device arrays come from such functions.
+    """
 
     @functools.wraps(function, updated=())
     def call(*arguments: Any, **keywords: Any) -> Any:
@@ -57,7 +60,7 @@ def everywhere(function: F) -> F:
 
 
 def command(function: F) -> F:
-    """Every host calls it, process 0 runs it, and all get its result or its error."""
+    """Makes a function one that every host calls and process 0 runs. All get its result or its error."""
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:

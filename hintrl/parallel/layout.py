@@ -25,7 +25,7 @@ SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp")
 
 class MeshShape(NamedTuple):
     fsdp: int  # devices that split the batch, and in the update the weights too
-    tensor: int  # devices that split each matrix product
+    tensor: int  # devices that split each matmul
 
     def __str__(self) -> str:
         return f"fsdp {self.fsdp} x tensor {self.tensor}"
@@ -42,7 +42,7 @@ class Layout:
 
     @property
     def shape(self) -> MeshShape:
-        """Of this phase's mesh."""
+        """The shape of this phase's mesh."""
         return MeshShape(self._count(self._fsdp_axes), self._count(self._tensor_axes))
 
     @property
@@ -85,7 +85,7 @@ class Layout:
         return self.for_decoding().constrain(weight, *split_by_fsdp)
 
     def replicate(self, array: Any) -> jax.Array:
-        """For an array that every host has. `device_put` would compare their copies."""
+        """Puts an array that every host has on all devices. `device_put` would compare their copies."""
         if isinstance(array, jax.Array):
             return array
         return jax.make_array_from_callback(array.shape, self.sharding(), lambda _: array)
@@ -126,7 +126,7 @@ def make_layout(fsdp: int = 0, tensor: int = 1, devices: Sequence[Any] = (), dec
 
 
 def absent_layout(fsdp: int, tensor: int, hardware: Slice, decode_tensor: int = 0) -> Layout:
-    """As `make_layout`, for shapes and for lowering. It starts no backend."""
+    """The layout that `make_layout` would give on absent devices, for shapes and for lowering. It starts no backend."""
     device = AbstractDevice(hardware.chip.kinds[0], 1, hardware.chip.platform)
     return Layout(AbstractMesh(_axis_sizes(fsdp, tensor, decode_tensor), MESH_AXES, AXIS_TYPES, abstract_device=device))
 

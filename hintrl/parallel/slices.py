@@ -27,7 +27,7 @@ class Slice(NamedTuple):
 
     @property
     def topology(self) -> str:
-        """As the TPU compiler names it."""
+        """The slice's topology, as the TPU compiler names it."""
         return f"{self.name.partition('-')[0]}:{'x'.join(map(str, self.sides))}"
 
 

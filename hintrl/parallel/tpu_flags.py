@@ -1,4 +1,4 @@
-"""The TPU compiler's flags with which MaxText overlaps communication and products.
+"""The TPU compiler's flags with which MaxText overlaps communication and matmuls.
 
 A flag that libtpu does not know can abort the process, so each is tried in a child first.
 """

@@ -27,14 +27,14 @@ COPY_AND_READ = 3  # the passes of a kernel that gathers its pages: it reads the
 
 @dataclass
 class Passes:
-    """Over packed buffers."""
+    """A count of passes over packed buffers."""
 
     by_size: Counter[int] = field(default_factory=Counter)  # how many had buffers of so many tokens
     pairs: float = 0  # of a query and a key that it sees
 
     @property
     def tokens(self) -> int:
-        """Padding included."""
+        """The tokens of all passes, padding included."""
         return sum(size * count for size, count in self.by_size.items())
 
     def add(self, passes: Iterable[Pass]) -> None:
@@ -64,7 +64,7 @@ class Work:
 
 
 class CountingEngine(Engine):
-    """Every row runs to its limit."""
+    """An engine that only counts. Every row runs to its limit."""
 
     def __init__(self, real: Sampler) -> None:
         super().__init__(real.engine.model, real.engine.rule)
@@ -120,7 +120,7 @@ def sampling_seconds(work: Work, sampler: Sampler, rates: Rates) -> Seconds:
 
 
 def update_seconds(work: Work, policy: Policy, rates: Rates) -> Seconds:
-    """With the scoring passes, the optimiser, and the move of the new weights to the sampler."""
+    """The seconds of the updates, with the scoring passes, the optimiser, and moving the weights to the sampler."""
     timer = Timer(policy.model, rates)
     total = work.updates * timer.optimizer_step() + work.steps * timer.move()
     total += timer.attention(work.trained.pairs, trained=True) + timer.attention(work.scored.pairs, trained=False)

@@ -35,7 +35,10 @@ Range = tuple[float, float]
 
 @dataclass(frozen=True)
 class Duration:
-    """Each range lies around the likeliest figure, by as much as the time model has missed measured runs."""
+    """A run's time and cost.
+
+    Each range lies around the likeliest figure, by as much as the time model has missed measured runs.
+    """
 
     step_seconds: Range
     steps: int
@@ -73,7 +76,7 @@ def as_text(ends: Range) -> str:
 
 
 def workload_of(config: ConfigDict, like: Any, **given: float | None) -> Workload:
-    """From a workdir or a probe, else from what is known of the model. What is `given` overrides either."""
+    """The workload of a workdir or a probe, or else what is known of the model. What is `given` overrides either."""
     cap = config.rollout.max_new_tokens
     if isinstance(like, Workload):
         workload = like

@@ -34,7 +34,7 @@ def bytes_of(tree: Any) -> float:
 
 
 def abstract_weights(model: Decoder) -> dict[str, Any]:
-    """In the model's own dtype and layout."""
+    """The weights' shapes and shardings, in the model's own dtype and layout."""
     weights = model.spec.weights()
     return {
         n: jax.ShapeDtypeStruct(weights[n].shape, model.dtype, sharding=at)
@@ -88,7 +88,7 @@ def own_guide(rule: Rule) -> dict[str, Any]:
 
 
 def slots_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
-    """`paging`'s slots, halved until their recurrent states leave room for rows of half the greatest length."""
+    """The paging's slots, halved until their recurrent states leave room for rows of half the greatest length."""
     row_bytes = (1 + SEATING_SHARE) * state_bytes(model, 1)
     if not row_bytes:
         return paging.slots
@@ -100,7 +100,7 @@ def slots_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float
 
 
 def pages_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float) -> int:
-    """No more than every slot can use, and no fewer than the longest row needs."""
+    """The KV cache's pages: no more than every slot can use, and no fewer than the longest row needs."""
     page_bytes = bytes_of(model.abstract_caches(1, paging.page_tokens))
     row_pages = paging.table_width() + 1
     room = USABLE * capacity - taken - max(prefill_bytes(model, paging), decode_bytes(model, paging))
@@ -125,7 +125,7 @@ def decode_bytes(model: Decoder, paging: Paging) -> float:
 
 
 def update_bytes(rule: Rule, batcher: Batcher) -> float:
-    """One pass: its own gradient, what the layers keep, and then the larger of a layer's and the head's work."""
+    """The bytes of one pass: its gradient, what the layers keep, and the larger of a layer's and the head's work."""
     model = rule.policy.model
     tokens = batcher.packer.sizes[-1]
     gradient = bytes_of(rule.optimizer.abstract_params())
@@ -188,7 +188,7 @@ def _attended_width(model: Decoder) -> float:
 
 
 def _layer_width(model: Decoder) -> float:
-    """The most numbers that a layer's products give for one token, on one device."""
+    """The most numbers that a layer's matmuls give for one token, on one device."""
 
     def split_by_tensor(layer: Layer) -> int:
         widening = [weight for weight in layer.weights().values() if weight.inputs and weight.axes[-1] == "embed"]
@@ -198,6 +198,6 @@ def _layer_width(model: Decoder) -> float:
 
 
 def _one_layer_bytes(model: Decoder) -> float:
-    """Of the largest, in float32, and whole along `embed`."""
+    """The bytes of the largest layer, in float32, and whole along `embed`."""
     counts = [sum(math.prod(weight.shape) for weight in layer.weights().values()) for layer in set(model.spec.layers)]
     return 4 * max(counts) / model.layout.shape.tensor

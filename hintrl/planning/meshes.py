@@ -35,7 +35,7 @@ class Meshes(NamedTuple):
 
 @dataclass(frozen=True)
 class Devices:
-    """Those that a job may use, here or not."""
+    """The devices that a job may use, here or not."""
 
     kind: str
     count: int
@@ -70,7 +70,7 @@ def is_automatic(config: ConfigDict) -> bool:
 
 
 def configured_meshes(config: ConfigDict, devices: Devices) -> Meshes:
-    """Those that the config's keys describe. With none set, FSDP alone."""
+    """The meshes that the config's keys describe. With none set, FSDP alone."""
     mesh = config.mesh
     if mesh.fsdp:
         is_pod_recipe = config.tpu in SLICES and SLICES[config.tpu].chips > 1 and devices.hardware
@@ -97,7 +97,7 @@ def configured_meshes(config: ConfigDict, devices: Devices) -> Meshes:
 def with_chosen_meshes(
     run: B, devices: Devices, training: bool, teacher: Callable[[], RunSpec | None] = lambda: None
 ) -> B:
-    """`run`, on the meshes that suit it, unless its config sets them. `teacher` gives a local writer of hints.
+    """The run on the meshes that suit it, unless its config sets them. `teacher` gives a local writer of hints.
 
     The update gets the least `tensor` that fits, and decoding the quickest that does. If nothing fits, it gets the
     meshes that come closest, for the check of memory to refuse.
@@ -136,7 +136,7 @@ def record_of(layout: Layout, devices: Devices) -> dict[str, Any]:
 
 
 def stored_meshes(config: ConfigDict, devices: Devices, record: Mapping[str, Any]) -> Meshes | None:
-    """Those that a run had, if it resumes on as many devices of the same kind, and its config sets none."""
+    """The meshes that a run had, if it resumes on as many devices of the same kind, and its config sets none."""
     is_same = (record.get("device"), record.get("devices")) == (devices.kind, devices.count)
     if not (is_same and is_automatic(config) and record["fsdp"] * record["tensor"] == devices.count):
         return None
@@ -181,7 +181,7 @@ def _quickest(candidates: list[B], hardware: Slice, training: bool, teacher: Run
 
 
 def _decoding_seconds(run: RunSpec, hardware: Slice, training: bool, teacher: RunSpec | None) -> float:
-    """Roughly, for one step's rollouts, but for reading the cache. That takes as long on every mesh."""
+    """The rough seconds of one step's decoding, without reading the cache. That takes as long on every mesh."""
     rollout = run.config.rollout
     paging = run.paging(training, teacher)
     model = run.engine.model

@@ -24,20 +24,20 @@ class Peak(NamedTuple):
 
 
 class Shares(NamedTuple):
-    """Of a device's peak."""
+    """The shares of a device's peak rates that each kind of work reaches."""
 
     matmuls: float  # of its FLOP/s, in prefill and in the update
-    decode_products: float
+    decode_matmuls: float
     weights: float  # of its bandwidth, as a decode step reads them
     cache: float
     optimizer: float
     spread: float  # a real run should take between the estimate divided by this, and multiplied by it
 
 
-ON_TPU = Shares(matmuls=0.61, decode_products=0.61, weights=0.87, cache=0.35, optimizer=0.87, spread=1.4)
+ON_TPU = Shares(matmuls=0.61, decode_matmuls=0.61, weights=0.87, cache=0.35, optimizer=0.87, spread=1.4)
 ON_GPU = ON_TPU._replace(cache=0.87)
-# A CPU's peak is timed on the model's own products, and decoding keeps up with it.
-ON_CPU = Shares(matmuls=0.5, decode_products=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
+# A CPU's peak is timed on the model's own matmuls, and decoding keeps up with it.
+ON_CPU = Shares(matmuls=0.5, decode_matmuls=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
 
 
 class Rates(NamedTuple):
@@ -51,7 +51,7 @@ class Rates(NamedTuple):
 
     @property
     def decode_flops(self) -> float:
-        return self.peak.flops * self.shares.decode_products
+        return self.peak.flops * self.shares.decode_matmuls
 
     @property
     def weight_bytes(self) -> float:
@@ -72,7 +72,7 @@ def rates_of(hardware: Slice) -> Rates:
 
 
 def peak_here(model: Decoder) -> Peak:
-    """This device's, measured on the model's own kind of product: with many rows for FLOP/s, and few for bandwidth."""
+    """This device's peak rates, timed on the model's own matmuls: with many rows for FLOP/s, and few for bandwidth."""
     width = model.spec.width
     layout = model.layout.for_decoding()
     multiply = jax.jit(lambda x, matrices: [matmul(layout, x, matrix, 1) for matrix in matrices])

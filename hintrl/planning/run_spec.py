@@ -57,7 +57,7 @@ DEVICE_SIZES = {
 
 @dataclass(frozen=True)
 class RunSpec:
-    """What fixes the compiled programs. It needs no file of the model, so `hintrl plan` builds the same ones."""
+    """What fixes a run's compiled programs. It needs no file of the model, so `hintrl plan` builds the same ones."""
 
     config: ConfigDict
     spec: ModelSpec

@@ -52,7 +52,7 @@ class Timer:
         )
 
     def cache_reads(self, tokens: float) -> Seconds:
-        """Of so many cached tokens, from one device's pools."""
+        """The seconds to read so many cached tokens from one device's pools."""
         return Seconds(cache=tokens * memory.bytes_of(self.model.abstract_caches(1, 1)) / self.rates.cache_bytes)
 
     def prefill(self, tokens: float) -> Seconds:
@@ -64,7 +64,7 @@ class Timer:
         )
 
     def scoring_pass(self, tokens: int) -> Seconds:
-        """Over one buffer, without its attention."""
+        """The seconds of a scoring pass over one buffer, without its attention."""
         return Seconds(
             matmuls=tokens * self._token_flops / self.rates.flops,
             communication=self._on_links(traffic.of_scoring(self.model, tokens)),
@@ -83,7 +83,7 @@ class Timer:
         )
 
     def attention(self, pairs: float, trained: bool) -> Seconds:
-        """For so many pairs of a query and a key that it sees, in a scoring pass or in a `trained` one."""
+        """The seconds of attention for so many query-key pairs, in a scoring pass or in a `trained` one."""
         model = self.model
         forward = 4 * pairs * len(model.spec.attentions) * math.prod(model.spec.heads) / model.layout.shape.tensor
         times = 1.0
@@ -97,11 +97,11 @@ class Timer:
         return Seconds(weights=ADAM_PASSES * self._trained_bytes / self.rates.optimizer_bytes)
 
     def move(self) -> Seconds:
-        """Of the weights, from the update's mesh to decoding's."""
+        """The seconds to move the weights from the update's mesh to decoding's."""
         return Seconds(communication=self._on_links(traffic.of_move(self.model)))
 
     def _state_bytes(self, rows: float) -> float:
-        """Of so many rows' recurrent states, on one device."""
+        """The bytes of so many rows' recurrent states, on one device."""
         layout = self.model.layout
         shards_of_rows = views.row_shards(layout, self.model.spec.heads) // layout.batch_shards
         return rows / shards_of_rows * memory.state_bytes(self.model, 1)
@@ -111,7 +111,7 @@ class Timer:
 
     @functools.cached_property
     def _token_flops(self) -> float:
-        """Of a token's forward pass, on one device."""
+        """The FLOPs of a token's forward pass, on one device."""
         spec = self.model.spec
         in_states = sum(math.prod(mixer.heads.state_shape) for mixer in spec.recurrences)
         return (2 * spec.weights_per_token + STATE_FLOPS * in_states) / self.model.layout.shape.tensor
@@ -126,7 +126,7 @@ class Timer:
 
     @functools.cached_property
     def _trained_bytes(self) -> float:
-        """In float32, on one device."""
+        """The bytes of the trained weights in float32, on one device."""
         weights = self.model.trained_weights()
         shardings = self.model.shardings(weights)
         return sum(4 * math.prod(shardings[name].shard_shape(weight.shape)) for name, weight in weights.items())

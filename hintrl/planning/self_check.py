@@ -36,7 +36,7 @@ class Precompiled(NamedTuple):
 
 
 def with_chosen_kernels(run: B, stored: Mapping[str, Any]) -> B:
-    """`run`, with kernels that were checked and timed here. `stored` are the choices of the run that it resumes.
+    """The run with kernels that were checked and timed here. `stored` are the choices of the run that it resumes.
 
     Only process 0 runs this. The kernels reach the other hosts inside each program's arguments.
     """
@@ -49,7 +49,7 @@ def with_chosen_kernels(run: B, stored: Mapping[str, Any]) -> B:
 
 
 def precompiled(run: B, training: bool, teacher: RunSpec | None = None) -> B:
-    """`run`, once its programs have compiled and are known to fit. A kernel that does not compile is replaced."""
+    """The run, once its programs have compiled and are known to fit. A kernel that does not compile is replaced."""
     config = run.config
     is_plain_cpu = run.layout.platform == "cpu" and not run.kernel_choices
     if is_plain_cpu and not (config.rollout.pool_tokens or config.rollout.slots or config.optim.buffer_tokens):
@@ -111,7 +111,7 @@ def _phases_of(job: RunShapes | Sampler) -> list[Phase]:
 
 @everywhere
 def _compile_all(job: RunShapes | Sampler) -> list[Precompiled]:
-    """Every host compiles, since a GPU's compiler shares its tuning among them. It stops at the first fault."""
+    """Compiles each program, up to the first fault. Every host does, since a GPU's compiler shares its tuning."""
     sampler = job if isinstance(job, Sampler) else job.sampler
     pool = memory.abstract_pool(sampler.engine.model, sampler.paging.pages, sampler.paging.page_tokens)
     pool_size = math.prod(pool.sharding.shard_shape(pool.shape))

@@ -25,7 +25,7 @@ REPLY = json.dumps({key: key for key in LEVEL_KEYS}) + " HIGH"  # it parses as S
 
 
 def stand_in_problems(count: int) -> list[Problem]:
-    """Each has every kind of hint that a method may need."""
+    """Problems that each have every kind of hint that a method may need."""
     tiers = tuple((name, tuple("abcd")) for name in TIER_COLUMNS)
     return [
         Problem(str(number), "?", "!", solution="One step.\n" * 20, hints=("hint",), levels=LEVEL_KEYS, tiers=tiers)
@@ -144,7 +144,7 @@ class SimulatedActor(Actor):
         return (-derive_rng(request.rollout.sampled_under.help).random(),) * len(passage.response)
 
     def _message(self, seed: int) -> tuple[int, ...]:
-        """As long as a question and a response together."""
+        """The ids of a message that is as long as a question and a response together."""
         return (seed % 2**31,) * round(self.workload.prompt_length + self.workload.median_length)
 
     def _find_leak(self, hint: str, visit: Visit) -> Service[str]:
@@ -158,7 +158,7 @@ class SimulatedActor(Actor):
         return self.workload.draw(derive_rng(seed), typical, count, cap)
 
     def _correct(self, request: Sample, visit: Visit, count: int) -> int:
-        """How many rollouts of the group are. On a ladder of three levels, a third of the rescues come at each."""
+        """How many rollouts of the group are correct. Of three levels of hint, each makes a third of the rescues."""
 
         def fraction(stride: float) -> float:
             """Spread evenly over the problems, so that a few already have the workload's shares."""

@@ -27,7 +27,10 @@ def bytes_sent(collectives: list[Collective]) -> float:
 
 
 def of_decode_step(model: Decoder, rows: float) -> list[Collective]:
-    """`rows` are those of one `fsdp` shard. Their logits are dealt out by row, or gathered if rows are few."""
+    """The collectives of one decode step.
+
+    `rows` are those of one `fsdp` shard. Their logits are dealt out by row, or gathered if rows are few.
+    """
     tensor = model.layout.shape.tensor
     logits = 4 * rows * model.spec.vocab
     return [*of_prefill(model, rows), Collective(1, logits if rows < tensor else logits / tensor, tensor)]
@@ -76,7 +79,7 @@ def of_move(model: Decoder) -> list[Collective]:
 
 
 def seconds(collectives: list[Collective], hardware: Slice) -> float:
-    """At the links' full rates, with nothing else going on meanwhile."""
+    """The collective's seconds at the links' full rates, with nothing else going on meanwhile."""
     total = 0.0
     for one in collectives:
         if one.devices > 1:
@@ -117,7 +120,7 @@ def _sums_of_stream(model: Decoder, tokens: float, calls: int) -> Collective:
 
 
 def _weights_moved(model: Decoder, layer_times: int, head_times: int) -> list[Collective]:
-    """Each time is an all-gather over `fsdp`, or a reduce-scatter of as many bytes."""
+    """The collectives that move the weights: each an all-gather over `fsdp`, or a reduce-scatter of as many bytes."""
     spec = model.spec
     fsdp, tensor = model.layout.shape
     head = Collective(head_times, spec.vocab * spec.width * _item_bytes(model) / tensor, fsdp, tensor)

@@ -68,7 +68,7 @@ def measured(rows: Sequence[Mapping[str, float]], cap: int) -> Workload:
 
 
 def _mean_of(name: str, rows: Sequence[Mapping[str, float]]) -> float:
-    """Over the steps that measured it, or 0."""
+    """A metric's mean over the steps that measured it, or 0."""
     return fmean([row[name] for row in rows if name in row] or [0])
 
 

@@ -89,7 +89,7 @@ def all_points(arms: Sequence[Arm]) -> Iterator[tuple[Any, ...]]:
 
 
 def _measured_rows(run: Run) -> Iterator[tuple[float, dict[str, float]]]:
-    """With the tokens sampled so far. Step 0 trains nothing, so only its evaluation counts."""
+    """Each measured row, with the tokens sampled so far. Step 0 trains nothing, so only its evaluation counts."""
     tokens = 0.0
     for row in run.rows:
         tokens = row.get("tokens/sampled_so_far", tokens + row.get("tokens/sampled", 0))
@@ -118,7 +118,7 @@ def _points(rows: Sequence[tuple[float, dict[str, float]]], name: str, axis: str
 
 
 def _across_seeds(curves: Sequence[np.ndarray]) -> dict[str, Any] | None:
-    """Only as far as every seed has come: a mean that loses seeds along the way would jump."""
+    """A curve over the seeds, as far as every seed has come. A mean that loses seeds along the way would jump."""
     if not (curves := [curve for curve in curves if len(curve) and np.isfinite(curve[:, 1]).any()]):
         return None
     x = min(curves, key=lambda curve: curve[-1, 0])[:, 0]
@@ -133,6 +133,6 @@ def _across_seeds(curves: Sequence[np.ndarray]) -> dict[str, Any] | None:
 
 
 def _ignoring_gaps(summary: Callable[..., np.ndarray], table: np.ndarray) -> np.ndarray:
-    """Of each column. One that is all gaps stays a gap."""
+    """A statistic of each column, without its gaps. One that is all gaps stays a gap."""
     empty = np.isnan(table).all(0)
     return np.where(empty, np.nan, summary(np.where(empty, 0, table), axis=0))

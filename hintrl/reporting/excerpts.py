@@ -47,8 +47,9 @@ class Excerpt(NamedTuple):
 
 
 def excerpt_of(run: Run, text_bytes: int, token_bytes: int, search: str = "") -> Excerpt:
-    """As many records as fit, spread over the run. With `search`, only those that hold it, or have it as their id.
+    """As many of a run's transcripts as fit, spread over the run.
 
+    With `search`, only those that hold it, or have it as their id.
     Each group's first rollout gets its tokens before any group's second, and so on.
     """
     files = [path for path in storage.children(run.workdir.transcripts) if path.suffix == ".jsonl"]

@@ -33,7 +33,10 @@ def curves_csv(points: Iterable[Sequence[Any]]) -> str:
 
 
 def latex(tables: Sequence[Table]) -> str:
-    """It needs the booktabs package. After `\\\\`, a row's opening bracket would be read as a length."""
+    """The tables as LaTeX.
+
+    It needs the booktabs package. After `\\\\`, a row's opening bracket would be read as a length.
+    """
     made = (tabulate(table, "firstrow", "latex_booktabs", disable_numparse=True) for table in tables if table)
     return "\n\n".join(made).replace("\n [", "\n {}[") + "\n"
 

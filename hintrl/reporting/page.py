@@ -32,7 +32,7 @@ def data_in(page: bytes) -> dict[str, Any] | None:
 
 
 def embedded(value: Any) -> str:
-    """As JSON without a literal <, so that nothing in it can end the element that holds it."""
+    """The data as JSON without a literal <, so that nothing in it can end the element that holds it."""
     return json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
 
 

@@ -48,7 +48,10 @@ def _each(paths: storage.Name | Sequence[storage.Name]) -> Sequence[storage.Name
 
 
 def _parsed(entry: storage.Name) -> Folder:
-    """`NAME=DIR` or `DIR`. A sweep's workdirs have = in their own names, so a folder that exists comes first."""
+    """The folder that `NAME=DIR` or `DIR` names.
+
+    A sweep's workdirs have = in their own names, so a folder that exists comes first.
+    """
     name, equals, path = os.fspath(entry).partition("=")
     is_named = isinstance(entry, str) and equals and "/" not in name and not os.path.exists(entry)
     return Folder(storage.locate(path), name) if is_named else Folder(storage.locate(entry))
@@ -81,7 +84,7 @@ class Arm:
 
 
 def find_runs(folders: Sequence[Folder]) -> list[Run]:
-    """Each folder is a workdir, or holds some."""
+    """The runs in the folders, each of which is a workdir or holds some."""
     found: dict[storage.Path, tuple[Workdir, str]] = {}
     for folder in folders:
         workdirs = workdirs_in(folder.path)

@@ -24,7 +24,10 @@ class StoredScore(NamedTuple):
 
 
 def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredScore]:
-    """By task. Without a `run_id` the folder is the untrained model's, which is every run's step 0."""
+    """The scores in an evaluation's folder, by task.
+
+    Without a `run_id` the folder is the untrained model's, which is every run's step 0.
+    """
     file = folder / "results.json"
     results = storage.read_versioned(file, FORMAT) if file.exists() else {"tasks": {}}
     found = {}

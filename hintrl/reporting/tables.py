@@ -37,7 +37,7 @@ class Cell(NamedTuple):
 
 
 def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
-    """It has a column of differences only if there are any."""
+    """The table of each arm's held-out accuracy and cost. It has a column of differences only if there are any."""
     header = ["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens", STEP]
     scored_at = {cell.method: str(cell.step) for cell in held_out}
     gains = {cell.method: cell for cell in held_out if cell.difference is not None}

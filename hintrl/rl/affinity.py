@@ -19,9 +19,9 @@ class Affinity(NamedTuple):
 def measure_affinity(
     log_ratio_GT: ArrayLike, advantages: ArrayLike, mask_GT: ArrayLike = True, *, epsilon: float = 0.2
 ) -> Affinity:
-    """With weights w = |A|, and I the tokens whose ratio is in [1 - epsilon, 1 + epsilon]:
+    """AAPO's Affinity. With weights w = |A|, and I the tokens whose ratio is in [1 - epsilon, 1 + epsilon]:
 
-        EUR      = (sum of w over I) / (sum of all w)
+    EUR      = (sum of w over I) / (sum of all w)
         UC       = the w-weighted standard deviation of the log-ratio over I
         Affinity = EUR * exp(-UC / tau),  tau = ln(1 + epsilon) / 2
 

@@ -17,9 +17,9 @@ def divergence(
     top_k: int = 0,
     entry_cap: float = 0.0,
 ) -> jax.Array:
-    """Over the last axis. The teacher gets no gradient.
+    """A divergence between two distributions, over the last axis of their logits. The teacher gets no gradient.
 
-        forward         KL(T || S)
+    forward         KL(T || S)
         reverse         KL(S || T)
         jensen_shannon  (1 - mix) KL(S || M) + mix KL(T || M),  M = (1 - mix) S + mix T
 

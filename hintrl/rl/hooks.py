@@ -47,7 +47,7 @@ class WithHooks:
 
 @dataclass(frozen=True)
 class AdvantageHook:
-    """It runs as the rows are selected, and not in the loss, so that groups without advantage can be skipped."""
+    """A user's advantages. They are computed as rows are selected, so that groups without any can be skipped."""
 
     function: Function
 
@@ -68,7 +68,7 @@ def _call(key: str, function: Any, *arrays: jax.Array) -> jax.Array:
 
 
 def _check_shape(key: str, function: Any, result: jax.Array, wanted: str, shapes: list[tuple[int, ...]]) -> None:
-    """Any other shape would be broadcast, and train wrongly in silence."""
+    """Raises unless a result has one of those shapes. Any other would be broadcast, and train wrongly in silence."""
     if result.shape in shapes:
         return
     found = f"the shape {list(result.shape)}" if result.shape else "one scalar"

@@ -91,8 +91,9 @@ class Actor:
         on_done: OnDone = lambda visit: None,
         on_chunk: Callable[[], None] = lambda: None,
     ) -> list[Group]:
-        """Evaluation's groups: it never has hints. `on_chunk` is called between chunks, and may raise to stop.
+        """A group for each problem, sampled without hints, for evaluation.
 
+        `on_chunk` is called between chunks, and may raise to stop.
         A response gets the room that its prompt leaves in the model's context. With none, the problem has failed.
         """
         rooms = [self.room_for(problem) for problem in problems]
@@ -190,7 +191,7 @@ class Actor:
         return rollouts
 
     def _episodes(self, toolkit: Toolkit, prompt: Prompt, job: Job, visit: Visit) -> Service[list[Rollout]]:
-        """Each goes at its own pace, and they are graded together."""
+        """A group's episodes. Each goes at its own pace, and they are graded together."""
         jobs = [replace(job, count=1, seed=derive_seed(job.seed, row)) for row in range(job.count)]
         plays = [EpisodeRunner(self.sampler, self.prompter, toolkit, prompt, one) for one in jobs]
         # All of a visit's environments get one seed, so that its rollouts and its retries face the same task.

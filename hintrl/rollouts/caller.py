@@ -13,7 +13,10 @@ from hintrl.support.seeding import derive_seed
 
 
 class Caller:
-    """Put a reply to each of `next_requests` in `replies`, by its index, before asking for more."""
+    """Steps one method's generator.
+
+    Put a reply to each of `next_requests` in `replies`, by its index, before asking for more.
+    """
 
     def __init__(self, method: Method, visit: Visit, max_requests: int) -> None:
         with users_code("The method"):

@@ -29,7 +29,7 @@ class Draft:
         return draft
 
     def add_sampled(self, completion: Completion, stop_string: str = "") -> None:
-        """`stop_string` is the one that ended it, if any did."""
+        """Appends what the model sampled. `stop_string` is the one that ended it, if any did."""
         self.tokens += completion.tokens
         self.log_probs += completion.log_probs
         self.weight_steps += completion.weight_steps

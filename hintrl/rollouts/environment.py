@@ -26,7 +26,7 @@ class EnvironmentFault(Exception):
 
 
 class Reaction(NamedTuple):
-    """To a turn. Without messages, the episode is over."""
+    """An environment's reaction to a turn. Without messages, the episode is over."""
 
     messages: tuple[Message, ...] = ()
     call_outcomes: tuple[CallOutcome, ...] = ()

@@ -17,7 +17,10 @@ from hintrl.text.prompts import Prompter
 
 
 class EpisodeRunner:
-    """`job` is that of a single response to `prompt`. Its limit holds for the whole episode, with all its results."""
+    """Plays one episode.
+
+    `job` is that of a single response to `prompt`. Its limit holds for the whole episode, with all its results.
+    """
 
     def __init__(self, sampler: Sampler, prompter: Prompter, toolkit: Toolkit, prompt: Prompt, job: Job) -> None:
         self.draft = Draft()

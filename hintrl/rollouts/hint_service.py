@@ -130,7 +130,10 @@ def require_teacher(config: ConfigDict) -> None:
 
 @contextmanager
 def open_hint_service(config: ConfigDict, grader: Grader) -> Iterator[HintService]:
-    """With a server or a function, if the config has one. `Builder.actor` adds a teacher that needs a device."""
+    """The service, with the config's teacher if that is a server or a function.
+
+    `Builder.actor` adds a teacher that needs a device.
+    """
     hint_service = leak_check_alone(config, grader)
     settings = hint_service.settings
     if not settings.url and not has_function_teacher(config):

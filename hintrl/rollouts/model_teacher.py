@@ -61,7 +61,10 @@ class ModelTeacher:
         return Reply(text, failure, reply_tokens=len(completion.tokens))
 
     def _object(self, job: Job, keys: Sequence[str]) -> Service[Reply]:
-        """We write the JSON, and the model only the text under each key, with an equal share of the tokens."""
+        """A reply that is a JSON object.
+
+        We write the JSON, and the model only the text under each key, with an equal share of the tokens.
+        """
         stops = StopStrings(VALUE_ENDS, self.prompter.tokenizer.decode)
         job = replace(job, max_new_tokens=max(job.limits[0] // len(keys), 1), stop_strings=stops)
         text = "{"

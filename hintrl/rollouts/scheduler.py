@@ -77,7 +77,10 @@ class _TeacherWait:
 
 
 class Scheduler:
-    """`start` visits at any time, and `finish` some of them. The others stay where they are until the next call."""
+    """Runs many visits at once.
+
+    `start` visits at any time, and `finish` some of them. The others stay where they are until the next call.
+    """
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ class Supplied(NamedTuple):
 
 
 def supplied_ids(prompter: Prompter, request: Grade, end_token: int, room: int) -> Supplied:
-    """As in an episode, the assistant's turns take a loss, with the token that ends each, and their joints do not."""
+    """The ids of supplied text. As in an episode, only the assistant's turns take a loss, each with its end token."""
     messages = [Message("assistant", request.text)] if isinstance(request.text, str) else request.text
     tokens: list[int] = []
     loss_mask: list[bool] = []

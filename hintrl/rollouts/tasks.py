@@ -45,7 +45,7 @@ def toolkit_of(config: ConfigDict) -> Toolkit:
 
 
 def toolkits_of(config: ConfigDict) -> dict[str, Toolkit]:
-    """Those of the sources whose rollouts are episodes."""
+    """The toolkit of each source whose rollouts are episodes."""
     return {name: toolkit_of(source) for name, source in all_sources(config).items() if plays_episodes(source)}
 
 
@@ -68,7 +68,7 @@ def check_rewards(config: ConfigDict) -> None:
 
 
 def open_grader(config: ConfigDict) -> Grader:
-    """Close it after use."""
+    """The config's grader. Close it after use."""
     check_rewards(config)
     sources = {name: _grader_of(source, {}) for name, source in mixed_sources(config).items()}
     return _grader_of(config, sources)

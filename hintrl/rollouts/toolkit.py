@@ -111,7 +111,7 @@ def _schema_of(tool: Tool) -> dict[str, Any]:
 
 
 def python_in(sandbox: Sandbox) -> Callable[[str], str]:
-    """The tool. Its docstring is what the model reads."""
+    """The Python tool, which runs in that sandbox. Its docstring is what the model reads."""
 
     def python(code: str) -> str:
         """Runs a Python program, and returns what it printed. Nothing is kept from one call to the next.

@@ -23,7 +23,7 @@ class Fate(enum.StrEnum):
 
 
 def fate_of(retries: Sequence[Group]) -> Fate:
-    """Of several retries, a mixed one counts first, since that has a gradient."""
+    """What became of a collapsed group. Of several retries, a mixed one counts first, since that has a gradient."""
     if any(group.mixed for group in retries):
         return Fate.MIXED
     return Fate.ALL_RIGHT if any(group.accuracy for group in retries) else Fate.ALL_WRONG
@@ -63,10 +63,10 @@ class Visit:
 
     @property
     def rescued(self) -> bool:
-        """It collapsed, and yet has something correct to train on."""
+        """Whether it collapsed, and yet has something correct to train on."""
         return self.collapsed and any(rollout.correct for rollout in self.attempts)
 
     @property
     def fate(self) -> Fate | None:
-        """If it collapsed: how its retries came out, or without any, the groups that the method returned."""
+        """What became of it, if it collapsed: how its retries came out, or else the groups that the method returned."""
         return fate_of(self.sampled[1:] or self.groups) if self.collapsed else None

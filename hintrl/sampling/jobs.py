@@ -54,5 +54,5 @@ class Completion:
 
     @property
     def finished(self) -> bool:
-        """It was not cut off."""
+        """Whether it ended without being cut off."""
         return self.ends_in_stop_id or self.ends_in_stop_string

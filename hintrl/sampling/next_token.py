@@ -54,7 +54,7 @@ def choose(logits_SV: jax.Array, uniform_S2: jax.Array, temperature_S: jax.Array
 
 
 def held_to(choices_SK: jax.Array, logits_SV: jax.Array, choice: Choice) -> Choice:
-    """`choice`, but a row that has choices takes the likeliest of them, with a log-prob of 0. -1 pads them."""
+    """The choice, but a row that has choices takes the likeliest of them, with a log-prob of 0. -1 pads them."""
     logits_SK = jnp.take_along_axis(logits_SV, choices_SK, axis=-1)
     best_S1 = jnp.where(choices_SK >= 0, logits_SK, -jnp.inf).argmax(-1, keepdims=True)
     token_S = jnp.take_along_axis(choices_SK, best_S1, axis=-1)[:, 0]
@@ -89,7 +89,7 @@ def _keep_likeliest(weights_SNU: jax.Array, counts_SNU: jax.Array, enough: jax.A
 
 
 def _invert_cdf(weights: jax.Array, uniform_S: jax.Array) -> jax.Array:
-    """For each row, the entry at which the running sum of the weights reaches that share of their total."""
+    """The entry of each row at which the running sum of the weights reaches that share of their total."""
     # Rounding in the running sum must never select an entry of weight 0.
     cdf = jnp.where(weights > 0, jnp.cumsum(weights, axis=-1), -1)
     return (cdf >= uniform_S[:, None] * cdf.max(-1, keepdims=True)).argmax(-1)

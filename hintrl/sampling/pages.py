@@ -1,4 +1,4 @@
-"""Who holds which of one shard's pages. A page of prompt text can be found again by its name, until it is needed."""
+"""One shard's paged KV cache, with prefix caching: a page of prompt can be found again until it is needed."""
 
 import hashlib
 from array import array

@@ -16,7 +16,7 @@ class RecurrentShard(Shard):
         self._free_entries: list[int] = []
 
     def grow(self) -> list[Continuation]:
-        """Also starts a round, in which the entries of rows that have gone are free."""
+        """Gives rows their pages, and starts a round, in which the states of rows that have gone are free."""
         set_aside = super().grow()
         taken = {row.entry for row in self.rows}
         self._free_entries = [entry for entry in range(self._slots) if entry not in taken]

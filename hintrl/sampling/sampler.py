@@ -1,4 +1,4 @@
-"""Keeps the decode slots full from a queue of jobs. What it does depends only on the jobs and their order."""
+"""Continuous batching: keeps the decode slots full from a queue. It depends only on the jobs and their order."""
 
 import heapq
 from collections.abc import Callable, Iterable, Sequence
@@ -27,7 +27,10 @@ class _Unfinished(NamedTuple):
 
 
 class Sampler:
-    """`submit` jobs at any time, and call `advance` while it is `busy`. Give it params to `use` first."""
+    """Decodes jobs with continuous batching and prefix caching.
+
+    `submit` jobs at any time, and call `advance` while it is `busy`. Give it params to `use` first.
+    """
 
     def __init__(self, engine: Engine, paging: Paging, stop_strings: StopStrings | None = None) -> None:
         self.engine = engine

@@ -1,4 +1,4 @@
-"""Sizes are rounded up to a few fixed ones, because each new shape costs a compilation."""
+"""Bucketed shapes: sizes are rounded up to a few fixed ones, because each new shape costs a compilation."""
 
 from typing import Any
 

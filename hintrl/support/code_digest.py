@@ -27,7 +27,7 @@ _first_seen: dict[tuple[int, str], tuple[object, object]] = {}
 
 
 def code_digest(function: Callable[..., Any]) -> str:
-    """Empty for hintrl's and other libraries' functions."""
+    """A digest of a function and of the user's code that it uses. It is empty for hintrl's and libraries' functions."""
     walk = _Walk()
     walk.add_value(function)
     return hashlib.sha256("\n".join(walk.pieces).encode(errors="replace")).hexdigest()[:16] if walk.pieces else ""
@@ -85,7 +85,7 @@ class _Walk:
         self._add_values(_as_first_seen(function, "defaults", x) for x in [function.__defaults__] if x)
 
     def _add_without_source(self, function: Any) -> None:
-        """As in a notebook, where the compiled code and the values of its globals are all there is."""
+        """Adds a function from its compiled code and its globals' values, which in a notebook are all there is."""
         for code in _codes_in(function.__code__):
             constants = [x for x in code.co_consts if isinstance(x, _PLAIN)]
             self.pieces.append(ascii((code.co_code, code.co_names, constants)))
@@ -140,7 +140,10 @@ class _Walk:
 
 
 def _tree_of(module: ModuleType | None) -> ast.Module:
-    """Empty unless it is the user's. A file is read once a load, so an edit counts only once Python runs it."""
+    """A module's syntax tree, which is empty unless the module is the user's.
+
+    A file is read once a load, so an edit counts only once Python runs it.
+    """
     file = getattr(module, "__file__", None)
     if not (module and file and file.endswith(".py") and is_users_file(file)):
         return ast.Module([], [])

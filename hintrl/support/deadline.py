@@ -15,7 +15,7 @@ class Stopped(BaseException):
 
 
 class Overdue(BaseException):
-    """Not an Exception, so that a function's own `try` does not swallow it."""
+    """A call has passed its deadline. This is no Exception, so that a function's own `try` does not swallow it."""
 
 
 @contextmanager

@@ -13,7 +13,10 @@ KEPT_DIGESTS = 16  # of a file, since a crash or a second writer may leave an ea
 
 
 class Outputs:
-    """`ledger` is a file with the digests of what was written, by paths relative to its folder."""
+    """The files that a command writes among the user's own.
+
+    `ledger` is a file with the digests of what was written, by paths relative to its folder.
+    """
 
     def __init__(self, ledger: storage.Path, advice: str = "Move it away, or choose another --out.") -> None:
         self.ledger = ledger
@@ -32,7 +35,7 @@ class Outputs:
                 raise HintRLError(f"{path} {cause}, and would be overwritten. {self._advice}")
 
     def write(self, files: Mapping[storage.Path, str | bytes]) -> None:
-        """All of them, or none if one is refused."""
+        """Writes all the files, or none if one is refused."""
         self.check(files)
         self.claim(files)
         for path, content in files.items():

@@ -46,7 +46,7 @@ class Passed(str):
 
 
 def each_reference(given: str | Sequence[str]) -> list[str]:
-    """Those of a key that names none, one or several."""
+    """The references of a key that names no function, one or several."""
     return [reference for reference in ([given] if isinstance(given, str) else given) if reference]
 
 
@@ -73,14 +73,14 @@ def is_reference(text: str) -> bool:
 
 
 def load_function(reference: str, role: str) -> Callable[..., Any]:
-    """`role` is the setting that holds the reference; errors name it."""
+    """The function that a reference names. `role` is the setting that holds the reference; errors name it."""
     function = reference.function if isinstance(reference, Passed) else _find(reference, role)
     _loaded[id(function)] = str(reference), function
     return function
 
 
 def accepted_by(function: Callable[..., Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the keywords that the function takes."""
+    """The keywords that the function takes, out of those given."""
     parameters = inspect.signature(function).parameters
     takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in keywords.items() if takes_all or name in parameters}
@@ -97,7 +97,7 @@ class Source(NamedTuple):
 
 
 def source_of(function: Callable[..., Any]) -> Source | None:
-    """None for hintrl's and other libraries' functions, and where Python has no source, as after `python -c`."""
+    """A user's function's source. None for a library's, and where Python has none, as after `python -c`."""
     defined = inspect.unwrap(getattr(function, "func", function))
     defined = defined if inspect.isroutine(defined) or inspect.isclass(defined) else type(defined).__call__
     try:

@@ -50,7 +50,10 @@ def forget_listings() -> None:
 
 
 def children(folder: Path) -> list[Path]:
-    """In order; none if it is missing. A folder that was made in a bucket's console is listed as its own child."""
+    """A folder's entries in order, or none if it is missing.
+
+    A folder that was made in a bucket's console is listed as its own child.
+    """
     found = folder.iterdir() if folder.exists() else ()
     return sorted(path for path in found if path != folder and (path.name != folder.name or path.exists()))
 

@@ -70,7 +70,7 @@ def from_label(reply: str, labels: Sequence[str]) -> str:
 
 
 def whole_sentences(text: str) -> str:
-    """As far as its last whole sentence that leaves no formula or code open; "" if there is none."""
+    """The text as far as its last whole sentence that leaves no formula or code open; "" if there is none."""
     unpriced = _PRICE.sub(lambda price: " " * len(price[0]), text)
     for end in reversed(list(_SENTENCE_END.finditer(text))):
         kept = text[: end.end()]

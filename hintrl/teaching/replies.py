@@ -24,7 +24,7 @@ class RememberingTeacher:
         self._rows: dict[str, dict] = {}
 
     def keep_in(self, file: storage.Path) -> None:
-        """From now on, replies are looked for in `file` and added to it."""
+        """Looks for replies in `file` from now on, and adds new ones to it."""
         with self._lock:
             self.flush()
             rows = storage.read_journal(file, "key")

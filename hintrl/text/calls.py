@@ -36,12 +36,12 @@ Syntax = Callable[[str, Schemas], Turn]
 
 
 def tagged_json(text: str, schemas: Schemas) -> Turn:
-    """`<tool_call>{"name": ..., "arguments": {...}}</tool_call>`: Qwen2.5's and Qwen3's, and the default."""
+    """Reads `<tool_call>{"name": ..., "arguments": {...}}</tool_call>`, the default and Qwen2.5's and Qwen3's."""
     return _between_tags(text, _json_call)
 
 
 def tagged_parameters(text: str, schemas: Schemas) -> Turn:
-    """`<tool_call><function=NAME><parameter=NAME>...`: Qwen3.5's."""
+    """Reads `<tool_call><function=NAME><parameter=NAME>...`, which is Qwen3.5's."""
     return _between_tags(text, lambda body: _parameters_call(body, schemas))
 
 

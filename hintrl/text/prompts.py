@@ -62,7 +62,10 @@ class Prompter:
         return self.length(prompt.with_prefix(""), self.settings.max_tokens) <= self.settings.max_tokens
 
     def length(self, prompt: Prompt, limit: int) -> int:
-        """In tokens. For a text that is sure to pass `limit`, a lower bound: tokenising takes 400 bytes a character."""
+        """A prompt's tokens.
+
+        For a text that is sure to pass `limit`, a lower bound: tokenising takes 400 bytes a character.
+        """
         texts = [prompt.problem.question, prompt.help, *(message.content for message in prompt.problem.history)]
         fewest = self.tokenizer.fewest_tokens(texts)
         return fewest if fewest > limit else len(self.tokens(prompt))

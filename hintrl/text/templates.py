@@ -4,12 +4,15 @@ import re
 
 
 def fill(template: str, **fields: object) -> str:
-    """One pass: a `{field}` inside a value stays as it is."""
+    """The template with its fields filled, in one pass: a `{field}` inside a value stays as it is."""
     return re.sub(r"\{(\w+)\}", lambda match: str(fields.get(match[1], match[0])), template)
 
 
 def cut_middle(text: str, length: int) -> str:
-    """At most `length` characters. An attempt's start shows its approach, and its end its answer."""
+    """The text without its middle, to at most `length` characters.
+
+    An attempt's start shows its approach, and its end its answer.
+    """
     mark = " [...] "
     if len(text) <= length or length <= len(mark):
         return text[:length]

@@ -57,7 +57,7 @@ class Tokenizer:
             raise HintRLError(f"Cannot load the tokenizer in {folder} ({first_line(error)}).") from error
 
     def save(self, folder: Path) -> None:
-        """With the names that transformers 4 knows, which 5 reads too."""
+        """Saves the tokenizer, with the names that transformers 4 knows, which 5 reads too."""
         self.inner.save_pretrained(folder)
         config = json.loads((file := folder / "tokenizer_config.json").read_text("utf-8"))
         if config.get("tokenizer_class") == "TokenizersBackend":
@@ -103,7 +103,7 @@ class Tokenizer:
         return self.inner.encode(text, add_special_tokens=False, split_special_tokens=True, verbose=False)
 
     def decode(self, tokens: Sequence[int], keep_markers: bool = False) -> str:
-        """The text. Think tags always stay in it, since an answer counts only after them."""
+        """The text of some tokens. Think tags always stay in it, since an answer counts only after them."""
         shown = list(tokens) if keep_markers else [token for token in tokens if token not in self._unshown_ids]
         return self.inner.decode(shown, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 

@@ -28,7 +28,7 @@ Advantages = Callable[[LossSpec, np.ndarray, np.ndarray], np.ndarray]
 
 
 class Shape(NamedTuple):
-    """Of a batch's padded arrays."""
+    """The shape of a batch's padded arrays."""
 
     groups: int
     rollouts: int
@@ -77,7 +77,7 @@ class Batcher:
     def prepare(
         self, state: TrainState, groups: Sequence[Group], updates: int, learning_rate: float, tally: Tally, step: int
     ) -> list[tuple[Batch, list[Row]]]:
-        """`groups`, in their order, as `updates` batches, each with its rows. All have `state`'s old log-probs.
+        """The groups, in their order, as `updates` batches, each with its rows. All have `state`'s old log-probs.
 
         `step` is how many steps `state` has had. A token that earlier weights sampled is stale.
         """
@@ -192,7 +192,7 @@ def _enter(column_PGT: np.ndarray, row: Row, values: np.ndarray | bool) -> None:
 
 
 def _is_fresh(row: Row, step: int) -> np.ndarray | bool:
-    """For each token, whether the weights of this step sampled it, just as the update scores it."""
+    """Whether the weights of this step sampled each token, just as the update scores it."""
     rollout = row.rollout
     if row.changes_prompt or rollout.supplied or rollout.other_temperature:
         return False

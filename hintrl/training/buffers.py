@@ -22,7 +22,7 @@ class Inputs(NamedTuple):
 
 
 class Buffers(NamedTuple):
-    """One pass: a buffer for each shard."""
+    """One micro-batch of gradient accumulation, which the code calls a pass: a buffer for each shard."""
 
     inputs: Inputs
     targets_BT: Any  # the token that follows each input

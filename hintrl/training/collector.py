@@ -25,7 +25,7 @@ class Collected(NamedTuple):
 
     @property
     def groups(self) -> list[Group]:
-        """Those to train on."""
+        """The groups to train on."""
         return [group for visit in self.visits for group in visit.groups if group.rollouts]
 
 
@@ -105,7 +105,10 @@ class Collector:
     def _start(
         self, progress: Progress, step: int, problems: Sequence[Drawn], earlier: Sequence[Visit] = ()
     ) -> list[Visit]:
-        """Each visit follows the last of its problem, among the `earlier` ones that `progress` does not have yet."""
+        """Starts a visit for each problem.
+
+        It follows that problem's last, among `earlier` ones that `progress` lacks.
+        """
         last = {visit.problem.id: visit for visit in earlier}
         # A step that spans two epochs may hold a problem twice.
         seen = Counter(visit.problem.id for visit in earlier if visit.context.step == step)

@@ -25,13 +25,16 @@ CURES = "hint_joined and hint_distil learn from such hints"
 
 
 class Alerts:
-    """Each kind of warning is repeated at most once in REPEAT_STEPS. The metrics count every case."""
+    """Warns of a run that goes on, but not as its owner would want.
+
+    Each kind of warning is repeated at most once in REPEAT_STEPS. The metrics count every case.
+    """
 
     def __init__(self) -> None:
         self._last_said: dict[str, int] = {}
 
     def review(self, history: Sequence[Metrics], total_steps: int, failure: str = "") -> None:
-        """`failure` is why the step's last failed call failed."""
+        """Warns of what the newest row shows. `failure` is why the step's last failed call failed."""
         row = history[-1]
         step = int(row["step"])
         findings = [*_findings(row, failure), *_findings_of_the_task(row), *_findings_over_time(history, total_steps)]
@@ -141,7 +144,10 @@ def only_under_hints(history: Sequence[Metrics]) -> Iterator[str]:
 
 
 def _has_stalled(history: Sequence[Metrics]) -> bool:
-    """Not where too little was evaluated to tell, or where the start left nothing to gain."""
+    """Whether the held-out score has not improved.
+
+    False where too little was evaluated, or nothing was left to gain.
+    """
     losses = _values("eval/loss", history)
     scores = _values("eval/accuracy", history)
     if len(losses) > 1 and losses[-1] < (1 - LEAST_GAIN) * losses[0]:
@@ -201,7 +207,7 @@ def _span(rows: Sequence[Metrics]) -> int:
 
 
 def _rise(name: str, steps: Sequence[Metrics]) -> float | None:
-    """From the first tenth of the steps to the last, or None unless both measured it."""
+    """A metric's rise from the first tenth of the steps to the last, or None unless both measured it."""
     early = _values(name, steps[: _span(steps)])
     late = _values(name, steps[-_span(steps) :])
     return fmean(late) - fmean(early) if early and late else None

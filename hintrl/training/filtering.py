@@ -77,7 +77,7 @@ def _source_of(stream: ProblemStream, config: ConfigDict) -> str:
 
 
 def _as_shown(problem: Problem) -> tuple[object, ...]:
-    """All that its faults depend on, within one source."""
+    """All that a problem's faults depend on, within one source."""
     instruction = bool(problem.choices), bool(problem.tests)
     return (
         problem.question,

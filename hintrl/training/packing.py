@@ -69,7 +69,10 @@ class Packer:
 
     @property
     def sizes(self) -> list[int]:
-        """Of the buffers, in rising order. Each costs a compilation. The smaller ones are for the end of a batch."""
+        """The buffers' sizes, in rising order.
+
+        Each costs a compilation. The smaller ones are for the end of a batch.
+        """
         whole = self.buffer_tokens
         shares = [buckets.round_up(buckets.ceil_div(whole, parts), _granule(whole)) for parts in (4, 2)]
         sizes = {whole, *(size for size in shares if size < whole)}

@@ -54,12 +54,15 @@ class RunProblems:
 
     @property
     def all(self) -> list[Problem]:
-        """Of a generator, only a sample."""
+        """Every problem that is trained on or evaluated. A generator gives only a sample."""
         trained = [problem for stream in self.streams for problem in stream.problems]
         return trained + [problem for evaluated in self.sets.values() for problem in evaluated.problems]
 
     def digests(self, config: ConfigDict) -> dict[str, str]:
-        """Of the rows, with every column that the user's code reads. A generator is known by the problems it gives."""
+        """The digests of the rows, with every column that the user's code reads.
+
+        A generator is known by the problems it gives.
+        """
         flat = flatten(config)
         trained = []
         for stream in self.streams:
@@ -81,8 +84,9 @@ class RunProblems:
 def load_problems(
     config: ConfigDict, method: Method, split: Split | None = None, has_begun: bool = False
 ) -> RunProblems:
-    """Each source has an evaluation set of its own. Beside a mix, the run's `data.eval` adds further ones.
+    """A run's problems, to train on and to evaluate.
 
+    Each source has an evaluation set of its own. Beside a mix, the run's `data.eval` adds further ones.
     `split` is that of the run, if it `has_begun`, or else of the one that it starts from.
     """
     split = split or Split()
@@ -163,7 +167,7 @@ def _hold_out(
 
 
 def _read_sets(config: ConfigDict, source: str) -> dict[str, EvaluationSet]:
-    """Those that `data.eval` names. A source's only one takes its name."""
+    """The sets that `data.eval` names. A source's only one takes its name."""
     data = config.data
     named = named_sets([data.eval])
     sets = {}
@@ -179,7 +183,7 @@ def _read_sets(config: ConfigDict, source: str) -> dict[str, EvaluationSet]:
 
 
 def _fingerprint(parts: Sequence[tuple[Sequence[Problem], str]]) -> str:
-    """Of some problems, each with the fingerprint of its generator if it has one."""
+    """The fingerprint of some problems, each with that of its generator if it has one."""
     stored = fingerprint([problem for problems, generated in parts if not generated for problem in problems])
     generators = [f"{len(problems)} {generated}" for problems, generated in parts if generated]
     if not generators:
@@ -188,7 +192,7 @@ def _fingerprint(parts: Sequence[tuple[Sequence[Problem], str]]) -> str:
 
 
 def warn_of_wrong_verdicts(grader: Grader, problems: Sequence[Problem]) -> None:
-    """Each grader's test of itself, on a sample. A user's reward is never called."""
+    """Runs each grader's test of itself, on a sample. A user's reward is never called."""
     for own in dict.fromkeys(map(grader.of, problems)):
         if own.settings.function or own.has_environment:
             continue

@@ -39,7 +39,7 @@ class Row:
 
     @property
     def changes_prompt(self) -> bool:
-        """It is trained under another prompt than it was sampled under, as when its hint is removed."""
+        """Whether it is trained under another prompt than it was sampled under, as when its hint is removed."""
         return self.prompt != self.sampled_prompt
 
 

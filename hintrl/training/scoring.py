@@ -32,7 +32,7 @@ class Policy:
     log_entropy: bool = False
 
     def blank_scores(self, blank: Any) -> Scores:
-        """`blank` in each field that its passes fill."""
+        """Scores with `blank` in each field that this policy's passes fill."""
         return Scores(
             log_probs=blank,
             entropy=blank,
@@ -132,7 +132,7 @@ def _entropy(logits_BCV: jax.Array) -> jax.Array:
 
 
 def _in_chunks(function: Callable[..., Scores], chunk: int, needed: jax.Array, arrays_BT: tuple[Any, ...]) -> Scores:
-    """`function` along T, for the chunks that hold any of the first `needed` tokens. The others give zeros.
+    """The function along T, for the chunks that hold any of the first `needed` tokens. The others give zeros.
 
     The gradient computes each chunk again but the first, whose intermediate results are kept.
     """
@@ -191,7 +191,7 @@ def score_fully(
     with_entropy: bool = False,
     guide_params: Params | None = None,
 ) -> list[Scores]:
-    """For each passage, the scores of its tokens."""
+    """The scores of each passage's tokens."""
     placed = []
     cells = 0
     for passage in passages:

@@ -97,7 +97,7 @@ def _track_of(prompt: Prompt) -> str:
 
 
 def _hint_to_compare(visit: Visit) -> str:
-    """For a rollout that had none: the last that the visit showed or taught under, or else the stored one."""
+    """The hint to score an unhinted rollout under: the last that its visit used, or else the stored one."""
     prompts = [group.rollouts[0].sampled_under for group in visit.sampled]
     prompts += [rollout.guide_prompt for rollout in visit.attempts if rollout.guide_prompt]
     hints = [*visit.problem.hints[:1], *(prompt.hint for prompt in prompts if prompt.hint)]

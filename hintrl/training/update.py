@@ -79,7 +79,10 @@ def add_gradient(
     buffers: Buffers,
     guide_params: Params | None = None,
 ) -> tuple[Params, Scores]:
-    """`grads` with one pass's share added, and the table with its scores. The weights that `grads` lacks are frozen."""
+    """Gradient accumulation: `grads` with one pass's share added, and the table with its scores.
+
+    The weights that `grads` lacks are frozen.
+    """
     model = rule.policy.model
 
     def loss(trained: Params) -> tuple[jax.Array, Scores]:
@@ -102,7 +105,7 @@ def apply_gradient(
 
 @jax.jit
 def _middle_layer(params: Params) -> Params:
-    """It stands for all the weights where their change is measured, since a copy of those would not fit."""
+    """The middle layer's weights. Their change stands for that of all, since a copy of all would not fit."""
     return {name: stack[len(stack) // 2] for name, stack in params.items() if name.startswith(STACKED)}
 
 

@@ -35,7 +35,10 @@ def held_out_scores(
 
 
 def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dict[str, float]:
-    """Each set counts once in `eval/*`, whatever its size. With `by_set`, each also has `eval/NAME/*`."""
+    """The `eval/*` metrics of some graded sets.
+
+    Each set counts once in `eval/*`, whatever its size. With `by_set`, each also has `eval/NAME/*`.
+    """
     tally = Tally()
     unscored = set()
     for name, groups in sets.items():

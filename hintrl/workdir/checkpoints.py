@@ -63,7 +63,10 @@ def read_progress(folder: storage.Path, step: int) -> Progress:
 
 
 def read_items(folder: storage.Path, step: int, like: Items) -> dict[str, Any]:
-    """`like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder."""
+    """A checkpoint's arrays.
+
+    `like` gives each array's shape, dtype and sharding. Reading changes nothing in the folder.
+    """
 
     def read(at: int) -> dict[str, Any]:
         sums = _read_note(folder / str(at))[1]
@@ -139,7 +142,10 @@ def write_frozen(path: storage.Path, params: Params) -> None:
 
 
 def _commit_style(path: storage.Path) -> Any:
-    """Where nothing can be renamed, a checkpoint is written in place and is whole once its commit file is there."""
+    """Orbax's way of committing a checkpoint there.
+
+    Where nothing can be renamed, a checkpoint is written in place and is whole once its commit file is there.
+    """
     return ocp.path.atomicity.CommitFileTemporaryPath if storage.is_object_store(path) else None
 
 
@@ -249,7 +255,10 @@ def clear_killed_save(folder: storage.Path, last_whole: int) -> None:
 
 
 def _set_aside(path: storage.Path) -> None:
-    """On a disk, a save gets its name only once it is whole. So this one may be, and is kept with its metrics."""
+    """Keeps a checkpoint that lacks its commit file, with its metrics.
+
+    On a disk, one that has its name may be whole.
+    """
     workdir = path.parent.parent
     kept = workdir / f"unfinished-{len(list(workdir.glob('unfinished-*'))) + 1}"
     kept.mkdir()

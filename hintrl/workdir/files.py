@@ -100,7 +100,10 @@ class Workdir:
         return storage.read_journal(self.metrics_file, "step")
 
     def totals(self, rows: Sequence[Metrics]) -> Metrics:
-        """Those of the last checkpoint, plus any later `rows`. It warns if rows before the checkpoint are missing."""
+        """The run's totals: those of the last checkpoint, plus any later `rows`.
+
+        It warns if rows before the checkpoint are missing.
+        """
         step = checkpoints.last_step(self.checkpoints)
         saved = checkpoints.read_progress(self.checkpoints, step) if step else checkpoints.Progress()
         missing = sorted(set(range(1, step + 1)) - {row["step"] for row in rows})

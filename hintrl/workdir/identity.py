@@ -30,7 +30,7 @@ JUDGES = ("task.environment", "reward.function")  # the keys of the code that de
 
 
 def identity_of(settings: Mapping[str, Any], inputs: Mapping[str, Any] | None = None) -> Identity:
-    """These keys of a flat config, the digests of the code that they name, and `inputs`: those of models and rows."""
+    """The identity of some config keys: their values, the digests of the code that they name, and `inputs`."""
     code = {}
     for key, reference in functions_in(settings).items():
         code[CODE + reference] = code_digest(load_function(reference, key))
@@ -137,7 +137,7 @@ def columns_as_text(problem: Problem, columns: Columns) -> str:
 
 
 def rows_digest(digests: Iterable[str]) -> str:
-    """Of a set of problems, from the digest of each."""
+    """The digest of a set of problems, from the digest of each."""
     ordered = sorted(digests)
     return f"{len(ordered)} problems, {hashlib.sha256(' '.join(ordered).encode()).hexdigest()[:16]}"
 

@@ -22,7 +22,7 @@ def _in_use(folder: storage.Path) -> HintRLError:
 
 @contextmanager
 def file_lock(folder: storage.Path) -> Iterator[Callable[[], None]]:
-    """It ends with the process, however that ends."""
+    """Locks a folder on a disk. The lock ends with the process, however that ends."""
     lock = filelock.FileLock(folder / ".lock")
     try:
         lock.acquire(blocking=False)
@@ -36,7 +36,7 @@ def file_lock(folder: storage.Path) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
-    """For an object store. The holder keeps changing a file, and one that has stopped changing is free.
+    """Locks a folder in an object store. The holder keeps changing a file, and one that has stopped changing is free.
 
     Two runs that start together may both take it. One then finds the other's name there, and the
     function that is yielded raises.

@@ -38,7 +38,7 @@ def last_evaluation(rows: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
 
 
 def last_accuracy(rows: Sequence[Mapping[str, float]]) -> float | None:
-    """Of the latest evaluation, or None if that one has no score."""
+    """The accuracy of the latest evaluation, or None if that one has no score."""
     return last_evaluation(rows).get("eval/accuracy")
 
 

@@ -200,7 +200,7 @@ def problems_learnt_from(row: Mapping[str, float]) -> float:
 def as_fingerprinted_then(
     inputs: Mapping[str, str], identity: Mapping[str, Any], config: Any, reading: Mapping[str, Any], split_seed: int
 ) -> dict[str, Any]:
-    """`identity` with a run's stored fingerprints of its data, if they differ only by how the files were read then."""
+    """The identity with a run's stored fingerprints of its data, if they differ only by how files were read then."""
     is_same = all(inputs.get(key, identity[key]) == identity[key] for key in ("data.train", "data.eval"))
     if is_same or config.mix or config.task.environment:  # files were read as today by the time there was either
         return dict(identity)

@@ -112,14 +112,14 @@ def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
 
 
 def open_model(name: str, *overrides: Any) -> ModelSource:
-    """`overrides` are those of `hf_config.with_overrides`."""
+    """The model that a name stands for. `overrides` are those of `hf_config.with_overrides`."""
     workdir, which = split_step(name)
     source = open_checkpoint(name) if which or workdir.holds_run else _open_folder(name)
     return replace(source, config=with_overrides(source.config, *overrides))
 
 
 def open_checkpoint(name: str) -> ModelSource:
-    """`name` is DIR (the last checkpoint), DIR@STEP or DIR@best."""
+    """The checkpoint that `name` gives as DIR (its last), DIR@STEP or DIR@best."""
     workdir, which = split_step(name)
     record = workdir.read_record()
     step = _pick_step(workdir, which)
@@ -189,7 +189,7 @@ def split_step(name: str) -> tuple[Workdir, str]:
 
 
 def _pick_step(workdir: Workdir, which: str) -> int:
-    """`which` is a step, "best", or empty for the last."""
+    """The step that `which` names: a number, "best", or empty for the last."""
     steps = checkpoints.saved_steps(workdir.checkpoints)
     if not steps:
         raise HintRLError(f"{workdir.path} has no checkpoint yet.")

@@ -29,7 +29,7 @@ class ProblemKeys:
         }
 
     def __call__(self, problem: Problem) -> str:
-        """Empty for a problem that its environment makes up, which is never the same as another."""
+        """A problem's key. It is empty for one that its environment makes up, which is never the same as another."""
         text = problem_key(problem)
         if problem.source in self._columns and problem.columns:
             text += columns_as_text(problem, self._columns[problem.source])
@@ -70,7 +70,7 @@ class Split:
 
 
 def split_at(workdir: Workdir, step: int) -> Split:
-    """That of a run once it had taken so many steps."""
+    """The split of a run once it had taken so many steps."""
     rows = _rows_until(workdir, step)
     if not rows:
         record = workdir.read_record()

@@ -32,7 +32,7 @@ def keep_sources(workdir: Workdir, config: Mapping[str, Any], step: int) -> Vers
 
 
 def edited_functions(workdir: Workdir, config: Mapping[str, Any]) -> list[str]:
-    """Those of the config's functions whose code is not what trained the run's last steps."""
+    """The config's functions whose code is not what trained the run's last steps."""
     record = workdir.read_record()
     edited = []
     for key, reference in functions_in(config).items():

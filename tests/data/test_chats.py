@@ -16,8 +16,9 @@ from hintrl.methods.sft import reference_of
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.resume import kept_from_start
 from tests.helpers import write_rows
-from tests.models import real_template, reference_logits
+from tests.models import reference_logits
 from tests.rollouts.tasks import KEYS, add, load, talker
+from tests.templates import template_of
 
 LAYOUTS = Path(__file__).parents[1] / "cases/layouts"
 WORKED = "Add them: \\boxed{5}."
@@ -62,7 +63,7 @@ def test_a_prompt_keeps_its_system_message_and_its_earlier_turns(tmp_path):
     folder = talker(tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     for system, expected in (("", prompt), ("Be slow.", chat("s Be slow.") + prompt[1:])):
-        prompter = load(folder, prompt__system=system)[0]._parts.prompter
+        prompter = load(folder, prompt__system=system)[0]._builder.prompter
         ids = tokenizer.apply_chat_template(expected, add_generation_prompt=True, return_dict=False)
         assert list(prompter.tokens(Prompt(problem))) == ids
 
@@ -98,7 +99,8 @@ def test_a_chat_that_cannot_be_used_is_set_aside_with_its_reason(tmp_path, row, 
     assert message in dataset.set_aside[0]
 
 
-def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, shared_data):
+@pytest.mark.parametrize("name", ["tagged JSON", "tagged parameters", "bare JSON", "Qwen2.5-7B-Instruct"])
+def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, request, name):
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 2, "b": 3}}}
     messages = [
         *chat("s Be brief.", "u What is 2 + 3?"),
@@ -109,7 +111,7 @@ def test_a_supervised_chat_with_calls_has_the_templates_own_ids(tmp_path, shared
     tools = [transformers.utils.get_json_schema(add)]
     rows = write_rows(tmp_path / "rows.jsonl", [{"messages": messages, "tools": tools}])
     (problem,) = read_dataset(str(rows), supervised=True).problems
-    folder = talker(tmp_path / "model", template=real_template(shared_data, "Qwen2.5-7B-Instruct"))
+    folder = talker(tmp_path / "model", template=template_of(request, name))
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     actor = load(folder)[0]._actor
     supplied = actor.ids_of(reference_of(problem))

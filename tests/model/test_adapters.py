@@ -29,10 +29,10 @@ def assert_peft_gives_our_logits(tmp_path, base, **keys):
     import torch
 
     model, state = hintrl.load_model("base", {**KEYS, "model.path": base, "lora.rank": 3, "lora.alpha": 5, **keys})
-    before = plain_logits(model._parts.model, state.weights, TOKENS)[..., :SUPPORT]
+    before = plain_logits(model._builder.model, state.weights, TOKENS)[..., :SUPPORT]
     rng = np.random.default_rng(0)
     state.params.update({name: x + 0.1 * rng.standard_normal(x.shape, "f4") for name, x in state.params.items()})
-    ours = plain_logits(model._parts.model, state.weights, TOKENS)[..., :SUPPORT]
+    ours = plain_logits(model._builder.model, state.weights, TOKENS)[..., :SUPPORT]
     assert np.abs(ours - before).max() > 0.1
 
     run = model.save(state, tmp_path / "run", 1)

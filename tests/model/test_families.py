@@ -49,8 +49,8 @@ def their_log_probs(logits, prompt, response):
 def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(tmp_path, name):
     folder = save_reference_model(tmp_path / "model", **MODELS[name][0])
     model, state = hintrl.load_model("base", {**KEYS, **MODELS[name][1], "model.path": folder})
-    (group,), prompt = model.sample(state, [PROBLEM]), model._parts.prompter.tokens(hintrl.Prompt(PROBLEM))
-    support = model._parts.support
+    (group,), prompt = model.sample(state, [PROBLEM]), model._builder.prompter.tokens(hintrl.Prompt(PROBLEM))
+    support = model._builder.support
     assert len(prompt) > 40
     assert max(len(rollout.tokens) for rollout in group.rollouts) > 40
     for rollout, scored in zip(group.rollouts, model.score(state, [(PROBLEM, r) for r in group.rollouts]), strict=True):
@@ -58,7 +58,7 @@ def test_decoding_the_update_and_the_export_equal_transformers_past_the_window(t
         for ours in (rollout.log_probs, scored):
             np.testing.assert_allclose(ours, their_log_probs(logits[:, :support], prompt, rollout.tokens), atol=1e-3)
     np.testing.assert_allclose(
-        plain_logits(model._parts.model, state.params, [tokens])[0, :, :302], logits[:, :302], atol=1e-3
+        plain_logits(model._builder.model, state.params, [tokens])[0, :, :302], logits[:, :302], atol=1e-3
     )
     exported = hintrl.export(model.save(state, tmp_path / "run", 1), tmp_path / "out")
     np.testing.assert_allclose(reference_logits(exported, [tokens])[0], logits, atol=1e-5)

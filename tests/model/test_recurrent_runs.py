@@ -22,7 +22,7 @@ def test_each_turn_of_an_episode_equals_transformers(folder):
     model, state = load(folder, task__tools=add, task__max_turns=3)
     (group,) = model.sample(state, [PROBLEM], seed=0)
     assert max(rollout.episode.turns for rollout in group.rollouts) > 1
-    prompt = model._parts.prompter.tokens(Prompt(PROBLEM))
+    prompt = model._builder.prompter.tokens(Prompt(PROBLEM))
     for rollout in group.rollouts:
         logits = reference_logits(folder, [[*prompt, *rollout.tokens]])[0, len(prompt) - 1 : -1]
         theirs = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), rollout.tokens]

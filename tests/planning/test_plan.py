@@ -34,7 +34,7 @@ def test_the_command_gives_memory_hours_and_cost_and_starts_no_backend():
     code = """
 import sys, jax._src.xla_bridge as bridge, hintrl.cli, hintrl.commands.plan as plan
 plan._has_compiler = lambda: False
-status = hintrl.cli.main("plan --config=qwen2_5_3b:hint --tpu=v5e-16 --price=1.2".split())
+status = hintrl.cli.main("plan --config=qwen2_5_3b:hint --hardware=v5e-16 --price=1.2".split())
 sys.exit(status or bridge.backends_are_initialized())
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
@@ -57,7 +57,7 @@ def test_a_7b_model_on_one_chip_gets_advice():
     plan = hintrl.plan("qwen2_5_7b", "v5e-1")
     assert not plan.fits
     assert plan.duration is None
-    assert plan.advice.endswith("--tpu=v5e-32")
+    assert plan.advice.endswith("--hardware=v5e-32")
 
 
 def test_retries_budgets_and_the_chip_change_the_time():
@@ -84,26 +84,21 @@ def test_a_method_that_cannot_run_on_stand_ins_is_named_in_the_assumptions():
     assert "suit the method. The method failed: ValueError" in str(hintrl.plan(f"colab:{__name__}:needs_real_text"))
 
 
-def asks_when_it_hesitates(problem, context):
-    group = yield hintrl.Sample(hintrl.Prompt(problem))
-    if "wait" in group.rollouts[0].text:
-        yield hintrl.Ask("Why?")
-    return [group]
+def never_asks(problem, context):
+    return [(yield hintrl.Sample(hintrl.Prompt(problem)))]
 
 
-def test_a_request_that_stand_ins_never_reach_is_named_as_left_out():
-    line = asks_when_it_hesitates.__code__.co_firstlineno + 3
-    left_out = hintrl.plan(f"colab:{__name__}:asks_when_it_hesitates").duration.left_out
-    assert left_out[1:] == [f"the request at test_plan.py:{line}, which stand-in problems never reached"]
+def test_the_plan_says_what_it_cannot_follow_of_a_users_method():
+    left_out = hintrl.plan(f"colab:{__name__}:never_asks").duration.left_out
+    assert left_out[1:] == ["any request that the method makes only for some text of a response"]
 
 
-@pytest.mark.parametrize("flag", ["--tpu", "--hardware"])
-def test_gpus_are_planned_under_either_flag(flag, capsys):
+def test_gpus_are_planned(capsys):
     keys = [f"--config.{key}={value}" for key, value in SMALL.items()]
-    assert cli.main(["plan", "--config=qwen2_5_3b", f"{flag}=h100-8", *keys]) == 0
+    assert cli.main(["plan", "--config=qwen2_5_3b", "--hardware=h100-8", *keys]) == 0
     printed = capsys.readouterr().out
     assert "fits on h100-8 (72.68 GiB a chip)" in printed  # 92% of 79
-    assert re.search("products +weights +cache +communication +host", printed)
+    assert re.search("matmuls +weights +cache +communication +host", printed)
 
 
 def test_the_parts_add_up_and_only_many_devices_communicate():
@@ -115,7 +110,7 @@ def test_the_parts_add_up_and_only_many_devices_communicate():
     assert likeliest.total == pytest.approx(math.sqrt(math.prod(one.step_seconds)))
     assert one.step_seconds[1] <= 2 * one.step_seconds[0]
     assert likeliest.communication == 0
-    assert min(likeliest.products, likeliest.weights, likeliest.cache, likeliest.host) > 0
+    assert min(likeliest.matmuls, likeliest.weights, likeliest.cache, likeliest.host) > 0
     assert duration("v5e-4", **{"mesh.tensor": 1}).sampling.communication == 0
     assert duration("v5e-4", **{"mesh.tensor": 2}).sampling.communication > 0
 

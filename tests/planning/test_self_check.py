@@ -42,12 +42,12 @@ def assert_right_log_probs(demo_model):
     model, state = hintrl.load_model("demo:hint", KEYS)
     problem = hintrl.read_data(model.config.data.train)[0]
     (group,) = model.sample(state, [problem], count=2)
-    prompt, rollout = model._parts.prompter.tokens(hintrl.Prompt(problem)), group.rollouts[0]
+    prompt, rollout = model._builder.prompter.tokens(hintrl.Prompt(problem)), group.rollouts[0]
     logits = reference_logits(demo_model, [[*prompt, *rollout.tokens]])[0, len(prompt) - 1 : -1]
     expected = np.asarray(jax.nn.log_softmax(logits))[np.arange(len(logits)), list(rollout.tokens)]
     np.testing.assert_allclose(rollout.log_probs, expected, atol=1e-3)
     np.testing.assert_allclose(model.score(state, [(problem, rollout)])[0], expected, atol=1e-3)
-    return model._parts.kernels
+    return model._builder.kernels
 
 
 def test_a_kernel_that_is_wrong_and_one_that_raises_are_replaced_with_a_warning(demo_model, monkeypatch, said):

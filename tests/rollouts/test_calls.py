@@ -1,4 +1,4 @@
-"""Calls are read as the real chat templates spell them."""
+"""Calls are read as chat templates spell them."""
 
 import json
 
@@ -11,24 +11,20 @@ from hintrl.messages import Episode, Message, ToolCall
 from hintrl.text import calls
 from hintrl.text.chat import ChatFormat
 from hintrl.text.tokenizer import Tokenizer
-from tests.models import byte_tokenizer, real_template
+from tests.models import byte_tokenizer
 from tests.rollouts.tasks import CALL, CHATML, add
+from tests.templates import template_of
 
-BARE_JSON = (  # calls are spelt as Llama 3's are
-    "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role }} {{ m.content }}"
-    "{% for call in m.tool_calls or [] %}"
-    "{{ {'name': call.function.name, 'parameters': call.function.arguments} | tojson }}{% endfor %}"
-    "<|im_end|>{% endfor %}{{ '<|im_start|>assistant ' if add_generation_prompt }}"
-)
 TOOLS = (json.dumps(get_json_schema(add)),)
 VALUES = st.recursive(st.none() | st.booleans() | st.integers() | st.text('a é"\\\n{}'), st.lists, max_leaves=4)
 
 
-@pytest.fixture(scope="module", params=["Qwen2.5-7B-Instruct", "Qwen3-4B", "bare JSON", "no tools"])
+@pytest.fixture(
+    scope="module", params=["Qwen2.5-7B-Instruct", "Qwen3-4B", "tagged JSON", "thinks", "bare JSON", "no tools"]
+)
 def chat(request):
     name = request.param
-    template = {"bare JSON": BARE_JSON, "no tools": CHATML}.get(name)
-    template = template or real_template(request.getfixturevalue("shared_data"), name)
+    template = CHATML if name == "no tools" else template_of(request, name)
     chat = ChatFormat(Tokenizer(byte_tokenizer(template)), use_template=True, thinking=False)
     assert bool(chat.own_syntax) == (name != "no tools")
     return chat
@@ -48,6 +44,15 @@ def test_no_text_makes_a_reader_fail(pieces):
         turn = syntax("".join(pieces), [get_json_schema(add)])
         episode = Episode(messages=(turn.message,))
         assert Episode.from_dict(json.loads(json.dumps(episode.as_dict()))) == episode
+
+
+def test_a_template_that_spells_parameters_in_tags_is_read_in_that_syntax(request):
+    tokenizer = Tokenizer(byte_tokenizer(template_of(request, "tagged parameters")))
+    chat = ChatFormat(tokenizer, use_template=True, thinking=False)
+    call = ToolCall("add", '{"a": 2, "b": 3}')
+    spelt = chat.spell(Message("assistant", calls=(call,)))
+    assert "<parameter=b>\n3\n</parameter>" in spelt
+    assert list(chat.read(spelt, TOOLS).attempts) == [call]
 
 
 def test_parameters_in_tags_take_their_types_from_the_schema():

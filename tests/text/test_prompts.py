@@ -14,7 +14,8 @@ from hintrl.records import Problem, Prompt
 from hintrl.sampling.splice import cut, find_seams, splice
 from hintrl.text.prompts import Prompter
 from hintrl.text.tokenizer import Tokenizer
-from tests.models import CORPUS, byte_tokenizer, real_template
+from tests.models import CORPUS, byte_tokenizer
+from tests.templates import template_of
 
 QUESTION = Prompt(Problem("1", "What is 2 + 3?", "5"))
 LLAMA3 = ("<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
@@ -50,8 +51,9 @@ def sentencepiece_tokenizer(tmp_path_factory):
     return Tokenizer.load(folder)
 
 
-def test_a_llama3_chat_has_exactly_one_bos(shared_data):
-    inner = byte_tokenizer(real_template(shared_data, "Llama-3.1-8B-Instruct"), LLAMA3, bos=LLAMA3[0], eos=LLAMA3[3])
+@pytest.mark.parametrize("name", ["headers", "Llama-3.1-8B-Instruct"])
+def test_a_llama3_chat_has_exactly_one_bos(request, name):
+    inner = byte_tokenizer(template_of(request, name), LLAMA3, bos=LLAMA3[0], eos=LLAMA3[3])
     for prompt in (QUESTION, QUESTION.with_hint("add them")):
         tokens = prompter(inner, hint_position="before").tokens(prompt)
         assert tokens[0] == inner.bos_token_id
@@ -70,8 +72,9 @@ def test_a_sentencepiece_base_model_gets_one_bos_and_no_eos(sentencepiece_tokeni
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-def test_qwen3_prompts_have_the_ids_that_transformers_gives(shared_data, thinking):
-    inner = byte_tokenizer(real_template(shared_data, "Qwen3-4B"), plain=("<think>", "</think>"))
+@pytest.mark.parametrize("name", ["thinks", "Qwen3-4B"])
+def test_a_thinking_models_prompts_have_the_ids_that_transformers_gives(request, name, thinking):
+    inner = byte_tokenizer(template_of(request, name), plain=("<think>", "</think>"))
     ours = prompter(inner, thinking=thinking, instruction="Box it.")
     assert ours.tokens(QUESTION) == chat_ids(inner, "What is 2 + 3?\n\nBox it.", enable_thinking=thinking)
     hinted = "What is 2 + 3?\n\nHint: add\n\nBox it."

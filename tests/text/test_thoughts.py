@@ -6,7 +6,8 @@ import pytest
 
 import hintrl
 from hintrl import Outcome, Problem, Prompt
-from tests.models import CHATML, byte_tokenizer, real_template, save_talker
+from tests.models import CHATML, byte_tokenizer, save_talker
+from tests.templates import template_of
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +56,7 @@ def trained_text(model, solution, prompt=None):
     prompt = prompt or Prompt(PROBLEM)
     (rollout,) = model.grade([(prompt, solution)])
     assert rollout.verdict.outcome is Outcome.CORRECT
-    return "".join(model.decode([*model._parts.prompter.tokens(prompt), *rollout.tokens]))
+    return "".join(model.decode([*model._builder.prompter.tokens(prompt), *rollout.tokens]))
 
 
 def template_text(tokenizer, **reply):
@@ -64,9 +65,9 @@ def template_text(tokenizer, **reply):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-@pytest.mark.parametrize("name", ["opens a thought", "Qwen3-4B"])
+@pytest.mark.parametrize("name", ["opens a thought", "thinks", "Qwen3-4B"])
 def test_a_solution_is_trained_as_the_template_would_write_it(tmp_path, request, name, thinking):
-    template = real_template(request.getfixturevalue("shared_data"), name) if name == "Qwen3-4B" else OPENS_THOUGHT
+    template = OPENS_THOUGHT if name == "opens a thought" else template_of(request, name)
     tokenizer = byte_tokenizer(template, plain=TAGS)
     model, _ = load(tmp_path, tokenizer, **{"prompt.thinking": thinking})
     assert trained_text(model, "\\boxed{5}") == template_text(tokenizer, content="\\boxed{5}")

@@ -256,7 +256,7 @@ def test_a_moving_teacher_follows_once_a_step_and_resumes_exactly(demo_model, tm
         lambda row: row["step"] == 1 and signal.raise_signal(signal.SIGTERM),
     )
     first, initial = hintrl.load_model(tmp_path / "resumed")[1], weights_of(demo_model)
-    assert_trees_close(first.teacher, jax.tree.map(lambda a, b: 0.75 * a + 0.25 * b, initial, first.params), atol=1e-7)
+    assert_trees_close(first.guide, jax.tree.map(lambda a, b: 0.75 * a + 0.25 * b, initial, first.params), atol=1e-7)
     hintrl.train("demo:hint_distil", tmp_path / "resumed", keys)
     assert_same_run(tmp_path / "resumed", tmp_path / "unbroken")
     copy = Guide(None, loss_with(teacher="copy", teacher_every_steps=2))

@@ -249,7 +249,7 @@ def test_a_method_is_ranked_on_the_tasks_that_it_ran():
         return RunResult(entrant, task, 0, score, 200, 1, None, 0, None)
 
     finishes = [finish("everywhere", task, 0.6) for task in ("demo", "demo_tool", "demo_habit")]
-    assert Leaderboard([*finishes, finish("once", "demo", 1.0)]).entrants == ["once", "everywhere"]
+    assert Leaderboard([*finishes, finish("once", "demo", 1.0)]).variants == ["once", "everywhere"]
 
 
 def test_a_mix_shuffles_each_file_once_an_epoch(monkeypatch):

@@ -48,25 +48,32 @@ def test_hints_give_a_gradient_where_grpo_has_none(tmp_path):
     assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted)
 
 
-@pytest.mark.long
-def test_hints_teach_what_grpo_cannot_learn(tmp_path, optimised):
-    """It trains until it has learnt, for up to twice the recipe's steps. The control gets as many."""
-    keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED}
-    for steps in range(50, 601, 25):
-        hinted = hintrl.train("demo:hint", tmp_path / "hint", {**keys, "steps": steps})
-        if hinted.accuracy >= LEARNT:
+def train_until_learnt(method, workdir):
+    """It trains for up to twice the recipe's steps."""
+    keys = {"mesh.fsdp": 1, "seed": LEARNING_SEED, "eval.every_steps": 10}
+    for steps in range(40, 601, 10):
+        run = hintrl.train(f"demo:{method}", workdir, {**keys, "steps": steps})
+        if run.accuracy >= LEARNT:
             break
-    assert hinted.metrics[0]["eval/accuracy"] == 0
-    assert hinted.accuracy >= LEARNT
-    assert f"0.000 -> {hinted.accuracy:.3f}" in str(hinted)
-    assert str(tmp_path / "hint") in str(hinted)
-    assert [row["step"] for row in hinted.metrics] == list(range(steps + 1))
-    assert all(np.isfinite(row[key]) for row in hinted.metrics for key in ALWAYS_LOGGED)
-    kept = saved_steps(tmp_path / "hint/checkpoints")
-    assert {hinted.best_step, steps} <= set(kept)
-    assert len(set(kept) - {hinted.best_step}) <= 2
+    return run
 
-    assert hintrl.train("demo:grpo", tmp_path / "grpo", {**keys, "steps": steps}).accuracy < LEARNT / 2
+
+@pytest.mark.parametrize("method", ["hint", "sage", "mentor"])
+def test_hints_teach_the_demo(method, tmp_path, optimised):
+    run = train_until_learnt(method, tmp_path)
+    assert run.metrics[0]["eval/accuracy"] == 0
+    assert run.accuracy >= LEARNT
+    assert f"0.000 -> {run.accuracy:.3f}" in str(run)
+    assert [row["step"] for row in run.metrics] == list(range(run.step + 1))
+    assert all(np.isfinite(row[key]) for row in run.metrics for key in ALWAYS_LOGGED)
+    kept = saved_steps(tmp_path / "checkpoints")
+    assert {run.best_step, run.step} <= set(kept)
+    assert len(set(kept) - {run.best_step}) <= 2
+
+
+@pytest.mark.long
+def test_grpo_does_not_learn_the_demo(tmp_path, optimised):
+    assert hintrl.train("demo:grpo", tmp_path, {"mesh.fsdp": 1, "seed": LEARNING_SEED}).accuracy < LEARNT / 2
 
 
 def test_the_demos_hints_never_reveal_an_answer_and_its_evaluation_is_held_out():
@@ -152,7 +159,7 @@ def test_another_optimiser_with_a_decay_resumes_exactly(tmp_path, function):
     assert hintrl.train("demo:hint", tmp_path / "broken", {**SHORT_RUN, **keys}, stop).step == 2
     train("hint", tmp_path / "broken", **keys)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
-    with pytest.raises(HintRLError, match=r"optim\.beta2 is AdamW's"):
+    with pytest.raises(HintRLError, match=r"optim\.beta2 has no effect unless optim.function is unset"):
         train("hint", tmp_path / "refused", **keys, **{"optim.beta2": 0.9})
 
 

@@ -128,7 +128,7 @@ def test_the_stop_token_is_trained_when_it_is_also_the_pad_token():
 def test_advantages_by_token_are_refused_where_they_cannot_be_honoured(tiny):
     with pytest.raises(HintRLError, match=r"each of the rollout's 2 tokens. It got 3"):
         rollout(1).with_advantages([1, 2, 3])
-    state = make_state(*tiny, token_loss="tests.release_1.program:token_loss")
+    state = make_state(*tiny, token_loss="tests.training.test_update_properties:across_rows")
     with pytest.raises(HintRLError, match="one advantage a rollout"):
         make_batches(state, [Group((rollout(1).with_advantages([1, 2]), rollout(0)))])
 

@@ -63,6 +63,7 @@ CASES = {
         48,
         {},
     ),
+    "supervised rows": ({"supervised_weight": 0.7, "mask_cut_off": True}, (2, 1), 24, 8, {}),
     "hooks": ({**HOOKS, "affinity_lambda": 1.0, "mask_cut_off": True, "affinity_epsilon": 0.3}, (1, 8), 24, 1024, {}),
     "splash": (
         {"affinity_lambda": 1.0},
@@ -111,7 +112,7 @@ def sequences(groups, prompt_of):
     return table
 
 
-def random_groups(seed, by_token_advantages):
+def random_groups(seed, by_token_advantages, supervised):
     """Ragged, with hints kept and dropped, supplied text, checker errors, and a sampler that is slightly off."""
     rng, groups = np.random.default_rng(seed), []
     for p in range(P):
@@ -124,6 +125,8 @@ def random_groups(seed, by_token_advantages):
             r = replace(r, trained_under=bare if rng.random() < 0.7 else sampled)
             if by_token_advantages and rng.random() < 0.2:
                 r = r.with_advantages(rng.normal(size=len(r.tokens)))
+            if supervised and g >= 2 and (g == 2 or rng.random() < 0.5):
+                r = r.as_supervised()
             rollouts.append(r.as_off_policy() if rng.random() < 0.15 else r)
         groups.append(Group(tuple(rollouts)))
     exact = np.asarray(whole_sequences(SAMPLING, sequences(groups, lambda r: r.sampled_under))[0])
@@ -150,7 +153,9 @@ def plain_inputs(loss, groups, under_sampled):
     )
     gap = np.minimum(np.exp(under_sampled - sampler), loss.gap_weight_cap) if loss.gap_weight_cap else 1.0
 
-    rewards, judged = by_row(groups, lambda r: r.reward), by_row(groups, lambda r: r.judged, bool)
+    rewards = by_row(groups, lambda r: r.reward)
+    judged = by_row(groups, lambda r: r.judged and not r.supervised, bool)
+    supervised = by_token(groups, lambda p, g, r: r.supervised, bool)  # whatever their verdict
     earned = np.zeros((P, G), np.float32)
     for p in range(P):
         x = rewards[p, judged[p]]
@@ -159,7 +164,8 @@ def plain_inputs(loss, groups, under_sampled):
     mask = by_token(groups, lambda p, g, r: r.judged and not (loss.mask_cut_off and r.outcome is Outcome.CUT_OFF), bool)
     return {
         "tokens": tokens,
-        "mask": mask,
+        "mask": mask & ~supervised,
+        "supervised": supervised,
         "old": np.where(shaped, 0, old),
         "gap": np.where(supplied | shaped, 1, gap * np.ones_like(old)),
         "reference": whole_sequences(REFERENCE, tokens)[0],
@@ -198,7 +204,8 @@ def plain_loss(loss, params, x):
     losses = jnp.where(mask, losses, 0) * jnp.where(x["hinted"], gate**loss.affinity_lambda, 1)[:, None, None]
     rows = mask.any(-1).sum()
     divisor = {"sequence": lengths * rows, "token": mask.sum(), "constant": CAP * rows}[loss.aggregation]
-    return (losses / divisor).sum(), affinity.mean()
+    supervised = -(new * x["supervised"]).sum() / jnp.maximum(x["supervised"].sum(), 1)
+    return (losses / divisor).sum() + loss.supervised_weight * supervised, affinity.mean()
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -208,13 +215,15 @@ def test_the_packed_update_equals_a_plain_pass(case, seed, order):
     """The first batch meets the weights that sampled. The second meets later ones."""
     keys, mesh, buffer, chunk, fields = CASES[case]
     model, loss = random_model(*mesh)[0].clone(**fields), loss_with(**keys)
-    groups, under_sampled = random_groups(seed, by_token_advantages=not loss.function)
+    groups, under_sampled = random_groups(seed, not loss.function, supervised="supervised_weight" in keys)
     inputs, reference = plain_inputs(loss, groups, under_sampled), jax.device_put(REFERENCE, model.shardings(REFERENCE))
 
     def state_of(params):
         return make_state(model, params, TEMPERATURE, chunk, reference, **DESCENT, **keys)
 
     batches = make_batches(state_of(SAMPLING), [groups[p] for p in order] * 2, updates=2, buffer=buffer)
+    if inputs["supervised"].any():
+        assert all(len(batch.passes) > 1 for batch in batches)
     for batch, params in zip(batches, (SAMPLING, LATER), strict=True):
         (value, affinity), grads = plain_loss(loss, params, inputs)
         state, metrics = update(state_of(params), batch)

@@ -69,7 +69,7 @@ def choose_kernel(usual: Kernel, trials: Sequence[Trial], stored: Mapping[str, A
 
 
 def fall_back(chosen: Chosen, plain: Kernel) -> Chosen:
-    """`chosen` with the plain kernel in its place. It warns of the faults. This is not cached: the cause may pass."""
+    """The choice with the plain kernel in its place. It warns of the faults. This is not cached: the cause may pass."""
     faults = "\n  ".join(str(attempt) for attempt in chosen.attempts if attempt.fault)
     log.warning(
         "An attention kernel does not work here, so plain JAX takes its place. Results are right, but slower.\n"

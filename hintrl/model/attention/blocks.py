@@ -84,7 +84,7 @@ def attend(q_NKRH: jax.Array, pairs: Pairs, fetch: Fetch, with_padding: bool = F
         shrink_WKR = jnp.exp(so_far.peak_NKR[at] - peak_NKR[at])
         values_NKRH = so_far.values_NKRH.at[at].set(so_far.values_NKRH[at] * shrink_WKR[..., None])
         mass_NKR = so_far.mass_NKR.at[at].set(so_far.mass_NKR[at] * shrink_WKR)
-        values_NKRH = _add_at(values_NKRH, at, _product("wkru,wkuh->wkrh", weights_WKRU, now.values_WKUH))
+        values_NKRH = _add_at(values_NKRH, at, _matmul("wkru,wkuh->wkrh", weights_WKRU, now.values_WKUH))
         mass_NKR = mass_NKR.at[at].add(weights_WKRU.sum(-1))
         return Softmax(values_NKRH, mass_NKR, peak_NKR)
 
@@ -117,11 +117,11 @@ def attend_backward(
     def add(now: Round, so_far: Gradients) -> Gradients:
         at = now.query_W
         weights_WKRU = computed_once(jnp.exp, now.scores_WKRU - attended.log_mass_NKR[at][..., None])
-        d_weights_WKRU = _product("wkrh,wkuh->wkru", d_out_NKRH[at], now.values_WKUH)
+        d_weights_WKRU = _matmul("wkrh,wkuh->wkru", d_out_NKRH[at], now.values_WKUH)
         d_scores_WKRU = weights_WKRU * (d_weights_WKRU - mean_d_weight_NKR[at][..., None]) * H**-0.5
-        d_queries_WKRH = _product("wkru,wkuh->wkrh", d_scores_WKRU, now.keys_WKUH)
-        d_keys_WKHU = _product("wkhr,wkru->wkhu", q_NKHR[at], d_scores_WKRU.astype(dtype))
-        d_values_WKHU = _product("wkhr,wkru->wkhu", d_out_NKHR[at], weights_WKRU.astype(dtype))
+        d_queries_WKRH = _matmul("wkru,wkuh->wkrh", d_scores_WKRU, now.keys_WKUH)
+        d_keys_WKHU = _matmul("wkhr,wkru->wkhu", q_NKHR[at], d_scores_WKRU.astype(dtype))
+        d_values_WKHU = _matmul("wkhr,wkru->wkhu", d_out_NKHR[at], weights_WKRU.astype(dtype))
         return Gradients(
             _add_at(so_far.queries_NKRH, at, d_queries_WKRH),
             _add_at(so_far.keys_NKHU, now.key_W, d_keys_WKHU),
@@ -149,7 +149,7 @@ def _each_round(
         fetched = fetch(query_W, key_W)
         listed_W = number * W + jnp.arange(W) < pairs.length
         bias_WRU = computed_once(_as_bias, fetched.visible_WRU & listed_W[:, None, None])
-        scores_WKRU = _product("wkrh,wkuh->wkru", q_NKRH[query_W], fetched.keys_WKUH) * q_NKRH.shape[-1] ** -0.5
+        scores_WKRU = _matmul("wkrh,wkuh->wkru", q_NKRH[query_W], fetched.keys_WKUH) * q_NKRH.shape[-1] ** -0.5
         scores_WKRU += bias_WRU[:, None]
         return add(Round(query_W, key_W, fetched.keys_WKUH, fetched.values_WKUH, scores_WKRU), so_far)
 
@@ -169,5 +169,5 @@ def _add_at(x_N: jax.Array, at_W: jax.Array, y_W: jax.Array) -> jax.Array:
     return jax.lax.scatter_add(x_N, at_W[:, None], y_W[:, None], axes)
 
 
-def _product(formula: str, first: jax.Array, second: jax.Array) -> jax.Array:
+def _matmul(formula: str, first: jax.Array, second: jax.Array) -> jax.Array:
     return jnp.einsum(formula, first.astype(second.dtype), second, preferred_element_type=jnp.float32)

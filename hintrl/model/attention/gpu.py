@@ -82,7 +82,7 @@ def _gather(x: jax.Array, index: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class PageList(plain.PlainPaged):
-    """Decoding reads a padded list of (row, page) pairs, whose length the host picks from a ladder.
+    """Decoding reads a padded list of (row, page) pairs, whose length the host picks from a few buckets.
 
     A GPU reads the condition of any other loop back to the host, in each of its rounds and in every layer.
     Prefill is as in the plain kernel.

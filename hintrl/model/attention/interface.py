@@ -33,7 +33,7 @@ class Span(NamedTuple):
 
     @property
     def places(self) -> np.ndarray:
-        """Of the prompt's tokens, and then of its own."""
+        """The places of the prompt's tokens, and then of the row's own."""
         return np.concatenate([np.arange(part.start, part.stop) for part in self])
 
     def write(self, buffer_T: np.ndarray, values: np.ndarray) -> None:

@@ -84,7 +84,10 @@ class PlainPacked(PackedKernel):
 
 @jax.custom_vjp
 def _attend_blocks(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, pairs: Pairs) -> jax.Array:
-    """It has a gradient of its own, since JAX cannot differentiate a loop whose length is not fixed."""
+    """Attention over the listed blocks.
+
+    It has a gradient of its own, since JAX cannot differentiate a loop whose length is not fixed.
+    """
     return _forward(q, k, v, sight, pairs)[0]
 
 

@@ -143,7 +143,7 @@ def _in_range(both_ends: jax.Array, key: jax.Array) -> jax.Array:
 
 
 def _upcoming(wanted: jax.Array) -> jax.Array:
-    """For each step through the table, the column of the next wanted block, so that a skipped step prefetches it."""
+    """The column of the next wanted block for each step through the table, so that a skipped step prefetches it."""
     steps = jnp.where(wanted.ravel(), jnp.arange(wanted.size), wanted.size)
     next_wanted = jax.lax.cummin(steps, reverse=True)
     return (next_wanted % wanted.shape[1]).reshape(wanted.shape)

@@ -67,7 +67,10 @@ class Trial(abc.ABC):
 
     @functools.cached_property
     def _expected(self) -> dict[int, list[np.ndarray]]:
-        """By window. The model's own may be longer than these rows, so a shorter one stands for it."""
+        """The plain kernel's results, by window.
+
+        The model's own may be longer than these rows, so a shorter one stands for it.
+        """
         windows = [0, self.sizes.row_tokens // 4 + 3] if self.windowed else [0]
         return {window: self._results(self.plain, "float32", window) for window in windows}
 
@@ -101,7 +104,7 @@ class PackedTrial(Trial):
 
     @property
     def _spans(self) -> list[Span]:
-        """As the packer lays them out: responses first, and then prompts."""
+        """The rows' spans as the packer lays them out: responses first, and then prompts."""
         T = self.sizes.buffer_tokens
         ends = [round(share * T) for share in (0, 0.3, 0.32, 0.5, 0.62, 0.77, 0.81, 0.87)]
         pieces = [range(start, end) for start, end in itertools.pairwise(ends)]
@@ -200,7 +203,10 @@ def _attend_to_pages(
     pool: jax.Array,
     blocks: Blocks,
 ) -> jax.Array:
-    """Each call's output is the next one's query, so that none can be left out."""
+    """Attends to the pages several times, for timing.
+
+    Each call's output is the next one's query, so that none can be left out.
+    """
     with full_precision(platform, q_NTKQH.dtype):
         plan = kernel.plan(blocks, Heads(*q_NTKQH.shape[2:]), page_tokens, window)
         return jax.lax.fori_loop(0, calls, lambda _, q: kernel.attend(q, pool, plan, window), q_NTKQH)

@@ -39,7 +39,10 @@ class CacheSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class Whole:
-    """Every score is computed, and most are masked. All kernels are tested against this."""
+    """Attention over whole sequences.
+
+    Every score is computed, and most are masked. All kernels are tested against this.
+    """
 
     mask_BT: jax.Array
 
@@ -94,7 +97,10 @@ class Packed:
 
 @dataclass(frozen=True)
 class Paged:
-    """`Blocks` on each shard. They write and read only the pages of their own tables, which stay on that shard."""
+    """Attention through the KV cache, for `Blocks` on each shard.
+
+    They write and read only the pages of their own tables, which stay on that shard.
+    """
 
     layout: Layout
     kernel: PagedKernel
@@ -163,7 +169,7 @@ def _head_shards(layout: Layout, heads: Heads) -> int:
 
 
 def partitions(layout: Layout, kv_heads: int, batch: int) -> tuple[PartitionSpec, PartitionSpec]:
-    """Of an array [B, T, K, ...], and of one [B, ...] that has no heads."""
+    """The partitions of an array [B, T, K, ...], and of one [B, ...] that has no heads."""
     by_head = layout.sharding(("batch", None, "kv_heads"), (batch, 1, kv_heads)).spec
     return by_head, PartitionSpec(*by_head[:1])
 

@@ -34,11 +34,11 @@ class Attention:
 
     @property
     def query_vectors(self) -> int:
-        """For each key/value head. A gate follows its query."""
+        """How many vectors the queries of one key/value head take. A gate follows its query."""
         return self.heads.queries_per_kv * (2 if self.gated else 1)
 
     def weights(self) -> dict[str, Weight]:
-        """`qkv` holds, for each key/value head, its queries, then its key, then its value."""
+        """The mixer's weights. `qkv` holds, for each key/value head, its queries, then its key, then its value."""
         K, Q, H = self.heads
         vectors = self.query_vectors + 2
         weights = {

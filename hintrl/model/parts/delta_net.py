@@ -19,7 +19,10 @@ class DeltaNet:
     output_norm: Norm  # of each value head
 
     def weights(self) -> dict[str, Weight]:
-        """`delta_gates` holds, for each key head, what gives beta, and then what gives the decay."""
+        """The mixer's weights.
+
+        `delta_gates` holds, for each key head, what gives beta, and then what gives the decay.
+        """
         K, Q, _, E, taps = self.heads
         X = self.heads.channels
         return {

@@ -63,7 +63,7 @@ def prefill(
 
 
 def _taps(qkv_TKX: jax.Array, before_AKX: jax.Array, positions_T: jax.Array) -> list[jax.Array]:
-    """For each tap, oldest first, the projections that it reads. Before a row's start they are 0."""
+    """The projections that each tap of the filter reads, oldest first. Before a row's start they are 0."""
     T = len(qkv_TKX)
     A = len(before_AKX)
     joined = jnp.concatenate([before_AKX, qkv_TKX.astype(jnp.float32)])

@@ -24,7 +24,7 @@ class StateHeads(NamedTuple):
 
     @property
     def channels(self) -> int:
-        """Of one key head: its query, its key, and then its values."""
+        """The channels of one key head: its query, its key, and then its values."""
         return 2 * self.key_width + self.values_per_key * self.value_width
 
     @property
@@ -209,7 +209,10 @@ def _pass_chunk(states_JKQHE: jax.Array, chunk: _Chunk) -> tuple[jax.Array, tupl
 
 
 def _scaled(x: jax.Array, factor: jax.Array) -> jax.Array:
-    """With an implicit broadcast, the factor's gradient is a sum that takes up to 70 times as long on a CPU."""
+    """An array times a factor that is broadcast explicitly.
+
+    With an implicit broadcast, the factor's gradient is a sum that takes up to 70 times as long on a CPU.
+    """
     return x * jnp.broadcast_to(factor, x.shape)
 
 

@@ -41,7 +41,7 @@ def abstract_states(layout: Layout, heads: StateHeads, shards: int, slots: int) 
 
 
 def seated(layout: Layout, states: States, entry_BS: jax.Array, has_state_BS: jax.Array) -> States:
-    """For each slot, the state in its entry, or 0. Rows that share a prompt start from the same entry."""
+    """The state in each slot's entry, or 0. Rows that share a prompt start from the same entry."""
 
     def on_shard(states: States, entry_S: jax.Array, has_state_S: jax.Array) -> States:
         source_S = jnp.where(has_state_S, entry_S, len(states.matrix_SKQHE))
@@ -54,7 +54,7 @@ def seated(layout: Layout, states: States, entry_BS: jax.Array, has_state_BS: ja
 
 
 def stored(states: States, by_slot: States) -> States:
-    """`states`, with each slot's in the entry of the slot's own number."""
+    """The states, with each slot's in the entry of the slot's own number."""
     return jax.tree.map(lambda entries, new: entries.at[:, : new.shape[1]].set(new), states, by_slot)
 
 

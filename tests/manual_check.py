@@ -1,6 +1,6 @@
 """Runs the shell commands of the README and the manual as they are written, in a fresh clone, as a new user would.
 
-    python -m benchmarks.manual_check --out runs/manual --data_root DATA [--skip TEXT ...]
+    python -m tests.manual_check --out runs/manual --data_root DATA [--skip TEXT ...]
 
 It starts `transformers serve` as the teacher, so it needs `transformers[serving]` and torch. A block that says what it
 `# needs` is skipped. The same command resumes.
