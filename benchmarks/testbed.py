@@ -20,7 +20,6 @@ from hintrl.support import storage
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/testbed.md"
-COMPARED = ("hint", "hint_joined", "sage", "mentor")
 DRAWN = ("hint_distil", "hint_joined", "hint", "sage", "mentor")
 DRAWN_IN_GREY = ("reroll", "grpo")
 TITLES = {
@@ -72,7 +71,6 @@ def tables() -> dict[str, str]:
     names = [name for name in VARIANTS if VARIANTS[name] not in ABLATIONS]
     return {
         "accuracy": markdown(leaderboard.accuracy([name for name in names if learns_anything(leaderboard, name)])),
-        "gains": markdown(leaderboard.gains(COMPARED)),
         "ablations": markdown(ablations(leaderboard)),
     }
 

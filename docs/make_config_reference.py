@@ -13,7 +13,7 @@ INTRODUCTION = """# Config reference
 Set a key with `--config.KEY=VALUE`. This page is generated from `hintrl/keys.py`. A number is finite and not negative
 unless its bounds say otherwise. These marks follow a key's meaning:
 
-- `resume`: it may change when a run resumes.
+- `resume`: it may change when a run resumes. A model or a file may move, but not change.
 - `source`: a source of a [mix](tasks.md#mixes) may set its own.
 - `workdir`, `export`: an evaluation takes it from a workdir, or from an export too.
 """

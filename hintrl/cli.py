@@ -91,16 +91,19 @@ def _preflight(tpu: str, arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+def _split_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """Takes out `--config.KEY=VALUE` and `--config.KEY VALUE`. A key with no value means True."""
-    words, overrides, rest = [], {}, list(argv)
+    words = []
+    overrides: dict[str, Any] = {}
+    rest = list(argv)
     while rest:
         word = rest.pop(0)
         if not word.startswith(OVERRIDE):
             words.append(word)
             continue
         key, equals, value = word.removeprefix(OVERRIDE).partition("=")
-        if not equals:
-            value = rest.pop(0) if rest and not rest[0].startswith("--") else True  # type: ignore[assignment]
-        overrides[key] = value
+        if equals:
+            overrides[key] = value
+        else:
+            overrides[key] = rest.pop(0) if rest and not rest[0].startswith("--") else True
     return words, overrides

@@ -7,12 +7,11 @@ import shlex
 from collections import Counter
 from pathlib import Path
 
-from benchmarks.manual_check import commands
-
 import hintrl
 from docs.make_config_reference import reference
 from hintrl import cli
 from hintrl.config import flatten
+from tests.manual_check import commands
 
 ROOT = Path(__file__).parents[1]
 
@@ -49,10 +48,13 @@ def has(owner, name):
 
 
 def test_the_reference_has_every_public_name_with_its_arguments():
-    rows = re.findall(r"^\| `([\w.]+)(\(.*?\))?` \| (.*) \|$", (ROOT / "docs/library.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/library.md").read_text()
+    rows = re.findall(r"^\| `([\w.]+)(\(.*?\))?` \| (.*) \|$", page, re.MULTILINE)
     methods = [f"Model.{name}" for name in vars(hintrl.Model) if not name.startswith("_")]
     public = {*hintrl.__all__, *(f"rl.{name}" for name in hintrl.rl.__all__), *methods} - {"rl"}
-    assert {name for name, _, _ in rows} == public
+    commands = {function for function, _ in cli.COMMANDS.values()}
+    assert all(f"`{name}`" in page for name in commands)
+    assert {name for name, _, _ in rows} | commands == public
     for name, arguments, text in rows:
         thing = functools.reduce(getattr, name.split("."), hintrl)
         if arguments:
@@ -69,6 +71,13 @@ def test_the_manual_lists_what_a_loss_is_given():
     listed = {name for cell in re.findall(r"^\| (`.*?) \|", table, re.MULTILINE) for name in re.findall(r"\w+", cell)}
     record = hintrl.rl.LossInputs
     assert listed == {name for name in [*vars(record), *record.__annotations__] if name[0] != "_"} - {"settings"}
+
+
+def test_the_architecture_follows_a_step_through_at_most_20_files_that_exist():
+    step = (ROOT / "docs/architecture.md").read_text().partition("## One step")[2].partition("\n## ")[0]
+    files = set(re.findall(r"`([\w/]+\.py)`", step))
+    assert 0 < len(files) <= 20
+    assert [file for file in files if not (ROOT / "hintrl" / file).exists()] == []
 
 
 def test_no_class_name_means_two_things():

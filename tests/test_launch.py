@@ -231,6 +231,7 @@ def test_a_maintenance_event_kills_the_job_and_it_resumes_on_the_same_slice(clou
     assert [call[1] for call in read_rows(cloud / "calls")].count("create") == 1
 
 
+@pytest.mark.long
 def test_a_job_that_is_always_killed_at_its_start_is_given_up(cloud):
     (cloud / "end").write_text("137")
     process = run()
@@ -300,6 +301,7 @@ def test_a_checked_job_shows_its_hours_and_installs_what_it_needs(cloud):
     assert not (cloud / "calls").exists()
 
 
+@pytest.mark.long
 def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
     import nbclient
     import nbformat

@@ -33,18 +33,13 @@ def reroll(problem: Problem, context: Context) -> Steps:
 @method(needs=["hints"], loss=AAPO, skip_leaks=True)
 def wrong_hint(problem: Problem, context: Context) -> Steps:
     """A collapsed group gets another problem's hint. It measures what extra text alone gains."""
-    problems, hint = context.problems, None
+    problems = context.problems
+    hint = None
     if problem.hints:
         start = context.rng.randrange(len(problems))
         others = (problems[(start + n) % len(problems)] for n in range(len(problems)))
-        hint = next(
-            (
-                p.hints[0]
-                for p in others
-                if p.hints and p.hints[0] != problem.hints[0] and p.question != problem.question
-            ),
-            None,
-        )
+        hints = (other.hints[0] for other in others if other.hints and other.question != problem.question)
+        hint = next((text for text in hints if text != problem.hints[0]), None)
     return (yield from _in_place_of_hint(problem, context, hint))
 
 

@@ -4,7 +4,7 @@ from hintrl.methods.declarations import method
 from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
 
-AAPO = {"affinity_lambda": 1.0}  # as released: the gate responds to how far the weights have moved since sampling
+AAPO = {"affinity_lambda": 1.0}  # the gate responds to how far the weights have moved since sampling
 
 
 @method(needs=["hints"], loss=AAPO)

@@ -26,14 +26,17 @@ def pope(problem: Problem, context: Context) -> Steps:
     bare = yield Sample(Prompt(problem))
     if "share" not in context.memory:
         context.memory["share"] = yield from _find_share(problem, bare, context)
-    context.log("share", share := context.memory["share"])
+    share = context.memory["share"]
+    context.log("share", share)
     guided = _guided(problem, share, context)
     return [bare, (yield Sample(guided))] if guided.hinted and context.fits(guided) else [bare]
 
 
 def _find_share(problem: Problem, first: Group, context: Context) -> Asking[float]:
-    """0 if the problem is solved in so many attempts without help."""
-    options, group, tried = context.options, first, len(first.rollouts)
+    """The share of the solution to give. It is 0 if the problem is solved in so many attempts without help."""
+    options = context.options
+    group = first
+    tried = len(first.rollouts)
     while group.collapsed and problem.solution and tried < options.attempts:  # in rounds that double
         group = yield Sample(Prompt(problem), min(tried, options.attempts - tried))
         tried += len(group.rollouts)

@@ -16,14 +16,18 @@ from hintrl.support.options import option
     balanced=True,
 )
 def reinforce_ada(problem: Problem, context: Context) -> Steps:
-    options, half = context.options, context.options.keep // 2
+    options = context.options
+    half = options.keep // 2
     drawn: list[Rollout] = []
     for _ in range(options.rounds):
-        drawn += [rollout for rollout in (yield Sample(Prompt(problem))).rollouts if rollout.judged]
-        right, wrong = ([rollout for rollout in drawn if rollout.correct == side] for side in (True, False))
+        group = yield Sample(Prompt(problem))
+        drawn += [rollout for rollout in group.rollouts if rollout.judged]
+        right = [rollout for rollout in drawn if rollout.correct]
+        wrong = [rollout for rollout in drawn if not rollout.correct]
         if min(len(right), len(wrong)) >= half if options.balanced else right:
             break
     context.log("drawn", len(drawn))
     right = right[: max(half, options.keep - len(wrong))]
-    kept, mean = right + wrong[: options.keep - len(right)], fmean(r.reward for r in drawn) if drawn else 0
+    kept = right + wrong[: options.keep - len(right)]
+    mean = fmean(rollout.reward for rollout in drawn) if drawn else 0
     return [Group(tuple(rollout.with_advantages(round(rollout.reward - mean, 12)) for rollout in kept))]

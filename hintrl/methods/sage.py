@@ -78,7 +78,8 @@ def sage(problem: Problem, context: Context) -> Steps:
 @method(needs=_needs, raise_at=option(0.1, at_most=1), lower_above=option(0.35, at_most=1), **SHARED)
 def sage_light(problem: Problem, context: Context) -> Steps:
     """One round, at the level that this problem's last accuracy calls for."""
-    memory, options = context.memory, context.options
+    memory = context.memory
+    options = context.options
     level = memory.get("level", 0)
     if "accuracy" in memory and memory["accuracy"] <= options.raise_at:
         level = min(level + 1, TOP_LEVEL)

@@ -7,7 +7,6 @@ import pytest
 
 import hintrl
 from benchmarks import testbed as benchmark
-from benchmarks.manual_check import blocks
 from hintrl import HintRLError, cli
 from hintrl.commands.testbed import plan_runs
 from hintrl.demo.leaderboard import Leaderboard, RunResult, published
@@ -15,6 +14,7 @@ from hintrl.demo.testbed import TASKS
 from hintrl.methods.hint_joined import hint_joined
 from hintrl.support import storage
 from tests.helpers import PROBLEM, SHORT_RUN, play
+from tests.manual_check import blocks
 
 SHORT = {key: x for key, x in SHORT_RUN.items() if key != "steps"} | {"max_sampled_tokens": 3000, "data.eval_limit": 8}
 

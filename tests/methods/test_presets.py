@@ -18,7 +18,6 @@ from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import (
     SHORT_RUN,
     assert_same_run,
-    long_except,
     metrics_of,
     start,
     steps_logged,
@@ -155,7 +154,8 @@ def test_a_teacher_whose_replies_fail_gets_as_many_fallbacks_as_allowed_then_a_c
     assert metrics_of(tmp_path)[1]["method/fallback"] == 1
 
 
-@pytest.mark.parametrize("preset", long_except(["mentor", "sage_light"], "sage_light"))
+@pytest.mark.long
+@pytest.mark.parametrize("preset", ["mentor", "sage_light"])
 def test_killed_and_resumed_equals_unbroken(tmp_path, preset):
     rows = write_rows(tmp_path / "rows.jsonl", cipher.train_rows()[:8])
     keys = {**SMALL, "steps": 24, "checkpoint.every_steps": 5, "data.train": rows}

@@ -22,7 +22,7 @@ from hintrl.records import Group, Passage, Problem, Prompt
 from hintrl.sampling.jobs import Job
 from hintrl.training.buffers import lay_out
 from hintrl.training.packing import Packer
-from tests.helpers import NumberPrompter, assert_trees_close, gradient, make_sampler, rollout
+from tests.helpers import NumberPrompter, assert_trees_close, gradient, long_except, make_sampler, rollout
 from tests.interpreter import tpu_interpreter
 from tests.models import plain_log_probs, random_model
 
@@ -37,7 +37,9 @@ SIZES = {
     "layer_types": ["sliding_attention", "full_attention"],
 }
 MESHES = pytest.mark.parametrize(
-    "fsdp, tensor, head_dim", [(1, 1, 64), (4, 2, 128)], ids=["one device, heads of 64", "eight, heads of 128"]
+    "fsdp, tensor, head_dim",
+    long_except([(1, 1, 64), (4, 2, 128)], (1, 1, 64)),
+    ids=["one device, heads of 64", "eight, heads of 128"],
 )
 PAGED = {"tpu": RaggedPaged(queries=8, keys=16), "gpu": PageList(keys_at_once=4096)}
 PACKED = {"tpu": Splash(block=128, interpret=True), "gpu": Cudnn(implementation="xla"), "plain": PlainPacked()}

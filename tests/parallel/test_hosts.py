@@ -80,6 +80,7 @@ def assert_close(first, second):
         assert [ours[name] for name in compared] == pytest.approx([theirs[name] for name in compared], abs=2e-3)
 
 
+@pytest.mark.long
 def test_after_sigterm_on_two_hosts_one_resumes_and_equals_an_unbroken_run(hosts, tmp_path):
     processes = hosts(
         """

@@ -259,6 +259,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.long
 def test_a_watched_page_follows_the_run_and_keeps_the_readers_place(run, browser, tmp_path):
     out = tmp_path / "report.html"
     process = start("report", tmp_path / "run", f"--out={out}", "--watch=1", "--figures=none", preexec_fn=heed_ctrl_c)

@@ -102,6 +102,7 @@ def test_the_probe_plays_episodes_and_the_plan_counts_their_turns(capsys):
     assert "need task.tools or task.environment" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_tools_a_mix_and_a_curriculum_killed_and_resumed_equal_an_unbroken_run(tmp_path):
     keys = {**SMALL, **mixed.KEYS, "steps": 16, "checkpoint.every_steps": 3}
     unbroken = hintrl.train(mixed.CONFIG, tmp_path / "unbroken", keys)
