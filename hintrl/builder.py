@@ -21,9 +21,9 @@ from hintrl.records import Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.hint_service import HintService, has_local_teacher, leak_check_alone, local_teacher_config
 from hintrl.rollouts.model_teacher import ModelTeacher
-from hintrl.rollouts.scoring_queue import ScoringQueue
 from hintrl.rollouts.tasks import framings_of, toolkits_of
 from hintrl.rollouts.toolkit import Toolkit
+from hintrl.rollouts.waits import ScoringQueue
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings

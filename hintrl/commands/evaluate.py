@@ -87,7 +87,9 @@ def evaluate(
     configs = {task.name: flatten(sources[task.problems[0].source]) for task in loaded}
     with open_grader(resolved) as grader:
         grader.check(problem for task in loaded for problem in task.problems)
-        plans = [evaluator.plan(task, store, limit) for task in loaded] if evaluator else []
+        if evaluator:
+            for task in loaded:
+                evaluator.plan(task, store, limit)
         for task in loaded:
             update_verdicts(task, store, grader.of(task.problems[0]), configs[task.name], always=regrade)
             if regrade:
@@ -96,7 +98,7 @@ def evaluate(
         store.keep_settings([task.name for task in loaded], hidden_in_config(settings))
         with store.save() as journal:
             if evaluator:
-                evaluator.sample(plans, store, journal, grader)
+                evaluator.sample(store, journal, grader)
         scored = {task.name: _scores(task, store, grader, configs[task.name], limit) for task in loaded}
 
     every = {**store.read_results(), **scored}

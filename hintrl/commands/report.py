@@ -14,9 +14,8 @@ from tabulate import tabulate
 from hintrl.commands.flags import Baseline, Flag
 from hintrl.errors import HintRLError, how_to_install, suggest
 from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
-from hintrl.reporting.runs import Folder, Folders, named_folders, workdirs_in
-from hintrl.reporting.scores import read_benchmarks
-from hintrl.reporting.target import Target
+from hintrl.reporting.files import Target
+from hintrl.reporting.runs import Folder, Folders, named_folders, read_benchmarks, workdirs_in
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.training.diagnosis import diagnose

@@ -33,9 +33,8 @@ from hintrl.workdir.files import Workdir
 from hintrl.workdir.identity import CODE, Identity, differences, identity_of
 from hintrl.workdir.metrics import Budget, Metrics
 from hintrl.workdir.models import split_of
-from hintrl.workdir.resume import check_resumable, check_within_budget, has_trained, kept_from_start
+from hintrl.workdir.resume import check_resumable, check_within_budget, has_trained, keep_sources, kept_from_start
 from hintrl.workdir.split import ProblemKeys, Split, SplitJournal, split_at
-from hintrl.workdir.user_code import keep_sources
 
 
 @hosts.command

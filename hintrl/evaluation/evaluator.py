@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -28,18 +28,13 @@ from hintrl.workdir.split import ProblemKeys, Split
 PROMPT_STEP = 64  # tasks with about the same longest prompt share their compiled programs
 
 
-class PlannedTask(NamedTuple):
-    name: str
-    problems: list[Problem]
-    builder: Builder
-
-
 class Evaluator:
     """Samples a model's responses to the tasks of an evaluation."""
 
     def __init__(self, model: str, config: ConfigDict, overrides: Mapping[str, Any], choose_dtype: bool) -> None:
         self.model = model
         self.overrides = overrides
+        self._planned: dict[str, tuple[list[Problem], Builder]] = {}  # by task, with the sizes that suit it
         check_config(config, required="")
         self.source = open_model(model, *model_overrides(config))
         keys = {**self.source.settings, **overrides, "model.path": model}
@@ -52,7 +47,7 @@ class Evaluator:
         lengths = {"prompt.max_tokens": 1, "rollout.max_new_tokens": cap, "eval.max_new_tokens": 0}
         self.builder = builder_for(with_overrides(self.config, lengths), self.source, training=False)
 
-    def plan(self, task: Task, store: Store, limit: int) -> PlannedTask:
+    def plan(self, task: Task, store: Store, limit: int) -> None:
         """Fixes how `task` is sampled. The prompt limit of training does not apply: only the context does."""
         config = self.config
         context = self.source.spec.context
@@ -99,7 +94,7 @@ class Evaluator:
         keys |= {"prompt.max_tokens": longest, "rollout.max_new_tokens": cap, "eval.max_new_tokens": 0}
         fitted = with_overrides(config, keys)
         prompter = self.builder.prompter.with_limit(longest)
-        return PlannedTask(task.name, problems, replace(self.builder, config=fitted, prompter=prompter))
+        self._planned[task.name] = problems, replace(self.builder, config=fitted, prompter=prompter)
 
     def _response_cap(self, task: Task) -> int:
         config = self.config
@@ -138,9 +133,10 @@ class Evaluator:
         seen = [problem.id for problem in problems if key_of(problem) in split.trained]
         return {"trained_on": seen, "trained_on_is_complete": split.is_complete}
 
-    def sample(self, plans: Sequence[PlannedTask], store: Store, journal: storage.Journal, grader: Grader) -> None:
+    def sample(self, store: Store, journal: storage.Journal, grader: Grader) -> None:
+        """Samples what the store lacks of each task that was planned."""
         params = None
-        for name, problems, builder in plans:
+        for name, (problems, builder) in self._planned.items():
             waiting = [problem for problem in problems if (name, problem.id) not in store.done]
             if len(waiting) < len(problems):
                 log.info(

@@ -18,8 +18,7 @@ from hintrl.sampling.inputs import prefills_of, slots_of
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.logs import log
 from hintrl.training.batches import Batcher
-from hintrl.training.buffers import lay_out
-from hintrl.training.packing import Bin
+from hintrl.training.packing import Bin, lay_out
 from hintrl.training.state import Rule
 from hintrl.training.update import add_gradient, apply_gradient
 

@@ -20,7 +20,7 @@ from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout
 from hintrl.planning import memory
 from hintrl.records import Prompt
-from hintrl.rl.hooks import AdvantageHook, WithHooks
+from hintrl.rl.hooks import WithHooks
 from hintrl.rl.objective import builtin_loss
 from hintrl.rl.spec import LossSpec
 from hintrl.rl.tracing import traced
@@ -229,7 +229,7 @@ def loss_spec(config: ConfigDict) -> LossSpec:
     settings = settings_from(
         LossSpec,
         config.loss,
-        advantage=AdvantageHook(advantage) if advantage else None,
+        advantage=advantage,
         function=function,
         options=tuple(sorted(config.loss.options.items())),
         reads=frozenset(),

@@ -10,9 +10,8 @@ from hintrl.planning.workload import Workload
 from hintrl.records import TIER_COLUMNS, Group, Outcome, Passage, Problem, Prompt, Rollout, Verdict
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.drafts import Draft
-from hintrl.rollouts.scoring_queue import ScoringJob
 from hintrl.rollouts.visit import Visit
-from hintrl.rollouts.waits import OnDevices, Service, TeacherCall, Together, ToolWork
+from hintrl.rollouts.waits import OnDevices, ScoringJob, Service, TeacherCall, Together, ToolWork
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.support import buckets

@@ -14,7 +14,7 @@ from hintrl.planning.simulated_actor import SimulatedActor, stand_in_problems
 from hintrl.planning.workload import Workload
 from hintrl.records import Group, Passage
 from hintrl.rl.spec import LossSpec
-from hintrl.rollouts.scoring_queue import ScoringQueue
+from hintrl.rollouts.waits import ScoringQueue
 from hintrl.teaching.teacher import POLICY
 from hintrl.training.collector import Collector, record_step
 from hintrl.training.data_loader import DataLoader, ProblemStream

@@ -1,13 +1,17 @@
-"""What a paper takes from a report: CSV, LaTeX and vector figures."""
+"""A report's files: its CSV, LaTeX and vector figures, which share a folder with the user's own."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from tabulate import tabulate
 
+from hintrl.reporting import page
 from hintrl.reporting.tables import Cell, Table
+from hintrl.support import storage
+from hintrl.support.outputs import Outputs
+from hintrl.workdir import migrations
 
 DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (8, 2, 1, 2)))
 
@@ -64,3 +68,31 @@ def figure(chart: Mapping[str, Any], arms: Sequence[str], kind: str) -> bytes:
         text.set_parse_math(False)
     page.savefig(sink := io.BytesIO(), format=kind)
     return sink.getvalue()
+
+
+class Target:
+    def __init__(self, out: storage.Path) -> None:
+        self.page = out
+        self.scores = out.with_suffix(".csv")
+        self.latex = out.with_suffix(".tex")
+        self.curves = out.with_name(f"{out.stem}-curves.csv")
+        self.figures = out.with_name(f"{out.stem}-figures")
+        self.outputs = Outputs(out.with_name(f".{out.stem}.written.json"))
+
+    def make_way(self) -> None:
+        """Refuses, before the work, if a file would be overwritten that is not hintrl's or that was edited."""
+        named = [self.page, self.latex, self.scores, self.curves]
+        migrations.make_way_for_report(self.outputs, named, self.figures, _latex_of_page)
+        self.outputs.check(named)
+
+    def remove_stale_figures(self, kind: str, current: Container[storage.Path]) -> None:
+        """Deletes its own unedited figures of that kind whose charts the report no longer has."""
+        for path in storage.children(self.figures):
+            if path.suffix == f".{kind}" and path not in current and self.outputs.may_replace(path):
+                path.unlink()
+
+
+def _latex_of_page(content: bytes) -> bytes | None:
+    """The LaTeX tables that go with a page, or None if hintrl did not write it."""
+    data = page.data_in(content)
+    return storage.as_bytes(latex([data.get("summary", []), data.get("benchmarks", [])])) if data else None

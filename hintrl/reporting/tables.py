@@ -7,8 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
-from hintrl.reporting.runs import UNTRAINED, Arm
-from hintrl.reporting.scores import StoredScore
+from hintrl.reporting.runs import UNTRAINED, Arm, StoredScore
 from hintrl.support.logs import log
 from hintrl.workdir.identity import Identity, scoring_differences
 from hintrl.workdir.metrics import last_accuracy, last_evaluation

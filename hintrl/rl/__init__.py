@@ -3,9 +3,8 @@
 A name ends in its axes: P groups, G rollouts of a group, T tokens of a response. G and T are padded, so use the mask.
 """
 
-from hintrl.rl.advantages import group_advantages
+from hintrl.rl.advantages import group_advantages, is_collapsed
 from hintrl.rl.affinity import Affinity, aapo_gate, measure_affinity
-from hintrl.rl.collapse import is_collapsed
 from hintrl.rl.divergences import divergence
 from hintrl.rl.inputs import LossInputs
 from hintrl.rl.losses import cispo_loss, clipped_loss, kl_estimate, sequence_log_ratio, shaped_loss

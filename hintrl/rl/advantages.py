@@ -1,10 +1,25 @@
-"""Advantages within one group."""
+"""What a group's rewards say: whether it has collapsed, and each rollout's advantage."""
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from hintrl.records import collapses
+
 STD_EPSILON = 1e-4
+
+
+def is_collapsed(
+    correct_PG: ArrayLike, counted_PG: ArrayLike = True, cut_off_PG: ArrayLike = False, spare_cut_off: ArrayLike = False
+) -> jax.Array:
+    """True for each group that has counted rollouts and none correct among them.
+
+    Padding and checker errors are not counted. With `spare_cut_off`, a group in which every rollout
+    ran out of tokens is not collapsed: it needs a higher cap, not a hint.
+    """
+    flags_PG = [jnp.asarray(x, bool) for x in (correct_PG, counted_PG, cut_off_PG)]
+    correct, counted, cut_off = jnp.broadcast_arrays(*flags_PG)
+    return collapses(correct, counted, cut_off, jnp.asarray(spare_cut_off, bool))
 
 
 def group_advantages(rewards_G: ArrayLike, valid_G: ArrayLike = True, *, divide_by_std: bool = True) -> jax.Array:

@@ -45,16 +45,11 @@ class WithHooks:
         return affinity.sum()
 
 
-@dataclass(frozen=True)
-class AdvantageHook:
-    """A user's advantages. They are computed as rows are selected, so that groups without any can be skipped."""
-
-    function: Function
-
-    def __call__(self, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
-        advantages_G = _call("advantage", self.function, rewards_G, judged_G)
-        _check_shape("advantage", self.function, advantages_G, "one for each rollout", [rewards_G.shape])
-        return jnp.where(judged_G, advantages_G, 0)
+def users_advantages(function: Function, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
+    """What `loss.advantage` gives. It runs as rows are selected, so that groups without advantage can be skipped."""
+    advantages_G = _call("advantage", function, rewards_G, judged_G)
+    _check_shape("advantage", function, advantages_G, "one for each rollout", [rewards_G.shape])
+    return jnp.where(judged_G, advantages_G, 0)
 
 
 def check_token_losses(key: str, function: Any, loss_GT: jax.Array, group: LossInputs) -> None:

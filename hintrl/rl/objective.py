@@ -10,7 +10,7 @@ from hintrl.errors import HintRLError
 from hintrl.rl import losses
 from hintrl.rl.advantages import group_advantages
 from hintrl.rl.affinity import measure_affinity
-from hintrl.rl.hooks import check_token_losses
+from hintrl.rl.hooks import check_token_losses, users_advantages
 from hintrl.rl.inputs import LossInputs, LossResult, has_advantage, is_gated, loss_inputs, takes_ratio_GT
 from hintrl.rl.spec import LossSpec
 from hintrl.rl.terms import Scores, Terms
@@ -68,7 +68,7 @@ def policy_loss(group: LossInputs) -> LossResult:
 def reward_advantages(settings: LossSpec, rewards_G: jax.Array, judged_G: jax.Array) -> jax.Array:
     """What each rollout's reward earns it within its group."""
     if settings.advantage:
-        return settings.advantage(rewards_G, judged_G)
+        return users_advantages(settings.advantage, rewards_G, judged_G)
     return group_advantages(rewards_G, judged_G, divide_by_std=settings.divide_by_std)
 
 

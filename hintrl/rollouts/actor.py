@@ -16,11 +16,10 @@ from hintrl.rollouts.episodes import EpisodeRunner
 from hintrl.rollouts.hint_service import HintService
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.scheduler import Delays, Scheduler
-from hintrl.rollouts.scoring_queue import ScoringJob, ScoringQueue
 from hintrl.rollouts.supplied import Supplied, supplied_ids
 from hintrl.rollouts.toolkit import Toolkit
 from hintrl.rollouts.visit import Visit
-from hintrl.rollouts.waits import OnDevices, Service, Together, grading
+from hintrl.rollouts.waits import OnDevices, ScoringJob, ScoringQueue, Service, Together, grading
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings

@@ -13,8 +13,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hintrl.messages import CallOutcome, Message, ToolCall
-from hintrl.rollouts.tool_threads import EpisodeThread, Work
-from hintrl.rollouts.toolkit import Toolkit, reset_arguments
+from hintrl.rollouts.toolkit import EpisodeThread, Toolkit, Work, reset_arguments
 from hintrl.rollouts.waits import Service
 from hintrl.support.deadline import Overdue
 from hintrl.support.plugins import describe

@@ -11,8 +11,7 @@ from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Bookmark, Completion, Job
 from hintrl.sampling.next_token import Choice
 from hintrl.sampling.pages import page_names
-from hintrl.sampling.recurrent_shard import RecurrentShard
-from hintrl.sampling.shard import Age, Continuation, Shard
+from hintrl.sampling.shard import Age, Continuation, RecurrentShard, Shard
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import buckets
 from hintrl.support.seeding import derive_seed

@@ -17,8 +17,7 @@ from hintrl.support import buckets
 from hintrl.support.tally import Mean, Tally
 from hintrl.training import rows as row_stages
 from hintrl.training import scoring
-from hintrl.training.buffers import lay_out
-from hintrl.training.packing import Packer, Pass, passages_of, real_tokens
+from hintrl.training.packing import Packer, Pass, lay_out, passages_of, real_tokens
 from hintrl.training.rows import Row, Scorer
 from hintrl.training.state import Rule, TrainState
 from hintrl.training.update import Batch

@@ -16,9 +16,8 @@ from hintrl.parallel.layout import Layout
 from hintrl.records import Passage
 from hintrl.rl.terms import Scores
 from hintrl.support import buckets
-from hintrl.training.buffers import NO_CELL, Buffers, Inputs, lay_out
 from hintrl.training.guide import Guide
-from hintrl.training.packing import Packer
+from hintrl.training.packing import NO_CELL, Buffers, Inputs, Packer, lay_out
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from hintrl.training.scoring import score
 from hintrl.training.signals import StopRequest, stop_on_signal
 from hintrl.training.state import TrainState
 from hintrl.training.summary import Summary
-from hintrl.training.transcripts import TokenRecorder, Transcriber, transcribed
+from hintrl.training.transcripts import Transcriber, transcribed
 from hintrl.training.update import update_and_scores
 from hintrl.training.validation import held_out_loss, held_out_scores
 from hintrl.workdir.checkpoints import CheckpointWriter, Progress
@@ -198,10 +198,8 @@ class Trainer:
         settings = self.config.transcripts
         if not _due(self.progress.step, settings.every_steps):
             return
-        prompter = self.actor.prompter
-        tokens = TokenRecorder(prompter, self.state.rule.loss, rows) if settings.by_token else None
-        visits = transcribed(collected.visits, settings)
-        Transcriber(prompter, tokens).write(self.workdir.transcripts, self.progress.step, visits)
+        transcriber = Transcriber(self.actor.prompter, self.state.rule.loss, rows, settings.by_token)
+        transcriber.write(self.workdir.transcripts, self.progress.step, transcribed(collected.visits, settings))
 
     def _record(self, metrics: Metrics, stop: StopRequest, evaluate: bool) -> Metrics:
         """The step's row. It is written even if its evaluation is abandoned, since the step itself will be saved."""

@@ -24,63 +24,7 @@ Tracks = dict[str, Any]  # by name, a number for each token
 Record = dict[str, Any]
 
 
-class TokenRecorder:
-    """Gives a transcript the numbers of each token. All were computed by the step itself."""
-
-    def __init__(self, prompter: Prompter, loss: LossSpec, rows: TrainedRows) -> None:
-        self._prompter = prompter
-        self._loss = loss
-        self._rows = rows
-
-    def prompts(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
-        """The ids of its prompt without a hint and with one, from which `report --score` computes the rest."""
-        sampled = rollout.as_read(rollout.sampled_under)
-        found: dict[str, Any] = {"without_hint": self._prompter.tokens(replace(sampled, hint=None))}
-        hint = sampled.hint or _hint_to_compare(visit)
-        if hint and not rollout.is_written and self._prompter.fits(sampled.with_hint(hint)):
-            found["hint"] = hint
-            found["with_hint"] = self._prompter.tokens(sampled.with_hint(hint))
-        return found
-
-    def record(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
-        """Its tokens, and their tracks. `rollout` is as it was sampled or supplied."""
-        tracks: Tracks = {}
-        returned = returned_copy(rollout, visit)
-        if returned:
-            tracks["advantage"] = np.zeros(len(rollout.tokens))  # that of a group which was skipped
-        if id(returned) in self._rows:
-            tracks.update(self._of_update(self._rows[id(returned)]))
-        for request, log_probs in visit.exchanges:
-            if isinstance(request, Score) and request.rollout.tokens is rollout.tokens:
-                tracks[_track_of(request.prompt)] = log_probs
-        if rollout.log_probs is not None:
-            tracks[_track_of(rollout.sampled_under)] = rollout.log_probs
-            tracks["entropy"] = rollout.entropies
-
-        record: dict[str, Any] = {"ids": rollout.tokens, "texts": self._prompter.tokenizer.pieces(rollout.tokens)}
-        if rollout.loss_mask:
-            record["loss_mask"] = [int(takes_loss) for takes_loss in rollout.loss_mask]
-        if rollout.temperature:
-            record["temperature"] = rollout.temperature
-        return {**record, "tracks": {name: as_stored(values) for name, values in tracks.items() if len(values)}}
-
-    def _of_update(self, row: Row) -> Tracks:
-        rollout = row.rollout
-        assert row.scores
-        # Old log-probs are those of the weights that sampled. The update's own may be from an update later.
-        is_rescored = rollout.takes_ratio and self._loss.hinted_old_log_probs == "rescored"
-        tracks = {
-            "advantage": row.advantages,
-            _track_of(rollout.trained_under): row.old_log_probs if is_rescored else row.scores.log_probs,
-        }
-        if row.guide_prompt:
-            tracks["teacher"] = row.scores.guide_log_probs
-        if row.guide_prompt and self._loss.distils:
-            tracks["divergence"] = row.scores.divergence
-        return tracks
-
-
-def returned_copy(rollout: Rollout, visit: Visit) -> Rollout | None:
+def _returned_copy(rollout: Rollout, visit: Visit) -> Rollout | None:
     """The rollout as the method returned it, if it did. Every copy of a rollout shares its tuple of tokens."""
     returned = (one for group in visit.groups for one in group.rollouts)
     return next((one for one in returned if one.tokens is rollout.tokens), None)
@@ -117,8 +61,12 @@ def transcribed(visits: Sequence[Visit], settings: TranscriptSettings) -> list[V
 
 @dataclass(frozen=True)
 class Transcriber:
+    """Writes a step's transcripts. Every number in them was computed by the step itself."""
+
     prompter: Prompter
-    tokens: TokenRecorder | None
+    loss: LossSpec
+    rows: TrainedRows
+    by_token: bool
 
     def write(self, folder: storage.Path, step: int, visits: Sequence[Visit]) -> None:
         records = [self._record(step, visit) for visit in visits]
@@ -172,11 +120,58 @@ class Transcriber:
 
     def _rollouts(self, rollouts: Sequence[Rollout], visit: Visit) -> Record:
         records = [_rollout(rollout, visit) for rollout in rollouts]
-        if not (self.tokens and rollouts):
+        if not (self.by_token and rollouts):
             return {"rollouts": records}
         for record, rollout in zip(records, rollouts, strict=True):
-            record["by_token"] = self.tokens.record(rollout, visit)
-        return {"rollouts": records, "prompt_ids": self.tokens.prompts(rollouts[0], visit)}
+            record["by_token"] = self._by_token(rollout, visit)
+        return {"rollouts": records, "prompt_ids": self._prompt_ids(rollouts[0], visit)}
+
+    def _prompt_ids(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
+        """The ids of a rollout's prompt without a hint and with one, from which `report --score` computes the rest."""
+        sampled = rollout.as_read(rollout.sampled_under)
+        found: dict[str, Any] = {"without_hint": self.prompter.tokens(replace(sampled, hint=None))}
+        hint = sampled.hint or _hint_to_compare(visit)
+        if hint and not rollout.is_written and self.prompter.fits(sampled.with_hint(hint)):
+            found["hint"] = hint
+            found["with_hint"] = self.prompter.tokens(sampled.with_hint(hint))
+        return found
+
+    def _by_token(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
+        """A rollout's tokens, and their tracks. `rollout` is as it was sampled or supplied."""
+        tracks: Tracks = {}
+        returned = _returned_copy(rollout, visit)
+        if returned:
+            tracks["advantage"] = np.zeros(len(rollout.tokens))  # that of a group which was skipped
+        if id(returned) in self.rows:
+            tracks.update(self._of_update(self.rows[id(returned)]))
+        for request, log_probs in visit.exchanges:
+            if isinstance(request, Score) and request.rollout.tokens is rollout.tokens:
+                tracks[_track_of(request.prompt)] = log_probs
+        if rollout.log_probs is not None:
+            tracks[_track_of(rollout.sampled_under)] = rollout.log_probs
+            tracks["entropy"] = rollout.entropies
+
+        record: dict[str, Any] = {"ids": rollout.tokens, "texts": self.prompter.tokenizer.pieces(rollout.tokens)}
+        if rollout.loss_mask:
+            record["loss_mask"] = [int(takes_loss) for takes_loss in rollout.loss_mask]
+        if rollout.temperature:
+            record["temperature"] = rollout.temperature
+        return {**record, "tracks": {name: as_stored(values) for name, values in tracks.items() if len(values)}}
+
+    def _of_update(self, row: Row) -> Tracks:
+        rollout = row.rollout
+        assert row.scores
+        # Old log-probs are those of the weights that sampled. The update's own may be from an update later.
+        is_rescored = rollout.takes_ratio and self.loss.hinted_old_log_probs == "rescored"
+        tracks = {
+            "advantage": row.advantages,
+            _track_of(rollout.trained_under): row.old_log_probs if is_rescored else row.scores.log_probs,
+        }
+        if row.guide_prompt:
+            tracks["teacher"] = row.scores.guide_log_probs
+        if row.guide_prompt and self.loss.distils:
+            tracks["divergence"] = row.scores.divergence
+        return tracks
 
 
 def _first_problem(visit: Visit) -> Problem:
@@ -200,7 +195,7 @@ def _rollout(rollout: Rollout, visit: Visit) -> Record:
         "ended_by": rollout.ended_by,
     }
     if rollout.is_written:  # its reward is the method's
-        record["reward"] = (returned_copy(rollout, visit) or rollout).reward
+        record["reward"] = (_returned_copy(rollout, visit) or rollout).reward
     if rollout.episode:
         record["text"] = rollout.episode.as_text()
         record["episode"] = rollout.episode.as_dict()

@@ -13,9 +13,9 @@ from hintrl.parallel.hosts import command, everywhere
 from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores, Terms
 from hintrl.support.tally import Mean
-from hintrl.training.buffers import Buffers
 from hintrl.training.guide import follow
 from hintrl.training.optimizer import Optimizer
+from hintrl.training.packing import Buffers
 from hintrl.training.scoring import read_buffers, score_buffers
 from hintrl.training.state import Rule, TrainState
 

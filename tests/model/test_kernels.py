@@ -20,8 +20,7 @@ from hintrl.model.attention.tpu import RaggedPaged, Slabs, Splash
 from hintrl.model.attention.trials import PagedTrial
 from hintrl.records import Group, Passage, Problem, Prompt
 from hintrl.sampling.jobs import Job
-from hintrl.training.buffers import lay_out
-from hintrl.training.packing import Packer
+from hintrl.training.packing import Packer, lay_out
 from tests.helpers import NumberPrompter, assert_trees_close, gradient, long_except, make_sampler, rollout
 from tests.interpreter import tpu_interpreter
 from tests.models import plain_log_probs, random_model

@@ -14,8 +14,7 @@ from hintrl.model.weights import _hf_tensors
 from hintrl.parallel.layout import make_layout
 from hintrl.records import Passage
 from hintrl.sampling.jobs import Job
-from hintrl.training.buffers import NO_CELL, lay_out
-from hintrl.training.packing import Packer
+from hintrl.training.packing import NO_CELL, Packer, lay_out
 from hintrl.training.scoring import Policy, read_buffers, score
 from hintrl.workdir.models import open_model
 from tests.helpers import make_sampler

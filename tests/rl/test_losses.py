@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hintrl import HintRLError
 from hintrl.keys import OptimSettings
 from hintrl.rl import advantages, affinity, losses
-from hintrl.rl.collapse import is_collapsed
+from hintrl.rl.advantages import is_collapsed
 from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores, empty_terms
 from hintrl.training.optimizer import learning_rate_at

@@ -32,9 +32,8 @@ from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores
 from hintrl.support.plugins import Passed
 from hintrl.training import batches
-from hintrl.training.buffers import lay_out
 from hintrl.training.guide import Guide
-from hintrl.training.packing import Packer
+from hintrl.training.packing import Packer, lay_out
 from hintrl.training.scoring import Policy, read_buffers
 from tests.helpers import (
     BARE,

@@ -11,8 +11,7 @@ from hintrl.model.attention.plain import PlainPacked
 from hintrl.model.attention.tpu import Splash
 from hintrl.records import Passage
 from hintrl.training import packing
-from hintrl.training.buffers import NO_CELL, lay_out
-from hintrl.training.packing import Packer, passages_of
+from hintrl.training.packing import NO_CELL, Packer, lay_out, passages_of
 from hintrl.training.scoring import Policy, score
 from tests.models import plain_log_probs, random_model
 
