@@ -290,7 +290,9 @@ class RewardSettings:
         at_least=None,
         above=-math.inf,
     )
-    function_seconds: float = key(300.0, "a call of one that takes longer is a checker error", RESUMABLE, above=0)
+    function_seconds: float = key(
+        300.0, "a call of one that takes longer is a checker error", RESUMABLE | INHERITED | SCORING, above=0
+    )
     wait_tokens: int = key(
         256, "the batch decodes this far, or until idle, before it waits for a verdict", NEUTRAL, above=0
     )
