@@ -210,6 +210,7 @@ def test_the_constraints_are_the_versions_that_are_tested():
     assert "--constraint /source/constraints.txt" in (LAUNCH / "Dockerfile").read_text()
 
 
+@pytest.mark.long
 def test_a_maintenance_event_kills_the_job_and_it_resumes_on_the_same_slice(cloud):
     process = run()
     wait_until(lambda: len(runs(cloud)) == 2, process)
@@ -291,6 +292,7 @@ def test_a_faulty_job_fails_its_check(cloud, capsys, words, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_checked_job_shows_its_hours_and_installs_what_it_needs(cloud):
     write_rows(Path("code.jsonl"), [{"prompt": f"Task {n}", "test_list": ["pass"]} for n in range(4)])
     command = ["train", "--config=colab", "--workdir=gs://b/run", "--config.trackers.names=wandb"]

@@ -203,6 +203,7 @@ def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
     assert all(row["pass_rate"] == 0 < row["hinted_pass_rate"] and row["level_1"] for row in hard)
 
 
+@pytest.mark.long
 def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
     docs = Path(__file__).parents[2] / "docs"
     guide = (docs / "own_method.md").read_text()

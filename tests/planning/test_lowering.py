@@ -82,6 +82,7 @@ def test_a_cap_of_32768_tokens_overflows_no_table():
     assert 0 < max(map(max, shapes_in(kernels, "i8"))) <= 128  # splash's entries are numbers of blocks
 
 
+@pytest.mark.long
 def test_a_model_with_windows_lowers_through_the_kernels_alone(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({**GEMMA, "sliding_window": 512}))
     config = hintrl.load_config("colab", {"model.path": tmp_path})

@@ -66,6 +66,7 @@ def test_a_kernel_that_is_wrong_and_one_that_raises_are_replaced_with_a_warning(
         assert part in warnings_in(said)
 
 
+@pytest.mark.long
 def test_a_kernel_that_fails_only_in_the_real_program_is_replaced_too(demo_model, monkeypatch, said):
     def only_in_the_trial(self, q_TKQH, *rest, attend=Cudnn.attend):
         assert len(q_TKQH) == 256, "no room in scalar memory"

@@ -66,6 +66,7 @@ def test_too_few_heads_split_the_caches_rows_instead():
     assert sharding.shard_shape((3, 16, 2)) == (3, 2, 2)
 
 
+@pytest.mark.long
 def test_lora_trains_only_adapters_resumes_and_exports_merged(demo_model, tmp_path):
     keys = {**SHORT_RUN, "lora.rank": 4, "loss.kl_weight": 0.1, "optim.learning_rate": 1e-3, "eval.every_steps": 1}
     run = hintrl.train("demo:hint", tmp_path / "run", keys)

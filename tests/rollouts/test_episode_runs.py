@@ -140,6 +140,7 @@ def test_the_curriculum_example_climbs(tmp_path):
     assert read_rows(tmp_path / "transcripts/000003.jsonl")[0]["question"].count("+") == 2
 
 
+@pytest.mark.long
 def test_the_openenv_example_is_played(tmp_path):
     folder = talker(tmp_path, favourites=("5", END))
     model, state = load(folder, task__environment="docs/examples/openenv_game.py:Player", task__max_turns=3)

@@ -62,6 +62,7 @@ def test_sigterm_saves_and_the_resumed_run_equals_an_unbroken_one(tmp_path, keys
     assert_same_run(tmp_path, unbroken)
 
 
+@pytest.mark.long
 def test_a_run_killed_between_saves_and_during_one_equals_an_unbroken_one(tmp_path, keys, unbroken):
     def saving():
         return any((tmp_path / "checkpoints").glob("*tmp*")) and steps_logged(tmp_path) >= 12
@@ -80,6 +81,7 @@ def test_a_run_killed_between_saves_and_during_one_equals_an_unbroken_one(tmp_pa
     assert not any((tmp_path / "checkpoints").glob("*tmp*"))
 
 
+@pytest.mark.long
 def test_a_second_run_is_refused_and_sigterm_ends_the_first_with_a_checkpoint(tmp_path, keys):
     process = start(*train_arguments("demo:hint", tmp_path, {**keys, "steps": 10_000, "checkpoint.every_steps": 0}))
     try:

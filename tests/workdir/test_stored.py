@@ -68,6 +68,7 @@ def test_damaged_metrics_get_a_warning_and_true_totals(finished, run, said, dama
     assert f"{tokens + longer.metrics[-1]['tokens/sampled']:,} tokens sampled" in str(longer)
 
 
+@pytest.mark.long
 def test_a_full_disk_gets_one_message(run):
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (40_000,) * 2)}
     process = start(*train_arguments("demo:hint", run, {**KEYS, "steps": 7}), **limited)
