@@ -165,3 +165,9 @@ def test_every_command_has_its_help(command, capsys):
 def test_the_commands_that_need_no_jax_do_not_import_it():
     code = "import sys; from hintrl import cli; cli.parse(['data', 'x']); cli.parse(['grade', 'x'])"
     assert subprocess.run([sys.executable, "-c", f"{code}; sys.exit('jax' in sys.modules)"]).returncode == 0
+
+
+@pytest.mark.parametrize("weight", [True, None, "1"])
+def test_a_rewards_weight_must_be_a_number(weight):
+    with pytest.raises(HintRLError, match="only numbers"):
+        KEYS["reward.weights"].check("reward.weights", (1.0, weight))

@@ -54,9 +54,9 @@ class Option:
         if self.must_be and not self.must_be[1](value):
             raise HintRLError(f"{name} must be {self.must_be[0]}.")  # without the value, which might hold an API key
         for item in value if isinstance(value, tuple) else [value]:
-            if isinstance(item, int | float):
+            if isinstance(item, int | float) and not isinstance(item, bool):
                 self._check_bounds(name, item)
-            elif self.above is not None and item is not None:
+            elif self.above is not None and value is not None:
                 raise HintRLError(f"{name} must hold only numbers. It has {item!r}.")
 
     def bounds(self) -> dict[str, float]:
