@@ -64,7 +64,9 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     overrides.update({key: arguments.pop(key) for key in list(arguments) if "." in key})  # flags short for a key
     if overrides and "overrides" not in arguments:
         parser.error(f"{arguments['command']} takes no {OVERRIDE}KEY overrides")
-    return argparse.Namespace(**{**arguments, **({"overrides": overrides} if overrides else {})})
+    if overrides:
+        arguments["overrides"] = overrides
+    return argparse.Namespace(**arguments)
 
 
 def _run(command: str, **arguments: Any) -> int:

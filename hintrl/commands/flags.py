@@ -78,8 +78,10 @@ def add_flags(parser: argparse.ArgumentParser, function: Callable[..., Any]) -> 
         elif flag.positional:
             parser.add_argument(name, help=flag.help, **flag.settings)
         else:
-            has_default = parameter.default is not parameter.empty
-            settings = {**_reading_of(kind), **({"default": parameter.default} if has_default else {}), **flag.settings}
+            settings = _reading_of(kind)
+            if parameter.default is not parameter.empty:
+                settings["default"] = parameter.default
+            settings.update(flag.settings)
             parser.add_argument(f"--{name}", help=flag.help, required="default" not in settings, **settings)
 
 
