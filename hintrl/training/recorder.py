@@ -174,7 +174,7 @@ class Recorder:
         if "eval/loss" in row:
             log.info("step %d: held-out loss %.3f", row["step"], row["eval/loss"])
         if row.get("eval/loss_too_long"):
-            log.warning("eval/loss leaves out %d row(s) that pass prompt.max_tokens.", row["eval/loss_too_long"])
+            log.warning("eval/loss leaves out %d row(s) that pass the model's context.", row["eval/loss_too_long"])
         if self._on_step:
             self._on_step(row)
 

@@ -7,6 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from hintrl.grading.grader import warn_of_checker_errors
+from hintrl.methods.requests import Grade
 from hintrl.methods.sft import reference_of
 from hintrl.records import Group, Outcome, Problem, Rollout
 from hintrl.rollouts.actor import Actor
@@ -75,7 +76,7 @@ def held_out_loss(state: TrainState, packer: Packer, actor: Actor, sets: Mapping
     tally = Tally()
     for name, problems in sets.items():
         found = list(filter(None, map(reference_of, problems)))
-        references = [reference for reference in found if actor.prompter.fits(reference.prompt)]
+        references = [reference for reference in found if _fits_context(actor, reference)]
         tally.add("eval/loss_too_long", len(found) - len(references))
         if not references:
             continue
@@ -88,3 +89,8 @@ def held_out_loss(state: TrainState, packer: Packer, actor: Actor, sets: Mapping
         if len(sets) > 1:
             tally.average(f"eval/{name}/loss", loss)
     return tally.values()
+
+
+def _fits_context(actor: Actor, reference: Grade) -> bool:
+    room = actor.room_for(reference.prompt.problem)
+    return room > 0 and len(actor.ids_of(reference).tokens) <= room

@@ -153,6 +153,18 @@ def test_sft_trains_on_every_reply_and_reports_a_held_out_loss(tmp_path, said):
     assert run.metrics[2]["eval/loss"] < expected
     assert run.metrics[1]["tokens/trained"] == is_reply.sum() * KEYS["rollout.problems_per_step"]
     assert "problem 2: its solution is longer than rollout.max_new_tokens" in said.text
+
+    # A held-out prompt may pass prompt.max_tokens. Only one that passes the model's context is left out.
+    held_out = [turns, chat("u " + "and on " * 50_000, "a No.")]
+    short = {
+        "data.train": write_rows(tmp_path / "short.jsonl", [{"messages": chat("u Hi", "a Hello.")}]),
+        "data.eval": write_rows(tmp_path / "long.jsonl", [{"messages": messages} for messages in held_out]),
+        "prompt.max_tokens": len(ids[0]) - 1,
+        "steps": 1,
+    }
+    first = hintrl.train("base:sft", tmp_path / "short", {**keys, **short}).metrics[0]
+    assert first["eval/loss"] == pytest.approx(expected, abs=1e-4)
+    assert first["eval/loss_too_long"] == 1
     assert "Held-out loss" in str(run)
 
     with pytest.raises(HintRLError, match="no usable problem"):
