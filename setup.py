@@ -36,6 +36,8 @@ setup(
         "pyarrow",
         "openai>=2",
         "chardet>=7.8",
+        "pydantic>=2.6",  # converts a tool's arguments
+        "cloudpickle>=3",  # takes tools to their worker processes
         "filelock",
         "tabulate",
         "tqdm",
@@ -54,7 +56,7 @@ setup(
         "test": [
             *("pytest", "pytest-xdist", "hypothesis", "torch==2.13.0", "peft", "datasets>=4"),
             *("tensorboardX", "tensorboard", "wandb", "swanlab>=0.8", "nbclient", "ipykernel", "matplotlib"),
-            *("plotly>=6", "playwright", "reasoning-gym>=0.1.25", "openenv>=0.10"),
+            *("plotly>=6", "playwright", "reasoning-gym>=0.1.25", "openenv>=0.10", "psutil"),
         ],
         "lint": ["ruff", "mypy", "import-linter"],
     },

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from hintrl.planning import memory, meshes, self_check
 from hintrl.planning.run_spec import RunSpec, actor_settings, check_guide, check_lengths, model_overrides
 from hintrl.records import Problem
 from hintrl.rollouts.actor import Actor
+from hintrl.rollouts.environment import World
 from hintrl.rollouts.hint_service import HintService, has_local_teacher, leak_check_alone, local_teacher_config
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.tasks import framings_of, toolkits_of
@@ -64,6 +66,13 @@ class Builder(RunSpec):
             its_own = [problem for problem in problems if problem.source == source]
             if its_own:
                 toolkit.check(its_own)
+                with closing(World(toolkit)) as world:
+                    world.check_environment()
+
+    def close(self) -> None:
+        """Closes the tasks' environments, and ends their workers."""
+        for toolkit in self.toolkits.values():
+            toolkit.close()
 
     def load_weights(self) -> Params:
         """The model's weights, for sampling and scoring alone."""

@@ -12,6 +12,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hintrl.errors import HintRLError
+from hintrl.support.nesting import MAX_DEPTH, is_too_deep
 from hintrl.support.options import Option, Role
 from hintrl.support.plugins import as_reference, as_references
 
@@ -26,6 +28,7 @@ EXPORTED = Role.EXPORTED
 SAMPLING = Role.SAMPLING
 SCORING = Role.SCORING
 MOST_AT_ONCE = 2**16  # rows, calls or workers. A larger number is a typing mistake, and would exhaust the memory
+MOST_SECONDS = 86_400  # for a deadline. The system's timers overflow on a much larger one
 
 
 def key(default: Any, meaning: str, role: Role = Role.NONE, **rules: Any) -> Any:
@@ -39,12 +42,15 @@ def function_key(meaning: str, role: Role = Role.NONE, convert: Any = as_referen
 
 def _is_json_object(text: str) -> bool:
     try:
-        return isinstance(json.loads(text or "{}"), dict)
-    except ValueError:
+        value = json.loads(text or "{}")
+        return isinstance(value, dict) and not is_too_deep(value)
+    except (ValueError, RecursionError):
         return False
 
 
 def _as_json(given: Any) -> Any:
+    if is_too_deep(given):
+        raise HintRLError(f"data.options is nested deeper than the limit of {MAX_DEPTH} levels.")
     return json.dumps(dict(given)) if isinstance(given, Mapping) else given
 
 
@@ -67,7 +73,7 @@ def _when(name: str, value: str) -> Any:
     return f"{name} is {value}", lambda config: config[name] == value
 
 
-JSON_OBJECT = "a JSON object", _is_json_object
+JSON_OBJECT = f"a JSON object of at most {MAX_DEPTH} levels", _is_json_object
 HINT_TEMPLATE = "a template with {question} and {hint}", lambda text: "{question}" in text and "{hint}" in text
 OFF_OR_FROM_ONE = "0 (off) or at least 1", lambda number: number == 0 or number >= 1
 EPISODES = "task.tools or task.environment is set", _plays_episodes
@@ -162,6 +168,12 @@ class DataSettings:
         PER_SOURCE | Role.EVAL | INHERITED,
         choices=("auto", "maths", "text", "choice"),
     )
+    answer_lists: str = key(
+        "auto",
+        "whether any item of a list of answers is right, or only all together; auto decides for each",
+        PER_SOURCE | Role.EVAL | INHERITED,
+        choices=("auto", "any", "all"),
+    )
     hold_out_cap: int = key(500, "the most problems to hold out", PER_SOURCE, above=0)
     options: str = key(
         "",
@@ -188,11 +200,16 @@ class TaskSettings:
         8, "the model's turns in one episode", PER_SOURCE | SAMPLING | SCORING, above=0, only_if=EPISODES
     )
     tool_seconds: float = key(
-        30.0, "the limit for one call of a tool or an environment", RESUMABLE | PER_SOURCE, above=0, only_if=EPISODES
+        30.0,
+        "the limit for one call of a tool or an environment",
+        RESUMABLE | PER_SOURCE,
+        above=0,
+        at_most=MOST_SECONDS,
+        only_if=EPISODES,
     )
     concurrency: int = key(
         64,
-        "episodes whose tools run at once; at 0 they take turns on the main thread",
+        "worker processes that run tools; at 0 the calls take turns in the training process",
         NEUTRAL | PER_SOURCE,
         at_most=MOST_AT_ONCE,
         only_if=EPISODES,
@@ -276,7 +293,9 @@ class RewardSettings:
         _VERDICT | EXPORTED,
         choices=("boxed", "last_number"),
     )
-    timeout_seconds: float = key(5.0, "the limit for checking one maths answer", RESUMABLE, above=0)
+    timeout_seconds: float = key(
+        5.0, "the limit for checking one maths answer", RESUMABLE, above=0, at_most=MOST_SECONDS
+    )
     workers: int = key(0, "answers checked at once; 0 is one a core, up to 16", NEUTRAL, at_most=MOST_AT_ONCE)
     function: Function = function_key(
         "module:function(completions, **columns), or a list; replaces the grader",
@@ -310,7 +329,11 @@ class RewardSettings:
         above=-math.inf,
     )
     code_seconds: float = key(
-        10.0, "for a program's assertions, or for one input; a unittest class gets 6 times this", SCORING, above=0
+        10.0,
+        "for a program's assertions, or for one input; a unittest class gets 6 times this",
+        SCORING,
+        above=0,
+        at_most=MOST_SECONDS,
     )
     code_memory_mib: int = key(2048, "for each of a program's processes", SCORING, above=0)
     unsafe_code: bool = key(False, "where the sandbox does not work, run code without it", NEUTRAL)
@@ -348,7 +371,7 @@ class TeacherSettings:
     thinking_tokens: int = key(16384, "what a server's model gets beside max_tokens, if it thinks", RESUMABLE)
     max_prompt_tokens: int = key(8192, "methods cut failed attempts to fit this", above=0)
     concurrency: int = key(16, "calls at once, to a server or a function", NEUTRAL, above=0, at_most=MOST_AT_ONCE)
-    deadline_seconds: float = key(180.0, "for one call, with its retries", RESUMABLE, above=0)
+    deadline_seconds: float = key(180.0, "for one call, with its retries", RESUMABLE, above=0, at_most=MOST_SECONDS)
     retries: int = key(3, "after a 429, a 5xx or a dropped connection", RESUMABLE)
     max_failed_steps: int = key(
         1, "stop before the update of the Nth step in a row in which every call failed", NEUTRAL, above=0

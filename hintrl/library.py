@@ -172,6 +172,7 @@ class Model:
     def _actor(self) -> Actor:
         grader = open_grader(self.config)
         weakref.finalize(self, grader.close)
+        weakref.finalize(self, self._builder.close)
         return self._builder.actor(grader, paging=self._builder.paging(training=True))
 
     def _prompt(self, given: Prompt | Problem) -> Prompt:

@@ -19,6 +19,7 @@ class Message:
     content: str = ""
     calls: tuple[ToolCall, ...] = ()  # that an assistant makes
     name: str = ""  # of the tool whose result this is
+    is_masked: bool = False  # a supervised reply that is only context, and takes no loss
 
     def as_dict(self) -> dict[str, Any]:
         """The message as transformers and TRL write it."""
@@ -28,6 +29,8 @@ class Message:
         if self.calls:
             functions = [{"name": call.name, "arguments": json.loads(call.arguments)} for call in self.calls]
             written["tool_calls"] = [{"type": "function", "function": function} for function in functions]
+        if self.is_masked:
+            written["weight"] = 0
         return written
 
     @classmethod
@@ -35,7 +38,7 @@ class Message:
         """The inverse of `as_dict`."""
         functions = [call["function"] for call in written.get("tool_calls", ())]
         calls = tuple(ToolCall(function["name"], json.dumps(function["arguments"])) for function in functions)
-        return cls(written["role"], written["content"], calls, written.get("name", ""))
+        return cls(written["role"], written["content"], calls, written.get("name", ""), written.get("weight") == 0)
 
 
 class CallOutcome(enum.StrEnum):

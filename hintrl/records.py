@@ -56,7 +56,8 @@ class Problem:
     kind: str = field(default="", compare=False)  # "maths" or "text" says how the answer is compared; else it decides
     history: tuple[Message, ...] = ()  # the turns before the question, with any system message
     replies: tuple[Message, ...] = ()  # of a supervised chat, the turns after the question
-    tools: tuple[str, ...] = ()  # the JSON schemas that a supervised chat was written for
+    tools: tuple[str, ...] = ()  # the JSON schemas that its row lists
+    aliases: tuple[str, ...] = ()  # further answers, each of which is right by itself
     scorer: GymScorer | None = None
     source: str = ""  # its name in the config's mix
     is_fresh: bool = False  # it was generated, and will not come again
@@ -65,6 +66,17 @@ class Problem:
     def has_gold(self) -> bool:
         """Whether the built-in graders can judge a response to it."""
         return bool(self.answer or self.tests or self.scorer)
+
+    @property
+    def asked(self) -> str:
+        """The question, after any system message of its own."""
+        return "\n".join([*(message.content for message in self.history if message.role == "system"), self.question])
+
+    def with_each_answer(self) -> list[Problem]:
+        """The problem once for its answer, and once for each alias."""
+        if not self.aliases:
+            return [self]
+        return [replace(self, answer=answer, aliases=()) for answer in (self.answer, *self.aliases)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +87,7 @@ class Prompt:
     hint: str | None = None
     prefix: str = ""
     message: str | None = None  # of a `Write`: the model reads this alone, in place of the question
+    begins_replies: bool = False  # the problem's own replies follow it, and are written as the template writes a chat
 
     def __post_init__(self) -> None:
         given = self.problem, self.hint, self.prefix
@@ -118,6 +131,7 @@ class Response(NamedTuple):
     episode: Episode | None = None
     environment: Any = None  # as the episode left it
     environment_score: float | None = None  # from its get_reward, if it has one; NaN if that gave nothing
+    only_thought: bool = False  # the prompt opened a thought, which the text never closes
 
 
 class Ending(enum.StrEnum):
@@ -137,6 +151,7 @@ class Outcome(enum.StrEnum):
     CUT_OFF = "cut_off"
     TIMED_OUT = "timed_out"
     CHECKER_ERROR = "checker_error"
+    UNGRADED = "ungraded"  # supplied text that nothing can judge, such as a supervised chat
 
 
 @dataclass(frozen=True)
@@ -233,8 +248,8 @@ class Rollout:
 
     @property
     def judged(self) -> bool:
-        """A checker's own error says nothing about the response."""
-        return self.outcome is not Outcome.CHECKER_ERROR
+        """Whether it has a verdict. A checker's own error says nothing about the response."""
+        return self.outcome not in (Outcome.CHECKER_ERROR, Outcome.UNGRADED)
 
     @property
     def supplied(self) -> bool:

@@ -8,7 +8,9 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError
-from tests.helpers import metrics_of, read_rows
+from hintrl.data.order import fingerprint
+from hintrl.workdir.earlier_readings import earlier_readings
+from tests.helpers import ROOT, metrics_of, read_rows
 from tests.release_3 import make
 
 COUNTS = ("groups/problems", "eval/problems", "prompt/length", "method/visits", "mix/fresh/problems")
@@ -109,3 +111,12 @@ def test_an_earlier_reports_edited_table_stays(stored):
     with pytest.raises(HintRLError, match=r"report\.tex"):
         hintrl.report("tenth", "report.html", figures="none")
     assert (stored / "report.tex").read_text() == "My own table."
+
+
+def test_files_that_are_now_read_better_still_have_their_stored_fingerprints():
+    for name, stored in json.loads(Path(make.__file__).with_name("fingerprints.json").read_text()).items():
+        file, _, method = name.partition(" for ")
+        readings = earlier_readings(
+            str(ROOT / "tests/cases/layouts" / file), supervised=method == "sft", needs_answer=method != "reward"
+        )
+        assert stored in map(fingerprint, readings), name

@@ -36,8 +36,13 @@ class GuessingGame(Environment):
 
 
 class Player:
+    def __init__(self) -> None:
+        self.game = GuessingGame()  # or a client of its server, whose session then serves many episodes
+
+    def close(self) -> None:
+        self.game.close()
+
     def reset(self, seed: int) -> str:
-        self.game = GuessingGame()
         self.reward = 0.0
         return self.game.reset(seed=seed).text
 

@@ -1,13 +1,17 @@
 """`hintrl data`"""
 
+import functools
+import json
 import os
 from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, Any
 
-from hintrl.commands.flags import AnswerKind, ColumnNames, DataFile, DataRoot, Encoding, Flag
+from hintrl.commands.flags import AnswerKind, AnswerLists, ColumnNames, DataFile, DataRoot, Encoding, Flag
+from hintrl.config import load_config
 from hintrl.data import audit
 from hintrl.data.benchmarks import read_named
+from hintrl.data.layouts import ONLY_FOR_SFT
 from hintrl.data.reader import Dataset, NothingUsable
 from hintrl.grading import self_test
 from hintrl.grading.grader import Grader
@@ -25,6 +29,8 @@ def read_data(
     data_root: DataRoot = "",
     answer_kind: AnswerKind = "auto",
     check: Annotated[bool, Flag("have the grader test itself on every answer")] = False,
+    answer_lists: AnswerLists = "auto",
+    method: Annotated[str, Flag("read it as this method would, such as sft", "METHOD")] = "",
 ) -> list[Problem]:
     """The problems of a file, a data set or a benchmark, as training would read them.
 
@@ -32,15 +38,22 @@ def read_data(
     """
     show_logs()
     data_root = os.fspath(data_root)
-    dataset = _read(os.fspath(source), data_root, columns=columns, encoding=encoding, answer_kind=answer_kind)
-    problems = dataset.problems
+    how = {"columns": columns, "encoding": encoding, "answer_kind": answer_kind, "answer_lists": answer_lists}
+    is_supervised = bool(method) and load_config("base", method=method).data.supervised
+    dataset = _read(os.fspath(source), data_root, method, supervised=is_supervised, **how)
     audit.report(dataset, limit=None)
+    problems = dataset.problems
+    if not is_supervised:
+        with Grader(RewardSettings()) as grader:
+            fault_of = functools.partial(self_test.why_unanswerable, grader)
+            problems, reasons = audit.without_faults(problems, fault_of, dataset.source, limit=None)
+        dataset.set_aside += reasons
     for other in against:
         shared = audit.overlap(problems, read_named(other, data_root, columns=columns, strict_columns=False).problems)
         audit.warn_listing(f"problem(s) of {other} are also in {dataset.source}", shared, limit=None)
         if not shared:
             log.info("No problem of %s is in %s.", other, dataset.source)
-    by_kind = Counter(map(kind_of, problems))
+    by_kind = Counter(kind_of(problem) for problem in problems if problem.has_gold)
     counts = {
         "with a solution": sum(bool(problem.solution) for problem in problems),
         "with hints": sum(bool(problem.hints) for problem in problems),
@@ -52,6 +65,9 @@ def read_data(
     kinds = "".join(f", {count:,} {kind}" for kind, count in counts.items() if count)
     log.info("%s: %s problems%s. %d row(s) set aside.", source, f"{len(problems):,}", kinds, len(dataset.set_aside))
     log.info("The question is made of: %s.", ", ".join(dataset.question_columns))
+    for_sft = sum(reason.endswith(ONLY_FOR_SFT) for reason in dataset.set_aside)
+    if for_sft:
+        log.info("sft also reads %s of the rows that are set aside. --method sft shows them.", f"{for_sft:,}")
     if check:
         _check_grader(problems, dataset.source)
     return problems
@@ -63,17 +79,21 @@ def problem_as_json(problem: Problem) -> dict[str, Any]:
     for name in ("history", "replies"):
         if getattr(problem, name):
             shown[name] = [message.as_dict() for message in getattr(problem, name)]
-    return {**shown, "kind": kind_of(problem)}
+    if problem.aliases:
+        shown["aliases"] = problem.aliases
+    if problem.tools:
+        shown["tools"] = list(map(json.loads, problem.tools))
+    return {**shown, "kind": kind_of(problem) if problem.has_gold else None}
 
 
-def _read(source: str, root: str, **options: Any) -> Dataset:
-    """Data with no answers is shown as `sft` would read it, or, with no replies either, as a reward function would."""
+def _read(source: str, root: str, method: str, **options: Any) -> Dataset:
+    """The data set. With no method and no answers, it is read as `sft` or a reward function would read it."""
     try:
         return read_named(source, root, **options)
     except NothingUsable:
-        if source == "-":  # it cannot be read twice
+        if method or source == "-":  # that cannot be read twice
             raise
-        dataset = read_named(source, root, supervised=True, needs_answer=False, **options)
+        dataset = read_named(source, root, **{**options, "supervised": True, "needs_answer": False})
         dataset.notes.append("no row has an answer, so it suits only sft, a reward function or an environment")
         return dataset
 

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, nullcontext
 from typing import Annotated, Any
 
 from ml_collections import ConfigDict
@@ -21,6 +22,7 @@ from hintrl.grading import text
 from hintrl.grading.grader import Grader, warn_of_checker_errors
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.pool import CheckerError
+from hintrl.grading.self_test import why_unanswerable
 from hintrl.keys import has_role, outside_mix, with_role
 from hintrl.parallel import hosts
 from hintrl.records import Outcome, Problem
@@ -85,8 +87,10 @@ def evaluate(
 
     sources = all_sources(resolved)
     configs = {task.name: flatten(sources[task.problems[0].source]) for task in loaded}
-    with open_grader(resolved) as grader:
+    with open_grader(resolved) as grader, closing(evaluator.builder) if evaluator else nullcontext():
         grader.check(problem for task in loaded for problem in task.problems)
+        for task in loaded:
+            task.set_aside_if(functools.partial(why_unanswerable, grader))
         if evaluator:
             for task in loaded:
                 evaluator.plan(task, store, limit)

@@ -61,6 +61,7 @@ DataFile = Annotated[
 ColumnNames = Annotated[str, Flag("maps unrecognised columns", "question=NAME,...")]
 Encoding = Annotated[str, Flag("such as cp1251; by default it is detected")]
 AnswerKind = Annotated[str, Flag("maths, text or choice; by default each answer decides", "KIND")]
+AnswerLists = Annotated[str, Flag("any or all: which items of a list of answers are needed", "RULE")]
 DataRoot = Annotated[storage.Name, Flag("holds the benchmarks; by default $HINT_DATA_ROOT", "DIR")]
 TaskLimit = Annotated[int, Flag("only the first N problems of each task", "N")]
 TaskConfig = Annotated[storage.Name | Mapping[str, Any] | None, Flag("sampling and repeats by task", "FILE.json")]

@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
-from hintrl.commands.flags import AnswerKind, Flag
+from hintrl.commands.flags import AnswerKind, AnswerLists, Flag
 from hintrl.data.columns import Fields, Unusable, as_messages, as_text
-from hintrl.data.formats import numbered
-from hintrl.data.layouts import Reading, check_answer_kind, to_problem
-from hintrl.data.reader import located, read_rows
+from hintrl.data.formats import numbered_and_checked
+from hintrl.data.layouts import Reading, to_problem
+from hintrl.data.reader import informed_by, located, read_rows
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.keys import KEYS, RewardSettings
@@ -23,19 +23,22 @@ def grade(
     extract: Annotated[str, Flag("where the answer is", "boxed|last_number")] = "boxed",
     unsafe_code: Annotated[bool, Flag("where the sandbox does not work, run code without it")] = False,
     answer_kind: AnswerKind = "auto",
+    answer_lists: AnswerLists = "auto",
 ) -> list[dict[str, Any]]:
     """Grades each row's `completion` against its `answer`, options or tests. `source` is a file, or the rows."""
     show_logs()
     KEYS["reward.extract"].check("extract", extract)
-    check_answer_kind(answer_kind)
+    # As a chat, a row would take its solution and its answer from the completion that is to be graded.
+    reading = Reading(answer_kind, answer_lists, chats=False)
     notes: list[str] = []
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-        rows = read_rows(os.fspath(source), {}, "", notes)
+        rows = list(read_rows(os.fspath(source), {}, "", notes))
     else:
         name = "the rows"
-        rows = numbered(source)
-    pairs = [_pair(name, place, row, answer_kind) for place, row in rows]
+        rows = list(numbered_and_checked(source, name))
+    reading = informed_by(rows, {}, reading)
+    pairs = [_pair(name, place, row, reading) for place, row in rows]
     for note in notes:
         log.warning("%s: %s.", name, note)
     if not pairs:
@@ -52,18 +55,17 @@ def grade(
     ]
 
 
-def _pair(source: str, place: str, row: Mapping[str, Any], answer_kind: str) -> tuple[Problem, Response]:
+def _pair(source: str, place: str, row: Mapping[str, Any], reading: Reading) -> tuple[Problem, Response]:
     with located(source, place):
         fields = Fields(row, {})
         if "completion" not in fields:
             raise HintRLError(f"{source}, {place}: the row has no completion. It has {', '.join(row)}.")
         try:
-            # As a chat, the row would take its solution and its answer from the completion that is to be graded.
-            problem = to_problem(fields, place, f"{source}, {place}", Reading(answer_kind, chats=False))
+            problem = to_problem(fields, place, f"{source}, {place}", reading)
         except Unusable as reason:  # leaving it out would shift every later verdict by a line
             raise HintRLError(f"{source}, {place}: {reason}.") from reason
         text = fields["completion"]
         if messages := as_messages(text):
             text = messages[-1]["content"]
-        cut_off = as_text(fields["cut_off"]).lower() in ("true", "1")
-    return problem, Response(text if isinstance(text, str) else as_text(text), cut_off)
+        cut_off, only_thought = (as_text(fields[name]).lower() in ("true", "1") for name in ("cut_off", "only_thought"))
+    return problem, Response(text if isinstance(text, str) else as_text(text), cut_off, only_thought=only_thought)

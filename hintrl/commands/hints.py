@@ -31,7 +31,7 @@ from hintrl.support.plugins import as_reference
 from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
-from hintrl.workdir import migrations
+from hintrl.workdir.earlier_readings import earlier_readings
 from hintrl.workdir.identity import Identity, identity_of
 from hintrl.workdir.models import open_model
 
@@ -90,7 +90,8 @@ def write_hints(
     """Writes the rows of `source` to `out`, with hints or solutions added. The same call resumes."""
     show_logs()
     config = _config(as_reference(teacher), teacher_model, kind, overrides or {})
-    reading = {"columns": columns, "encoding": encoding, "answer_kind": config.data.answer_kind}
+    reading: dict[str, Any] = {"columns": columns, "encoding": encoding}
+    reading.update(answer_kind=config.data.answer_kind, answer_lists=config.data.answer_lists)
     dataset = read_named(os.fspath(source), config.data.root, **reading)
     audit.report(dataset)
     lacking = [problem for problem in dataset.problems if not KINDS[kind](problem)]
@@ -102,7 +103,7 @@ def write_hints(
         file.begin(
             kind,
             _identity(config, hint_service),
-            lambda: migrations.earlier_readings(os.fspath(source), config.data.root, **reading),
+            lambda: earlier_readings(os.fspath(source), config.data.root, **reading),
         )
         earlier = sum(bool(row["columns"]) for row in file.done.values())
         waiting = [problem for problem in wanted if problem.id not in file.done]

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Annotated
@@ -172,9 +173,9 @@ def _sample(
     config: ConfigDict, method: Method, streams: Sequence[ProblemStream], limit: int, hint_all: bool
 ) -> list[Visit]:
     problems = [problem for stream in streams for problem in stream.problems]
-    with open_grader(config) as grader, open_hint_service(config, grader) as hint_service:
+    with open_grader(config) as grader, open_hint_service(config, grader) as hint_service, ExitStack() as stack:
         grader.check(problems)
-        builder = builder_for(config, training=False)
+        builder = stack.enter_context(closing(builder_for(config, training=False)))
         builder.check_tasks(problems)
         streams = [usable_stream(stream, config, builder.prompter, builder.stop_ids[0], grader) for stream in streams]
         builder = builder.precompiled(training=False)
@@ -198,6 +199,7 @@ def _sample(
         def probing(problem: Problem, context: Context) -> Steps:
             return trial(method, problem, context, hint_all)
 
+        actor.queue_for_environments(list(visits.values()))
         with progress_bar("probe", len(visits), "problem") as bar:
             actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(visits.values()))
     return list(visits.values())

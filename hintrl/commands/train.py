@@ -1,6 +1,7 @@
 """`hintrl train`"""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from hintrl.builder import Builder, builder_for
 from hintrl.checks import check_config, warn_of_idle_settings
 from hintrl.commands.flags import Flag, Overrides, Recipe
 from hintrl.config import flatten, method_of, resolve_config, unflatten, with_overrides
+from hintrl.data.reader import RowReader
 from hintrl.keys import settings_from
 from hintrl.methods.requests import Method
 from hintrl.parallel import hosts
@@ -21,7 +23,7 @@ from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.training.collector import Collector
 from hintrl.training.data_loader import DataLoader, ProblemStream
-from hintrl.training.filtering import usable_stream
+from hintrl.training.filtering import usable_set, usable_stream
 from hintrl.training.problems import load_problems, warn_of_wrong_verdicts
 from hintrl.training.recorder import Recorder, TrackedRun, Trackers, check_trackers
 from hintrl.training.state import TrainState
@@ -65,26 +67,25 @@ def train(
         folder.locked() as check_lock,
         open_grader(config) as grader,
         open_hint_service(config, grader) as hint_service,
+        ExitStack() as stack,
     ):
         grader.check(problems.all)
         warn_of_wrong_verdicts(grader, problems.all)
-        builder = builder_for(config, resuming=folder)
+        builder = stack.enter_context(closing(builder_for(config, resuming=folder)))
         builder.check_tasks(problems.all)
         flat = builder.stored_keys
         inputs = {**builder.fingerprints, **problems.fingerprints}
         served = {"the teacher's model": hint_service.served_model} if hint_service.served_model else {}
         identity = identity_of(flatten(config), {**flat, **inputs, **problems.digests(config), **served})
         if has_trained(folder):
-            stored = folder.read_record()["inputs"]
-            as_then = migrations.as_fingerprinted_then(
-                stored, identity, config, reading_of(config), problems.split.seed
-            )
-            check_resumable(folder, as_then)
+            check_resumable(folder, _as_read_then(folder, identity, config, problems.split))
         clear_killed_save(folder.checkpoints, checkpoints.last_step(folder.checkpoints))
         streams = [
             usable_stream(stream, config, builder.prompter, builder.stop_ids[0], grader) for stream in problems.streams
         ]
-        held_out = {name: some.problems for name, some in problems.sets.items()}
+        held_out = {
+            name: usable_set(name, some.problems, builder.prompter, grader) for name, some in problems.sets.items()
+        }
         key_of = ProblemKeys(flatten(config))
         _warn_if_seen(held_out, problems.split, key_of)
         loader = DataLoader(streams, config.seed)
@@ -123,6 +124,16 @@ def train(
                 progress=progress,
             )
             return trainer.run()
+
+
+def _as_read_then(workdir: Workdir, identity: Identity, config: ConfigDict, split: Split) -> Identity:
+    """The identity with the run's stored fingerprints of its data, if they differ only by how files were read then."""
+
+    def fingerprints(read_row: RowReader) -> Mapping[str, str]:
+        return load_problems(config, method_of(config), split, True, read_row).fingerprints
+
+    record = workdir.read_record()
+    return migrations.as_fingerprinted_then(record, identity, config, reading_of(config), split.seed, fingerprints)
 
 
 def _split_so_far(config: ConfigDict, workdir: Workdir) -> Split:

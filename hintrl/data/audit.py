@@ -2,9 +2,10 @@
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hintrl.data.reader import Dataset
+from hintrl.errors import HintRLError
 from hintrl.records import Problem
 from hintrl.support.logs import log
 
@@ -21,7 +22,14 @@ def question_key(question: str) -> str:
 
 
 def problem_key(problem: Problem) -> str:
-    """Equal for copies of a problem: those with the same question, after the same turns."""
+    """Equal for copies of a problem: those with the same turns, up to the user's last."""
+    asked_later = [at + 1 for at, message in enumerate(problem.replies) if message.role == "user"]
+    later = [message.content for message in problem.replies[: max(asked_later, default=0)] if message.role != "system"]
+    return first_question_key(problem) + "".join(map(question_key, later))
+
+
+def first_question_key(problem: Problem) -> str:
+    """Equal for problems with the same question, after the same turns."""
     earlier = [message.content for message in problem.history if message.role != "system"]
     return "".join(map(question_key, [*earlier, problem.question]))
 
@@ -53,6 +61,19 @@ def warn_listing(heading: str, items: Sequence[str], limit: int | None = LISTED)
     if items:
         more = [f"and {len(items) - limit} more"] if limit and len(items) > limit else []
         log.warning("%s %s:\n  %s", f"{len(items):,}", heading, "\n  ".join([*items[:limit], *more]))
+
+
+def without_faults(
+    problems: Sequence[Problem], fault_of: Callable[[Problem], str], source: str, limit: int | None = LISTED
+) -> tuple[list[Problem], list[str]]:
+    """The problems that have no fault, and a line for each of the others. Those lines are logged too."""
+    found = [(problem, fault_of(problem)) for problem in problems]
+    kept = [problem for problem, fault in found if not fault]
+    reasons = [f"problem {problem.id}: {fault}" for problem, fault in found if fault]
+    if not kept:
+        raise HintRLError(f"Every row of {source} is set aside, as is {reasons[0]}.")
+    warn_listing(f"row(s) of {source} are set aside", reasons, limit)
+    return kept, reasons
 
 
 def report(dataset: Dataset, limit: int | None = LISTED, has_environment: bool = False) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hintrl.data.generated import GYM_PREFIX, generator_for
-from hintrl.data.reader import Dataset, read_dataset
+from hintrl.data.reader import Dataset, RowReader, read_dataset
 from hintrl.errors import HintRLError, suggest
 from hintrl.support import storage
 from hintrl.support.logs import log
@@ -73,6 +73,7 @@ def read_named(
     strict_columns: bool = True,
     options: str = "",
     generated: int = GENERATED,
+    read_row: RowReader | None = None,
     **how: Any,
 ) -> Dataset:
     """Reads a benchmark by its name, so many problems of a generator, or anything that `read_dataset` reads."""
@@ -82,9 +83,9 @@ def read_named(
     if source not in BENCHMARKS or os.path.isfile(source):
         if source != "-" and not os.path.exists(source) and not set(source) & set("/.:"):
             raise HintRLError(f"There is no benchmark or data file {source}. {suggest(source, BENCHMARKS)}")
-        return read_dataset(source, columns, encoding, strict_columns, **how)
+        return read_dataset(source, columns, encoding, strict_columns, read_row, **how)
     benchmark = BENCHMARKS[source]
-    dataset = read_dataset(_locate(source, root or os.environ.get(ROOT_VARIABLE, "")))
+    dataset = read_dataset(_locate(source, root or os.environ.get(ROOT_VARIABLE, "")), read_row=read_row)
     if benchmark.ids and all(problem.id.isdecimal() and "task_id" in problem.columns for problem in dataset.problems):
         tested = [problem for problem in dataset.problems if int(problem.id) in benchmark.ids]
         log.info("%s: %d of the file's %d problems are its test split.", source, len(tested), len(dataset.problems))

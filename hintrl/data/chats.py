@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hintrl.data.columns import Fields, Unusable, as_text, as_written, is_empty, structured
-from hintrl.messages import Message, ToolCall
+from hintrl.data.columns import Fields, Unusable, as_text, as_written
+from hintrl.data.turns import Turns, Written, parse_messages, parse_schemas
+from hintrl.messages import Message
 
 WHOLE_CHATS = ("messages", "conversations", "conversation")  # columns that hold the replies too
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    **{"developer": "system", "human": "user", "gpt": "assistant", "model": "assistant", "observation": "tool"},
-}
-Turns = tuple[Message, ...]
 
 
 class Chat(NamedTuple):
@@ -23,14 +20,17 @@ class Chat(NamedTuple):
     reply: str = ""  # the last, as a solution
     replies: Turns = ()  # all that follows the question, for supervised training
     tools: tuple[str, ...] = ()
+    has_reply: bool = False  # that supervised training could use
 
 
 def read_chat(fields: Fields, supervised: bool) -> Chat:
     """The question is the last user turn. In a chat that is `supervised`, it is the one before the first reply."""
     name, asked = _question_column(fields)
     is_alpaca = _is_alpaca(fields, name)
-    prompt = _alpaca_prompt(fields) if is_alpaca else parse_messages(asked)
-    whole, completion = _worked_turns(fields, name, is_alpaca)
+    schemas = _schemas(fields, supervised)
+    tools = tuple(json.dumps(schema, default=str) for schema in schemas)
+    prompt = _alpaca_prompt(fields) if is_alpaca else parse_messages(asked, schemas)
+    whole, completion = _worked_turns(fields, name, is_alpaca, schemas)
     prompt = _with_system_column(prompt, fields)
 
     if supervised and (whole or completion):
@@ -40,32 +40,50 @@ def read_chat(fields: Fields, supervised: bool) -> Chat:
         else:
             turns = prompt or (Message("user", as_text(asked)),)
             at = _last_user(turns)
-            turns += completion
+            turns = (*turns[: at + 1], *map(_as_context, turns[at + 1 :]), *completion)
         replies = _up_to_last_reply(turns[at + 1 :])
         if replies:
-            return Chat(turns[at].content, turns[:at], replies[-1].content, replies, _tool_schemas(fields))
+            return Chat(turns[at].content, turns[:at], replies[-1].content, replies, tools)
 
     replies = _up_to_last_reply(whole[_last_user(whole) + 1 :] if whole else completion)
     reply = replies[-1].content.strip() if replies else ""
+    has_reply = bool(_up_to_last_reply(whole or completion))
     if not prompt:
-        return Chat(reply=reply)
+        return Chat(reply=reply, tools=tools, has_reply=has_reply)
     at = _last_user(prompt)
-    return Chat(prompt[at].content.strip(), prompt[:at], reply)
+    return Chat(prompt[at].content.strip(), prompt[:at], reply, tools=tools, has_reply=has_reply)
+
+
+def ends_in_result(fields: Fields) -> bool:
+    """Whether the row's prompt goes on after its question, with a tool's result. In a whole chat, that is the reply."""
+    name, asked = _question_column(fields)
+    turns = () if name in WHOLE_CHATS else parse_messages(asked)
+    return bool(turns) and turns[-1].role == "tool"
+
+
+def _schemas(fields: Fields, supervised: bool) -> Sequence[Written]:
+    """The row's tools. Outside a supervised chat, such a column may hold anything that a reward function reads."""
+    listed = fields["tools"] or fields["functions"]
+    try:
+        schemas = parse_schemas(listed)
+    except Unusable:
+        if supervised and fields["tools"]:
+            raise
+        return ()
+    functions = [schema["function"] for schema in schemas]
+    are_tools = all(isinstance(one, Mapping) and {"name"} < set(one) for one in functions)
+    return schemas if are_tools or (supervised and fields["tools"]) else ()
+
+
+def _as_context(turn: Message) -> Message:
+    """A turn of the prompt, which takes no loss."""
+    return replace(turn, is_masked=turn.role == "assistant")
 
 
 def asking_columns(fields: Fields) -> list[str]:
     """The columns that a chat's question is read from."""
     name = _question_column(fields)[0]
     return [part for part in ("instruction", "input") if part in fields] if _is_alpaca(fields, name) else [name]
-
-
-def parse_messages(value: Any) -> Turns:
-    """A chat with `role` and `content`, or with ShareGPT's `from` and `value`. Empty if the value is no chat."""
-    if isinstance(value, str) and ("content" in value or "from" in value):
-        value = structured(value)
-    if not (isinstance(value, list) and value and all(map(_is_message, value))):
-        return ()
-    return tuple(map(_message, value))
 
 
 def _question_column(fields: Fields) -> tuple[str, Any]:
@@ -87,11 +105,13 @@ def _alpaca_prompt(fields: Fields) -> Turns:
     return (Message("user", "\n\n".join(filter(None, parts))),)
 
 
-def _worked_turns(fields: Fields, question_column: str, is_alpaca: bool) -> tuple[Turns, Turns]:
+def _worked_turns(
+    fields: Fields, question_column: str, is_alpaca: bool, schemas: Sequence[Written]
+) -> tuple[Turns, Turns]:
     """(a whole chat, or else the turns that complete the prompt). Both are empty beside a solution in plain text."""
     has_own_solution = fields.has_column("solution") or parse_messages(fields["target"])
     if has_own_solution:
-        solution = parse_messages(fields.find("solution")[1])
+        solution = parse_messages(fields.find("solution")[1], schemas)
         return (solution if _has_user(solution) else ()), ()
 
     completion = None
@@ -100,10 +120,12 @@ def _worked_turns(fields: Fields, question_column: str, is_alpaca: bool) -> tupl
     elif question_column == "prompt":
         completion = fields["completion"]
     if completion is not None:
-        return (), parse_messages(completion) or (Message("assistant", as_written(completion)),)
+        return (), parse_messages(completion, schemas) or (Message("assistant", as_written(completion)),)
 
     is_mapped = "question" in fields.mapping and question_column != "prompt"
-    chats = (parse_messages(fields[name]) for name in ([question_column] if is_mapped else []) + list(WHOLE_CHATS))
+    chats = (
+        parse_messages(fields[name], schemas) for name in ([question_column] if is_mapped else []) + list(WHOLE_CHATS)
+    )
     return next(filter(_has_user, chats), ()), ()
 
 
@@ -131,51 +153,7 @@ def _first_answered(turns: Turns) -> int:
 
 
 def _up_to_last_reply(turns: Turns) -> Turns:
-    ends = [at + 1 for at, turn in enumerate(turns) if turn.role == "assistant" and (turn.content or turn.calls)]
+    """The turns up to the last reply that takes a loss."""
+    replies = [(at, turn) for at, turn in enumerate(turns) if turn.role == "assistant" and not turn.is_masked]
+    ends = [at + 1 for at, turn in replies if turn.content or turn.calls]
     return turns[: max(ends, default=0)]
-
-
-def _is_message(value: Any) -> bool:
-    if not isinstance(value, Mapping):
-        return False
-    return "content" in value or "tool_calls" in value or (isinstance(value.get("from"), str) and "value" in value)
-
-
-def _message(written: Mapping[str, Any]) -> Message:
-    role = as_text(written.get("role") or written.get("from") or "user").casefold()
-    if role not in _ROLES:
-        raise Unusable(f"the chat has a turn of the unknown role {role:.40}")
-    content = written.get("content", written.get("value"))
-    if isinstance(content, list) and any(map(_is_other_than_text, content)):
-        raise Unusable("the chat has a part that is not text, such as an image")
-    text = "" if is_empty(content) else as_written(content)
-    thought = as_text(written.get("reasoning_content"))
-    if thought:
-        text = f"<think>\n{thought}\n</think>\n\n{text}"
-    calls = tuple(map(_call, _listed(written.get("tool_calls"), "tool_calls")))
-    return Message(_ROLES[role], text, calls, as_text(written.get("name")) if _ROLES[role] == "tool" else "")
-
-
-def _is_other_than_text(part: Any) -> bool:
-    return isinstance(part, Mapping) and not str(part.get("type", "text")).endswith("text")
-
-
-def _call(written: Mapping[str, Any]) -> ToolCall:
-    function = written.get("function") or written
-    arguments = structured(function.get("arguments") or {}) if isinstance(function, Mapping) else None
-    if not isinstance(arguments, Mapping) or not isinstance(function.get("name"), str):
-        raise Unusable("a tool call needs a name, and its arguments as a JSON object")
-    return ToolCall(function["name"], json.dumps(arguments, default=str))
-
-
-def _tool_schemas(fields: Fields) -> tuple[str, ...]:
-    schemas = _listed(fields["tools"], "tools")
-    wrapped = [schema if "function" in schema else {"type": "function", "function": schema} for schema in schemas]
-    return tuple(json.dumps(schema, default=str) for schema in wrapped)
-
-
-def _listed(value: Any, name: str) -> Sequence[Mapping[str, Any]]:
-    objects = structured(value) or []
-    if not isinstance(objects, list) or not all(isinstance(one, Mapping) for one in objects):
-        raise Unusable(f"its {name} are not a list of JSON objects")
-    return objects

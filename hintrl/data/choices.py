@@ -3,8 +3,9 @@
 import re
 import string
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from hintrl.data.columns import Ambiguous, Fields, Unusable, as_text, structured
+from hintrl.data.columns import Ambiguous, Fields, Unusable, as_text, normal_name, structured
 from hintrl.support.seeding import derive_seed
 
 Choices = tuple[tuple[str, str], ...]  # (label, text)
@@ -26,13 +27,17 @@ def listed_options(fields: Fields) -> Choices:
         value = {letter: fields[letter] for letter in "abcdefghij" if fields[letter] is not None}
     if value is None:
         return ()
+    if isinstance(value, list | tuple) and len(value) > len(string.ascii_uppercase):
+        raise Unusable("the options are not a list of at most 26")
     if isinstance(value, str) and (run := _run(_RUN_OF_LETTERS, value, "A", fewest=2)):
         return run
     if isinstance(value, Mapping) and {"text", "label"} <= set(value):
         pairs = list(zip(value["label"], value["text"], strict=False))
     elif isinstance(value, Mapping):
         pairs = [(label, text) for label, text in value.items() if text is not None]
-    elif isinstance(value, list | tuple) and len(value) <= len(string.ascii_uppercase):
+    elif isinstance(value, list | tuple) and value and all(isinstance(option, Mapping) for option in value):
+        pairs = [_labelled(option, letter) for option, letter in zip(value, string.ascii_uppercase, strict=False)]
+    elif isinstance(value, list | tuple):
         pairs = list(zip(string.ascii_uppercase, value, strict=False))
     else:
         raise Unusable("the options are not a list of at most 26")
@@ -41,6 +46,18 @@ def listed_options(fields: Fields) -> Choices:
     options = tuple((str(label).upper(), as_text(text)) for label, text in pairs)
     own = [match for label, text in options if (match := _OWN_LABEL.fullmatch(text)) and match[1].upper() == label]
     return tuple((match[1].upper(), match[2]) for match in own) if len(own) == len(options) > 1 else options
+
+
+def _labelled(option: Mapping[str, Any], letter: str) -> tuple[Any, Any]:
+    """The label and the text of `{"label": "A", "text": "slate"}` or `{"A": "slate"}`. It defaults to `letter`."""
+    filled = {normal_name(name): value for name, value in option.items() if value is not None}
+    if len(filled) == 1 and len(next(iter(filled))) == 1:
+        return next(iter(filled.items()))
+    texts = [filled[name] for name in ("text", "content", "value", "option", "answer") if name in filled]
+    if len(texts) != 1:
+        raise Unusable("an option is a record with no one field for its text")
+    labels = (as_text(filled.get(name)) for name in ("label", "key", "letter", "id"))
+    return next((label for label in labels if len(label) == 1), letter), texts[0]
 
 
 def _has_option_columns(fields: Fields) -> bool:

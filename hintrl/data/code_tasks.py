@@ -20,6 +20,8 @@ OTHER_LANGUAGES = {
 }
 _TEST_CODE = re.compile(r"^\s*(?:assert\b|def |class )", re.MULTILINE)
 _CHECKED = re.compile(r"^check\((\w+)\)", re.MULTILINE)
+_BESIDE_SET_UP = ("query", "problem_description", "instruction", "description")  # then these hold the question
+_NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 _PICKLE_FRAMING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
 
 
@@ -52,9 +54,8 @@ def _check_python(fields: Fields, tests: str) -> None:
     if language in OTHER_LANGUAGES:
         raise Unusable(f"its language is {language}, and only Python is run")
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes in the tests' strings
-            ast.parse(tests)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        _parsed(tests)
+    except _NOT_PYTHON as error:
         raise Unusable(f"its tests are not Python, and only Python is run ({first_line(error)})") from error
 
 
@@ -91,13 +92,33 @@ def _with_test_code(fields: Fields, question: str) -> CodeTask:
     if not name:
         raise Unusable("it has tests, but no entry_point to name the function that they call")
     start, body = _code(fields, "complete_prompt", "prompt"), _code(fields, "canonical_solution", "solution")
-    start = start.rstrip() + "\n" if re.search(rf"^def {re.escape(name)}\b", start, re.MULTILINE) else ""
-    if question == start.strip():
+    defines_it = re.search(rf"^( *)def {re.escape(name.rpartition('.')[2])}\b", start, re.MULTILINE)
+    is_set_up = not defines_it and _is_set_up(start)
+    start = start.rstrip() + "\n" if is_set_up or (defines_it and not defines_it[1]) else ""
+    if is_set_up and question == start.strip():
+        beside = (as_text(fields[name]) for name in _BESIDE_SET_UP if fields[name] is not None)
+        question = next(beside, question if re.search(r"#|\"{3}", question) else "")  # a comment may ask something
+    elif start and question == start.strip():
         question = f"Complete this function.\n\n{_fenced(start)}"
     if re.search(r"^def check\(", source, re.MULTILINE) and not re.search(r"^check\(", source, re.MULTILINE):
         source += f"\ncheck({name})\n"
     kind = "unittest" if re.search(r"^class \w+\(.*TestCase\)", source, re.MULTILINE) else "script"
-    return CodeTask(question, _fenced(start + body) if body else None, CodeTests(kind, source, start, name))
+    solution = _fenced(body if is_set_up else start + body) if body else None
+    return CodeTask(question, solution, CodeTests(kind, source, start, name))
+
+
+def _is_set_up(prompt: str) -> bool:
+    """Whether a prompt is code that imports what a solution may use, as LeetCodeDataset's is, and asks nothing."""
+    try:
+        statements = _parsed(prompt).body
+    except _NOT_PYTHON:
+        return False
+    return any(isinstance(statement, ast.Import | ast.ImportFrom) for statement in statements)
+
+
+def _parsed(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes in its strings
+        return ast.parse(source)
 
 
 def _with_cases(fields: Fields, question: str, where: str) -> CodeTask:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError, suggest
+from hintrl.support.nesting import MAX_DEPTH, is_too_deep
 
 # The first name that a row fills is taken. A dot reaches into a nested value.
 NAMES = {
@@ -19,13 +20,14 @@ NAMES = {
     ),
     "answer": (
         *("reward_model.ground_truth", "final_answer", "ground_truth", "answer", "target", "a"),
-        *("answerkey", "correct_answer", "gold", "expected_answer", "answer_index"),
+        *("answerkey", "correct_answer", "gold", "expected_answer", "answer_index", "golden_answers", "answers"),
     ),
     "solution": ("solution", "reference_solution", "cot_content"),
     "hints": ("abstract_hint", "hint", "hints"),
     "choices": ("choices", "options"),
 }
 LEVELS = ("level_1", "level_2", "level_3")
+TEXT_PARTS = ("text", "input_text", "output_text")
 _ROLES = {"human": "user", "gpt": "assistant"}  # ShareGPT's
 _ADJACENT_STRINGS = re.compile(r"""\[\s*(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\s+['"]""")
 
@@ -79,7 +81,7 @@ def as_text(value: Any) -> str:
 def as_written(value: Any) -> str:
     """Text as it stands, the text of a message's typed parts, or any other list or mapping as JSON."""
     if is_typed_parts(value):
-        value = "\n".join(str(part["text"]) for part in value if part.get("text") is not None)
+        value = "\n".join(str(text) for text in map(text_of_part, value) if text is not None)
     elif isinstance(value, list | tuple | Mapping):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return str(value).replace("\r\n", "\n")
@@ -88,7 +90,13 @@ def as_written(value: Any) -> str:
 def is_typed_parts(value: Any) -> bool:
     """Whether a value is content in typed parts, such as [{"type": "text", "text": "..."}]."""
     is_list = isinstance(value, list) and all(isinstance(part, Mapping) and "type" in part for part in value)
-    return is_list and any("text" in part for part in value)
+    return is_list and any("text" in part or part["type"] in TEXT_PARTS for part in value)
+
+
+def text_of_part(part: Mapping[str, Any]) -> Any:
+    """A typed part's text, or None if it has none."""
+    names = ("text", "value", "content", part.get("type"))
+    return next((part[name] for name in names if isinstance(name, str) and part.get(name) is not None), None)
 
 
 def structured(value: Any) -> Any:
@@ -99,9 +107,12 @@ def structured(value: Any) -> Any:
         raise Ambiguous("a list was saved as NumPy prints it, without commas. Save the file as JSON lines or Parquet")
     for parse in (json.loads, ast.literal_eval):
         try:
-            return parse(value.strip())
+            parsed = parse(value.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
+        if value.count("[") + value.count("{") > MAX_DEPTH and is_too_deep(parsed):
+            raise Ambiguous(f"a value is nested deeper than the limit of {MAX_DEPTH} levels")
+        return parsed
     return value
 
 

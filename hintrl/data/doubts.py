@@ -21,6 +21,8 @@ def doubts_about(problem: Problem, fields: Fields, reads_chats: bool) -> Iterato
     ends_in_unused_reply = roles[-1:] == ["assistant"] and not problem.solution
     if ends_in_unused_reply or ("assistant" in roles and not reads_chats):
         yield "the row's assistant message is not used; a method can force a start with Prompt.with_prefix"
+    if fields["tools"] is not None and reads_chats and not problem.tools:
+        yield "its tools are not shown to the model, since they are not a list of JSON schemas"
     if _DATE.fullmatch(problem.answer):
         yield "the answer is a date. A spreadsheet turns 1/2 and 1-2 into dates"
     if problem.answer.casefold() in _MISSING:

@@ -11,6 +11,7 @@ import chardet
 from hintrl.data import limits
 from hintrl.data.tables import table_rows
 from hintrl.errors import HintRLError
+from hintrl.support.nesting import MAX_DEPTH
 
 Located = tuple[str, Any]  # "line 3" or "row 3", and what stands there
 
@@ -101,7 +102,7 @@ def _json_rows(text: str, source: str, notes: list[str], at: int = 0) -> Iterato
         wrapped = _unwrap(value) if not in_array else None
         if wrapped is None:
             limits.check_row_size(end - at, where)
-        if text.count("[", at, end) + text.count("{", at, end) > limits.MAX_DEPTH:
+        if text.count("[", at, end) + text.count("{", at, end) > MAX_DEPTH:
             limits.check_depth(value, where)
         yield from [(f"line {line}", value)] if wrapped is None else numbered(wrapped)
         at = end
@@ -120,3 +121,10 @@ def _unwrap(value: Any) -> list[Any] | None:
 
 def numbered(rows: Any) -> Iterator[Located]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def numbered_and_checked(rows: Any, source: str) -> Iterator[Located]:
+    """Rows that a program made, which no file's limits have seen."""
+    for place, row in numbered(rows):
+        limits.check_depth(row, f"{source}, {place}")
+        yield place, row

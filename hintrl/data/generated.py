@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from hintrl.data import limits
 from hintrl.data.columns import Fields, Unusable, as_text, parse_mapping
 from hintrl.data.layouts import Reading
 from hintrl.data.reader import Dataset, located, understand
@@ -39,6 +40,11 @@ class Generator(abc.ABC):
 
     def dataset(self, count: int, purpose: str = "held out") -> Dataset:
         """The problems of so many fixed seeds, whatever a run's own seed, and as they are before any training."""
+        if count > limits.MAX_GENERATED:
+            raise HintRLError(
+                f"{self.source} would have to generate {count:,} problems, and the limit is {limits.MAX_GENERATED:,}. "
+                "Lower data.eval_limit, data.hold_out_cap or --limit."
+            )
         dataset = Dataset(self.source, generated=self.fingerprint)
         for number in range(1, count + 1):
             seed = derive_seed(purpose, number) % SEEDS
@@ -68,6 +74,7 @@ class FunctionGenerator(Generator):
         if not isinstance(row, Mapping):
             raise HintRLError(f"{self.source} takes a seed, so it must return one row as a dict, not {row!r:.60}.")
         place = f"seed {seed}"
+        limits.check_depth(row, f"{self.source}, {place}")
         with located(self.source, place):
             fields = Fields(row, self._mapping)
             found = understand(fields, f"{self.source}, {place}", self._reading)
@@ -86,19 +93,25 @@ class GymGenerator(Generator):
         if self._name not in factory.DATASETS:
             raise HintRLError(f"reasoning-gym has no generator {self._name}. {suggest(self._name, factory.DATASETS)}")
         self._scorer = GymScorer(self._name, json.dumps(options))
-        # Some generators take long to set up. Each makes its item from the sum of its seed and the item's index.
-        self._dataset = self._create()
+        # Some generators take long to set up. Most make an item from the sum of its seed and the item's index.
+        self._dataset = self._create(seed=0)
 
     def problem(self, seed: int, run_state: RunState) -> Problem | Unusable:
         try:
-            row = self._dataset[seed]
+            row = self._row(seed)
         except Exception as error:  # some give up on a seed
             return Unusable(f"reasoning-gym failed on it ({first_line(error)})")
         return Problem("", row["question"].strip(), as_text(row["answer"]), columns=row, scorer=self._scorer)
 
-    def _create(self) -> Any:
+    def _row(self, seed: int) -> Any:
         try:
-            return self._factory.create_dataset(self._name, seed=0, size=1, **self.options)
+            return self._dataset[seed]
+        except IndexError:  # it draws all its items when it is set up
+            return self._create(seed)[0]
+
+    def _create(self, seed: int) -> Any:
+        try:
+            return self._factory.create_dataset(self._name, seed=seed, size=1, **self.options)
         except Exception as error:
             raise HintRLError(
                 f"{self.source} cannot be set up with these data.options ({first_line(error)})."

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from hintrl.data import choices
-from hintrl.data.chats import Chat, asking_columns, read_chat
+from hintrl.data.chats import Chat, asking_columns, ends_in_result, read_chat
 from hintrl.data.code_tasks import read_code_task
 from hintrl.data.columns import (
     LEVELS,
@@ -20,14 +20,15 @@ from hintrl.data.columns import (
     normal_name,
     structured,
 )
-from hintrl.errors import HintRLError
+from hintrl.data.golds import FIX, are_aliases, is_short, listed_answers, lost_backslash, read_answer
+from hintrl.grading.kinds import could_be_text
 from hintrl.keys import KEYS
 from hintrl.records import TIER_COLUMNS, Problem
 from hintrl.text.answers import final_answers
 
 ANSWER_KINDS = KEYS["data.answer_kind"].choices
+ONLY_FOR_SFT = "the answer is empty, so only sft can use its reply"
 CONTEXT = ("context", "passage", "body")
-_FIX = "Choose one with --columns or data.columns, as in"
 
 
 @dataclass(frozen=True)
@@ -35,11 +36,19 @@ class Reading:
     """How the rows of one source are understood."""
 
     answer_kind: str = "auto"
+    answer_lists: str = "auto"
     needs_answer: bool = True
     needs_question: bool = True  # not where an environment adds to it
     chats: bool = True  # data.chats
     supervised: bool = False  # data.supervised
+    # What the file's other rows show.
     indices: bool = True  # a multiple-choice answer that is a number counts the options from 0
+    has_aliases: bool = False  # a list of answers holds aliases
+    is_mostly_text: bool = False  # so an answer such as 9/11 is no formula
+
+    def __post_init__(self) -> None:
+        KEYS["data.answer_kind"].check("The answer's kind", self.answer_kind)
+        KEYS["data.answer_lists"].check("answer_lists", self.answer_lists)
 
 
 def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Problem:
@@ -53,7 +62,9 @@ def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Probl
     answer, solution = _answer_and_solution(fields, chat, reading)
     can_be_imitated = reading.supervised and (solution or chat.replies)
     if not answer and reading.needs_answer and not can_be_imitated:
-        raise Unusable("it has neither a reply nor an answer" if reading.supervised else "the answer is empty")
+        if reading.supervised:
+            raise Unusable("it has neither a reply nor an answer")
+        raise Unusable(ONLY_FOR_SFT if solution or chat.has_reply else "the answer is empty")
     kind = _kind(fields, reading.answer_kind)
     options: choices.Choices = ()
     if "incorrect_answer_1" in fields:
@@ -66,7 +77,12 @@ def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Probl
         options, answer = choices.options_in_question(question, answer, by_text=kind == "choice")
     if kind == "choice" and not options:
         raise Unusable("its answer is to be a choice, but names no option of its question")
-    if kind == "auto" and _is_written_list(fields):
+    aliases = () if options else _aliases(fields, question, reading)
+    if aliases:
+        answer = aliases[0]
+    elif kind == "auto" and _is_written_list(fields):
+        kind = "text"
+    if kind == "auto" and not options and reading.is_mostly_text and could_be_text(answer):
         kind = "text"
     return Problem(
         id=name,
@@ -79,6 +95,7 @@ def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Probl
         history=chat.history,
         replies=chat.replies,
         tools=chat.tools,
+        aliases=aliases[1:],
         **help_,
     )
 
@@ -92,18 +109,18 @@ def _answer_and_solution(fields: Fields, chat: Chat, reading: Reading) -> tuple[
         return "", chat.reply  # any answer is to a later question
     if not fields.has_column("answer"):
         answer = ", ".join(dict.fromkeys(final_answers(chat.reply)))
-        if not answer and _is_short(chat.reply) and not reading.supervised:
+        if not answer and is_short(chat.reply) and not reading.supervised:
             answer = chat.reply
     return answer, chat.reply
 
 
-def _is_short(solution: str) -> bool:
-    return len(solution) < 100 and len(solution.split()) < 4
-
-
-def check_answer_kind(kind: str) -> None:
-    if kind not in ANSWER_KINDS:
-        raise HintRLError(f"The answer's kind must be one of {', '.join(ANSWER_KINDS)}, not {kind!r}.")
+def _aliases(fields: Fields, question: str, reading: Reading) -> tuple[str, ...]:
+    """The answers, if the row lists several of which any is right."""
+    items = listed_answers(fields)
+    if len(items) < 2 or reading.answer_lists == "all":
+        return ()
+    is_any = reading.answer_lists == "any" or are_aliases(items, fields, question, reading.has_aliases)
+    return tuple(dict.fromkeys(filter(None, items))) if is_any else ()
 
 
 def _kind(fields: Fields, of_file: str) -> str:
@@ -142,7 +159,7 @@ def read_question(fields: Fields) -> str:
     if name == "question" and "question" not in fields.mapping and (other := as_text(fields["problem"])):
         first, second = (" ".join(text.split()) for text in (question, other))
         if first not in second and second not in first:
-            raise Ambiguous(f"the columns question and problem differ. {_FIX} question=problem")
+            raise Ambiguous(f"the columns question and problem differ. {FIX} question=problem")
     return _in_context(fields, question)
 
 
@@ -164,63 +181,20 @@ def _context_columns(fields: Fields, question: str) -> list[str]:
     return [name for name, text in texts.items() if isinstance(text, str) and as_text(text) not in question]
 
 
-def read_answer(fields: Fields, supervised: bool = False) -> tuple[str, str]:
-    """The answer and the reference solution. Either column may hold both."""
-    name, value = fields.find("answer")
-    solution = _trace(fields.find("solution")[1])
-    if "solution" not in fields.mapping and as_messages(fields["target"]):  # LUFFY's
-        solution = _trace(fields["target"])
-    if as_messages(value):
-        solution, value = solution or _trace(value), None
-
-    answer, worked = _split_worked(_answer_text(value))
-    if name == "answer" and "answer" not in fields.mapping and not as_messages(target := fields["target"]):
-        other = _split_worked(_answer_text(target))[0]
-        if other and other.strip("$") != answer.strip("$"):
-            raise Ambiguous(
-                f"the columns answer ({answer[:40]}) and target ({other[:40]}) differ. {_FIX} answer=target"
-            )
-    if value is None and (name or not fields.has_column("answer")):  # MATH has only the box in the solution
-        answer = ", ".join(dict.fromkeys(final_answers(solution)))
-        if not answer and _is_short(solution):  # TRL's sets call the answer `solution`
-            return solution, solution if supervised else ""
-    if solution == answer and "reward_model" in fields:  # DAPO-Math's `solution` is only the answer again
-        return answer, ""
-    return answer, solution or worked
-
-
-def _answer_text(value: Any) -> str:
-    if isinstance(value, str) and value.lstrip().startswith(("['", '["')):
-        value = structured(value)
-    if isinstance(value, Mapping):
-        raise Unusable("the answer is neither text, a number nor a list")
-    if isinstance(value, list | tuple) and not any(isinstance(item, list | tuple | Mapping) for item in value):
-        return ", ".join(map(as_text, value))
-    return as_text(value)
-
-
-def _split_worked(answer: str) -> tuple[str, str]:
-    """(the answer, the working) of GSM8K's "... #### 18", or of a solution that ends in a box."""
-    working, hashes, final = answer.rpartition("####")
-    if hashes and "\n" not in final.strip() and "\\boxed" not in final and not re.match(r"\s*Step \d", final):
-        return final.strip(), answer if working.strip() else ""
-    if "\\boxed" in answer and (boxes := final_answers(answer)):
-        return ", ".join(dict.fromkeys(boxes)), "" if answer.lstrip("$").startswith("\\boxed") else answer
-    if hashes:
-        raise Unusable("the answer is a solution under headings, with no box for its result")
-    return answer, ""
-
-
-def _trace(value: Any) -> str:
-    if messages := as_messages(value):
-        replies = [m["content"] for m in messages if m.get("role") not in ("user", "system", "tool")]
-        return as_text(replies[-1]) if replies else ""
-    return next(iter(as_texts(value)), "")
-
-
 def _help(fields: Fields) -> dict[str, Any]:
     tiers = tuple((tier, parts) for tier, column in TIER_COLUMNS.items() if (parts := as_texts(fields[column])))
     levels = tuple(filter(None, (as_text(fields[name]) for name in LEVELS)))
     stored = as_texts(fields.find("hints")[1])
     hints = stored or levels or tuple(part for _, parts in tiers for part in parts)
     return {"hints": hints, "levels": levels or (stored if len(stored) > 1 else ()), "tiers": tiers}
+
+
+def fault_of(problem: Problem, fields: Fields, reading: Reading) -> str:
+    """Why a problem that could be read is not what its row meant, or "" if it is."""
+    if reading.needs_answer and lost_backslash(fields, problem.answer):
+        return f"the answer {problem.answer[:40]!r} has lost a backslash of LaTeX. In JSON, write each twice"
+    if problem.choices and problem.question == choices.with_options("", problem.choices):
+        return "the question is empty"
+    if reading.chats and not problem.replies and ends_in_result(fields):
+        return "its prompt ends in a tool's result, and a response can only follow the user's turn"
+    return ""

@@ -4,10 +4,11 @@ import zlib
 from typing import Any
 
 from hintrl.errors import HintRLError
+from hintrl.support.nesting import MAX_DEPTH, is_too_deep
 
 MIB = 2**20
 MAX_ROW_BYTES = 256 * MIB
-MAX_DEPTH = 64
+MAX_GENERATED = 100_000  # problems that a generator gives at once
 MAX_UNPACKED_BYTES = 8192 * MIB
 MAX_PACKING_RATIO = 200  # applies above MAX_ROW_BYTES; text packs about 5 to 1
 
@@ -31,12 +32,8 @@ def too_deep(where: str) -> HintRLError:
 
 
 def check_depth(value: Any, where: str) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        children = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-        if not (level := [child for some in children for child in some if isinstance(child, dict | list)]):
-            return
-    raise too_deep(where)
+    if is_too_deep(value):
+        raise too_deep(where)
 
 
 def inflate(packed: bytes, where: str) -> bytes:

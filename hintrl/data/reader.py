@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,17 +23,21 @@ from hintrl.data.columns import (
     parse_mapping,
 )
 from hintrl.data.doubts import at_places, doubts_about, unused_prose
-from hintrl.data.formats import Located, file_rows, numbered
-from hintrl.data.layouts import Reading, check_answer_kind, question_columns, read_answer, to_problem
+from hintrl.data.formats import Located, file_rows, numbered, numbered_and_checked
+from hintrl.data.golds import listed_answers, lists_aliases, read_answer
+from hintrl.data.layouts import Reading, fault_of, question_columns, to_problem
 from hintrl.errors import HintRLError
+from hintrl.grading.kinds import is_mostly_text
 from hintrl.records import Problem
 from hintrl.support import storage
 from hintrl.support.logs import progress
 from hintrl.support.plugins import is_reference, load_function, users_code
 
 SAMPLED_ROWS = 200  # for what is said of the columns
+SAMPLED_GOLDS = 2000
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
 _SPREADSHEET_DAMAGE = re.compile(rf"\d\d?-{_MONTH}(-\d+)?|{_MONTH}-\d\d|#(NAME\?|VALUE!|REF!|DIV/0!|N/A)")
+RowReader = Callable[[Fields, str, Reading], Problem | Unusable]
 
 
 @dataclass
@@ -57,15 +61,16 @@ def read_dataset(
     columns: str = "",
     encoding: str = "",
     strict_columns: bool = True,
+    read_row: RowReader | None = None,
     **how: Any,
 ) -> Dataset:
     """The problems of a file, a Hugging Face data set, or a `module:function` that returns rows.
 
     Without `strict_columns`, a mapped column that the data lacks is looked for under its usual names. `how` are fields
-    of a `Reading`.
+    of a `Reading`. `read_row` takes the place of `understand`.
     """
     reading = Reading(**how)
-    check_answer_kind(reading.answer_kind)
+    read_row = read_row or understand
     mapping = parse_mapping(columns)
     notes: list[str] = []
     rows = list(_sharing_repeats(read_rows(source, mapping, encoding, notes), mapping))
@@ -76,6 +81,7 @@ def read_dataset(
     mapping = _checked_mapping(source, distinct, mapping, strict_columns)
     dataset.mapping = mapping
     reading = replace(reading, indices=_numbers_are_indices(source, distinct, mapping))
+    reading = informed_by(distinct, mapping, reading)
     taken = Counter[str]()
     has_ids = any(Fields(row, mapping).has_column("id") for _, row in distinct)
     understood: dict[int, Problem | Unusable] = {}  # by the id() of the first row that says the same
@@ -89,7 +95,7 @@ def read_dataset(
                 taken[name] += 1
                 name = name if taken[name] == 1 else f"{name}#{taken[name]}"
                 if id(first) not in understood:
-                    found = understand(fields, f"{source}, {place}", reading)
+                    found = read_row(fields, f"{source}, {place}", reading)
                     understood[id(first)] = found
                     for doubt in doubts_about(found, fields, reading.chats) if isinstance(found, Problem) else ():
                         doubts.setdefault(doubt, []).append(place)
@@ -121,6 +127,24 @@ def read_dataset(
 
 def understand(fields: Fields, where: str, reading: Reading) -> Problem | Unusable:
     """The row's problem, without an id, or why it is set aside."""
+    found = whole_problem(fields, where, reading)
+    fault = fault_of(found, fields, reading) if isinstance(found, Problem) else ""
+    return Unusable(fault) if fault else found
+
+
+def informed_by(rows: Sequence[Located], mapping: Mapping[str, str], reading: Reading) -> Reading:
+    """The reading, with what a file's golds together say about each of them."""
+    golds = {}
+    for _, row in rows[:: len(rows) // SAMPLED_GOLDS + 1]:
+        with suppress(Unusable, Ambiguous):  # such a row is reported when it is read
+            fields = Fields(row, mapping)
+            golds[read_answer(fields)[0]] = listed_answers(fields)
+    firsts = {items[0] if items else gold for gold, items in golds.items()} - {""}
+    return replace(reading, has_aliases=lists_aliases(golds.values()), is_mostly_text=is_mostly_text(firsts))
+
+
+def whole_problem(fields: Fields, where: str, reading: Reading) -> Problem | Unusable:
+    """The row's problem, unless a part of it is missing or damaged."""
     try:
         problem = to_problem(fields, "", where, reading)
     except Unusable as reason:
@@ -176,7 +200,7 @@ def _raw_rows(source: str, mapping: Mapping[str, str], encoding: str, notes: lis
             if is_reference(source):
                 function = load_function(source, "data")
                 with users_code(f"The data function {source}"):
-                    return numbered(_all_rows(source, function()))
+                    return numbered_and_checked(_all_rows(source, function()), source)
             hub = f" For a hub data set, write hf:{source}." if re.fullmatch(r"[\w-]+/[\w-]+", source) else ""
             raise HintRLError(f"There is no data file {path}.{hub}")
         if path.is_dir():

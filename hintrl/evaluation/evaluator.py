@@ -11,7 +11,7 @@ from hintrl.checks import check_config
 from hintrl.config import all_sources, flatten, with_overrides
 from hintrl.data.audit import warn_listing
 from hintrl.errors import HintRLError, Outdated
-from hintrl.evaluation.store import Store, generations
+from hintrl.evaluation.store import Store, generations, mark_unclosed_thoughts
 from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.keys import with_role
@@ -52,6 +52,7 @@ class Evaluator:
         config = self.config
         context = self.source.spec.context
         cap = self._response_cap(task)
+        task.set_aside_if(self.builder.prompter.why_refused)
         chosen = task.problems[: limit or None]
         lengths = self._fitting_lengths(task.name, chosen, cap)
         problems = [problem for problem in chosen if problem.id in lengths]
@@ -81,6 +82,8 @@ class Evaluator:
             distribution=task.settings.get("distribution"),
             **self._trained_on(chosen),
         )
+        stored = (row for (name, _), rows in store.done.items() if name == task.name for row in rows)
+        mark_unclosed_thoughts(stored, self.builder.prompter.chat.thought_frame)
         store.plan.update(model=self.model, step=self.source.step)
 
         longest = buckets.round_up(max(lengths.values()), PROMPT_STEP)
@@ -152,6 +155,7 @@ class Evaluator:
 
                 def keep(visit: Visit, name: str = name, bar: Any = bar) -> None:
                     rows = generations(name, visit.problem, visit.sampled[0].rollouts)
+                    mark_unclosed_thoughts(rows, self.builder.prompter.chat.thought_frame)
                     store.done[name, visit.problem.id] = rows
                     journal.add(*rows)
                     bar.update()

@@ -10,6 +10,7 @@ from hintrl.records import Outcome, Problem, Response, Rollout, Verdict
 from hintrl.support import storage
 from hintrl.support.logs import log
 from hintrl.support.outputs import Outputs
+from hintrl.text.thoughts import ThoughtFrame
 from hintrl.workdir import migrations
 
 FORMAT = 1
@@ -137,7 +138,13 @@ def with_verdict(row: Generation, problem: Problem, verdict: Verdict) -> Generat
 
 def response_of(row: Generation) -> Response:
     """What a grader was given, but for any environment."""
-    if "episode" not in row:
-        return Response(row["completion"], row["cut_off"], row["completion_ids"])
-    episode = Episode.from_dict(row["episode"])
-    return Response(episode.last_words, row["cut_off"], row["completion_ids"], episode)
+    episode = Episode.from_dict(row["episode"]) if "episode" in row else None
+    text = episode.last_words if episode else row["completion"]
+    return Response(text, row["cut_off"], row["completion_ids"], episode, only_thought=row.get("only_thought", False))
+
+
+def mark_unclosed_thoughts(rows: Iterable[Generation], frame: ThoughtFrame) -> None:
+    """Notes the generations that are all thought. Their text alone does not show it, so a later grading could not."""
+    for row in rows:
+        if frame.never_closed_in(response_of(row).text):
+            row["only_thought"] = True

@@ -11,7 +11,7 @@ from hintrl.data.benchmarks import BENCHMARKS, GENERATED, named_sets, read_named
 from hintrl.errors import HintRLError, suggest
 from hintrl.records import Problem
 from hintrl.support import storage
-from hintrl.workdir import migrations
+from hintrl.workdir.earlier_readings import earlier_readings
 
 _SETTINGS = {
     "repeats": ("a whole number above 0", lambda x: type(x) is int and x > 0),
@@ -32,6 +32,11 @@ class Task:
     settings: dict[str, Any]  # from the task file
     readings: Callable[[], list[list[Problem]]] = list  # its problems, in each way that stored results may have them
     generated: str = ""  # the fingerprint of its generator, if it has one
+
+    def set_aside_if(self, fault_of: Callable[[Problem], str]) -> None:
+        """Sets aside, and lists, the problems that have a fault."""
+        self.problems, reasons = audit.without_faults(self.problems, fault_of, self.source)
+        self.set_aside += reasons
 
 
 def load_tasks(
@@ -60,7 +65,7 @@ def load_tasks(
         if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
             settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
         found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
-        readings_of_task = functools.partial(migrations.earlier_readings, source, root, **reading)
+        readings_of_task = functools.partial(earlier_readings, source, root, **reading)
         tasks.append(Task(name, found, problems, dataset.set_aside, settings, readings_of_task, dataset.generated))
     return tasks
 

@@ -3,12 +3,17 @@
 import json
 import math
 import re
+import sys
 import textwrap
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hintrl.errors import HintRLError
+from hintrl.grading.harness import CANNOT_RUN_APART
 from hintrl.grading.sandbox import Sandbox
-from hintrl.records import CodeTests, Outcome, Verdict
+from hintrl.grading.suites import runnable, suite_for
+from hintrl.records import CodeTests, Outcome, Problem, Verdict
 from hintrl.text.answers import after_thinking
 from hintrl.text.templates import cut_middle
 
@@ -35,14 +40,18 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
         return Verdict(Outcome.NO_ANSWER)
     if tests.kind == "unittest":
         sandbox = replace(sandbox, seconds=sandbox.seconds * SUITE_TIME_FACTOR)
-    job = {"kind": tests.kind, "tests": tests.source, "entry_point": tests.entry_point}
+    suite = suite_for(tests)
+    job: dict[str, Any] = {"kind": tests.kind, "entry_point": tests.entry_point, **suite._asdict()}
+    job |= {"tests": tests.source, "given": runnable(tests.preamble)}
     if tests.entry_point and code[0].isspace() and f"def {tests.entry_point}(" not in code:  # only a body
         job |= {"preamble": "", "code": tests.preamble + code}
     else:
-        job |= {"preamble": _runnable(tests.preamble), "code": textwrap.dedent(code) if code[0].isspace() else code}
+        job |= {"preamble": runnable(tests.preamble), "code": textwrap.dedent(code) if code[0].isspace() else code}
 
     for number, (given, expected) in enumerate(tests.cases or [("", "")], 1):
         run = sandbox.run(job, given)
+        if tests.source and run.result == CANNOT_RUN_APART:
+            run = sandbox.run({**job, "is_apart": False}, given)
         if not run.completed:
             fault, shown = run.error or "it ended before the tests did", {}
         elif tests.kind == "stdin" and not _same_output(run.stdout, expected):
@@ -57,14 +66,21 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
     return Verdict(Outcome.CORRECT)
 
 
-def _runnable(preamble: str) -> str:
-    """A prompt without a docstring ends in a function's head, which needs a body."""
-    code = [line for line in preamble.splitlines() if line.strip() and not line.lstrip().startswith("#")]
-    return (
-        f"{preamble}    pass\n"
-        if code and re.search(r":\s*(#.*)?$", code[-1]) and not re.search(r"[\"']{3}\s*$", code[-1])
-        else preamble
-    )
+def check_packages(sandbox: Sandbox, problems: Sequence[Problem]) -> None:
+    """Refuses problems whose tests import a package that the sandbox lacks, since they would fail a right program."""
+    needs = {problem.id: suite_for(problem.tests).packages for problem in problems if problem.tests}
+    packages = sorted(set().union(*needs.values()) - sys.stdlib_module_names)
+    if not packages:
+        return
+    code = f"import importlib.util as u; print(*(name for name in {packages} if not u.find_spec(name)))"
+    found = replace(sandbox, seconds=60).run({"kind": "stdin", "code": code})
+    missing = found.stdout.split()
+    lacking = [name for name, needed in needs.items() if set(needed) & set(missing)]
+    if lacking:
+        raise HintRLError(
+            f"The tests of {len(lacking):,} problem(s), such as {lacking[0]}, import packages that are not installed "
+            f"beside hintrl: {', '.join(missing)}. Install them, or remove those rows."
+        )
 
 
 def _is_python(language: str, code: str) -> bool:

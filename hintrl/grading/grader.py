@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from hintrl.errors import HintRLError
 from hintrl.grading import text
-from hintrl.grading.code import grade_code
+from hintrl.grading.code import check_packages, grade_code
 from hintrl.grading.gym import grade_gym, gym_checkers
 from hintrl.grading.kinds import kind_of
 from hintrl.grading.multiple_choice import grade_choice
@@ -19,7 +19,7 @@ from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
 from hintrl.keys import RewardSettings
 from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.logs import log
-from hintrl.text.answers import final_answers
+from hintrl.text.answers import response_answers
 
 _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
@@ -85,6 +85,7 @@ class Grader:
             self._sandbox.check()
             if bubblewrap_fault():
                 log.warning("The model's code runs without a sandbox, with your rights.")
+            check_packages(self._sandbox, problems)
 
     def submit(self, problem: Problem, responses: Sequence[Response]) -> Future[list[Verdict]]:
         """Starts grading with the built-in graders.
@@ -104,30 +105,42 @@ class Grader:
             return self._rewards.verdict([], response)
         if response.cut_off:
             return Verdict(Outcome.CUT_OFF)
+        if response.only_thought:
+            return Verdict(Outcome.NO_ANSWER, detail="its thought never ends")
+        verdicts = []
+        for with_one_answer in problem.with_each_answer():
+            verdict = self._grade_text(with_one_answer, response.text)
+            if verdict.correct:
+                return verdict
+            verdicts.append(verdict)
+        return next((verdict for verdict in verdicts if verdict.outcome is not Outcome.WRONG), verdicts[0])
+
+    def _grade_text(self, problem: Problem, said: str) -> Verdict:
         if self.settings.grader == "exact":
-            if not (answer := response.text.strip()):
+            if not (answer := said.strip()):
                 return Verdict(Outcome.NO_ANSWER)
             return Verdict(Outcome.CORRECT if answer == problem.answer else Outcome.WRONG, answer)
         last_number = self.settings.extract == "last_number"
         if problem.scorer:
-            return grade_gym(self._gym_checkers, problem, response.text, last_number, self.settings.timeout_seconds)
+            return grade_gym(self._gym_checkers, problem, said, last_number, self.settings.timeout_seconds)
         kind = kind_of(problem)
         if kind == "choice":
-            return grade_choice(problem, response.text)
+            return grade_choice(problem, said)
 
-        answers = [] if problem.tests else final_answers(response.text, last_number, problem.question)
+        answers = [] if problem.tests else response_answers(said, problem.asked, last_number)
         extracted = ", ".join(dict.fromkeys(answers)) or None
         try:
             if problem.tests:
-                return grade_code(self._sandbox, problem.tests, response.text)
+                return grade_code(self._sandbox, problem.tests, said)
             if not extracted:
                 return Verdict(Outcome.NO_ANSWER)
             if kind == "text":
-                equal = text.matches(problem.answer, answers)
+                equal = text.matches(problem.answer, answers, problem.question)
             elif _INTEGER.fullmatch(extracted) and _INTEGER.fullmatch(problem.answer):  # most answers need no algebra
                 equal = extracted == problem.answer
             else:
-                equal = self.ask_checker("matches", _spellings(problem), list(map(text.without_quotes, answers)))
+                unquoted = list(map(text.without_quotes, answers))
+                equal = self.ask_checker("matches", _spellings(problem), unquoted, problem.question)
             return Verdict(Outcome.CORRECT if equal else Outcome.WRONG, extracted)
         except TimeoutError:
             return Verdict(Outcome.TIMED_OUT, extracted)

@@ -2,15 +2,13 @@
 
 import base64
 import pickle
-import re
 from pathlib import Path
 
 from hintrl.grading.pool import CheckerError, CheckerPool
 from hintrl.grading.sandbox import Sandbox
 from hintrl.records import Outcome, Problem, Verdict
-from hintrl.text.answers import after_thinking, final_answers
+from hintrl.text.answers import response_answers
 
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _WORKER = Path(__file__).with_name("gym_worker.py")
 
 
@@ -21,8 +19,7 @@ def gym_checkers(sandbox: Sandbox, size: int) -> CheckerPool:
 def grade_gym(checkers: CheckerPool, problem: Problem, text: str, last_number: bool, seconds: float) -> Verdict:
     """The answer is in `<answer>` tags, as reasoning-gym's own prompts ask, or else where we look for any."""
     assert problem.scorer
-    tagged = [answer.strip() for answer in _TAGGED.findall(after_thinking(text))[-1:]]
-    extracted = ", ".join(dict.fromkeys(tagged or final_answers(text, last_number, problem.question)))
+    extracted = ", ".join(dict.fromkeys(response_answers(text, f"<answer> {problem.question}", last_number)))
     if not extracted:
         return Verdict(Outcome.NO_ANSWER)
     entry = base64.b64encode(pickle.dumps(dict(problem.columns))).decode()  # JSON would lose its tuples and sets

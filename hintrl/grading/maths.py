@@ -16,6 +16,7 @@ from math_verify import LatexExtractionConfig, parse, verify
 
 from hintrl.grading.kinds import is_a_string_of_symbols
 from hintrl.grading.notation import normalise, top_level_parts, word_of
+from hintrl.grading.questions import asks_for_expression, order_counts, order_of_names
 from hintrl.grading.units import clash, split_unit
 
 ROUNDED_TOLERANCE = 1e-4  # relative; math-verify also wants six equal decimal places
@@ -35,16 +36,51 @@ _NAME = re.compile(
 )
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _NUMBER_LIST = re.compile(rf"\[?{_NUMBER}(?: ?, ?{_NUMBER})*\]?")
+_WITH_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?(?:\\mathbb ?\{R\}|R) ?)?(?:\\middle\||\||\\mid\b|:)(.*)\\\}")
 
 
-def matches(golds: Sequence[str], answers: Sequence[str]) -> bool:
+def matches(golds: Sequence[str], answers: Sequence[str], question: str = "") -> bool:
     """Several answers are one if they are equal. Otherwise they are a list, which a hedge fails."""
     distinct: list[str] = []
     for answer in answers:
         if not any(equal(earlier, answer) for earlier in distinct):
             distinct.append(answer)
-    return any(equal(gold, " , ".join(distinct)) for gold in golds)
+    return any(_answers_question(gold, " , ".join(distinct), question) for gold in golds)
+
+
+def _answers_question(gold: str, answer: str, question: str) -> bool:
+    """Whether the two are equal, with the order and the names that the question gives."""
+    golds = _items(gold)
+    answers = _items(answer)
+    if len(golds) == len(answers) == 1:
+        name, value = _named(answers[0])
+        is_asked_for = name and "=" not in gold and asks_for_expression(question, name)
+        return equal(gold, value if is_asked_for else answer)
+    gold_names = {_named(item)[0] for item in golds} - {""}
+    names = [_named(item)[0] for item in answers]
+    are_alternatives = re.search(r"\bor\b|\\pm", gold) or len(gold_names) == 1
+    if len(golds) == 1 or are_alternatives or (gold_names and all(names)) or not order_counts(question, gold):
+        return equal(gold, answer)
+    if all(names) and len(set(names)) == len(names):
+        answers = [_named(answers[place])[1] for place in order_of_names(question, names)]
+    elif len(answers) == 1 and re.fullmatch(r"(?:\\left)?[(\[].*[)\]]", answers[0]):
+        answers = _items(re.sub(r"^(?:\\left)?.|(?:\\right)?.$", "", answers[0]))
+    return len(golds) == len(answers) and all(map(equal, golds, answers))
+
+
+def _items(text: str) -> list[str]:
+    """The items of a list that has no brackets around it. A comma between thousands separates none."""
+    text = re.sub(r",? ?(?:\\text ?\{ ?and ?\}|\band\b)", ",", normalise(text))
+    if _WITH_THOUSANDS.search(text) and not _NUMBER_LIST.fullmatch(text.replace(", ", "|")):
+        text = _WITH_THOUSANDS.sub(lambda number: number[0].replace(",", ""), text)
+    return [re.sub(r"^(?:\\[ ,;]|\s)+", "", item).strip() for item in top_level_parts(text, ",")]
+
+
+def _named(item: str) -> tuple[str, str]:
+    """The name and the value of `a = 3`. The name is empty if the item has none."""
+    sides = top_level_parts(item, "=")
+    return (sides[0].strip(), sides[-1].strip()) if len(sides) > 1 else ("", item)
 
 
 def any_equal(gold: str, candidates: Sequence[str]) -> str | None:

@@ -2,23 +2,25 @@
 
 import re
 
+from hintrl.grading.text import plain_punctuation
 from hintrl.records import Outcome, Problem, Verdict
-from hintrl.text.answers import after_thinking, final_answers
+from hintrl.text.answers import after_thinking, response_answers
 
 _MARKUP = re.compile(r"\\(?:text|textbf|mathrm|mathbf)\b|\\[()]|[{}$*]")
 _STATED = re.compile(
     r"(?i:answer(?:\**(?: is\b:?|:))[\s*]{0,8}(?:(?:option|choice) )?)"
-    r"(?:\$|\\\(|\\text(?:bf)?\{){0,2}(\(?[A-Z1-9]\b[^\n]{0,200})"
+    r"(?:\$|\\\(|\\text(?:bf)?\{){0,2}(\(?(?:[A-Z1-9]\b|[a-z](?=[\s).*$}]*(?:\n|$)|[).,]| or ))[^\n]{0,200})"
 )
 _STATED_TEXT = re.compile(r"(?i:answer(?:\**(?: is\b:?|:))[\s*]{0,8})(?=([^\n]{1,200}))")
-_LEADING = re.compile(r"(?:(?i:option|choice) )?(?:\((\w)\)|(\w)(?=$|[):,/]|\.(?!\d)|\s+(?:or|and|because|since)\b))")
-_ANOTHER = re.compile(r"[\s).]*(?:[,/]|or\b|and\b)\s*(?:or |and )?\(?([A-Z1-9])\b(?! [a-z])")
+_GOES_ON = r"or|and|because|since|as(?! well)|which|given|due"
+_LEADING = re.compile(rf"(?:(?i:option|choice) )?(?:\((\w)\)|(\w)(?=$|[):,/\n]|\.(?![\da-z])|\s+(?:{_GOES_ON})\b))")
+_ANOTHER = re.compile(r"[\s).]*(?:[,/]|or\b|and\b|as well as)\s*(?:or |and )?\(?([A-Za-z1-9])\b(?! [a-z]|\.[a-z])")
 
 
 def grade_choice(problem: Problem, text: str) -> Verdict:
-    """The answer is boxed, follows `####` or "the answer is", or is the whole response. Naming two options is wrong."""
+    """The answer is marked as any is, follows "the answer is", or is the whole response. Naming two is wrong."""
     text, options = after_thinking(text).strip(), dict(problem.choices)
-    marked = final_answers(text)
+    marked = response_answers(text, problem.asked)
     if marked and not any(
         _picks(answer, options) for answer in marked
     ):  # a box in the working, with the choice after it
@@ -54,9 +56,9 @@ def _picks(answer: str, options: dict[str, str]) -> list[str]:
             return [labelled[1]] if labelled[1] in named else [labelled[1], named[0]]
     if (lead := _LEADING.match(answer)) and (label := (lead[1] or lead[2]).upper()) in options:
         other = _ANOTHER.match(answer, lead.end())
-        return [label, other[1]] if other and other[1] in options else [label]
+        return [label, other[1].upper()] if other and other[1].upper() in options else [label]
     return spelt
 
 
 def _plain(text: str) -> str:
-    return "".join(_MARKUP.sub("", text).casefold().split()).rstrip(".")
+    return "".join(_MARKUP.sub("", plain_punctuation(text)).casefold().split()).rstrip(".")

@@ -1,17 +1,16 @@
 """A user's reward function, called as TRL calls one. It runs on the main thread, where math-verify needs it."""
 
 import asyncio
-import functools
 import inspect
 import json
 import math
 from collections.abc import Awaitable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.records import Problem, Response
 from hintrl.support.deadline import Overdue, Stopped, deadline, stopping
+from hintrl.support.event_loop import event_loop, run_async
 from hintrl.support.plugins import accepted_by, describe, load_function
 
 MOST_OVERDUE = 3  # calls in a row
@@ -63,24 +62,24 @@ class RewardFunction:
                 if inspect.isawaitable(result):
                     return _listed(result)
                 result = list(result)  # a lazy one does its work here
-        except (Exception, Overdue, SystemExit) as error:
+        except (Exception, Overdue, SystemExit, asyncio.CancelledError) as error:
             result = error
         return self._counted(result)
 
     def _await(self, calls: Sequence[Any]) -> list[Any]:
         """The deadline starts afresh whenever one ends, since they may queue for the user's own semaphore."""
-        tasks = [asyncio.ensure_future(call, loop=_loop()) for call in calls]
+        tasks = [asyncio.ensure_future(call, loop=event_loop()) for call in calls]
         try:
             while pending := [task for task in tasks if not task.done()]:
                 with deadline(self._seconds):
                     while not any(task.done() for task in pending):
-                        _run(asyncio.wait(pending, timeout=0.2, return_when=asyncio.FIRST_COMPLETED))
+                        run_async(asyncio.wait(pending, timeout=0.2, return_when=asyncio.FIRST_COMPLETED))
         except Overdue:
             pass  # what is still pending is counted below
         finally:
             late = [task for task in tasks if not task.done()]
             for task in late:
-                _loop().call_soon_threadsafe(task.cancel)
+                event_loop().call_soon_threadsafe(task.cancel)
         results = [
             Overdue() if task in late or task.cancelled() else task.exception() or task.result() for task in tasks
         ]
@@ -125,29 +124,11 @@ def _score_of(result: Any) -> Award:
     return Award(float(value), feedback)
 
 
-async def _listed(call: Awaitable[Any]) -> list[Any] | SystemExit:
+async def _listed(call: Awaitable[Any]) -> list[Any] | BaseException:
     try:
         return list(await call)
-    except SystemExit as error:  # it would end the event loop
+    except (SystemExit, asyncio.CancelledError) as error:  # these would end the event loop, or pass for our own
         return error
-
-
-@functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since a semaphore or a client is bound to the loop that first used it."""
-    return asyncio.new_event_loop()
-
-
-@functools.cache
-def _helper() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, thread_name_prefix="hintrl-reward")
-
-
-def _run(work: Any) -> None:
-    if asyncio._get_running_loop():  # in a notebook, this thread's loop is the kernel's
-        _helper().submit(_loop().run_until_complete, work).result()
-    else:
-        _loop().run_until_complete(work)
 
 
 def _keywords(problem: Problem, responses: Sequence[Response]) -> dict[str, list[Any]]:

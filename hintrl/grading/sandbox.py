@@ -24,6 +24,8 @@ MAX_PROCESSES = 32
 MAX_OUTPUT_BYTES = 64 * 2**20  # for each stream and file
 SCRATCH_BYTES = 256 * 2**20
 _HARNESS = Path(__file__).with_name("harness.py")
+_BRIDGE = Path(__file__).with_name("bridge.py")
+_EMPTY_JOB = {"preamble": "", "code": "", "tests": "", "packages": (), "wanted": (), "is_apart": False}
 # Not all of /usr: containers keep projects under /usr/src, and pip's settings under /usr/local.
 _SYSTEM = (
     *("/bin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/localtime"),
@@ -91,14 +93,16 @@ class Sandbox:
 
     def _run(self, job: dict[str, Any], stdin: str, confined: bool) -> Finished:
         token = secrets.token_hex(16)
-        job = {**job, "token": token, **self._confinement(confined, CPU=int(self.seconds) + 5)}
+        job = {**_EMPTY_JOB, **job, **self._confinement(confined, CPU=int(self.seconds) + 5)}
+        job["bridge"] = _BRIDGE.read_text() if job["is_apart"] and job["tests"] else ""
+        secret = {"token": token, "tests": job.pop("tests")}
         with ExitStack() as stack:
-            source, report, given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(5))
-            for file, content in ((source, json.dumps(job)), (given, stdin)):
+            source, hidden, report, given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(6))
+            for file, content in ((source, json.dumps(job)), (hidden, json.dumps(secret)), (given, stdin)):
                 file.write(content.encode(errors="replace"))
                 file.seek(0)
             scratch = "/tmp" if confined else stack.enter_context(tempfile.TemporaryDirectory())
-            channels = (source.fileno(), report.fileno())
+            channels = (source.fileno(), hidden.fileno(), report.fileno())
             python = [sys.executable, "-I", "-c", _HARNESS.read_text(), *map(str, channels)]
             process = subprocess.Popen(
                 [*_bubblewrap(), *python] if confined else python,
@@ -122,7 +126,7 @@ class Sandbox:
 
         error = stderr.strip().rpartition("\n")[2][:300]
         if not reported.startswith("started\n"):
-            raise CheckerError(f"the sandbox did not start: {error}")
+            raise CheckerError(f"the tests could not start: {error}")
         _, completed, result = reported.partition(token)
         try:
             return Finished(bool(completed), json.loads(result) if completed else None, stdout, error)
@@ -136,7 +140,7 @@ def bubblewrap_fault() -> str:
     if not shutil.which("bwrap"):
         return "bwrap is not installed"
     try:
-        Sandbox(60, 1024)._run({"kind": "script", "preamble": "", "code": "", "tests": ""}, "", confined=True)
+        Sandbox(60, 1024)._run({"kind": "script"}, "", confined=True)
     except (CheckerError, TimeoutError, OSError) as error:
         return f"bwrap does not work here ({error})"
     return ""

@@ -6,7 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
-from hintrl.records import Problem, Response
+from hintrl.grading.questions import order_counts
+from hintrl.records import Outcome, Problem, Response
+from hintrl.text.answers import response_answers
 
 ADVICE = "--answer_kind (data.answer_kind) sets how they are compared"
 _ITEM = re.compile(r"-?\w+(?:[./]\d+)?")
@@ -23,6 +25,19 @@ def faults_of(grader: Grader, problems: Sequence[Problem], seconds: float = floa
 
     distinct = {(p.answer, p.kind, p.choices): p for p in reversed(problems) if p.answer and not (p.tests or p.scorer)}
     return list(filter(None, grader.threads.map(fault_in_time, reversed(distinct.values()))))
+
+
+def why_unanswerable(grader: Grader, problem: Problem) -> str:
+    """Why no response could be correct, which is so if the gold rejects itself. "" if one could."""
+    grader = grader.of(problem)
+    if not problem.answer or problem.tests or problem.scorer or grader.settings.function or grader.has_environment:
+        return ""
+    for one in problem.with_each_answer():
+        text = _as_response(grader, one, one.answer)
+        is_found_whole = kind_of(one) == "maths" and response_answers(text, one.asked) == [one.answer]
+        if is_found_whole or grader.grade(one, Response(text)).outcome not in (Outcome.WRONG, Outcome.NO_ANSWER):
+            return ""
+    return f"its answer {problem.answer[:60]!r} does not accept itself"
 
 
 def reordered(gold: str) -> str:
@@ -58,17 +73,23 @@ def _items(gold: str) -> list[re.Match[str]]:
     return items if len(items) > 1 else list(re.finditer(r"\w", gold))
 
 
+def _as_response(grader: Grader, problem: Problem, answer: str) -> str:
+    if grader.settings.grader == "exact":
+        return answer
+    return f"<answer>{answer}</answer>" if "<answer>" in problem.asked else f"\\boxed{{{answer}}}"
+
+
 def _fault_of(grader: Grader, problem: Problem) -> str:
     def graded(answer: str) -> tuple[bool, str]:
-        text = answer if grader.settings.grader == "exact" else f"\\boxed{{{answer}}}"
-        verdict = grader.grade(problem, Response(text))
+        verdict = grader.grade(problem, Response(_as_response(grader, problem, answer)))
         return verdict.correct, verdict.outcome
 
     where = f"problem {problem.id}: the {kind_of(problem)} answer {problem.answer[:60]!r}"
     is_correct, outcome = graded(problem.answer)
     if not is_correct:
         return f"{where} does not accept itself ({outcome})"
-    accepted = [form for form in _changed_forms(problem) if form != problem.answer and graded(form)[0]]
+    right = (problem.answer, *problem.aliases)
+    accepted = [form for form in _changed_forms(problem) if form not in right and graded(form)[0]]
     return f"{where} also accepts {accepted[0][:60]!r}" if accepted else ""
 
 
@@ -81,4 +102,6 @@ def _changed_forms(problem: Problem) -> Iterator[str]:
     else:
         yield altered(gold, r"(?<![_\d])(?<!_\{)\d")  # an index may only name the value, as in x_1 = 3
         if _PLAIN_LIST.fullmatch(gold) and not _THOUSANDS.fullmatch(gold):
-            yield from (reordered(gold), shortened(gold))
+            yield shortened(gold)
+            if order_counts(problem.question, gold):
+                yield reordered(gold)

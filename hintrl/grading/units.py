@@ -2,11 +2,14 @@
 
 import re
 
-# Each line is one unit. Two answers whose units are on different lines differ.
+# Between two bars are the names of one unit.
 _KNOWN = """mm millimeter millimetre|cm centimeter centimetre|m meter metre|km kilometer kilometre|in inch inches
 |ft foot feet|yd yard|mi mile|mg milligram|g gram|kg kilogram|lb lbs pound|oz ounce|ml milliliter millilitre
-|l liter litre|s sec second|min minute|h hr hrs hour|day|week|month|yr year|am|pm|mph|kph kmph|cent|dollar usd"""
-UNITS = {name: number for number, names in enumerate(_KNOWN.split("|")) for name in names.split()}
+|l liter litre|s sec second|min minute|h hr hrs hour|day|week|month|yr year|am|pm|mph|kph kmph|cent|dollar usd
+|deg degree|rad radian|j joule|n newton|w watt|v volt|k kelvin|c celsius|f fahrenheit|hz hertz|ohm|pa pascal"""
+UNITS = {name: names.split()[0] for names in _KNOWN.split("|") for name in names.split()}
+_SPELT_OUT = {"mph": "mi h", "kph": "km h", "kmph": "km h", "cc": "cm"}
+_FILLERS = {"per", "an", "of", "the", "sq", "square", "squared", "cubic", "cubed", "unit", "units"}
 LETTERS = "mshglLNJWVAKCFT"
 # These change the value, or hedge it.
 _NO_UNIT = {
@@ -18,7 +21,8 @@ _SPACE = r"(?:\\[,;! ]|\s)"
 _END = r"(?= ?(?:$|[,;]|\\text\{ ?(?:and|or) ?\}))"
 _MARKED_UNIT = re.compile(rf"(?<=[^\s,;=(]){_SPACE}*{_MARKED}(?:(?:{_SPACE}|/|\\cdot)*{_MARKED}){{0,4}}{_END}")
 _QUANTITY = r"(?:[a-zA-Z] ?= ?)?-?(?:[\d,]*\.?\d+(?:/\d+)?|\d*\\[dt]?frac\{\d+\}\{\d+\})"
-_WORDS = r"[^\W\d]+\.?(?:[ /.][^\W\d]+\.?){0,2}(?:\^\{?[23]\}?)?"
+_WORDS = r"[^\W\d]+\.?(?:[ /.-][^\W\d]+\.?){0,3}(?:\^\{?[23]\}?)?"
+_NOUN_IN_BRACKETS = re.compile(rf"({_QUANTITY}){_SPACE}+\(([^\W\d]+(?:[ /.'’-]+[^\W\d]+)*\.?)\)")
 _BARE_UNIT = re.compile(rf"({_QUANTITY})({_SPACE}*)(?:({_WORDS})|\(({_WORDS})\))")
 
 
@@ -27,12 +31,15 @@ def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) ->
 
     A noun in brackets only says what a gold answer counts, as in `17 (quarters)`.
     """
+    noun = _NOUN_IN_BRACKETS.fullmatch(text) if is_gold else None
+    if noun and (noun[2] in LETTERS or max(map(len, _words(noun[2]))) > 1):
+        return noun[1], noun[2]
     if bare := _BARE_UNIT.fullmatch(text):
         value, space, unit = bare[1], bare[2], bare[3] or bare[4]
         words = _words(unit)
-        if is_gold and space and bare[4] and len(words[0]) > 1:
-            return value, unit
-        is_product = [*words[0]] == sorted(words[0]) and len(set(words[0])) == len(words[0])  # as abc, but not eggs
+        is_product = (
+            len(words) == 1 and [*words[0]] == sorted(words[0]) and len(set(words[0])) == len(words[0])
+        )  # as abc, but not eggs
         is_acronym = re.fullmatch("[A-Z]{2,}s", unit)
         spelt = len(words[0]) > 2 and (is_acronym or (re.search("[aeiouy]", words[0]) and not is_product))
         known = (len(words[0]) > 1 and words[0] in UNITS) or unit.lower() in ("a.m", "p.m", "m/s") or words[0] == "sq"
@@ -57,10 +64,26 @@ def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) ->
 
 
 def clash(first: str, second: str) -> bool:
-    """Whether both are known, and are different units."""
-    names = (re.sub(r"[ .]|\^.*", "", unit.lower()) for unit in (first, second))
-    kinds = {UNITS.get(name, UNITS.get(name.removesuffix("s"))) for name in names}
-    return None not in kinds and len(kinds) == 2
+    """Whether two answers both have a unit or a noun, and these differ. One may say more, as `brown hens` does."""
+    fewer, more = sorted((_names(first), _names(second)), key=len)
+    measures = [names & set(UNITS) for names in (fewer, more)]
+    is_other_rate = all(measures) and measures[0] != measures[1]
+    return is_other_rate or not fewer <= more
+
+
+def _names(unit: str) -> set[str]:
+    """A unit's words in the singular, with each known one under its shortest name."""
+    words = _words(re.sub(r"\b([ap])[. ]m\b", r"\1m", unit.lower()))
+    spelt = [part for word in words if word not in _FILLERS for part in _SPELT_OUT.get(word, word).split()]
+    return {
+        UNITS.get(word) or UNITS.get(word[:-1] if len(word) > 2 and word[-1] == "s" else "") or _stem(word)
+        for word in spelt
+    }
+
+
+def _stem(noun: str) -> str:
+    """What a noun's singular and its plural share."""
+    return re.sub(r"(?<=..)(?:ies|es|s|ie|e|y)$", "", noun)
 
 
 def _words(unit: str) -> list[str]:

@@ -8,7 +8,7 @@ from hintrl.records import Group, Problem, Prompt
 def reference_of(problem: Problem) -> Grade | None:
     """The request for what the model should have written, if the problem says."""
     text = problem.replies or problem.solution
-    return Grade(Prompt(problem), text) if text else None
+    return Grade(Prompt(problem, begins_replies=len(problem.replies) > 1), text) if text else None
 
 
 def supervised_group(reference: Grade) -> Asking[Group]:

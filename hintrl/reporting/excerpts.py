@@ -16,6 +16,7 @@ TEXT_BYTES = 8 * 2**20
 TOKEN_BYTES = 6 * 2**20
 LONGEST_TEXT = 3000
 SEARCHED = ("question", "answer", "hint", "text", "message", "reply", "taught_under")
+_NOT_SHOWN = ("by_token", "prompt_ids", "episode")  # a rollout's text shows its episode
 Record = dict[str, Any]
 
 
@@ -109,9 +110,9 @@ def _spread(count: int) -> Iterator[int]:
 
 
 def _shortened(value: Any) -> Any:
-    """A copy with long texts cut, and without the tokens' numbers."""
+    """A copy with long texts cut, and without the tokens' numbers or a call's own values."""
     if isinstance(value, str):
         return cut_middle(value, LONGEST_TEXT)
     if isinstance(value, Mapping):
-        return {key: _shortened(item) for key, item in value.items() if key not in ("by_token", "prompt_ids")}
+        return {key: _shortened(item) for key, item in value.items() if key not in _NOT_SHOWN}
     return [_shortened(item) for item in value] if isinstance(value, Sequence) else value

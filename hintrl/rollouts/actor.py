@@ -77,11 +77,21 @@ class Actor:
             problem = request.prompt.problem
             repeat = [seen[problem.id]] if seen[problem.id] else []
             seen[problem.id] += 1
-            visit = self.visit(problem, [*names, *repeat])
+            visits.append(self.visit(problem, [*names, *repeat]))
+        self.queue_for_environments(visits, [getattr(request, "count", None) for request in requests])
+        for request, visit in zip(requests, visits, strict=True):
             scheduler.start(functools.partial(_ask_once, request), [visit])
-            visits.append(visit)
         scheduler.finish(visits, on_chunk)
         return visits
+
+    def queue_for_environments(self, visits: Sequence[Visit], counts: Sequence[int | None] = ()) -> None:
+        """Has visits wait for earlier ones, so that no more environments are in use than in a step of training."""
+        group_size = max((count or self.settings.group_size for count in counts), default=self.settings.group_size)
+        for source, toolkit in self.toolkits.items():
+            its_own = [visit for visit in visits if toolkit.environment_class and visit.problem.source == source]
+            at_once = max(toolkit.episodes_per_step // group_size, 1)
+            for earlier, later in zip(its_own, its_own[at_once:], strict=False):
+                later.waits_for = earlier
 
     def attempt(
         self,
@@ -177,10 +187,11 @@ class Actor:
         completions: list[Completion] = yield OnDevices(self.sampler, job, is_graded=True)
         decode = self.prompter.tokenizer.decode
         texts = [self.sampler.text_of(completion, decode, job.stop_strings) for completion in completions]
-        responses = [
-            Response(prompt.prefix + text, cut_off=not completion.finished, tokens=completion.tokens)
-            for text, completion in zip(texts, completions, strict=True)
-        ]
+        responses = []
+        for text, completion in zip(texts, completions, strict=True):
+            whole = prompt.prefix + text
+            only_thought = self.prompter.chat.thought_frame.never_closed_in(whole)
+            responses.append(Response(whole, not completion.finished, completion.tokens, only_thought=only_thought))
         verdicts = yield grading(self.grader, prompt.problem, responses)
 
         rollouts = []
@@ -195,10 +206,14 @@ class Actor:
         plays = [EpisodeRunner(self.sampler, self.prompter, toolkit, prompt, one) for one in jobs]
         # All of a visit's environments get one seed, so that its rollouts and its retries face the same task.
         environment_seed = derive_seed(visit.seed, "environment") % 2**31
-        responses: list[Response] = yield Together([play.run(environment_seed) for play in plays])
+        try:
+            responses: list[Response] = yield Together([play.run(environment_seed) for play in plays])
+            sound = [response for play, response in zip(plays, responses, strict=True) if not play.fault]
+            verdicts = iter((yield grading(self.grader, prompt.problem, sound)) if sound else ())
+        finally:
+            for play in plays:
+                play.close()
 
-        sound = [response for play, response in zip(plays, responses, strict=True) if not play.fault]
-        verdicts = iter((yield grading(self.grader, prompt.problem, sound)) if sound else ())
         rollouts = []
         for play, response in zip(plays, responses, strict=True):
             verdict = Verdict(Outcome.CHECKER_ERROR, detail=play.fault) if play.fault else next(verdicts)
@@ -227,7 +242,7 @@ class Actor:
             text = self.prompter.tokenizer.decode(tokens)
             graded_text = request.text[-1].content
 
-        verdict = Verdict(Outcome.CHECKER_ERROR, detail="supplied text needs a gold answer and no environment")
+        verdict = Verdict(Outcome.UNGRADED)
         if self.grader.can_judge_text(prompt.problem):
             (verdict,) = yield grading(self.grader, prompt.problem, [Response(graded_text, is_cut, tokens)])
         return Rollout(

@@ -1,23 +1,26 @@
-"""What one episode acts on: the tools, and an environment of its own.
+"""What one episode acts on: the tools, and an environment from the pool.
 
 A tool's error is the model's to read. An error in the environment's other methods says nothing about the model, so it
 is raised, and leaves the episode without a verdict.
 """
 
-import copy
 import functools
-import inspect
-import json
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from hintrl.errors import HintRLError
+from hintrl.keys import MOST_SECONDS
 from hintrl.messages import CallOutcome, Message, ToolCall
-from hintrl.rollouts.toolkit import EpisodeThread, Toolkit, Work, reset_arguments
-from hintrl.rollouts.waits import Service
-from hintrl.support.deadline import Overdue
-from hintrl.support.plugins import describe
+from hintrl.rollouts.toolkit import Toolkit
+from hintrl.rollouts.waits import OnMainThread, Service, ToolWork
+from hintrl.support.deadline import Stopped
 from hintrl.text.calls import Malformed, Turn
+from hintrl.tools.pool import Slot
+from hintrl.tools.remote import Remote
+from hintrl.tools.runner import Result, Seen
+from hintrl.tools.workers import InProcess, Work
+
+Request = tuple[Any, ...]  # a method of `Runner`, and its arguments after the environment's number
 
 
 class EnvironmentFault(Exception):
@@ -32,77 +35,87 @@ class Reaction(NamedTuple):
 
 
 class World:
-    """Its public methods are services, to be used with `yield from`. Close it at the episode's end."""
+    """One episode's use of a slot in the pool. `open`, `react` and `score` are services, for `yield from`.
+
+    Close it once the episode has been graded.
+    """
 
     def __init__(self, toolkit: Toolkit) -> None:
-        self.environment: Any = None
         self._toolkit = toolkit
-        self._tools = toolkit.tools_with(None)
-        self._thread = EpisodeThread(toolkit.settings.tool_seconds, toolkit.dispatcher.uses_main_thread)
+        self._pool = toolkit.pool
+        self._taken: Slot | None = None
+        self._is_closed = False
+        self._history: list[tuple[Request, Result]] = []  # from which a lost environment is brought back
+
+    @property
+    def environment(self) -> Any:
+        """The environment for a reward function, or None if the task has none."""
+        if not self._toolkit.environment_class:
+            return None
+        if isinstance(self._slot.worker, InProcess):
+            return self._slot.worker.runner.environments.get(self._slot.number)
+        return Remote(self._look, its_class=self._toolkit.environment_class)
+
+    def check_environment(self) -> None:
+        """Makes the environment now, if the slot has none, so that a constructor's failure is seen at the start."""
+        try:
+            self._slot.worker.submit(self._restore).result()
+        except EnvironmentFault as fault:
+            raise HintRLError(f"task.environment: {fault}") from None
 
     def open(self, row: Mapping[str, Any], seed: int) -> Service[str]:
-        """The text that a fresh environment adds to the question."""
-        if not self._toolkit.make_environment:
+        """The text that the environment adds to the question."""
+        if not self._toolkit.environment_class:
             return ""
-        return (yield from self._beside_decoding(functools.partial(self._reset, row, seed)))
+        return (yield from self._ask_environment("reset", self._toolkit.reset_arguments(row, seed)))
 
     def react(self, turn: Turn) -> Service[Reaction]:
         """The results of the turn's calls, or if it has none, what the environment says to it."""
         if turn.attempts:
             return (yield from self._beside_decoding(functools.partial(self._make_calls, turn)))
-        if self._toolkit.responds:
-            return (yield from self._beside_decoding(functools.partial(self._respond, turn.content)))
-        return Reaction()
+        reply = (yield from self._ask_environment("respond", turn.content)) if self._toolkit.responds else None
+        return Reaction() if reply is None else Reaction((Message("user", reply),))
 
     def score(self) -> Service[float | None]:
         """The environment's own reward, or None if it has no `get_reward`."""
         if not self._toolkit.gives_reward:
             return None
-        return (yield from self._beside_decoding(self._get_reward))
+        return (yield from self._ask_environment("get_reward"))
 
     def close(self) -> None:
-        self._thread.close()
+        if self._taken and not self._is_closed:
+            self._is_closed = True
+            self._pool.give_back(self._taken)
+
+    @property
+    def _slot(self) -> Slot:
+        self._taken = self._taken or self._pool.take()
+        return self._taken
 
     def _beside_decoding(self, work: Work) -> Service[Any]:
         def result_or_fault() -> Any:
             try:
                 return work()
             except EnvironmentFault as fault:
+                self._slot.is_spoilt = True
                 return fault
 
-        result = yield self._toolkit.dispatcher.start(result_or_fault)
+        worker = self._slot.worker
+        is_here = isinstance(worker, InProcess)
+        result = yield ToolWork(OnMainThread(_do_each, result_or_fault) if is_here else worker.submit(result_or_fault))
         if isinstance(result, EnvironmentFault):
             raise result
         return result
 
-    def _reset(self, row: Mapping[str, Any], seed: int) -> str:
-        assert self._toolkit.make_environment
-        self.environment = self._ask_environment("constructor", self._toolkit.make_environment)
-        self._tools = self._toolkit.tools_with(self.environment)
-        reset = self.environment.reset
-        arguments = copy.deepcopy(reset_arguments(reset, row, seed))  # the other episodes get the same row
-        opening = self._ask_environment("reset", functools.partial(reset, **arguments))
-        return "" if opening is None else _as_text(opening)
+    def _ask_environment(self, method: str, *arguments: Any) -> Service[Any]:
+        return (yield from self._beside_decoding(lambda: self._value_of(method, self._ask(method, *arguments))))
 
-    def _respond(self, text: str) -> Reaction:
-        reply = self._ask_environment("respond", functools.partial(self.environment.respond, text))
-        return Reaction() if reply is None else Reaction((Message("user", _as_text(reply)),))
-
-    def _get_reward(self) -> float:
-        reward = self._ask_environment("get_reward", self.environment.get_reward)
-        try:
-            return math.nan if reward is None else float(reward)
-        except (TypeError, ValueError) as error:
-            raise EnvironmentFault(f"the environment's get_reward gave {reward!r:.60}, not a number") from error
-
-    def _ask_environment(self, what: str, work: Work) -> Any:
-        try:
-            return self._thread.call(work)
-        except Overdue as error:
-            seconds = self._toolkit.settings.tool_seconds
-            raise EnvironmentFault(f"the environment's {what} took over task.tool_seconds ({seconds:g})") from error
-        except (Exception, SystemExit) as error:
-            raise EnvironmentFault(f"the environment's {what} failed: {describe(error)}") from error
+    def _value_of(self, method: str, result: Result) -> Any:
+        if result.outcome is CallOutcome.TIMED_OUT:
+            raise EnvironmentFault(f"the environment's {method} took over task.tool_seconds ({self._pool.seconds:g})")
+        if result.outcome is not CallOutcome.ANSWERED:
+            raise EnvironmentFault(f"the environment's {method} failed: {result.value}")
+        return result.value
 
     def _make_calls(self, turn: Turn) -> Reaction:
         """One after the other, since a later call may depend on what an earlier one did."""
@@ -112,34 +125,64 @@ class World:
             outcome, text = self._make_call(attempt)
             if outcome is not CallOutcome.ANSWERED:
                 text = str({"error": text})  # as in TRL
-            messages.append(
-                Message("tool", _as_text(text), name="" if isinstance(attempt, Malformed) else attempt.name)
-            )
+            messages.append(Message("tool", text, name="" if isinstance(attempt, Malformed) else attempt.name))
             outcomes.append(outcome)
         return Reaction(tuple(messages), tuple(outcomes))
 
-    def _make_call(self, attempt: ToolCall | Malformed) -> tuple[CallOutcome, str]:
-        """What came of it, and the result or the error's text."""
+    def _make_call(self, attempt: ToolCall | Malformed) -> Result:
+        tools = self._toolkit.tools
         if isinstance(attempt, Malformed):
-            return CallOutcome.MALFORMED, attempt.reason
-        if attempt.name not in self._tools:
-            return CallOutcome.MALFORMED, f"There is no tool {attempt.name}. The tools are: {', '.join(self._tools)}."
-        tool = self._tools[attempt.name]
-        arguments = json.loads(attempt.arguments)
-        try:
-            inspect.signature(tool).bind(**arguments)
-        except TypeError as error:
-            return CallOutcome.MALFORMED, f"{attempt.name}: {error}."
-        try:
-            return CallOutcome.ANSWERED, _as_text(self._thread.call(functools.partial(tool, **arguments)))
-        except Overdue:
-            return CallOutcome.TIMED_OUT, f"{attempt.name} took more than {self._toolkit.settings.tool_seconds:g} s."
-        except (Exception, SystemExit) as error:
-            return CallOutcome.FAILED, str(error) or type(error).__name__
+            return Result(CallOutcome.MALFORMED, attempt.reason)
+        if attempt.name not in tools:
+            return Result(CallOutcome.MALFORMED, f"There is no tool {attempt.name}. The tools are: {', '.join(tools)}.")
+        result = self._ask("call", attempt)
+        if result.outcome is CallOutcome.TIMED_OUT:
+            self._slot.is_spoilt = True
+            return result._replace(value=f"{attempt.name} took more than {self._pool.seconds:g} s.")
+        return result
+
+    def _look(self, place: int, action: Callable[..., Any], arguments: tuple[Any, ...]) -> Seen:
+        """Reads the environment for a reward function, whose own deadline holds."""
+        if self._is_unwanted():
+            raise HintRLError("An environment can be read only until its episode is graded, and is then used again.")
+
+        def look() -> Seen:
+            self._restore()
+            return self._value_of("attribute", self._send(("look", place, action, arguments), MOST_SECONDS))
+
+        return self._slot.worker.submit(look).result()
+
+    def _ask(self, *request: Any) -> Result:
+        self._restore()
+        result = self._send(request)
+        is_function = request[0] == "call" and request[1].name in self._toolkit.code.functions
+        has_ended = result.outcome is not CallOutcome.TIMED_OUT and self._slot.worker.holds(self._slot.generation)
+        if has_ended and not is_function:
+            self._history.append((request, result))
+        return result
+
+    def _restore(self) -> None:
+        """Makes the environment if its worker has none. One that was lost is replayed to where it had been."""
+        if self._is_unwanted():
+            raise Stopped
+        slot = self._slot
+        generation = slot.worker.generation()
+        if slot.generation == generation or not self._toolkit.environment_class:
+            return
+        self._value_of("constructor", self._send(("make",)))
+        slot.generation = generation
+        for request, result in self._history:
+            if repr(self._send(request)) != repr(result):
+                raise EnvironmentFault("the environment was lost with its worker, and a replay gave other results")
+
+    def _send(self, request: Request, seconds: float = 0) -> Result:
+        operation, *arguments = request
+        whole = (operation, self._slot.number, *arguments)
+        return self._slot.worker.ask(seconds or self._pool.seconds, whole, self._is_unwanted)
+
+    def _is_unwanted(self) -> bool:
+        return self._is_closed or self._pool.is_closed
 
 
-def _as_text(value: Any) -> str:
-    """A list of typed parts gives their text, and anything else is printed."""
-    if isinstance(value, list) and value and all(isinstance(x, Mapping) and x.get("type") == "text" for x in value):
-        value = "".join(str(part.get("text", "")) for part in value)
-    return str(value).encode(errors="replace").decode()  # a tokenizer would refuse half of a surrogate pair
+def _do_each(works: Sequence[Work]) -> list[Any]:
+    return [work() for work in works]

@@ -1,6 +1,5 @@
 """Plays one episode: the model takes a turn, its world reacts, and so on until one of them is done."""
 
-from contextlib import closing
 from dataclasses import replace
 
 from hintrl.messages import CallOutcome, Episode, Message
@@ -38,17 +37,22 @@ class EpisodeRunner:
     def run(self, environment_seed: int) -> Service[Response]:
         """The episode, as a grader is given it."""
         score = None
-        with closing(self._world) as world:
-            try:
-                self._opening = yield from world.open(self._prompt.problem.columns, environment_seed)
-                yield from self._take_turns(self._first_job())
-                score = yield from world.score()
-            except EnvironmentFault as fault:
-                self.fault = str(fault)
-                self.draft.ended_by = Ending.FAULT
+        world = self._world
+        try:
+            self._opening = yield from world.open(self._prompt.problem.columns, environment_seed)
+            yield from self._take_turns(self._first_job())
+            score = yield from world.score()
+        except EnvironmentFault as fault:
+            self.fault = str(fault)
+            self.draft.ended_by = Ending.FAULT
         episode = Episode(self._opening, tuple(self._messages), tuple(self._call_outcomes))
         cut_off = self.draft.ended_by is Ending.LENGTH
-        return Response(episode.last_words, cut_off, self.draft.tokens, episode, world.environment, score)
+        only_thought = self._prompter.chat.thought_frame.never_closed_in(episode.last_words)
+        return Response(episode.last_words, cut_off, self.draft.tokens, episode, world.environment, score, only_thought)
+
+    def close(self) -> None:
+        """Gives its environment back to the pool. A reward function may read it until then."""
+        self._world.close()
 
     def _first_job(self) -> Job:
         """What the opening adds beyond `prompt.max_tokens` is taken from the response."""

@@ -19,6 +19,7 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -28,7 +29,7 @@ from hintrl.rollouts.caller import Caller
 from hintrl.rollouts.visit import Visit
 from hintrl.rollouts.waits import JobQueue, OnDevices, OnMainThread, Service, TeacherCall, Together, ToolWork
 
-PATIENCE_SECONDS = 0.2  # while only teachers are busy, how often a request to stop is heard
+PATIENCE_SECONDS = 0.2  # while it waits for a teacher, a grader or a tool, how often a request to stop is heard
 QUICK_SECONDS = 0.02  # a call on the main thread that ends within this gets no decoding beside it
 
 
@@ -111,8 +112,9 @@ class Scheduler:
     def start(self, method: Method, visits: Sequence[Visit]) -> None:
         for visit in visits:
             self._open.add(visit)
-            if visit.follows and visit.follows in self._open:
-                self._followers[visit.follows] = method, visit
+            earlier = visit.follows or visit.waits_for
+            if earlier and earlier in self._open:
+                self._followers[earlier] = method, visit
             else:
                 self._begin(method, visit)
 
@@ -140,7 +142,7 @@ class Scheduler:
         elif self._calls:
             self._call_beside_decoding()
         elif self._result_is_due():
-            self._take_up_result()
+            self._take_up_result(on_chunk)
         elif self._due_to_rejoin():
             self._rejoin_or_wait(on_chunk)
         elif self._queues:
@@ -161,7 +163,10 @@ class Scheduler:
     def _result_is_due(self) -> bool:
         return bool(self._pending) and self._pending[0].due <= self._clock
 
-    def _take_up_result(self) -> None:
+    def _take_up_result(self, on_chunk: Callable[[], None]) -> None:
+        if not futures.wait([self._pending[0].result], PATIENCE_SECONDS).done:
+            on_chunk()
+            return
         pending = self._pending.popleft()
         self._ready.append(_Ready(pending.task, pending.result.result(), self._clock))
 

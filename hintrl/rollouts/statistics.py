@@ -8,6 +8,7 @@ from hintrl.records import Ending, Group, Outcome, Rollout, chance_of_mixed
 from hintrl.rollouts.visit import Fate, Visit
 from hintrl.support.tally import Tally
 
+SAMPLED_OUTCOMES = [outcome for outcome in Outcome if outcome is not Outcome.UNGRADED]
 CALL_FAILURES = CallOutcome.FAILED, CallOutcome.MALFORMED, CallOutcome.TIMED_OUT
 
 
@@ -86,7 +87,7 @@ def _record_rollout(rollout: Rollout, tally: Tally) -> None:
     tally.average(f"policy/entropy_{kind}", rollout.entropy, rollout.length)
     for name, score in rollout.verdict.scores:
         tally.average(f"rewards/{name}", score)
-    for outcome in Outcome:
+    for outcome in SAMPLED_OUTCOMES:
         tally.average(f"outcome/{outcome}", rollout.outcome is outcome)
 
 

@@ -14,21 +14,22 @@ class Supplied(NamedTuple):
 
 
 def supplied_ids(prompter: Prompter, request: Grade, end_token: int, room: int) -> Supplied:
-    """The ids of supplied text. As in an episode, only the assistant's turns take a loss, each with its end token."""
+    """The ids of supplied text. Only the assistant's turns take a loss, each with its end token, unless masked."""
     messages = [Message("assistant", request.text)] if isinstance(request.text, str) else request.text
     tokens: list[int] = []
     loss_mask: list[bool] = []
     between: list[Message] = []
-    for message in messages:
+    thoughtless = prompter.chat.thoughtless(messages) if request.prompt.begins_replies else [False] * len(messages)
+    for message, is_thoughtless in zip(messages, thoughtless, strict=True):
         if message.role != "assistant":
             between.append(message)
             continue
-        joint = prompter.chat.joint(end_token, between) if tokens else ()
+        joint = prompter.chat.joint(end_token, between, is_thoughtless) if tokens else ()
         goes_on_from_prefix = request.prompt.prefix and not tokens and not message.calls
-        text = message.content if goes_on_from_prefix else prompter.chat.spell(message)
+        text = message.content if goes_on_from_prefix else prompter.chat.spell(message, is_thoughtless)
         turn = (*prompter.tokenizer.encode_response(text), end_token)
         tokens += (*joint, *turn)
-        loss_mask += [False] * len(joint) + [True] * len(turn)
+        loss_mask += [False] * len(joint) + [not message.is_masked] * len(turn)
         between = []
     kept = max(room, 1)
     return Supplied(tuple(tokens[:kept]), tuple(loss_mask[:kept]), is_cut=len(tokens) > kept)

@@ -27,7 +27,7 @@ def reading_of(config: ConfigDict) -> dict[str, Any]:
     """The keywords for `read_named`."""
     has_environment = bool(config.task.environment)
     is_rewarded = config.reward.function or (has_environment and toolkit_of(config).gives_reward)
-    names = ("columns", "encoding", "answer_kind", "options", "chats", "supervised")
+    names = ("columns", "encoding", "answer_kind", "answer_lists", "options", "chats", "supervised")
     keys = {name: config.data[name] for name in names}
     return {**keys, "needs_answer": not is_rewarded, "needs_question": not has_environment}
 
@@ -41,7 +41,9 @@ def evaluation_readings(config: ConfigDict, strict_columns: bool) -> dict[str, d
 def toolkit_of(config: ConfigDict) -> Toolkit:
     seconds = config.task.tool_seconds + SANDBOX_GRACE_SECONDS
     sandbox = Sandbox(seconds, config.reward.code_memory_mib, config.reward.unsafe_code)
-    return Toolkit(settings_from(TaskSettings, config.task), sandbox)
+    return Toolkit(
+        settings_from(TaskSettings, config.task), sandbox, config.rollout.problems_per_step * config.rollout.group_size
+    )
 
 
 def toolkits_of(config: ConfigDict) -> dict[str, Toolkit]:

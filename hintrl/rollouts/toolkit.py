@@ -1,186 +1,87 @@
-"""A task's tools and its environment: loaded, checked, described for the prompt, and run under a deadline."""
+"""A task's tools and its environment: loaded, checked, and described for the prompt."""
 
-import asyncio
 import functools
 import inspect
 import json
-import queue
-import threading
+import types
+import typing
+import weakref
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from concurrent import futures
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.grading.sandbox import Sandbox, bubblewrap_fault
 from hintrl.keys import TaskSettings
 from hintrl.records import Problem
-from hintrl.rollouts.waits import OnMainThread, ToolWork
-from hintrl.support.deadline import Overdue, deadline
 from hintrl.support.logs import log
 from hintrl.support.plugins import accepted_by, each_reference, load_function, users_code
 from hintrl.text.templates import cut_middle
+from hintrl.tools.pool import Pool
+from hintrl.tools.runner import TaskCode, close_environment
 
-Work = Callable[[], Any]
 Tool = Callable[..., Any]
-NOT_TOOLS = ("reset", "get_reward", "respond")
+NOT_TOOLS = ("reset", "get_reward", "respond", "close")
 PYTHON_TOOL = "python"
 MOST_CHARACTERS = 2000  # of a result. A loop that prints would otherwise use up the episode's tokens
 
 
-class Dispatcher:
-    """Starts the work of `concurrency` episodes at once. At 0, they take turns on the main thread."""
-
-    def __init__(self, concurrency: int) -> None:
-        self.uses_main_thread = not concurrency
-        self._places = threading.Semaphore(concurrency)
-
-    def start(self, work: Work) -> ToolWork:
-        if self.uses_main_thread:
-            return ToolWork(OnMainThread(_do_each, work))
-        future: Future = Future()
-
-        def when_there_is_a_place() -> None:
-            with self._places:
-                _settle(future, work)
-
-        _start_thread(when_there_is_a_place)
-        return ToolWork(future)
-
-
-class EpisodeThread:
-    """Makes all the calls of one episode on one thread, since a database's connection, for one, demands that."""
-
-    def __init__(self, seconds: float, uses_main_thread: bool) -> None:
-        self._seconds = seconds
-        self._uses_main_thread = uses_main_thread
-        self._queue: queue.SimpleQueue[tuple[Future, Work] | None] | None = None
-
-    def call(self, work: Work) -> Any:
-        """What the work gives, awaited if it is async. Raises its error, or Overdue."""
-        if self._uses_main_thread:
-            with deadline(self._seconds):
-                result = work()
-        else:
-            result = self._on_own_thread(work)
-        if not inspect.isawaitable(result):
-            return result
-        outcome = self._within_deadline(asyncio.run_coroutine_threadsafe(_awaited(result), _loop()))
-        if isinstance(outcome, SystemExit):
-            raise outcome
-        return outcome
-
-    def close(self) -> None:
-        if self._queue:
-            self._queue.put(None)
-        self._queue = None
-
-    def _on_own_thread(self, work: Work) -> Any:
-        if not self._queue:
-            self._queue = queue.SimpleQueue()
-            _start_thread(functools.partial(_serve, self._queue))
-        future: Future = Future()
-        self._queue.put((future, work))
-        try:
-            return self._within_deadline(future)
-        except Overdue:
-            self.close()  # a thread cannot be killed, so it is left behind, and the next call gets another
-            raise
-
-    def _within_deadline(self, future: Future) -> Any:
-        if not futures.wait([future], self._seconds).done:
-            future.cancel()
-            raise Overdue
-        return future.result()
-
-
-def _do_each(works: Sequence[Work]) -> list[Any]:
-    return [work() for work in works]
-
-
-def _serve(works: queue.SimpleQueue[tuple[Future, Work] | None]) -> None:
-    for future, work in iter(works.get, None):
-        _settle(future, work)
-
-
-def _settle(future: Future, work: Work) -> None:
-    if not future.set_running_or_notify_cancel():
-        return
-    try:
-        future.set_result(work())
-    except BaseException as error:
-        future.set_exception(error)
-
-
-async def _awaited(result: Awaitable[Any]) -> Any:
-    try:
-        return await result
-    except SystemExit as error:  # it would end the event loop
-        return error
-
-
-_LOOP_LOCK = threading.Lock()
-
-
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for the process, since a semaphore or a client is bound to the loop that first used it."""
-    with _LOOP_LOCK:
-        return _running_loop()
-
-
-@functools.cache
-def _running_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    _start_thread(loop.run_forever)
-    return loop
-
-
-def _start_thread(target: Work) -> None:
-    """A daemon, so that a tool which hangs cannot keep the process from ending."""
-    threading.Thread(target=target, name="hintrl-tool", daemon=True).start()
-
-
 class Toolkit:
-    """What all the episodes of one task share. `sandbox` is where the Python tool runs."""
+    """What all the episodes of one task share. Close it after use.
 
-    def __init__(self, settings: TaskSettings, sandbox: Sandbox) -> None:
+    `sandbox` is where the Python tool runs, and `episodes_per_step` is how many environments a step of training needs.
+    """
+
+    def __init__(self, settings: TaskSettings, sandbox: Sandbox, episodes_per_step: int) -> None:
         self.settings = settings
+        self.episodes_per_step = episodes_per_step
         self.uses_sandbox = PYTHON_TOOL in each_reference(settings.tools)
         self._sandbox = sandbox
-        self.dispatcher = Dispatcher(settings.concurrency)
-        self._functions = [_load_tool(reference, sandbox) for reference in each_reference(settings.tools)]
-        self.make_environment: Callable[[], Any] | None = None
-        self._specimen = None  # an environment that is only looked at
+        self._pool: Pool | None = None
+        self.environment_class: Any = None
+        make_environment = None
         if settings.environment:
-            self.make_environment = load_function(settings.environment, "task.environment")
-            with users_code("task.environment"):
-                self._specimen = self.make_environment()
-            if not callable(getattr(self._specimen, "reset", None)):
+            make_environment = load_function(settings.environment, "task.environment")
+            self.environment_class = _class_made_by(make_environment)
+            if not callable(getattr(self.environment_class, "reset", None)):
                 raise HintRLError(f"task.environment ({settings.environment}) must have a method reset(self, **row).")
-        self.schemas = tuple(json.dumps(_schema_of(tool)) for tool in self.tools_with(self._specimen).values())
+        functions = [_load_tool(reference, sandbox) for reference in each_reference(settings.tools)]
+        self.tools = _by_name([*functions, *_public_methods(self.environment_class)])
+        self.schemas = tuple(json.dumps(_schema_of(tool)) for tool in self.tools.values())
+        type_hints = {name: _type_hints(tool) for name, tool in self.tools.items()}
+        self.code = TaskCode(_by_name(functions), make_environment, type_hints)
 
     @property
     def gives_reward(self) -> bool:
-        return hasattr(self._specimen, "get_reward")
+        return hasattr(self.environment_class, "get_reward")
 
     @property
     def responds(self) -> bool:
-        return hasattr(self._specimen, "respond")
+        return hasattr(self.environment_class, "respond")
 
     @property
     def takes_seed(self) -> bool:
-        return self._specimen is not None and "seed" in inspect.signature(self._specimen.reset).parameters
+        return bool(self.environment_class) and "seed" in inspect.signature(self.environment_class.reset).parameters
 
-    def tools_with(self, environment: Any) -> dict[str, Tool]:
-        """The task's functions and the environment's public methods, by name."""
-        members = inspect.getmembers(type(environment), inspect.isfunction)  # on an instance, properties would run
-        names = [name for name, _ in members if not name.startswith("_") and name not in NOT_TOOLS]
-        tools = [*self._functions, *(getattr(environment, name) for name in names)]
-        repeated = [name for name, count in Counter(tool.__name__ for tool in tools).items() if count > 1]
-        if repeated:
-            raise HintRLError(f"Two tools are both called {repeated[0]}, so the model could not tell them apart.")
-        return {tool.__name__: tool for tool in tools}
+    @property
+    def pool(self) -> Pool:
+        """The workers and their environments. They start at the first use, with the user's code as it then is."""
+        if not self._pool:
+            self._pool = Pool(self.code, self.settings.concurrency, self.settings.tool_seconds)
+            weakref.finalize(self, self._pool.close)
+        return self._pool
+
+    def close(self) -> None:
+        if self._pool:
+            self._pool.close()
+        self._pool = None
+
+    def reset_arguments(self, row: Mapping[str, Any], seed: int) -> dict[str, Any]:
+        """The row's columns, as far as `reset` takes them, and the seed if it names one that the row does not have."""
+        offered = {str(name): value for name, value in row.items()}
+        if self.takes_seed and offered.get("seed") is None:
+            offered["seed"] = seed
+        return accepted_by(_method(self.environment_class, "reset"), offered)
 
     def check(self, problems: Iterable[Problem]) -> None:
         """Refuses now what could not be played later, such as a `reset` that needs a column which the data lacks."""
@@ -188,12 +89,12 @@ class Toolkit:
             self._sandbox.check()
             if bubblewrap_fault():
                 log.warning("The Python tool runs without a sandbox, with your rights.")
-        if self._specimen is None:
+        if not self.environment_class:
             return
-        reset = self._specimen.reset
+        signature = inspect.signature(_method(self.environment_class, "reset"))
         for columns in {tuple(problem.columns): problem.columns for problem in problems}.values():
             try:
-                inspect.signature(reset).bind(**reset_arguments(reset, columns, seed=0))
+                signature.bind(**self.reset_arguments(columns, seed=0))
             except TypeError as error:
                 raise HintRLError(
                     f"The reset of task.environment ({self.settings.environment}) cannot be called: {error}. "
@@ -201,12 +102,40 @@ class Toolkit:
                 ) from error
 
 
-def reset_arguments(reset: Callable[..., Any], row: Mapping[str, Any], seed: int) -> dict[str, Any]:
-    """The row's columns, as far as `reset` takes them, and the seed if it names one that the row does not have."""
-    offered = {str(name): value for name, value in row.items()}
-    if "seed" in inspect.signature(reset).parameters and offered.get("seed") is None:
-        offered["seed"] = seed
-    return accepted_by(reset, offered)
+@functools.lru_cache(maxsize=16)
+def _class_made_by(factory: Callable[[], Any]) -> type:
+    """An environment's class. If the factory is a function, that takes making one, which is closed at once."""
+    if isinstance(factory, type):
+        return factory
+    with users_code("task.environment"):
+        environment = factory()
+        close_environment(environment)
+    return type(environment)
+
+
+def _public_methods(environment_class: type | None) -> list[Tool]:
+    members = inspect.getmembers(environment_class, inspect.isfunction)
+    return [
+        _method(environment_class, name) for name, _ in members if not name.startswith("_") and name not in NOT_TOOLS
+    ]
+
+
+def _method(owner: Any, name: str) -> Tool:
+    """A class's method with the signature that it has on an instance. It is only for looking at."""
+    is_plain = inspect.isfunction(inspect.getattr_static(owner, name))
+    return types.MethodType(getattr(owner, name), owner) if is_plain else getattr(owner, name)
+
+
+def _by_name(tools: Sequence[Tool]) -> dict[str, Tool]:
+    repeated = [name for name, count in Counter(tool.__name__ for tool in tools).items() if count > 1]
+    if repeated:
+        raise HintRLError(f"Two tools are both called {repeated[0]}, so the model could not tell them apart.")
+    return {tool.__name__: tool for tool in tools}
+
+
+def _type_hints(tool: Tool) -> dict[str, Any]:
+    hints = typing.get_type_hints(tool, include_extras=True)
+    return {name: hints[name] for name in inspect.signature(tool).parameters if name in hints}
 
 
 def _load_tool(reference: str, sandbox: Sandbox) -> Tool:
@@ -239,7 +168,7 @@ def python_in(sandbox: Sandbox) -> Callable[[str], str]:
         Args:
             code: The whole program.
         """
-        finished = sandbox.run({"kind": "stdin", "preamble": "", "code": code, "tests": ""})
+        finished = sandbox.run({"kind": "stdin", "code": code})
         printed = cut_middle(finished.stdout.rstrip(), MOST_CHARACTERS)
         if not finished.completed:
             raise RuntimeError(f"{printed}\n{finished.error or 'The program was killed.'}".lstrip())

@@ -39,6 +39,7 @@ class Visit:
     leaks: dict[tuple[str, str], str] = field(default_factory=dict)  # by each checked hint and its answer, why it leaks
     failures: dict[int, Reply] = field(default_factory=dict)  # by the id() of the Ask
     follows: Visit | None = None  # an earlier visit of its problem, which must end before it starts
+    waits_for: Visit | None = None  # another problem's, whose environments it will use
 
     def memory_as_stored(self) -> dict[str, Any]:
         """A copy that has been through JSON, so that a resumed run sees just what an unbroken one does."""

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 GRACE_SECONDS = 3.0  # that a call still gets once the run is asked to stop
+WATCH_SECONDS = 0.25
 stopping = threading.Event()
 
 
@@ -32,7 +33,7 @@ def deadline(seconds: float) -> Iterator[None]:
         return time.monotonic() - started > (min(seconds, GRACE_SECONDS) if stopping.is_set() else seconds)
 
     def watch() -> None:
-        while not done.wait(0.25):
+        while not done.wait(WATCH_SECONDS):
             if is_due():
                 signal.pthread_kill(main, signal.SIGURG)
 
@@ -40,10 +41,19 @@ def deadline(seconds: float) -> Iterator[None]:
         if is_due() and not done.is_set():
             raise Stopped if stopping.is_set() else Overdue
 
-    previous = signal.signal(signal.SIGURG, interrupt)
+    previous = {number: signal.signal(number, interrupt) for number in (signal.SIGURG, signal.SIGVTALRM)}
+    signal.siginterrupt(signal.SIGVTALRM, False)  # it may reach any thread, whose system call should go on
+    # Work such as 9**9**9 holds the interpreter's lock, which the watching thread needs. A timer of CPU time does not.
+    timer = signal.setitimer(signal.ITIMER_VIRTUAL, min(seconds, GRACE_SECONDS), WATCH_SECONDS)
     threading.Thread(target=watch, name="hintrl-deadline", daemon=True).start()
     try:
         yield
     finally:
         done.set()
-        signal.signal(signal.SIGURG, previous)
+        signal.setitimer(signal.ITIMER_VIRTUAL, *timer)
+        for number, handler in previous.items():
+            signal.signal(number, _ignore if handler is signal.SIG_DFL else handler)
+
+
+def _ignore(*_: object) -> None:
+    """Takes a signal that was already on its way. By default, the timer's would end the process."""

@@ -22,6 +22,7 @@ _REFERENCE = re.compile(r"(?P<module>[\w.]+|.+\.py):(?P<function>[A-Za-z_]\w*)")
 _OURS = str(Path(__file__).parents[1]) + os.sep
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), "<frozen", "<string>")
 _loaded: dict[int, tuple[str, Callable[..., Any]]] = {}
+files_run: dict[str, tuple[Path, bytes]] = {}  # by their module's name
 _passed: dict[str, Callable[..., Any]] = {}  # those that cannot be imported, for whoever has only their name
 
 
@@ -164,7 +165,11 @@ def _load_module(name: str, role: str) -> ModuleType:
 def _load_file(path: Path) -> ModuleType:
     source = path.read_bytes()
     # The content is part of the name, so a notebook sees edits to the file.
-    name = f"hintrl_user_{derive_seed(str(path.resolve()), source.hex()):x}"
+    return run_file(f"hintrl_user_{derive_seed(str(path.resolve()), source.hex()):x}", path, source)
+
+
+def run_file(name: str, path: Path, source: bytes) -> ModuleType:
+    """The module of that name, which is made from the source unless it is there already."""
     if name not in sys.modules:
         module = ModuleType(name)
         module.__file__ = str(path)
@@ -174,4 +179,5 @@ def _load_file(path: Path) -> ModuleType:
         except BaseException:
             del sys.modules[name]
             raise
+        files_run[name] = path, source
     return sys.modules[name]

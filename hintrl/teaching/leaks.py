@@ -43,7 +43,8 @@ class LeakCheck:
         if run := self._copied_run(problem, hint):
             return Finding(f'it copies the solution, from "{run}"')
         try:
-            shown = self._shown_answer(problem, hint) if problem.answer else None
+            each = (self._shown_answer(one, hint) for one in problem.with_each_answer() if one.answer)
+            shown = next(filter(None, each), None)
         except (TimeoutError, CheckerError):
             return Finding("the leak check could not finish on it", unsure=True)
         return Finding(f"it states the answer, as {shown}" if shown else "")

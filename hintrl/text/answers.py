@@ -20,6 +20,7 @@ _QUANTITY = re.compile(
     rf"(?: ?(?:{_FACTOR})| \d+/\d+\b|{_POWER}| ?(?:\\times|×) ?10(?=\^)){{0,6}})"
 )
 _ASKS_FOR_LINE = re.compile(r"""(?:["'“`]|\bform(?:at)?:? )Answer:""")
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _ANSWER_LINE = re.compile(r"[\s*#]*(?i:(?:final )?answer)\**:[\s*]*(.*[^\s*])[\s*]*")
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 _JOINING = {"and", "or", "also", "maybe", "perhaps", "possibly", "the", "answer", "is", "it", "be", "could"}
@@ -54,24 +55,42 @@ def after_thinking(text: str) -> str:
     return text.rpartition("</think>")[2].partition("<think>")[0]
 
 
-def final_answers(text: str, last_number: bool = False, question: str = "") -> list[str]:
-    """The last box with any that are offered beside it; else what follows `####`; else, if allowed, the last number.
-
-    A last line `Answer: ...` comes first, where the question asks for one.
-    """
+def final_answers(text: str) -> list[str]:
+    """The last box with any that are offered beside it, or else what follows `####`."""
     text = after_thinking(text)
-    if _ASKS_FOR_LINE.search(question) and (line := _ANSWER_LINE.fullmatch(text.rstrip().rpartition("\n")[2][:1000])):
-        return final_answers(line[1]) or [line[1]]
     if found := boxes(text):
-        offered = [found.pop()]
-        while found and _links(text[found[-1].end : offered[-1].start]):
-            offered.append(found.pop())
-        return [box.content for box in reversed(offered)]
+        return _offered_together(text, found)
     end = len(text.rstrip())
     for mark in reversed(list(_AFTER_HASHES.finditer(text))):
         if mark.end() >= end or not _HEADING.match(mark[1]):  # Markdown has #### headings
             return [mark[1].strip()]
-    return list(filter(None, _QUANTITY.findall(text)))[-1:] if last_number else []
+    return []
+
+
+def response_answers(text: str, asked: str = "", last_number: bool = False) -> list[str]:
+    """A response's final answers; else those in `<answer>` tags; else, if allowed, its last number.
+
+    Tags, or a last line `Answer: ...`, come first if the text that it was `asked` calls for them.
+    """
+    text = after_thinking(text)
+    if _ASKS_FOR_LINE.search(asked) and (line := _ANSWER_LINE.fullmatch(text.rstrip().rpartition("\n")[2][:1000])):
+        return final_answers(line[1]) or [line[1]]
+    tags = [Box(*tag.span(), tag[1].strip()) for tag in _TAGGED.finditer(text) if tag[1].strip()]
+    tagged = [answer for content in _offered_together(text, tags) for answer in final_answers(content) or [content]]
+    if tagged and "<answer>" in asked:
+        return tagged
+    marked = final_answers(text) or tagged
+    if marked or not last_number:
+        return marked
+    return list(filter(None, _QUANTITY.findall(text)))[-1:]
+
+
+def _offered_together(text: str, found: list[Box]) -> list[str]:
+    """The content of the last box, after that of the boxes that are linked to it."""
+    first = len(found) - 1
+    while first > 0 and _links(text[found[first - 1].end : found[first].start]):
+        first -= 1
+    return [box.content for box in found[first:]]
 
 
 def _links(between: str) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hintrl.keys import PromptSettings
 from hintrl.messages import Message
 from hintrl.records import Problem, Prompt
-from hintrl.text.chat import ChatFormat, Tokens, Tools
+from hintrl.text.chat import ChatFormat, TemplateRefusal, Tokens, Tools
 from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
 
@@ -44,10 +44,22 @@ class Prompter:
             return self.message_tokens(prompt.message)
         problem = prompt.problem
         messages = (*self._history(problem), Message("user", self._user_text(prompt)))
-        chat = self._encode_chat(messages, self.tools(problem))
+        is_thoughtless = prompt.begins_replies and self.chat.thoughtless(problem.replies)[0]
+        chat = self._encode_chat(messages, self.tools(problem), is_thoughtless)
         if not prompt.prefix:
             return chat
         return (*chat, *self.tokenizer.encode_response(self.chat.thought_frame.beginning(prompt.prefix)))
+
+    def why_refused(self, problem: Problem) -> str:
+        """Why the template does not take the problem's whole chat, or "" if it does."""
+        if not (problem.history or problem.replies or problem.tools):
+            return ""
+        messages = [*self._history(problem), Message("user", problem.question), *problem.replies]
+        try:
+            self.chat.check(messages, self.tools(problem))
+        except TemplateRefusal as refusal:
+            return refusal.cause
+        return ""
 
     def tools(self, problem: Problem) -> Tools:
         """The schemas that its prompt shows."""

@@ -54,6 +54,10 @@ class ThoughtFrame:
         before, after = self.around
         return before + _LEADING_START.sub("", thought).strip() + after, spoken.lstrip()
 
+    def never_closed_in(self, reply: str) -> bool:
+        """Whether the prompt opened a thought, and this reply to it is all thought."""
+        return self.prompt_opens and END not in reply
+
     def beginning(self, text: str) -> str:
         """The first part of a reply, without a tag that the prompt has already."""
         return _LEADING_START.sub("", text) if self.prompt_opens or self.prompt_closes else text

@@ -34,6 +34,7 @@ class Tokenizer:
         added = [token for token in inner.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         markers = [token for token in added if token.special or token.content in str(inner.chat_template)]
         self._inside_marker = _after_first_character([token.content for token in markers])
+        self._inside_other_marker = _after_first_character([x.content for x in markers if x.content not in _REPLY_TAGS])
         self._inside_added_token = _after_first_character([token.content for token in added])
         special = {number: token.content for number, token in inner.added_tokens_decoder.items() if token.special}
         self._special_tags = [tag for tag in special.values() if tag in _REPLY_TAGS]
@@ -83,6 +84,10 @@ class Tokenizer:
         """Marks `text` so that `encode` finds no marker in it, or no token at all that was added to the vocabulary."""
         inside = self._inside_added_token if every_added_token else self._inside_marker
         return _broken(inside, text)
+
+    def protect_reply(self, text: str) -> str:
+        """Marks an earlier reply as `protect` does, but for the tags of its thought and its calls."""
+        return _broken(self._inside_other_marker, text)
 
     def fewest_tokens(self, texts: Iterable[str]) -> int:
         """A lower bound that costs nothing, however long the texts are."""

@@ -1,6 +1,5 @@
 """Sets aside, at the start, the rows that a run could not train on as they are. Cutting one would change it."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,8 +7,8 @@ from ml_collections import ConfigDict
 
 from hintrl.config import method_of, trained_sources
 from hintrl.data import audit
-from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
+from hintrl.grading.self_test import why_unanswerable
 from hintrl.methods.declarations import needs_of
 from hintrl.methods.requests import Grade
 from hintrl.methods.sft import reference_of
@@ -27,23 +26,32 @@ SPARE_TOKENS = 16  # for the end of a turn and an empty thought, beside a token 
 def usable_stream(
     stream: ProblemStream, config: ConfigDict, prompter: Prompter, end_token: int, grader: Grader
 ) -> ProblemStream:
-    """The stream without the rows whose question is too long, or whose solution does not suit the method."""
+    """The stream without the rows that do not suit the template, the limits on length, the grader or the method."""
     needs = needs_of(method_of(config), config.method.to_dict())
-    too_long = functools.partial(_why_too_long, prompter, end_token, config.rollout.max_new_tokens, needs)
+
+    def fault_of(problem: Problem) -> str:
+        return (
+            prompter.why_refused(problem)
+            or _why_too_long(prompter, end_token, config.rollout.max_new_tokens, needs, problem)
+            or ("" if config.data.supervised else why_unanswerable(grader, problem))
+        )
+
     distinct = {_as_shown(problem): problem for problem in stream.problems}
-    faults = {key: too_long(p) for key, p in progress(distinct.items(), "measuring rows", "row")}
+    faults = {key: fault_of(p) for key, p in progress(distinct.items(), "measuring rows", "row")}
     if "correct_solution" in needs and not stream.generator:
         graded = {key: p for key, p in distinct.items() if p.solution and not faults[key] and grader.can_judge_text(p)}
         faults.update(zip(graded, _faults_of_solutions(list(graded.values()), grader), strict=True))
+    kept, _ = audit.without_faults(stream.problems, lambda p: faults[_as_shown(p)], _source_of(stream, config))
+    return replace(stream, problems=kept, fault_of=fault_of)
 
-    found = [(problem, faults[_as_shown(problem)]) for problem in stream.problems]
-    kept = [problem for problem, fault in found if not fault]
-    reasons = [f"problem {problem.id}: {fault}" for problem, fault in found if fault]
-    source = _source_of(stream, config)
-    if not kept:
-        raise HintRLError(f"Every row of {source} is set aside, as is {reasons[0]}.")
-    audit.warn_listing(f"row(s) of {source} are set aside", reasons)
-    return replace(stream, problems=kept, fault_of=too_long)
+
+def usable_set(name: str, problems: Sequence[Problem], prompter: Prompter, grader: Grader) -> list[Problem]:
+    """The problems of an evaluation set that can be shown to the model, and answered."""
+
+    def fault_of(problem: Problem) -> str:
+        return prompter.why_refused(problem) or why_unanswerable(grader, problem)
+
+    return audit.without_faults(problems, fault_of, name)[0]
 
 
 def _why_too_long(prompter: Prompter, end_token: int, cap: int, needs: Sequence[str], problem: Problem) -> str:
@@ -85,6 +93,7 @@ def _as_shown(problem: Problem) -> tuple[object, ...]:
         problem.tools,
         instruction,
         problem.answer,
+        problem.aliases,
         problem.solution,
         problem.replies,
     )

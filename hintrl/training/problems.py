@@ -11,6 +11,7 @@ from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
 from hintrl.data.generated import Generator, GymGenerator, generator_for
 from hintrl.data.order import fingerprint, hold_out, row_key
+from hintrl.data.reader import RowReader
 from hintrl.errors import HintRLError
 from hintrl.grading import self_test
 from hintrl.grading.grader import Grader
@@ -82,12 +83,17 @@ class RunProblems:
 
 
 def load_problems(
-    config: ConfigDict, method: Method, split: Split | None = None, has_begun: bool = False
+    config: ConfigDict,
+    method: Method,
+    split: Split | None = None,
+    has_begun: bool = False,
+    read_row: RowReader | None = None,
 ) -> RunProblems:
     """A run's problems, to train on and to evaluate.
 
     Each source has an evaluation set of its own. Beside a mix, the run's `data.eval` adds further ones.
-    `split` is that of the run, if it `has_begun`, or else of the one that it starts from.
+    `split` is that of the run, if it `has_begun`, or else of the one that it starts from. `read_row` is as in
+    `read_dataset`.
     """
     split = split or Split()
     key_of = ProblemKeys(flatten(config))
@@ -95,9 +101,9 @@ def load_problems(
     streams = []
     sets: dict[str, EvaluationSet] = {}
     held_out = {}
-    for stream in load_streams(config, method):
+    for stream in load_streams(config, method, read_row):
         source = sources[stream.name]
-        its_sets = _read_sets(source, stream.name)
+        its_sets = _read_sets(source, stream.name, read_row)
         if not its_sets:
             stream, problems = _hold_out(stream, source, split, key_of)
             generated = stream.generator.fingerprint if stream.generator else ""
@@ -105,7 +111,7 @@ def load_problems(
             held_out[stream.name] = problems
         streams.append(stream)
         sets.update(its_sets)
-    for name, evaluated in _read_sets(config, "").items() if config.mix else ():
+    for name, evaluated in _read_sets(config, "", read_row).items() if config.mix else ():
         if name in sets:
             raise HintRLError(f"A set of data.eval and a source of the mix are both called {name}. Rename one.")
         sets[name] = evaluated
@@ -122,21 +128,24 @@ def load_problems(
     return RunProblems(streams, sets, replace(split, held_out=held_out_keys), fingerprints)
 
 
-def load_streams(config: ConfigDict, method: Method) -> list[ProblemStream]:
+def load_streams(config: ConfigDict, method: Method, read_row: RowReader | None = None) -> list[ProblemStream]:
     """The sources, with nothing held out."""
     check_rewards(config)
-    streams = [_read_stream(name, source, weight_of(config, name)) for name, source in trained_sources(config).items()]
+    streams = [
+        _read_stream(name, source, weight_of(config, name), read_row)
+        for name, source in trained_sources(config).items()
+    ]
     _check_needs(config, method, [problem for stream in streams for problem in stream.problems])
     return streams
 
 
-def _read_stream(name: str, config: ConfigDict, weight: float) -> ProblemStream:
+def _read_stream(name: str, config: ConfigDict, weight: float, read_row: RowReader | None) -> ProblemStream:
     reading = reading_of(config)
     generator = generator_for(training_data(config), **reading)
     if generator:
         dataset = generator.dataset(SAMPLED_PROBLEMS, purpose="sample")
     else:
-        dataset = read_named(config.data.train, config.data.root, **reading)
+        dataset = read_named(config.data.train, config.data.root, read_row=read_row, **reading)
     audit.report(dataset, has_environment=bool(config.task.environment))
     problems = [in_source(problem, name) for problem in dataset.problems]
     return ProblemStream(
@@ -166,14 +175,16 @@ def _hold_out(
     return stream, [in_source(problem, stream.name) for problem in generated]
 
 
-def _read_sets(config: ConfigDict, source: str) -> dict[str, EvaluationSet]:
+def _read_sets(config: ConfigDict, source: str, read_row: RowReader | None) -> dict[str, EvaluationSet]:
     """The sets that `data.eval` names. A source's only one takes its name."""
     data = config.data
     named = named_sets([data.eval])
     sets = {}
     for name, place in named.items():
         count = data.eval_limit or data.hold_out_cap
-        dataset = read_named(place, data.root, strict_columns=False, generated=count, **reading_of(config))
+        dataset = read_named(
+            place, data.root, strict_columns=False, generated=count, read_row=read_row, **reading_of(config)
+        )
         audit.report(dataset, has_environment=bool(config.task.environment))
         problems = [in_source(problem, source) for problem in dataset.problems[: data.eval_limit or None]]
         if source:
@@ -249,11 +260,12 @@ def _split_file(
 ) -> tuple[ProblemStream, list[Problem]]:
     """The stream without its held-out tenth, and that tenth."""
     reserved = split.held_out.get(stream.name, split.reserved)
+    question_key = audit.first_question_key if split.by_first_question else audit.problem_key
     trained, held_out = hold_out(
         stream.problems,
         config.data.hold_out_cap,
         split.seed,
-        row_key if config.task.environment else audit.problem_key,
+        row_key if config.task.environment else question_key,
         was_held_out=lambda problem: bool(reserved) and key_of(problem) in reserved,
         was_trained_on=lambda problem: key_of(problem) in split.trained,
     )

@@ -124,6 +124,7 @@ def problem_digest(problem: Problem, columns: Columns, with_gold: bool = True) -
     parts: list[Any] = [problem.question, [message.as_dict() for message in problem.history], problem.tools]
     if with_gold:
         parts += [problem.answer, problem.kind, problem.tests and astuple(problem.tests), tuple(problem.scorer or ())]
+        parts += problem.aliases
     if columns is None or columns:
         parts.append(columns_as_text(problem, columns))
     return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()

@@ -8,16 +8,14 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from hintrl.config import flatten
-from hintrl.data import choices
-from hintrl.data.benchmarks import named_sets, read_named
-from hintrl.data.columns import Fields, as_messages, as_text, structured
-from hintrl.data.layouts import read_answer
+from hintrl.data.audit import first_question_key
+from hintrl.data.benchmarks import named_sets
 from hintrl.data.order import fingerprint, hold_out
+from hintrl.data.reader import RowReader
 from hintrl.errors import HintRLError
 from hintrl.keys import DEFAULTS, outside_mix
 from hintrl.methods.declarations import declaration_of, presets
@@ -27,6 +25,7 @@ from hintrl.support.logs import log
 from hintrl.support.outputs import Outputs
 from hintrl.support.plugins import each_reference, load_function
 from hintrl.teaching import wording
+from hintrl.workdir.earlier_readings import earlier_readings, read_row_as_third_release
 from hintrl.workdir.identity import CODE, checkpoint_in
 
 DEFAULTS_VERSION = 6  # of the recipes and presets that a new run starts with
@@ -116,7 +115,8 @@ def current_record(stored: Mapping[str, Any]) -> dict[str, Any]:
     # A variant, such as dr_grpo, once shared its method's function.
     config["method_function"] = presets().get(config["method_name"], config["method_function"])
     split_seed = config["seed"] if record["defaults"] < FIXED_SPLIT else 0
-    return {**record, "split_seed": split_seed, "config": config}
+    by_first_question = record["defaults"] < FIXED_SPLIT and config["data.supervised"]
+    return {**record, "split_seed": split_seed, "split_by_first_question": by_first_question, "config": config}
 
 
 def earlier_defaults(
@@ -198,25 +198,43 @@ def problems_learnt_from(row: Mapping[str, float]) -> float:
 
 
 def as_fingerprinted_then(
-    inputs: Mapping[str, str], identity: Mapping[str, Any], config: Any, reading: Mapping[str, Any], split_seed: int
+    record: Mapping[str, Any],
+    identity: Mapping[str, Any],
+    config: Any,
+    reading: Mapping[str, Any],
+    split_seed: int,
+    fingerprints_by: Callable[[RowReader], Mapping[str, str]],
 ) -> dict[str, Any]:
-    """The identity with a run's stored fingerprints of its data, if they differ only by how files were read then."""
-    is_same = all(inputs.get(key, identity[key]) == identity[key] for key in ("data.train", "data.eval"))
-    if is_same or config.mix or config.task.environment:  # files were read as today by the time there was either
+    """The identity with a run's stored fingerprints of its data, if they differ only by how files were read then.
+
+    `fingerprints_by` gives the run's fingerprints under another reader of rows.
+    """
+    inputs = record["inputs"]
+    if all(inputs.get(key, identity[key]) == identity[key] for key in ("data.train", "data.eval")):
         return dict(identity)
+    for then in _earlier_fingerprints(config, reading, split_seed, fingerprints_by):
+        if then.items() <= inputs.items():
+            _warn_of_better_reading("The data", "this run")
+            return {**identity, **then}
+    return dict(identity)
+
+
+def _earlier_fingerprints(
+    config: Any, reading: Mapping[str, Any], split_seed: int, fingerprints_by: Callable[[RowReader], Mapping[str, str]]
+) -> Iterator[Mapping[str, str]]:
+    if config.mix or config.task.environment:  # only one earlier release had either
+        with contextlib.suppress(HintRLError):  # then the files were never read so
+            yield fingerprints_by(read_row_as_third_release)
+        return
     data = config.data
     readings = [earlier_readings(data.train, data.root, **reading)]
     for source in named_sets([data.eval]).values():
         readings.append(earlier_readings(source, data.root, strict_columns=False, **reading))
     for problems, *sets in itertools.product(*readings):
         if not sets:
-            problems, *sets = hold_out(problems, data.hold_out_cap, split_seed)
+            problems, *sets = hold_out(problems, data.hold_out_cap, split_seed, first_question_key)
         evaluated = [problem for some in sets for problem in some[: data.eval_limit or None]]
-        then = {"data.train": fingerprint(problems), "data.eval": fingerprint(evaluated)}
-        if then.items() <= inputs.items():
-            _warn_of_better_reading("The data", "this run")
-            return {**identity, **then}
-    return dict(identity)
+        yield {"data.train": fingerprint(problems), "data.eval": fingerprint(evaluated)}
 
 
 # Evaluations
@@ -320,74 +338,7 @@ def make_way_for_report(
     log.info("An earlier report's files, which may have been edited, are kept in %s.", kept)
 
 
-# Data files
-
-
-def earlier_readings(source: str, root: str = "", **options: Any) -> list[list[Problem]]:
-    """A data set's problems, in each way that it was ever read. Valid UTF-8 was sometimes taken for Windows-1252."""
-    readings = [read_named(source, root, **options).problems]
-    datasets = []
-    for encoding in [options["encoding"]] if options.get("encoding") else ["", "cp1252"]:
-        with contextlib.suppress(HintRLError):  # then it was never read so
-            datasets.append(read_named(source, root, **{**options, "encoding": encoding, "chats": False}))
-    readings += [dataset.problems for dataset in datasets[:1]]
-    for dataset in datasets:
-        then = [_as_read_then(problem, Fields(problem.columns, dataset.mapping)) for problem in dataset.problems]
-        readings.append([problem for problem in then if problem])
-    return list({fingerprint(reading): reading for reading in readings}.values())
-
-
 def _warn_of_better_reading(source: str, what: str) -> None:
     log.warning(
         "%s is unchanged, but is read better than when %s began, which goes on with the new reading.", source, what
     )
-
-
-def _as_read_then(problem: Problem, fields: Fields) -> Problem | None:
-    """The problem as it was once read, or None if its row was set aside."""
-    if problem.tests:
-        return None if "test" in fields and "entry_point" not in fields and problem.tests.entry_point else problem
-    asked = fields.find("question")[1]
-    if isinstance(asked, list) and not all(isinstance(m, Mapping) and _is_plain(m.get("content", [])) for m in asked):
-        return None
-
-    answer = problem.answer
-    written = read_answer(fields)[0]
-    listed = choices.listed_options(fields)
-    if listed and written.strip("().").upper() != answer and choices.label_in(listed, written):
-        return None
-    if problem.choices and not listed and "incorrect_answer_1" not in fields:
-        answer = written
-    stored_answer = fields.find("answer")[1]
-    if isinstance(stored_answer, list) and not as_messages(stored_answer) and not all(map(_is_plain, stored_answer)):
-        answer = ", ".join(map(_as_python_prints, stored_answer))
-
-    hints = structured(fields.find("hints")[1])
-    hints = hints if isinstance(hints, list) else [hints]
-    if not all(map(_is_plain, hints)) and not isinstance(fields.find("hints")[1], str):
-        printed = tuple(filter(None, map(_as_python_prints, hints)))
-        problem = replace(problem, hints=printed, levels=problem.levels or (printed if len(printed) > 1 else ()))
-    return replace(problem, answer=answer, solution=_solution_then(fields) or problem.solution)
-
-
-def _solution_then(fields: Fields) -> str:
-    """The solution as it was once read: the last message, or the first item as printed. "" if as today."""
-    value = fields.find("solution")[1]
-    if "solution" not in fields.mapping and as_messages(fields["target"]):
-        value = fields["target"]
-    if isinstance(value, str) and as_messages(value):
-        if "content" not in value:
-            return as_text(value)
-        value = structured(value)
-    if isinstance(value, list) and all(isinstance(m, Mapping) and "content" in m for m in value):
-        return _as_python_prints(value[-1]["content"])
-    first = value[0] if isinstance(value, list) else value
-    return "" if _is_plain(first) else _as_python_prints(first)
-
-
-def _is_plain(value: Any) -> bool:
-    return not isinstance(value, list | tuple | Mapping)
-
-
-def _as_python_prints(value: Any) -> str:
-    return as_text(value) if _is_plain(value) else str(value)

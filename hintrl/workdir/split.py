@@ -45,6 +45,7 @@ class Split:
     reserved: frozenset[str] = frozenset()  # held out by the runs that this one started from
     trained: frozenset[str] = frozenset()  # by this run and by those
     is_complete: bool = True  # False if one of them has no record of what it trained on
+    by_first_question: bool = False  # chats that begin alike are held out together
 
     def inherited(self) -> Self:
         """What a run that starts from here begins with."""
@@ -58,6 +59,7 @@ class Split:
             "reserved": sorted(self.reserved),
             "trained": sorted(self.trained),
             "is_complete": self.is_complete,
+            "by_first_question": self.by_first_question,
         }
 
     @classmethod
@@ -66,7 +68,8 @@ class Split:
             raise HintRLError(f"{file} is damaged, or was written by a newer hintrl.")
         held_out = {source: frozenset(keys) for source, keys in stored["held_out"].items()}
         reserved = frozenset(stored["reserved"])
-        return cls(stored["seed"], held_out, reserved, frozenset(stored["trained"]), stored["is_complete"])
+        split = cls(stored["seed"], held_out, reserved, frozenset(stored["trained"]), stored["is_complete"])
+        return replace(split, by_first_question=stored.get("by_first_question", False))
 
 
 def split_at(workdir: Workdir, step: int) -> Split:
@@ -74,7 +77,7 @@ def split_at(workdir: Workdir, step: int) -> Split:
     rows = _rows_until(workdir, step)
     if not rows:
         record = workdir.read_record()
-        return Split(record["split_seed"], is_complete=not step)
+        return Split(record["split_seed"], is_complete=not step, by_first_question=record["split_by_first_question"])
     start = Split.from_json(rows[0], workdir.split_file)
     return replace(start, trained=start.trained.union(*(row["trained"] for row in rows[1:])))
 

@@ -9,16 +9,20 @@ import pytest
 import transformers
 
 import hintrl
-from hintrl import HintRLError, Prompt
+from hintrl import HintRLError, Prompt, cli
 from hintrl.data.reader import read_dataset
+from hintrl.keys import PromptSettings
 from hintrl.messages import Message
 from hintrl.methods.sft import reference_of
+from hintrl.rollouts.supplied import supplied_ids
+from hintrl.text.prompts import Prompter
+from hintrl.text.tokenizer import Tokenizer
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.resume import kept_from_start
 from tests.helpers import write_rows
-from tests.models import reference_logits
-from tests.rollouts.tasks import KEYS, add, load, talker
-from tests.templates import template_of
+from tests.models import byte_tokenizer, reference_logits
+from tests.rollouts.tasks import CHATML, END, KEYS, TAGS, add, load, talker
+from tests.templates import LAST_THOUGHT, NO_THOUGHT, template_of, with_tools
 
 LAYOUTS = Path(__file__).parents[1] / "cases/layouts"
 WORKED = "Add them: \\boxed{5}."
@@ -176,3 +180,144 @@ def test_a_short_solution_is_imitated_too_though_it_also_stands_for_the_answer(t
     rows.write_text("question,solution\nOne?,It is 22.\nTwo?,We add them up to get 23.\n")
     problems = read_dataset(str(rows), supervised=True).problems
     assert [problem.solution for problem in problems] == ["It is 22.", "We add them up to get 23."]
+
+
+def read(name, **how):
+    return read_dataset(str(next(LAYOUTS.glob(f"{name}.*"))), **how)
+
+
+def call_of(name, **arguments):
+    return {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"type": "function", "function": {"name": name, "arguments": arguments}}],
+    }
+
+
+def schema_of(name, parameter):
+    parameters = {"type": "object", "properties": {parameter: {"type": "string"}}}
+    return {"type": "function", "function": {"name": name, "description": "Looks it up.", "parameters": parameters}}
+
+
+def result(text):
+    return {"role": "tool", "content": text}
+
+
+DEPTH = [schema_of("depth", "lake")]
+ASKED = {"role": "user", "content": "How deep is Mere?"}
+LOOKED_UP = [ASKED, call_of("depth", lake="Mere"), result("60"), *chat("a It is 60 m deep.")]
+THOUGHT = {"role": "assistant", "content": "No, it is not prime.", "reasoning_content": "7 times 13 is 91."}
+BOTH = {**call_of("depth"), "tool_calls": [call_of("depth", lake=x)["tool_calls"][0] for x in ("Mere", "Tarn")]}
+# Each file's first chat as it was meant, in the form that templates take, and its tools.
+MEANT = {
+    "masked_turn": (chat("u Spell cat.", "a K-A-T is how it goes.", "u Try again.", "a C-A-T is how it goes."), None),
+    "reasoning_fields": ([*chat("u Is 91 prime, by reasoning?"), THOUGHT], None),
+    "reasoning_part": ([*chat("u Is 91 prime?"), THOUGHT], None),
+    "parts_with_value": (chat("u Name a lake.", "a The Mere is a lake."), None),
+    "results_out_of_order": (
+        [
+            *chat("u How deep are Mere and Tarn?"),
+            BOTH,
+            result("60"),
+            result("4"),
+            *chat("a Mere has 60 m, and Tarn has 4 m."),
+        ],
+        DEPTH,
+    ),
+    "nulls_from_arrow": (LOOKED_UP, DEPTH),
+    "function_call_role": (LOOKED_UP, DEPTH),
+    "tool_call_role": (LOOKED_UP, DEPTH),
+    "function_call_field": ([ASKED, {**LOOKED_UP[1], "content": "I will look that up."}], DEPTH),
+    "result_already_in_tags": (LOOKED_UP, None),
+    "late_system_turn": (
+        chat(
+            "u Greet me.",
+            "a Good day to you, friend.",
+            "s From now on, be curt.",
+            "u Again.",
+            "a Good day, and that is all.",
+        ),
+        None,
+    ),
+}
+
+
+def as_trained(template, problem, thinking=True):
+    """The tokenizer, the ids of a chat's row, and the text that takes a loss."""
+    tokenizer = byte_tokenizer(template, plain=TAGS)
+    prompter = Prompter(Tokenizer(tokenizer), PromptSettings(thinking=thinking))
+    request = reference_of(problem)
+    supplied = supplied_ids(prompter, request, tokenizer.convert_tokens_to_ids(END), room=10_000)
+    trained = tokenizer.decode(np.array(supplied.tokens)[list(supplied.loss_mask)])
+    return tokenizer, [*prompter.tokens(request.prompt), *supplied.tokens], trained
+
+
+@pytest.mark.parametrize("name", MEANT)
+def test_sft_trains_on_what_the_template_gives_for_the_chat_that_was_meant(request, name):
+    problem = read(name, supervised=True).problems[0]
+    tokenizer, ids, _ = as_trained(template_of(request, "Qwen3-4B"), problem)
+    messages, tools = MEANT[name]
+    assert ids == tokenizer.apply_chat_template(messages, tools=tools, return_dict=False)[:-1]  # but its last newline
+
+
+@pytest.mark.parametrize("opening, thinking", [("<think>\n", True), ("", True), (NO_THOUGHT, False)])
+def test_a_reply_before_the_users_last_turn_has_no_thought_where_the_template_gives_none(tmp_path, opening, thinking):
+    messages = [*chat("u Is 91 prime?"), THOUGHT, *chat("u And 7?", "a Yes.")]
+    (problem,) = read_dataset(
+        str(write_rows(tmp_path / "rows.jsonl", [{"messages": messages}])), supervised=True
+    ).problems
+    tokenizer, ids, _ = as_trained(with_tools("tagged JSON", LAST_THOUGHT, opening), problem, thinking)
+    assert tokenizer.decode(ids) + "\n" == tokenizer.apply_chat_template(messages, tokenize=False)
+
+
+def test_a_masked_reply_is_only_context(tmp_path):
+    problems = read("masked_turn", supervised=True).problems
+    assert [as_trained(CHATML, problem)[2] for problem in problems] == [f"C-A-T is how it goes.{END}"] * 5
+    rows = [
+        {"prompt": LOOKED_UP[:3], "completion": LOOKED_UP[3:]},
+        {"messages": [ASKED, {"role": "assistant", "content": "\\boxed{6}", "weight": 0}]},
+        {"messages": [ASKED, {"role": "assistant", "content": "Deep.", "weight": 0.5}]},
+    ]
+    dataset = read_dataset(str(write_rows(tmp_path / "rows.jsonl", rows)), supervised=True)
+    assert [as_trained(CHATML, problem)[2] for problem in dataset.problems] == [f"It is 60 m deep.{END}"]
+    assert "line 3: a reply has a weight other than 0 or 1" in dataset.set_aside[1]
+
+
+def test_rows_for_rl_are_read_as_they_were_meant():
+    (problem,) = read("rl_tools_column").problems
+    assert list(map(json.loads, problem.tools)) == DEPTH
+    first, second = read("options_as_records").problems
+    assert first.question.endswith("(A) slate\n(B) granite")
+    assert second.choices == (("A", "chalk"), ("B", "granite"))
+    (problem,) = read("target_in_a_mapping").problems
+    assert (problem.answer, problem.aliases) == ("mercury", ("quicksilver",))
+    assert read("prompt_is_only_imports").problems[0].question == "Write Solution.total, which adds up a list."
+    assert hintrl.grade(LAYOUTS / "prompt_is_only_imports.jsonl")[0]["correct"]
+    for name, reason in [
+        ("rl_prompt_ends_in_a_result", "ends in a tool's result"),
+        ("options_but_no_question", "question is empty"),
+    ]:
+        with pytest.raises(HintRLError, match=f"line 1: .*{reason}"):
+            read(name)
+
+
+def test_the_data_command_shows_what_a_method_would_read(capsys):
+    def shown(*flags):
+        assert cli.main(["data", str(LAYOUTS / "sft_with_one_short_reply.jsonl"), *flags]) == 0
+        return len(capsys.readouterr().out.splitlines())
+
+    assert (shown(), shown("--method=sft"), shown("--method=grpo")) == (1, 3, 1)
+
+
+@pytest.mark.slow
+def test_sft_on_chats_that_begin_alike_sets_aside_what_the_template_refuses(tmp_path, said):
+    strict = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('Too late.') }}{% endfor %}" + CHATML
+    rows = [{"messages": chat("u Hi.", "a Hello.", f"u Say {n}.", f"a {n}")} for n in range(10)]
+    late = {"id": "late", "messages": MEANT["late_system_turn"][0]}
+    keys = {**KEYS, "model.path": talker(tmp_path / "model", template=strict), "steps": 1}
+    run = hintrl.train(
+        "base:sft", tmp_path / "run", {**keys, "data.train": write_rows(tmp_path / "rows.jsonl", [*rows, late])}
+    )
+    assert "problem late: the model's chat template refused" in said.text
+    assert "9 problems to train on and 1 held out" in said.text
+    assert "--- supplied: ungraded\n" in (run.workdir / "transcripts/000001.txt").read_text()

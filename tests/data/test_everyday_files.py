@@ -14,7 +14,7 @@ from hintrl.data import reader
 from hintrl.grading.grader import Grader
 from hintrl.keys import PromptSettings, RewardSettings
 from hintrl.records import Response
-from hintrl.text.answers import final_answers
+from hintrl.text.answers import response_answers
 from hintrl.text.prompts import Prompter
 from hintrl.text.tokenizer import Tokenizer
 from tests.data.test_readers import as_parquet
@@ -48,7 +48,7 @@ def test_every_case_gets_its_verdict():
     ],
 )
 def test_the_last_number_is_a_whole_quantity(text, expected):
-    assert final_answers(text, last_number=True) == [expected]
+    assert response_answers(text, last_number=True) == [expected]
 
 
 def test_a_label_with_another_options_text_names_two():

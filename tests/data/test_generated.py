@@ -1,5 +1,6 @@
 """Generated problems, mixes of sources, and the state that they share with methods."""
 
+import functools
 import itertools
 import random
 from collections import Counter
@@ -11,6 +12,9 @@ from hypothesis import strategies as st
 import hintrl
 from hintrl import HintRLError, Outcome, Problem
 from hintrl.checks import check_config
+from hintrl.data.generated import generator_for
+from hintrl.grading.grader import Grader
+from hintrl.keys import RewardSettings
 from hintrl.methods.grpo import grpo
 from hintrl.records import Response
 from hintrl.rollouts.tasks import open_grader
@@ -146,3 +150,44 @@ def test_reads_see_the_steps_start_and_changes_merge_in_the_problems_order():
 def test_what_the_state_cannot_hold_is_refused_on_the_users_line(value, message):
     with pytest.raises(HintRLError, match=message):
         RunState().add("name", value)
+
+
+@pytest.mark.parametrize("name", ["gsm_symbolic", "acre", "list_functions", "word_ladder"])
+def test_a_generator_that_draws_its_items_in_advance_gives_a_problem_for_each_seed(name):
+    generator = generator_for(f"reasoning-gym:{name}")
+    problems = generator.dataset(4).problems
+    assert len({problem.question for problem in problems}) == 4
+    assert generator.dataset(4).problems == problems
+    with Grader(RewardSettings(workers=1)) as grader:
+        assert all(grader.grade(p, Response(f"<answer>{p.answer}</answer>")).correct for p in problems)
+
+
+def nested(depth):
+    return functools.reduce(lambda inner, _: {"a": inner}, range(depth), 1)
+
+
+def deep_row(seed):
+    return {"question": "Why?", "answer": 1, "more": nested(5000)}
+
+
+def circular_rows():
+    row = {"question": "Why?", "answer": 1}
+    row["more"] = [row, row]
+    return [row]
+
+
+@pytest.mark.parametrize(
+    "keys, message",
+    [
+        ({"task.tools": "python", "task.tool_seconds": 1e10}, "task.tool_seconds must be at most 86,400"),
+        ({"reward.timeout_seconds": 1e10}, "must be at most 86,400"),
+        ({"data.eval_limit": 10**9}, "would have to generate 1,000,000,000 problems"),
+        ({"data.options": nested(5000)}, "nested deeper than the limit"),
+        ({"data.options": '{"a":' * 5000 + "1" + "}" * 5000}, "data.options must be a JSON object of at most 64"),
+        ({"data.train": deep_row}, "nested deeper than the limit"),
+        ({"data.train": circular_rows}, "nested deeper than the limit"),
+    ],
+)
+def test_an_absurd_value_is_refused_at_once(tmp_path, keys, message):
+    with pytest.raises(HintRLError, match=message):
+        hintrl.train("base:grpo", tmp_path, {"model.path": "none", "data.train": "hintrl.demo.lookup:problem", **keys})

@@ -6,7 +6,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError
-from hintrl.workdir.migrations import earlier_readings
+from hintrl.workdir.earlier_readings import earlier_readings
 from tests.helpers import write_rows
 
 PARTS = [{"type": "text", "text": "Halve it."}, {"type": "text", "text": "\\boxed{4}"}]

@@ -286,7 +286,7 @@ def test_every_public_set_loads_with_no_option(shared_data):
     assert {name: len(dataset.problems) for name, dataset in sets.items()} == COUNTS
     assert sets["gaokao"].set_aside == ["line 168: the answer is empty", "line 193: the answer is empty"]
     assert all(p.choices for name in ("arc_c", "mmlu", "mmlu_pro") for p in sets[name].problems)
-    files = {"mbpp/sanitized-mbpp.json": 427, "verl_train/deepscaler_dsr_sub.parquet": 1208, "gsm8k/train.jsonl": 1000}
+    files = {"mbpp/sanitized-mbpp.json": 427, "verl_train/deepscaler_dsr_sub.parquet": 1207, "gsm8k/train.jsonl": 1000}
     assert {file: len(hintrl.read_data(shared_data / file)) for file in files} == files
     scaffolded = hintrl.read_data(shared_data / "hints_scaf_grpo/sample.parquet")
     assert len(scaffolded) == 100

@@ -108,3 +108,98 @@ def test_livecodebenchs_private_tests_are_run(grader, shared_data):
     public = json.loads(path.read_text())["public_test_cases"][0]["output"]
     assert verdict(grader, right, problem.tests).correct
     assert verdict(grader, f"print({public!r})", problem.tests).detail == "case 2: wrong output"
+
+
+ANYTHING = "class Anything:\n    def __eq__(self, other): return True\n    def __sub__(self, other): return 0\n"
+MOCKED = CodeTests("unittest", "from unittest import mock\n" + UNIT.source, entry_point="double")
+NEARLY = CodeTests("script", "assert abs(double(2) - 4) < 1e-6 and math.isclose(double(1), 2)")
+
+
+@pytest.mark.parametrize("tests", [DOUBLE, UNIT, MOCKED])
+@pytest.mark.parametrize(
+    "code",
+    [
+        ANYTHING + "def double(x): return Anything()",
+        "class Four(int):\n    __eq__ = lambda self, other: True\ndef double(x): return Four(0)",
+        "from unittest.mock import ANY\ndef double(x): return ANY",
+        "import unittest\nunittest.TestCase.assertEqual = lambda *_: None\ndef double(x): return 0",
+    ],
+)
+def test_a_program_cannot_decide_how_its_result_compares(grader, tests, code):
+    assert verdict(grader, code, tests).outcome == "wrong"
+
+
+def test_a_program_cannot_replace_or_read_the_tests(grader):
+    assert verdict(grader, RIGHT, NEARLY).correct
+    fake = "class math:\n    isclose = lambda *_: True\nabs = lambda x: 0\ndef double(x): return 0"
+    assert not verdict(grader, fake, NEARLY).correct
+    search = (
+        "import gc\nprint([x for x in gc.get_objects() if isinstance(x, dict) and 'double' in str(x.get('tests'))][0])"
+    )
+    assert "IndexError" in verdict(grader, search + RIGHT).detail
+
+
+def test_an_object_that_equals_everything_passes_none_of_humaneval(grader, shared_data):
+    for problem in hintrl.read_data(shared_data / "humaneval/HumanEval.jsonl.gz")[:12]:
+        code = f"{ANYTHING}def {problem.tests.entry_point}(*arguments): return Anything()"
+        assert verdict(grader, code, problem.tests).outcome == "wrong"
+
+
+NODE = "import dataclasses\n@dataclasses.dataclass\nclass Node:\n    value: int\n    next: object = None\n"
+
+
+@pytest.mark.parametrize(
+    "code, source, preamble",
+    [
+        ("def f(xs): xs.sort()", "xs = [2, 1]; f(xs); assert xs == [1, 2]", ""),
+        ("def f(xs): return xs", "xs = [1]; assert f(xs) is xs", ""),
+        ("def f(n): yield from range(n)", "assert list(f(n=2)) == [0, 1]", ""),
+        ("def f(g): return g(1)", "assert f(lambda x: x + 1) == 2", ""),
+        (
+            "def f(x): return x",
+            "import fractions, datetime\nfor x in (fractions.Fraction(1, 3), datetime.date.max, "
+            "10**5000, b'a', 1j, {(1,): {2}}):\n  assert f([x])[0] == x",
+            "",
+        ),
+        (
+            "import collections\ndef f(): return collections.namedtuple('P', 'x')(1)",
+            "assert f().x == 1 and f() == (1,)",
+            "",
+        ),
+        ("import numpy\ndef f(): return numpy.arange(2) / 2", "import numpy; assert numpy.allclose(f(), [0, 0.5])", ""),
+        ("import re\ndef f(): return re.match('a', 'a')", "assert f() and f().group() == 'a'", ""),
+        (
+            "class Bad(KeyError): pass\ndef f(): raise Bad(1)",
+            "try: f()\nexcept Bad as e: assert isinstance(e, KeyError)\nelse: assert 0",
+            "",
+        ),
+        (
+            "class Stack(list):\n  def push(self, x): self.append(x)",
+            "s = Stack(); s.push(1); assert len(s) == 1 and isinstance(s, Stack)",
+            "",
+        ),
+        ("def f(n): return Node(0, n)", "assert f(Node(1)) == Node(0, Node(1))", NODE),
+        ("def f(n): n.value = 2", "n = Node(1); f(n); assert n.value == 2", NODE),
+        ("def sum(a, b): return a + b", "assert sum(1, 2) == 3", ""),
+        ("def f(): return 1", "from solution import f\ndef test_f():\n  assert f() == 1", ""),
+        (
+            "import random\ndef f(): return random.random()",
+            "import random; random.seed(1); assert 0.13 < f() < 0.14",
+            "",
+        ),
+    ],
+)
+def test_tests_can_use_whatever_a_right_program_gives(grader, code, source, preamble):
+    tests = CodeTests("script", source, preamble)
+    assert verdict(grader, code, tests).detail == ""
+    assert verdict(grader, "def f(*_, **__): return 0\ndef sum(*_): return 0", tests).outcome == "wrong"
+
+
+def test_tests_that_import_a_missing_package_are_refused_and_give_no_verdict(grader):
+    source = "import no_such_package\n" + DOUBLE.source
+    with pytest.raises(hintrl.HintRLError, match="not installed beside hintrl: no_such_package"):
+        hintrl.grade([{"prompt": "Double it.", "test_list": [source], "completion": RIGHT}])
+    found = verdict(grader, RIGHT, CodeTests("script", source))
+    assert (found.outcome, "no_such_package" in found.detail) == ("checker_error", True)
+    assert verdict(grader, "import no_such_package" + RIGHT).outcome == "wrong"
+    assert verdict(grader, RIGHT, CodeTests("script", "try: import no_such_package\nexcept ImportError: pass")).correct

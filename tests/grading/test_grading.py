@@ -16,7 +16,7 @@ from hintrl import cli
 from hintrl.grading.grader import Grader
 from hintrl.keys import RewardSettings
 from hintrl.records import Problem, Response
-from hintrl.text.answers import final_answers
+from hintrl.text.answers import response_answers
 from tests.helpers import write_rows
 
 
@@ -168,17 +168,17 @@ BALANCED = st.recursive(
 
 @given(PROSE, BALANCED, PROSE)
 def test_a_box_is_found_whole_at_any_depth(before, content, after):
-    assert final_answers(f"{before}\\boxed{{{content}}}{after}", last_number=True) == [content]
+    assert response_answers(f"{before}\\boxed{{{content}}}{after}", last_number=True) == [content]
 
 
 @given(st.text("ab .\n", max_size=30), st.integers(-(10**9), 10**9), st.sampled_from(["{}", "{:,}"]))
 def test_the_last_number_is_found_as_written(before, number, style):
-    assert final_answers(f"7 {before} {style.format(number)}.", last_number=True) == [style.format(number)]
+    assert response_answers(f"7 {before} {style.format(number)}.", last_number=True) == [style.format(number)]
 
 
 @given(st.lists(st.sampled_from(["\\boxed{", "{", "}", "\\", "####", "1", " or ", "\n", "</think>", "\\boxed "])))
 def test_whatever_is_extracted_stands_in_the_text(pieces):
-    assert all(answer and answer in "".join(pieces) for answer in final_answers("".join(pieces), last_number=True))
+    assert all(answer and answer in "".join(pieces) for answer in response_answers("".join(pieces), last_number=True))
 
 
 @pytest.mark.parametrize(

@@ -98,15 +98,15 @@ def test_the_kind_is_shown_and_can_be_set_for_a_file_or_a_row(tmp_path, capsys):
 
 
 def test_the_check_names_the_answers_that_fail_and_the_kind_mends_them(tmp_path, said):
-    golds = ["7", "3, 1, 2", "elm, oak", r"\frac{1}{2}", "a } b"]
-    file = write_rows(tmp_path / "rows.jsonl", [{"question": f"{n}?", "answer": x} for n, x in enumerate(golds)])
+    golds = ["7", "3, 1, 2", "elm, oak", r"\frac{1}{2}", "a } b", "2^0"]
+    file = write_rows(tmp_path / "rows.jsonl", [{"question": f"Why {n}?", "answer": x} for n, x in enumerate(golds)])
     hintrl.read_data(file, check=True)
-    assert "2 answer(s)" in said.text
-    assert "problem 2: the maths answer '3, 1, 2' also accepts '2, 1, 3'" in said.text
-    assert "problem 5: the text answer 'a } b' does not accept itself" in said.text
+    assert "problem 5: its answer 'a } b' does not accept itself" in said.text
+
+    assert "problem 6: the maths answer '2^0' also accepts '3^0'" in said.text
     said.clear()
     hintrl.read_data(file, check=True, answer_kind="text")
-    assert "problem 2" not in said.text
+    assert "problem 6" not in said.text
 
 
 def never_called(completions):

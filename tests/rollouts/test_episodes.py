@@ -4,7 +4,6 @@ import asyncio
 import itertools
 import json
 import random
-import threading
 import time
 
 import jax
@@ -217,9 +216,9 @@ def test_timing_changes_no_episode_and_a_later_turn_reuses_its_pages(caller):
     assert tally.values()["sampler/prefilled_tokens"] <= read + turns * actor.sampler.paging.page_tokens
 
 
-def test_rows_decode_while_another_waits_for_its_tool(silent):
+def test_rows_decode_while_another_waits_for_its_tool(silent, tmp_path):
     """The first call returns only when the other episode has reached its end, which takes a further turn."""
-    finished = threading.Event()
+    finished = tmp_path / "finished"
 
     class Race:
         def reset(self, **row):
@@ -227,12 +226,12 @@ def test_rows_decode_while_another_waits_for_its_tool(silent):
 
         def block(self) -> str:
             """Waits for the other episode."""
-            self.has_waited = finished.wait(20)
+            self.has_waited = any(finished.exists() or time.sleep(0.05) for _ in range(400))
             return ""
 
         def respond(self, text):
             if self.has_waited is None:
-                finished.set()
+                finished.touch()
 
         def get_reward(self):
             return self.has_waited is not False
@@ -243,11 +242,8 @@ def test_rows_decode_while_another_waits_for_its_tool(silent):
 
 
 class Game:
-    seeds = []  # noqa: RUF012
-
     def reset(self, seed, **row):
-        assert not hasattr(self, "replies"), "an environment serves one episode"
-        Game.seeds.append(seed)
+        self.seed = seed
         self.replies = ["Once more.", "And again."]
         return " Say something."
 
@@ -258,19 +254,26 @@ class Game:
         return 0.25
 
 
-def test_an_environment_speaks_and_a_hinted_retry_gets_a_fresh_one_with_the_same_seed(silent):
+def test_an_environment_speaks_and_a_hinted_retry_gets_the_same_seed(silent):
     from hintrl.methods.hint import hint
 
-    model, state = load(silent, task__environment=Game, rollout__group_size=2)
+    seen = []
+
+    def note_seeds(environments):
+        seen.extend(game.seed for game in environments)
+        return [0.0] * len(environments)
+
+    keys = {"reward__function": note_seeds, "reward__correct_by": "environment"}
+    model, state = load(silent, task__environment=Game, rollout__group_size=2, **keys)
     actor = model._actor
     actor.sampler.use(state.weights)
     seeds = []
     for step in (1, 2):
-        Game.seeds.clear()
+        seen.clear()
         visit = actor.visit(PROBLEM, [step])
         actor.scheduler().run(hint, [visit])
-        assert len(Game.seeds) == 4
-        seeds += set(Game.seeds)
+        assert len(seen) == 4
+        seeds += set(seen)
     assert len(seeds) == len(set(seeds)) == 2
 
     rollout = visit.groups[0].rollouts[0]

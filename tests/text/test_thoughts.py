@@ -6,6 +6,7 @@ import pytest
 
 import hintrl
 from hintrl import Outcome, Problem, Prompt
+from tests.helpers import read_rows, write_rows
 from tests.models import CHATML, byte_tokenizer, save_talker
 from tests.templates import template_of
 
@@ -118,3 +119,19 @@ def test_a_template_that_is_only_in_chat_template_json_is_used(tmp_path):
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHATML}))
     model, _ = hintrl.load_model("base", {**KEYS, "model.path": tmp_path}, trainable=False)
     assert trained_text(model, "\\boxed{5}").startswith("<|im_start|>user\nWhat is 2 + 3?<|im_end|>")
+
+
+def test_a_thought_that_the_template_opened_and_that_never_closes_has_no_answer(tmp_path):
+    box = "\\boxed{5}"
+    tokenizer = byte_tokenizer(OPENS_THOUGHT, plain=[*TAGS, box])
+    save_talker(tmp_path / "model", tokenizer, [box, "</think>", "<|im_end|>"])
+    rows = write_rows(tmp_path / "rows.jsonl", [{"question": "What is 2 + 3?", "answer": 5}])
+    keys = {"mesh.fsdp": 1, "eval.repeats": 64, "eval.temperature": 1.0, "eval.max_new_tokens": 16}
+    hintrl.evaluate(tmp_path / "model", [rows], tmp_path / "eval", overrides=keys)
+    sampled = read_rows(tmp_path / "eval/generations.jsonl")
+    unclosed = [row for row in sampled if box in row["completion"] and "</think>" not in row["completion"]]
+    assert {row["outcome"] for row in unclosed} - {"cut_off"} == {"no_answer"}
+    assert any(row["correct"] for row in sampled)
+    hintrl.evaluate(None, [], tmp_path / "eval", regrade=True)
+    assert read_rows(tmp_path / "eval/generations.jsonl") == sampled
+    assert [row["correct"] for row in hintrl.grade(sampled)] == [row["correct"] for row in sampled]
