@@ -14,9 +14,11 @@ from pathlib import Path
 
 import hintrl
 from hintrl.grading.grader import Grader
+from hintrl.grading.notation import normalise, top_level_parts
 from hintrl.keys import RewardSettings
 from hintrl.records import Problem, Response
 
+ANYTHING = "class Anything:\n  __eq__ = lambda *_: True\n  __sub__ = lambda *_: 0\ndef {}(*_): return Anything()"
 Case = tuple[Problem, str, bool]  # the problem, a response, and whether that is correct
 
 
@@ -53,10 +55,16 @@ def main(root: Path) -> None:
         labelled += [(replace(problem, id=f"{number}/{n}"), x["solution"], x["is_correct"]) for n, x in outputs.items()]
     check("GSM8K outputs, OpenAI's labels", labelled, "last_number")
 
+    lists = [(p, top_level_parts(normalise(p.answer), ",")) for p in [*named("olympiad"), *math]]
+    backwards = [(p, rf"\boxed{{{', '.join(reversed(items))}}}", True) for p, items in lists if len(items) > 1]
+    check("OlympiadBench and MATH-500, lists in reverse", backwards)
+
     code = {name: named(name) for name in ("humaneval", "bigcodebench")}
     code["mbpp"] = hintrl.read_data(root / "mbpp/sanitized-mbpp.json")
     for name, problems in code.items():
         check(f"{name}, reference solutions", [(p, p.solution or "", True) for p in problems])
+    cheats = [(p, ANYTHING.format(p.tests.entry_point), False) for p in code["humaneval"] if p.tests]
+    check("humaneval, an object that equals everything", cheats)
 
 
 if __name__ == "__main__":

@@ -95,6 +95,8 @@ def evaluate(
             for task in loaded:
                 evaluator.plan(task, store, limit)
         for task in loaded:
+            if regrade:
+                _set_aside_as_before(task, store)
             update_verdicts(task, store, grader.of(task.problems[0]), configs[task.name], always=regrade)
             if regrade:
                 _check_sampled(task, store, limit)
@@ -126,6 +128,14 @@ def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[
 
 def _chosen(task: Task, store: Store, limit: int) -> list[Problem]:
     return task.problems[: limit or store.plan["tasks"][task.name]["limit"] or None]
+
+
+def _set_aside_as_before(task: Task, store: Store) -> None:
+    """Without the model, only the stored plan says which problems its chat template refused."""
+    planned = store.plan["tasks"].get(task.name, {})
+    reasons = dict(line.partition(": ")[::2] for line in planned.get("set_aside", ()) if "chat template" in line)
+    task.set_aside_if(lambda problem: reasons.get(f"problem {problem.id}", ""))
+    planned["set_aside"] = task.set_aside
 
 
 def _check_sampled(task: Task, store: Store, limit: int) -> None:

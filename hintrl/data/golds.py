@@ -14,8 +14,8 @@ SINGLES_SHARE = 1 / 3  # of a quiz's lists that hold one answer, from which all 
 _ALIAS_FIELDS = ("value", "target", "text", "aliases", "answers")  # as in Search-R1, SQuAD and TriviaQA
 # What is left of LaTeX such as \frac and \times, once JSON has read its backslash as that of an escape.
 _EATEN = re.compile(
-    r"[\a\b\v\f]|\t(?:imes|ext|heta|an\b|frac|riangle|au\b|ilde|o\b)|[\r\n](?:ight[.)\]|\\a]|ho\b|angle|floor|ceil)"
-    r"|\n(?:eq?|abla|otin)\b"
+    r"[\a\b\v\f]|\t(?:imes|ext|heta|an\b|frac|riangle|au\b|ilde|o\b)|\r(?:ight[.)\]|\\a]|ho\b|angle|floor|ceil)"
+    r"|\n(?:eq|abla|otin)\b| \ne "
 )
 
 

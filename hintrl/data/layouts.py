@@ -21,7 +21,7 @@ from hintrl.data.columns import (
     structured,
 )
 from hintrl.data.golds import FIX, are_aliases, is_short, listed_answers, lost_backslash, read_answer
-from hintrl.grading.kinds import could_be_text
+from hintrl.grading.kinds import could_be
 from hintrl.keys import KEYS
 from hintrl.records import TIER_COLUMNS, Problem
 from hintrl.text.answers import final_answers
@@ -44,7 +44,7 @@ class Reading:
     # What the file's other rows show.
     indices: bool = True  # a multiple-choice answer that is a number counts the options from 0
     has_aliases: bool = False  # a list of answers holds aliases
-    is_mostly_text: bool = False  # so an answer such as 9/11 is no formula
+    usual_kind: str = ""  # that of most of its golds, which a doubtful one takes
 
     def __post_init__(self) -> None:
         KEYS["data.answer_kind"].check("The answer's kind", self.answer_kind)
@@ -82,8 +82,8 @@ def to_problem(fields: Fields, name: str, where: str, reading: Reading) -> Probl
         answer = aliases[0]
     elif kind == "auto" and _is_written_list(fields):
         kind = "text"
-    if kind == "auto" and not options and reading.is_mostly_text and could_be_text(answer):
-        kind = "text"
+    if kind == "auto" and not options and reading.usual_kind and could_be(reading.usual_kind, answer, question):
+        kind = reading.usual_kind
     return Problem(
         id=name,
         question=question,

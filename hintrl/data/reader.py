@@ -27,7 +27,7 @@ from hintrl.data.formats import Located, file_rows, numbered, numbered_and_check
 from hintrl.data.golds import listed_answers, lists_aliases, read_answer
 from hintrl.data.layouts import Reading, fault_of, question_columns, to_problem
 from hintrl.errors import HintRLError
-from hintrl.grading.kinds import is_mostly_text
+from hintrl.grading.kinds import usual_kind
 from hintrl.records import Problem
 from hintrl.support import storage
 from hintrl.support.logs import progress
@@ -140,7 +140,7 @@ def informed_by(rows: Sequence[Located], mapping: Mapping[str, str], reading: Re
             fields = Fields(row, mapping)
             golds[read_answer(fields)[0]] = listed_answers(fields)
     firsts = {items[0] if items else gold for gold, items in golds.items()} - {""}
-    return replace(reading, has_aliases=lists_aliases(golds.values()), is_mostly_text=is_mostly_text(firsts))
+    return replace(reading, has_aliases=lists_aliases(golds.values()), usual_kind=usual_kind(firsts))
 
 
 def whole_problem(fields: Fields, where: str, reading: Reading) -> Problem | Unusable:

@@ -34,6 +34,8 @@ def parse_messages(value: Any, schemas: Sequence[Written] = ()) -> Turns:
         value = structured(value)
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         return ()
+    if len({bool(written.get("role") or written.get("from")) for written in value}) > 1:
+        raise Unusable("the chat has a turn with no role")
     turns: list[Message] = []
     for written in _with_results_in_order(value):
         role = _role(written)

@@ -4,12 +4,13 @@ import functools
 import re
 from collections.abc import Collection
 
+from hintrl.grading.questions import asks_for_several
 from hintrl.grading.text import undressed
 from hintrl.grading.units import UNITS, split_unit
 from hintrl.records import Problem
 
 FEWEST_GOLDS = 4  # from which a file says anything of itself
-TEXT_SHARE = 0.75
+USUAL_SHARE = 0.75
 _LATEX = re.compile(r"\\[a-zA-Z{(\[%$!,]|^\$.*\$|\^\{", re.DOTALL)
 _FUNCTIONS = "sqrt|arcsin|arccos|arctan|sinh|cosh|tanh|sin|cos|tan|cot|sec|csc|exp|log|ln|abs|pi|infinity|inf|oo"
 _MATHS_WORD = re.compile(rf"(?<![a-zA-Z])(?:{_FUNCTIONS}|and|or|percent)(?![a-zA-Z])")
@@ -100,12 +101,21 @@ def is_a_string_of_symbols(text: str) -> bool:
     return bool(_CODE.fullmatch(text)) and not (_E_NOTATION.fullmatch(text.lstrip("-")) or _MATHS_WORD.search(text))
 
 
-def is_mostly_text(golds: Collection[str]) -> bool:
-    """Whether a file's distinct golds are those of a quiz, and not of maths."""
-    return len(golds) >= FEWEST_GOLDS and sum(not is_maths(gold) for gold in golds) >= TEXT_SHARE * len(golds)
+def usual_kind(golds: Collection[str]) -> str:
+    """The kind that most of a file's distinct golds have, maths or text. It is "" if the file is mixed."""
+    maths = sum(map(is_maths, golds))
+    if len(golds) < FEWEST_GOLDS or max(maths, len(golds) - maths) < USUAL_SHARE * len(golds):
+        return ""
+    return "maths" if 2 * maths > len(golds) else "text"
 
 
-def could_be_text(gold: str) -> bool:
-    """Whether a gold that reads as a formula could be a name, as `9/11` and `24/7` are in a quiz."""
+def could_be(kind: str, gold: str, question: str) -> bool:
+    """Whether a gold that looks like the other kind could be of this one.
+
+    In a quiz, `9/11` is a name. Among maths, `mgh` is a product if its question has those variables.
+    """
+    if kind == "maths":
+        is_product = re.fullmatch("[a-z]{2,4}", gold) and all(re.search(rf"\b{x}\b", question) for x in gold)
+        return bool(is_product) and not asks_for_several(question)
     value = split_unit(gold.rstrip("."), is_gold=True)[0]
     return is_maths(gold) and not _LATEX.search(gold) and not re.fullmatch(r"-?\$?[\d,]*\.?\d+%?", value)

@@ -10,6 +10,7 @@ _LAST_ASKING = re.compile(rf".*\b(?=(?:{_ASKS})\b)", re.IGNORECASE)
 _MEMBERS = (
     r"roots|solutions|zeros|zeroes|factors|divisors|eigenvalues|pairs|triples|set|possibilities|possible \w+s"
     r"|values of \W*\w+\W* (?:for which|such that|that|do|does|is|are|will|satisfy\w*)"
+    r"|\w+s (?:that )?satisfy"
 )
 _ASKS_FOR_ALL = re.compile(
     rf"\b(?:{_ASKS}|list|enter|give|name|identify|state|write down)(?:, with proof,)?(?: is| are)? "
@@ -18,7 +19,10 @@ _ASKS_FOR_ALL = re.compile(
     r"|\bsolve\b|\bin any order\b|\b[a-z]{3,}\(s\)",
     re.IGNORECASE,
 )
-_ASKS_FOR_ONE_QUANTITY = re.compile(r"\w+ (?:the value of )?\$[^$,]*\$ ?[.?]")  # so a list holds its possible values
+# Then a list holds its possible values.
+_ASKS_FOR_ONE_QUANTITY = re.compile(
+    r"\w+ (?:is )?(?:the value of )?(?:\$[^$,]*\$|[a-z]\b) ?(?:[.?]|such that|so that|if\b|when\b|given\b)"
+)
 _ASKS_FOR_ORDER = re.compile(
     r"\bsort\b|\b(?:ascending|descending|increasing|decreasing|that|this) order\b"
     r"|\bfrom (?:the )?(?:least|smallest|lowest|greatest|largest|highest) to\b",
@@ -51,8 +55,10 @@ def order_counts(question: str, gold: str) -> bool:
     cue = _ASKS_FOR_ALL.search(question, asking)
     if not cue:
         return not _ASKS_FOR_ONE_QUANTITY.match(question, asking)
+    rest = question[cue.end() :].lstrip()
+    is_system = cue[0].lower() == "solve" and re.search(r"=.*(?:\band\b|,|\\\\).*=", rest)
     lists_points = gold.lstrip("$ ").startswith(("(", "\\left("))
-    return bool(_NAMES_UNKNOWNS.search(question[cue.end() :].lstrip())) and not lists_points
+    return bool(is_system or _NAMES_UNKNOWNS.search(rest)) and not lists_points
 
 
 def asks_for_several(question: str) -> bool:

@@ -22,7 +22,7 @@ _END = r"(?= ?(?:$|[,;]|\\text\{ ?(?:and|or) ?\}))"
 _MARKED_UNIT = re.compile(rf"(?<=[^\s,;=(]){_SPACE}*{_MARKED}(?:(?:{_SPACE}|/|\\cdot)*{_MARKED}){{0,4}}{_END}")
 _QUANTITY = r"(?:[a-zA-Z] ?= ?)?-?(?:[\d,]*\.?\d+(?:/\d+)?|\d*\\[dt]?frac\{\d+\}\{\d+\})"
 _WORDS = r"[^\W\d]+\.?(?:[ /.-][^\W\d]+\.?){0,3}(?:\^\{?[23]\}?)?"
-_NOUN_IN_BRACKETS = re.compile(rf"({_QUANTITY}){_SPACE}+\(([^\W\d]+(?:[ /.'’-]+[^\W\d]+)*\.?)\)")
+_NOUN_IN_BRACKETS = re.compile(rf"({_QUANTITY}){_SPACE}+\(((?:(?!\bor\b)[^()+*=<>])+|)\)")
 _BARE_UNIT = re.compile(rf"({_QUANTITY})({_SPACE}*)(?:({_WORDS})|\(({_WORDS})\))")
 
 
@@ -32,7 +32,7 @@ def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) ->
     A noun in brackets only says what a gold answer counts, as in `17 (quarters)`.
     """
     noun = _NOUN_IN_BRACKETS.fullmatch(text) if is_gold else None
-    if noun and (noun[2] in LETTERS or max(map(len, _words(noun[2]))) > 1):
+    if noun and (noun[2] in ("", "$", "%", "\\%") or _is_noun(noun[2])):
         return noun[1], noun[2]
     if bare := _BARE_UNIT.fullmatch(text):
         value, space, unit = bare[1], bare[2], bare[3] or bare[4]
@@ -66,7 +66,7 @@ def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) ->
 def clash(first: str, second: str) -> bool:
     """Whether two answers both have a unit or a noun, and these differ. One may say more, as `brown hens` does."""
     fewer, more = sorted((_names(first), _names(second)), key=len)
-    measures = [names & set(UNITS) for names in (fewer, more)]
+    measures = [names & set(UNITS) - {"deg"} for names in (fewer, more)]
     is_other_rate = all(measures) and measures[0] != measures[1]
     return is_other_rate or not fewer <= more
 
@@ -84,6 +84,12 @@ def _names(unit: str) -> set[str]:
 def _stem(noun: str) -> str:
     """What a noun's singular and its plural share."""
     return re.sub(r"(?<=..)(?:ies|es|s|ie|e|y)$", "", noun)
+
+
+def _is_noun(text: str) -> bool:
+    """Whether the text in a gold's brackets is words or a unit, and no factor."""
+    is_rate = re.fullmatch(rf"[{LETTERS}](?:/[{LETTERS}])?(?:\^\d)?", text)
+    return bool(is_rate) or ("\\" not in text and any(len(word) > 1 for word in _words(text)))
 
 
 def _words(unit: str) -> list[str]:

@@ -132,4 +132,6 @@ def _wait_for_request(trainer: Connection) -> None:
 
 
 def main() -> None:
-    supervise(Connection(int(sys.argv[1])))
+    trainer = Connection(int(sys.argv[1]))
+    del sys.argv[1:]  # a user's module may parse them
+    supervise(trainer)

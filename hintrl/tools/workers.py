@@ -25,6 +25,7 @@ KILL_SECONDS = 2.0  # that a worker still gets to answer, once its call has been
 START_SECONDS = 600
 POLL_SECONDS = 0.2
 Work = Callable[[], Any]
+_START = "import sys; sys.path[:] = sys.argv[2:]; from hintrl.tools.process import main; main()"
 # Tools get no TPU, and share the cores. A library's pool of threads would not survive the fork either.
 _ENVIRONMENT = {"JAX_PLATFORMS": "cpu", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -48,10 +49,10 @@ class Supervisor:
         with theirs:
             # Not multiprocessing's own processes: they would run the user's script again.
             self._process = subprocess.Popen(
-                [sys.executable, "-uPc", "from hintrl.tools.process import main; main()", str(theirs.fileno())],
+                [sys.executable, "-uc", _START, str(theirs.fileno()), *map(os.path.abspath, sys.path)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={**os.environ, **_ENVIRONMENT, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env={**os.environ, **_ENVIRONMENT},
                 start_new_session=True,  # Ctrl-C is the training process's to handle
             )
         try:

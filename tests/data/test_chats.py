@@ -90,6 +90,7 @@ def test_a_stored_run_keeps_ignoring_a_rows_system_message(tmp_path):
     "row, message",
     [
         ({"messages": [{"role": "narrator", "content": "Once"}]}, "unknown role narrator"),
+        ({"messages": [*chat("u Hi."), {"content": "Hello."}]}, "a turn with no role"),
         ({"messages": chat("a Hello.")}, "no user turn"),
         ({"messages": chat("u Hello.")}, "neither a reply nor an answer"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "not text"),
@@ -321,3 +322,10 @@ def test_sft_on_chats_that_begin_alike_sets_aside_what_the_template_refuses(tmp_
     assert "problem late: the model's chat template refused" in said.text
     assert "9 problems to train on and 1 held out" in said.text
     assert "--- supplied: ungraded\n" in (run.workdir / "transcripts/000001.txt").read_text()
+
+    rows = [{"prompt": late["messages"][:-1], "answer": 1}, {"prompt": chat("u One?"), "answer": 1}]
+    small = {"mesh.fsdp": 1, "eval.max_new_tokens": 4}
+    file = write_rows(tmp_path / "asked.jsonl", rows)
+    sampled = hintrl.evaluate(keys["model.path"], [file], tmp_path / "eval", overrides=small).tasks["asked"]
+    assert sampled["set_aside"][0].startswith("problem 1: the model's chat template refused")
+    assert hintrl.evaluate(None, [], tmp_path / "eval", regrade=True).tasks["asked"] == sampled

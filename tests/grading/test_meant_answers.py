@@ -29,6 +29,11 @@ How fast? | 60 miles per hour | 60 mph ; 60 | 60 miles ; 60 km/h
 How much? | 12 \text{ cm}^2 | 12 square centimeters | 12 square meters
 How much? | 5 Joules | 5 ; 5 \text{ J} | 5 watts
 How many? | 8 (jars of plum jam) | 8 ; 8 jars | 9 ; 8 boxes
+How many? | 12 (3-point shots) | 12 | 3
+How warm? | 40 degrees Celsius | 40^\circ \text{C} ; 40 degrees | 40 degrees Fahrenheit
+Solve x + y = 11 and x - y = -1. | 5, 6 | 5, 6 | 6, 5
+Find x such that x^2 = 4. | -2, 2 | 2, -2 | 2
+Find the sum and the product of the roots. | 5, 6 | 5, 6 | 6, 5
 Expand it. | 2xy | 2yx ; 2 x y | 2x ; 2xz
 Write it in base 16. | 2af | 2AF | 2fa
 Which place? | 2nd | 2nd | 2dn
@@ -127,6 +132,9 @@ def test_a_files_other_golds_say_what_a_doubtful_one_is(tmp_path):
 
     assert read(doubtful) == [("Ash, Birch", (), "text"), ("1990, 1991", (), "maths"), ("24/7", (), "maths")]
     assert read(doubtful + quiz) == [("Ash", ("Birch",), "text"), ("1990", ("1991",), "maths"), ("24/7", (), "text")]
+    product = [("What is m times g times h?", "mgh")]
+    assert read(product)[0][2] == "text"
+    assert read(product + [(f"What is {n}?", n) for n in range(4)])[0][2] == "maths"
 
 
 def test_a_hint_that_names_an_alias_leaks():

@@ -100,3 +100,19 @@ def test_a_stop_during_a_hang_saves_the_last_whole_step(demo_model, tmp_path, mo
     run = hintrl.train("demo:grpo", tmp_path, {**SMALL, "steps": 9, "reward.function": reward}, rows.append)
     assert (run.stopped_by, saved_steps(tmp_path / "checkpoints")) == (signal.SIGTERM, [2])
     assert read_rows(tmp_path / "metrics.jsonl") == rows
+
+
+async def cancelled(completions):
+    raise asyncio.CancelledError
+
+
+def endless_power(completions):
+    return [9**9**9]
+
+
+@pytest.mark.parametrize("name, detail", [("cancelled", "CancelledError"), ("endless_power", "did not return within")])
+def test_a_reward_that_is_cancelled_or_holds_the_interpreters_lock_is_a_checker_error(name, detail):
+    with Grader(RewardSettings(function=f"{__name__}:{name}", function_seconds=0.5)) as grader:
+        ((verdict,),) = grader.grade_all([(Problem("1", "?", ""), [Response("")])])
+    assert verdict.outcome == "checker_error"
+    assert detail in verdict.detail

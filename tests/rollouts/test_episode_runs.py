@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 
@@ -9,6 +10,7 @@ import hintrl
 from docs.examples import curriculum
 from hintrl import HintRLError, cli
 from hintrl.demo import lookup
+from hintrl.reporting.page import data_in
 from hintrl.workdir.checkpoints import read_progress, saved_steps
 from tests.helpers import (
     LEARNING_SEED,
@@ -159,3 +161,13 @@ def test_trls_environment_and_reward_run_unedited_on_a_real_model(smollm):
     rollouts = [group.rollouts[0] for group in model.sample(state, problems, count=1, temperature=0)]
     assert all(rollout.judged for rollout in rollouts)
     assert any(rollout.correct and rollout.episode.call_outcomes[0] == "answered" for rollout in rollouts)
+
+
+def test_a_report_opens_whatever_a_stored_call_holds(taught, tmp_path):
+    run = shutil.copytree(taught.workdir, tmp_path / "run")
+    file = run / "transcripts/000040.jsonl"
+    odd = '"arguments":{"a":NaN,"b":' + "[" * 500 + "]" * 500 + ","
+    assert '"arguments":{' in file.read_text()
+    file.write_text(file.read_text().replace('"arguments":{', odd))
+    data = data_in(hintrl.report(run, tmp_path / "report.html").out.read_bytes())
+    assert "calls lookup with" in json.dumps(data, allow_nan=False)
