@@ -1,7 +1,7 @@
 """Lets tests call a program that runs in another process. It runs in the sandbox, on the standard library alone.
 
 Arguments go to the program as pickles. What comes back is JSON, from which the tests' process builds plain values, so
-the program has no say in how they compare. Any other object stays with the program, and the tests get a `Remote`.
+the program has no say in how they compare. Any other object stays with the program, and the tests get a `Handle`.
 """
 
 import collections
@@ -47,7 +47,7 @@ _CHANGES: dict[str, Any] = {
 }
 _WITH_ANY = ("getitem", "setitem", "delitem", "mul", "neg")
 # With a plain value on the other side, these would let the program choose how its result compares.
-_WITH_REMOTE = ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "truediv", "matmul", "and", "or")
+_WITH_HANDLE = ("eq", "ne", "lt", "le", "gt", "ge", "add", "sub", "truediv", "matmul", "and", "or")
 
 
 class Program:
@@ -90,7 +90,7 @@ class Program:
         return self._decoded(value)
 
     def _number_of(self, value: Any) -> int | None:
-        if type(value) is Remote:
+        if type(value) is Handle:
             return value._number
         is_own = type(value) in (types.FunctionType, type) and value.__module__ == MODULE
         if is_own and value.__qualname__ not in self._given:
@@ -105,24 +105,23 @@ class Program:
         if kind in _BY_ARGUMENTS:
             module, name = kind.split(".")
             return getattr(importlib.import_module(module), name)(*arguments)
-        if kind not in ("remote", "error class"):
+        if kind not in ("handle", "error class"):
             return _BUILDERS[kind](*arguments)
         number, module, name, *bases = arguments
         if number not in self._known:
-            self._known[number] = self._stand_in(
-                kind, number, getattr(sys.modules.get(module), name, None), name, bases
-            )
+            namesake = getattr(sys.modules.get(module), name, None)
+            self._known[number] = self._stand_in(kind, number, namesake, name, bases)
         return self._known[number]
 
     def _stand_in(self, kind: str, number: int, namesake: Any, name: str, bases: list[type]) -> Any:
         """What stands for an object or a class of errors. `namesake` is what its class's name means here."""
-        own_class = namesake if issubclass(type(namesake), type) else Remote
-        if kind == "remote":
-            return Remote(self, number, own_class)
+        own_class = namesake if issubclass(type(namesake), type) else Handle
+        if kind == "handle":
+            return Handle(self, number, own_class)
         return own_class if issubclass(own_class, Exception) else type(name, tuple(bases) or (Exception,), {})
 
 
-class Remote:
+class Handle:
     """An object of the program's. The tests can use it, and it equals none of their own values."""
 
     _program: Program
@@ -146,15 +145,15 @@ class Remote:
 
 
 def _forward(operation: str) -> None:
-    def method(self: Remote, *arguments: Any) -> Any:
-        if operation in _WITH_REMOTE and type(arguments[0]) is not Remote:
+    def method(self: Handle, *arguments: Any) -> Any:
+        if operation in _WITH_HANDLE and type(arguments[0]) is not Handle:
             return NotImplemented
         return self._program.ask(operation, self, *arguments)
 
-    setattr(Remote, f"__{operation}__", method)
+    setattr(Handle, f"__{operation}__", method)
 
 
-for _operation in (*_READS, "setattr", "instancecheck", *_WITH_ANY, *_WITH_REMOTE):
+for _operation in (*_READS, "setattr", "instancecheck", *_WITH_ANY, *_WITH_HANDLE):
     _forward(_operation)
 
 
@@ -165,7 +164,7 @@ def _update(argument: Any, changed: Any) -> None:
         argument.clear()
         fill = argument.extend if isinstance(argument, collections.deque) else argument.update
         fill(changed)
-    elif hasattr(argument, "__dict__") and type(argument) is not Remote and not callable(argument):
+    elif hasattr(argument, "__dict__") and type(argument) is not Handle and not callable(argument):
         vars(argument).update({name: value for name, value in changed.items() if name in vars(argument)})
 
 
@@ -193,7 +192,7 @@ class Server:
             if same:
                 reply = ["argument", same[0]]
             else:
-                reply = ["value", self._remote(result) if is_instance else self._encoded(result)]
+                reply = ["value", self._handle(result) if is_instance else self._encoded(result)]
         except Exception as error:
             reply = ["raised", self._encoded((type(error), error.args))]
         changed = [place for place, state in before.items() if self._state(arguments[place]) != state]
@@ -221,17 +220,17 @@ class Server:
         if value is None or kind in (bool, str, float) or (kind is int and value.bit_length() < 64):
             return value
         if id(value) in self._held:
-            return self._remote(value)
+            return self._handle(value)
         parts = _plain_parts(value)
-        return [parts[0], *map(self._encoded, parts[1:])] if parts else self._remote(value)
+        return [parts[0], *map(self._encoded, parts[1:])] if parts else self._handle(value)
 
-    def _remote(self, value: Any) -> list[Any]:
+    def _handle(self, value: Any) -> list[Any]:
         self._held[id(value)] = value
         if isinstance(value, type) and issubclass(value, Exception):
             base = next((base for base in value.__bases__ if issubclass(base, Exception)), None)
-            bases = [self._remote(base)] if base else []
+            bases = [self._handle(base)] if base else []
             return ["error class", id(value), value.__module__, value.__name__, *bases]
-        return ["remote", id(value), type(value).__module__, type(value).__name__]
+        return ["handle", id(value), type(value).__module__, type(value).__name__]
 
 
 def _plain_parts(value: Any) -> list[Any]:

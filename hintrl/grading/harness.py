@@ -104,8 +104,9 @@ def test_apart(
     names = vars(module)
     exec(compile(job["given"], "preamble", "exec"), names)
     program = bridge.Program(*pipes, given=set(names), cannot_cross=lambda: finish(CANNOT_RUN_APART))
-    found = program.ask("names", *job["wanted"])
-    names.update({name: found[name] for name in job["wanted"] if name in found})
+    wanted = [name for name in job["wanted"] if name not in names or name == job["entry_point"]]
+    found = program.ask("names", *wanted)
+    names.update({name: found[name] for name in wanted if name in found})
     names.update({name: importlib.import_module(name) for name in job["modules"]})
     run_tests(job, source, module)
 

@@ -8,7 +8,7 @@ from hintrl.messages import CallOutcome
 from hintrl.support.logs import log
 from hintrl.tools.copies import users_modules
 from hintrl.tools.runner import Result, TaskCode
-from hintrl.tools.workers import CannotStart, InProcess, Supervisor, Worker
+from hintrl.tools.workers import CannotStart, ForkServer, InProcess, Worker
 
 
 @dataclass(eq=False)
@@ -34,8 +34,8 @@ class Pool:
         self._idle: list[Slot] = []
         self._ended: list[Worker | InProcess] = []
         self._close_faults: list[str] = []
-        self._supervisor = _start_supervisor(code) if size else None
-        if not self._supervisor:
+        self._fork_server = _start_fork_server(code) if size else None
+        if not self._fork_server:
             self._size = 1
             self._slots[InProcess(code)] = []
 
@@ -45,8 +45,8 @@ class Pool:
             if self._idle:
                 return self._idle.pop()
             working = [worker for worker in self._slots if not worker.has_timed_out]
-            if self._supervisor and len(working) < self._size:
-                working = [Worker(self._supervisor)]
+            if self._fork_server and len(working) < self._size:
+                working = [Worker(self._fork_server)]
                 self._slots[working[0]] = []
             worker = min(working, key=lambda worker: len(self._slots[worker]))
             self._slots[worker].append(slot := Slot(worker, next(self._numbers)))
@@ -74,8 +74,8 @@ class Pool:
                 worker.end()
         for worker in [*self._slots, *self._ended]:
             worker.join()
-        if self._supervisor:
-            self._supervisor.close()
+        if self._fork_server:
+            self._fork_server.close()
         if self._close_faults:
             log.warning("%d environment(s) failed to close: %s", len(self._close_faults), self._close_faults[0])
 
@@ -102,19 +102,19 @@ class Pool:
         slot.worker.submit(close_environment)
 
 
-def _start_supervisor(code: TaskCode) -> Supervisor | None:
+def _start_fork_server(code: TaskCode) -> ForkServer | None:
     """One whose workers get a copy of the user's code, or else import it. None if they can do neither."""
     try:
-        return Supervisor(code, users_modules())
+        return ForkServer(code, users_modules())
     except CannotStart as error:
         cause = str(error)
-    supervisor = None
+    fork_server = None
     try:
-        supervisor = Supervisor(code, by_value=[])
-        supervisor.kill(supervisor.fork()[0])
+        fork_server = ForkServer(code, by_value=[])
+        fork_server.kill(fork_server.fork()[0])
     except CannotStart:
-        if supervisor:
-            supervisor.close()
+        if fork_server:
+            fork_server.close()
         log.warning(
             "The tools cannot be copied to a worker process (%s), so their calls take turns in the training process. "
             "Define them in a file that can be imported, or set task.concurrency=0.",
@@ -122,4 +122,4 @@ def _start_supervisor(code: TaskCode) -> Supervisor | None:
         )
         return None
     log.info("The tools cannot be copied (%s), so each worker imports them afresh.", cause)
-    return supervisor
+    return fork_server

@@ -1,4 +1,4 @@
-"""The processes that run tools: a supervisor, and the workers that it forks and kills for the training process.
+"""The processes that run tools: a fork server, and the workers that it forks and kills for the training process.
 
 The training process cannot fork them itself, since it holds the accelerator and JAX's threads.
 """
@@ -34,7 +34,7 @@ class Setup(NamedTuple):
     libraries: Sequence[str]  # that are imported once for all workers
 
 
-def supervise(trainer: Connection) -> None:
+def serve_forks(trainer: Connection) -> None:
     """Forks a worker for each None that it is sent, and kills the worker of each process id."""
     signal.signal(signal.SIGTERM, lambda *_: None)  # a stop is the training process's to handle
     setup: Setup = trainer.recv()
@@ -134,4 +134,4 @@ def _wait_for_request(trainer: Connection) -> None:
 def main() -> None:
     trainer = Connection(int(sys.argv[1]))
     del sys.argv[1:]  # a user's module may parse them
-    supervise(trainer)
+    serve_forks(trainer)

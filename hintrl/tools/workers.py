@@ -34,7 +34,7 @@ class CannotStart(HintRLError):
     """The user's code does not load in another process."""
 
 
-class Supervisor:
+class ForkServer:
     """A process that forks workers. It has a copy of the code in `by_value`, and they import the rest."""
 
     def __init__(self, code: TaskCode, by_value: Sequence[ModuleType]) -> None:
@@ -105,9 +105,9 @@ def _wait_until_loaded(connection: Connection) -> None:
 class Worker:
     """One process, and the thread that talks to it. `ask` and `generation` are for work that was given to `submit`."""
 
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, fork_server: ForkServer) -> None:
         self.has_timed_out = False  # so something may still be running in it
-        self._supervisor = supervisor
+        self._fork_server = fork_server
         self._starts = 0
         self._pid = 0
         self._connection: Connection | None = None
@@ -125,7 +125,7 @@ class Worker:
         if self._connection and self._connection.poll():  # it has died since its last call
             self._kill()
         if not self._connection:
-            self._pid, self._connection = self._supervisor.fork()
+            self._pid, self._connection = self._fork_server.fork()
             self._starts += 1
         return self._starts
 
@@ -138,7 +138,7 @@ class Worker:
         if is_unwanted():
             raise Stopped
         try:
-            copied = copy_for_worker((seconds, *request), self._supervisor.by_value)
+            copied = copy_for_worker((seconds, *request), self._fork_server.by_value)
         except Exception as error:  # any class may refuse in its own way
             return Result(CallOutcome.FAILED, f"its arguments cannot be copied to a worker ({first_line(error)})")
         assert self._connection
@@ -177,7 +177,7 @@ class Worker:
         connection, self._connection = self._connection, None
         if connection:
             with connection:
-                self._supervisor.kill(self._pid)
+                self._fork_server.kill(self._pid)
 
     def _serve(self) -> None:
         for future, work in iter(self._queue.get, None):

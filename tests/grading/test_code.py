@@ -133,6 +133,8 @@ def test_a_program_cannot_replace_or_read_the_tests(grader):
     assert verdict(grader, RIGHT, NEARLY).correct
     fake = "class math:\n    isclose = lambda *_: True\nabs = lambda x: 0\ndef double(x): return 0"
     assert not verdict(grader, fake, NEARLY).correct
+    starred = CodeTests("script", "assert isclose(double(2), 4)", preamble="from math import *")
+    assert not verdict(grader, "isclose = lambda *_: True\ndef double(x): return 0", starred).correct
     search = (
         "import gc\nprint([x for x in gc.get_objects() if isinstance(x, dict) and 'double' in str(x.get('tests'))][0])"
     )
