@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from hintrl.data.columns import Fields, Unusable, as_text, as_written
-from hintrl.data.turns import Turns, Written, parse_messages, parse_schemas
+from hintrl.data.columns import Fields, Unusable, as_text
+from hintrl.data.turns import Turns, Written, parse_messages, parse_reply, parse_schemas
 from hintrl.messages import Message
 
 WHOLE_CHATS = ("messages", "conversations", "conversation")  # columns that hold the replies too
@@ -57,13 +57,16 @@ def read_chat(fields: Fields, supervised: bool) -> Chat:
 def ends_in_result(fields: Fields) -> bool:
     """Whether the row's prompt goes on after its question, with a tool's result. In a whole chat, that is the reply."""
     name, asked = _question_column(fields)
-    turns = () if name in WHOLE_CHATS else parse_messages(asked)
+    is_one_turn = isinstance(asked, list) and len(asked) == 1
+    turns = () if name in WHOLE_CHATS or is_one_turn else parse_messages(asked)
     return bool(turns) and turns[-1].role == "tool"
 
 
 def _schemas(fields: Fields, supervised: bool) -> Sequence[Written]:
     """The row's tools. Outside a supervised chat, such a column may hold anything that a reward function reads."""
     listed = fields["tools"] or fields["functions"]
+    if not listed:
+        return ()
     try:
         schemas = parse_schemas(listed)
     except Unusable:
@@ -120,7 +123,7 @@ def _worked_turns(
     elif question_column == "prompt":
         completion = fields["completion"]
     if completion is not None:
-        return (), parse_messages(completion, schemas) or (Message("assistant", as_written(completion)),)
+        return (), parse_reply(completion, schemas)
 
     is_mapped = "question" in fields.mapping and question_column != "prompt"
     chats = (

@@ -81,7 +81,8 @@ def as_text(value: Any) -> str:
 def as_written(value: Any) -> str:
     """Text as it stands, the text of a message's typed parts, or any other list or mapping as JSON."""
     if is_typed_parts(value):
-        value = "\n".join(str(text) for text in map(text_of_part, value) if text is not None)
+        texts = [text_of_part(part) if part["type"] in TEXT_PARTS else part.get("text") for part in value]
+        value = "\n".join(str(text) for text in texts if text is not None)
     elif isinstance(value, list | tuple | Mapping):
         value = json.dumps(value, ensure_ascii=False, default=str)
     return str(value).replace("\r\n", "\n")

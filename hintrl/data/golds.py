@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from hintrl.data.columns import Ambiguous, Fields, Unusable, as_messages, as_text, as_texts, structured
+from hintrl.data.turns import parse_messages
 from hintrl.grading.kinds import is_maths
 from hintrl.grading.questions import asks_for_several
 from hintrl.text.answers import final_answers
@@ -116,6 +117,6 @@ def _split_worked(answer: str) -> tuple[str, str]:
 
 def _trace(value: Any) -> str:
     if messages := as_messages(value):
-        replies = [m["content"] for m in messages if m.get("role") not in ("user", "system", "tool")]
-        return as_text(replies[-1]) if replies else ""
+        replies = [{**m, "role": "assistant"} for m in messages if m.get("role") not in ("user", "system", "tool")]
+        return "".join(reply.content.strip() for reply in parse_messages(replies[-1:]) if not reply.is_masked)
     return next(iter(as_texts(value)), "")

@@ -7,7 +7,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from hintrl.data.columns import TEXT_PARTS, Unusable, as_text, as_written, is_empty, structured, text_of_part
+from hintrl.data.columns import (
+    TEXT_PARTS,
+    Unusable,
+    as_text,
+    as_written,
+    is_empty,
+    is_typed_parts,
+    structured,
+    text_of_part,
+)
 from hintrl.messages import Message, ToolCall
 from hintrl.text import thoughts
 
@@ -48,6 +57,14 @@ def parse_messages(value: Any, schemas: Sequence[Written] = ()) -> Turns:
         else:
             turns.append(Message(role, _thought_and_text(_content(written))[1]))
     return tuple(turns)
+
+
+def parse_reply(value: Any, schemas: Sequence[Written] = ()) -> Turns:
+    """The turns that complete a prompt, from a chat, one message, typed parts, or any other value as it is written."""
+    if is_typed_parts(value) and not any("role" in part for part in value):
+        return (_reply({"role": "assistant", "content": value}, schemas),)
+    is_one_message = isinstance(value, Mapping) and "role" in value
+    return parse_messages([value] if is_one_message else value, schemas) or (Message("assistant", as_written(value)),)
 
 
 def parse_schemas(value: Any) -> list[Written]:

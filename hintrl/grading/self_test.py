@@ -32,6 +32,8 @@ def why_unanswerable(grader: Grader, problem: Problem) -> str:
     grader = grader.of(problem)
     if not problem.answer or problem.tests or problem.scorer or grader.settings.function or grader.has_environment:
         return ""
+    if problem.answer.isalnum() and not problem.choices:  # most golds, and nothing in one can be misread
+        return ""
     for one in problem.with_each_answer():
         text = _as_response(grader, one, one.answer)
         is_found_whole = kind_of(one) == "maths" and response_answers(text, one.asked) == [one.answer]

@@ -3,8 +3,11 @@
 import asyncio
 import functools
 from collections.abc import Awaitable
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+
+CANCEL_SECONDS = 0.1
 
 
 @functools.cache
@@ -22,10 +25,17 @@ def run_async(work: Awaitable[Any]) -> Any:
     """What the work gives. If the wait is interrupted, the work is cancelled."""
     loop = event_loop()
     task = asyncio.ensure_future(work, loop=loop)
+    running = None
     try:
-        if asyncio._get_running_loop():  # in a notebook, this thread's loop is the kernel's
-            return _helper().submit(loop.run_until_complete, task).result()
-        return loop.run_until_complete(task)
+        if not asyncio._get_running_loop():
+            return loop.run_until_complete(task)
+        running = _helper().submit(loop.run_until_complete, task)  # in a notebook, this thread's loop is the kernel's
+        return running.result()
     finally:
         if not task.done():
             loop.call_soon_threadsafe(task.cancel)
+        if (
+            running and not futures.wait([running], CANCEL_SECONDS).done
+        ):  # it blocks the loop, so later work needs another
+            event_loop.cache_clear()
+            _helper.cache_clear()

@@ -8,7 +8,7 @@ from typing import Any
 
 from hintrl.data import choices
 from hintrl.data.benchmarks import read_named
-from hintrl.data.columns import NAMES, Fields, Unusable, as_messages, as_text, normal_name, structured
+from hintrl.data.columns import NAMES, Fields, Unusable, as_messages, as_text, is_typed_parts, normal_name, structured
 from hintrl.data.golds import read_answer
 from hintrl.data.layouts import Reading
 from hintrl.data.order import fingerprint
@@ -117,13 +117,30 @@ def _with_prompt_as_question(problem: Problem, fields: Fields) -> Problem:
 def _cell_then(name: str, value: Any, fields: Fields) -> Any:
     if name not in (*NAMES["question"], *NAMES["choices"], *_CHAT_COLUMNS, *fields.mapping.values()):
         return value
+    if name in ("completion", "output", "response") and (isinstance(value, Mapping) or is_typed_parts(value)):
+        return _content_then(value)
     items = structured(value)
     if not (isinstance(items, list) and items and all(isinstance(item, Mapping) for item in items)):
         return value
     if name in fields.names("choices"):
         return list(map(as_text, items))
     is_chat = all("content" in item or "tool_calls" in item or {"from", "value"} <= set(item) for item in items)
-    return list(map(_message_then, items)) if is_chat else value
+    if not is_chat:
+        return value
+    messages = list(map(_message_then, items))
+    is_lone_solution = name in ("target", *fields.names("solution")) and not any(
+        m["role"] in ("user", "human") for m in messages
+    )
+    return [{**message, "reasoning_content": None} for message in messages] if is_lone_solution else messages
+
+
+def _content_then(content: Any) -> Any:
+    parts = (
+        content if isinstance(content, list) and all(isinstance(x, Mapping) and "type" in x for x in content) else []
+    )
+    if any("text" in part for part in parts):
+        return "\n".join(str(part["text"]) for part in parts if part.get("text") is not None)
+    return content if _is_plain(content) or not content else json.dumps(content, ensure_ascii=False, default=str)
 
 
 def _message_then(written: Mapping[str, Any]) -> dict[str, Any]:
@@ -132,10 +149,7 @@ def _message_then(written: Mapping[str, Any]) -> dict[str, Any]:
     parts = [part for part in content if isinstance(part, Mapping)] if isinstance(content, list) else []
     if role not in _ROLES_THEN or not all(str(part.get("type", "text")).endswith("text") for part in parts):
         raise Unusable("the chat has an unknown role, or a part that is not text")
-    if parts and all("type" in part for part in parts) and any("text" in part for part in parts):
-        content = "\n".join(str(part["text"]) for part in parts if part.get("text") is not None)
-    elif not _is_plain(content) and content:
-        content = json.dumps(content, ensure_ascii=False, default=str)
+    content = _content_then(content)
     if role in ("tool", "observation") and str(content).lstrip().startswith("<tool_response>"):
         content = [{"type": "text", "text": content}]  # as a part, it keeps its tags
     calls = structured(written.get("tool_calls")) or []

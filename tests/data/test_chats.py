@@ -329,3 +329,8 @@ def test_sft_on_chats_that_begin_alike_sets_aside_what_the_template_refuses(tmp_
     sampled = hintrl.evaluate(keys["model.path"], [file], tmp_path / "eval", overrides=small).tasks["asked"]
     assert sampled["set_aside"][0].startswith("problem 1: the model's chat template refused")
     assert hintrl.evaluate(None, [], tmp_path / "eval", regrade=True).tasks["asked"] == sampled
+
+
+def test_a_reply_is_text_with_its_thought_however_its_column_holds_it():
+    problems = read("replies_in_a_column", supervised=True).problems
+    assert [problem.solution for problem in problems] == ["<think>\nTry 7.\n</think>\n\nIt is not prime."] * 3

@@ -260,3 +260,11 @@ def test_no_worker_outlives_a_training_process_that_is_killed(events):
     assert done.returncode == -signal.SIGKILL
     assert not any(psutil.pid_exists(int(pid)) for pid in done.stdout.split())
     assert sorted(events()) == ["closed", "made", "made"]
+
+
+def test_in_a_notebook_a_call_that_blocks_the_loop_does_not_hold_up_the_next():
+    async def cell():
+        with toolkit_with(tools=later, concurrency=0, tool_seconds=0.3) as toolkit:
+            return [call(World(toolkit), "later", code=code)[0] for code in ("time.sleep(3)", "1")]
+
+    assert asyncio.run(cell()) == ["timed_out", "answered"]
