@@ -14,7 +14,7 @@ _MEMBERS = (
 )
 _ASKS_FOR_ALL = re.compile(
     rf"\b(?:{_ASKS}|list|enter|give|name|identify|state|write down)(?:, with proof,)?(?: is| are)? "
-    rf"(?:all|every|another|their|these|the (?:two|three|ten) \w+ "
+    rf"(?:all|every|another|their \w+s[.?]|(?:the|these) (?:two|three|ten) \w+"
     rf"|(?:(?!of |and )[\w-]+ ){{0,3}}(?:other|{_MEMBERS})\b)"
     r"|\bsolve\b|\bin any order\b|\b[a-z]{3,}\(s\)",
     re.IGNORECASE,
@@ -32,8 +32,8 @@ _NAMES_UNKNOWNS = re.compile(r"\bsystem of\b|^(?:[a-z]{2,} ){1,3}\W*[a-z]\W*(?:,
 _ASKS_FOR_SEVERAL = re.compile(
     r"\b(?:sort|arrange|rank|order|reverse|list|enumerate|all|both|each|every|respectively)\b"
     r"|\b(?:what|which|who) (?:are|were)\b"
-    r"|\b(?:name|give|which|what)(?: the)? (?:two|three|four|five|[2-9]|\w+[^su]s)\b"
-    r"|\bname the \w+ \w+[^su]s\b",
+    r"|\b(?:name|give|which|what)(?: the)? (?:two|three|four|five|[2-9]|(?!was|has|does)\w+[a-rtv-z]s)\b"
+    r"|\bname the \w+ \w+[a-rtv-z]s\b",
     re.IGNORECASE,
 )
 _SENTENCE_END = re.compile(r"[.?]\s+(?=[A-Z])")
@@ -54,7 +54,8 @@ def order_counts(question: str, gold: str) -> bool:
         return True
     cue = _ASKS_FOR_ALL.search(question, asking)
     if not cue:
-        return not _ASKS_FOR_ONE_QUANTITY.match(question, asking)
+        asks_twice = _LAST_ASKING.match(question[:asking])
+        return bool(asks_twice) or not _ASKS_FOR_ONE_QUANTITY.match(question, asking)
     rest = question[cue.end() :].lstrip()
     is_system = cue[0].lower() == "solve" and re.search(r"=.*(?:\band\b|,|\\\\).*=", rest)
     lists_points = gold.lstrip("$ ").startswith(("(", "\\left("))

@@ -34,6 +34,9 @@ How warm? | 40 degrees Celsius | 40^\circ \text{C} ; 40 degrees | 40 degrees Fah
 Solve x + y = 11 and x - y = -1. | 5, 6 | 5, 6 | 6, 5
 Find x such that x^2 = 4. | -2, 2 | 2, -2 | 2
 Find the sum and the product of the roots. | 5, 6 | 5, 6 | 6, 5
+Find their sum and product. | 5, 6 | 5, 6 | 6, 5
+Give these backwards: 1, 2. | 2, 1 | 2, 1 | 1, 2
+Find $a$. Then find $b$. | 5, 6 | 5, 6 | 6, 5
 Expand it. | 2xy | 2yx ; 2 x y | 2x ; 2xz
 Write it in base 16. | 2af | 2AF | 2fa
 Which place? | 2nd | 2nd | 2dn
@@ -105,6 +108,7 @@ def test_tags_come_before_a_box_only_where_they_were_asked_for():
         ("Which metal is liquid?", ["mercury", "quicksilver"], True),
         ("Which metal is liquid?", "['mercury', 'quicksilver']", True),
         ("Which metal is liquid?", {"value": "mercury", "aliases": ["quicksilver"]}, True),
+        ("What was in the thermometer?", ["mercury", "quicksilver"], True),
         ("What are the liquid elements?", ["mercury", "bromine"], False),
         ("Name the two liquid elements.", ["mercury", "bromine"], False),
         ("Put tin and mercury by weight.", ["mercury", "tin"], False),
