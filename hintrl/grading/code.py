@@ -68,14 +68,14 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
 
 def check_packages(sandbox: Sandbox, problems: Sequence[Problem]) -> None:
     """Refuses problems whose tests import a package that the sandbox lacks, since they would fail a right program."""
-    needs = {problem.id: suite_for(problem.tests).packages for problem in problems if problem.tests}
-    packages = sorted(set().union(*needs.values()) - sys.stdlib_module_names)
+    needs = [(problem.id, suite_for(problem.tests).packages) for problem in problems if problem.tests]
+    packages = sorted({package for _, needed in needs for package in needed} - sys.stdlib_module_names)
     if not packages:
         return
     code = f"import importlib.util as u; print(*(name for name in {packages} if not u.find_spec(name)))"
     found = replace(sandbox, seconds=60).run({"kind": "stdin", "code": code})
     missing = found.stdout.split()
-    lacking = [name for name, needed in needs.items() if set(needed) & set(missing)]
+    lacking = [name for name, needed in needs if set(needed) & set(missing)]
     if lacking:
         raise HintRLError(
             f"The tests of {len(lacking):,} problem(s), such as {lacking[0]}, import packages that are not installed "

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from hintrl.messages import CallOutcome
 from hintrl.support.logs import log
-from hintrl.tools.copies import users_modules
 from hintrl.tools.runner import Result, TaskCode
 from hintrl.tools.workers import CannotStart, ForkServer, InProcess, Worker
 
@@ -105,12 +104,12 @@ class Pool:
 def _start_fork_server(code: TaskCode) -> ForkServer | None:
     """One whose workers get a copy of the user's code, or else import it. None if they can do neither."""
     try:
-        return ForkServer(code, users_modules())
+        return ForkServer(code, copies=True)
     except CannotStart as error:
         cause = str(error)
     fork_server = None
     try:
-        fork_server = ForkServer(code, by_value=[])
+        fork_server = ForkServer(code, copies=False)
         fork_server.kill(fork_server.fork()[0])
     except CannotStart:
         if fork_server:

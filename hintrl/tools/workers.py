@@ -6,18 +6,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import Future
 from multiprocessing import Pipe, reduction
 from multiprocessing.connection import Connection
-from types import ModuleType
 from typing import Any
 
 from hintrl.errors import HintRLError, first_line
 from hintrl.messages import CallOutcome
 from hintrl.support import plugins
 from hintrl.support.deadline import Stopped
-from hintrl.tools.copies import copy_for_worker, libraries_of
+from hintrl.tools.copies import copy_for_worker, libraries_of, users_modules
 from hintrl.tools.process import INTERRUPT, Setup
 from hintrl.tools.runner import Result, Runner, TaskCode
 
@@ -35,15 +34,15 @@ class CannotStart(HintRLError):
 
 
 class ForkServer:
-    """A process that forks workers. It has a copy of the code in `by_value`, and they import the rest."""
+    """A process that forks workers. With `copies` it holds a copy of the user's code, and otherwise they import it."""
 
-    def __init__(self, code: TaskCode, by_value: Sequence[ModuleType]) -> None:
-        self.by_value = by_value
+    def __init__(self, code: TaskCode, copies: bool) -> None:
+        self.by_value = users_modules() if copies else []
         try:
-            copied = copy_for_worker(code, by_value)
+            copied = copy_for_worker(code, self.by_value)
         except Exception as error:  # any class may refuse in its own way
             raise CannotStart(first_line(error)) from error
-        libraries = [] if by_value else libraries_of([*code.functions.values(), code.make_environment])
+        libraries = [] if copies else libraries_of([*code.functions.values(), code.make_environment])
         self._lock = threading.Lock()
         self._connection, theirs = Pipe()
         with theirs:
@@ -56,7 +55,7 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is the training process's to handle
             )
         try:
-            self._connection.send(Setup(copied, bool(by_value), plugins.files_run, libraries))
+            self._connection.send(Setup(copied, copies, plugins.files_run, libraries))
             _wait_until_loaded(self._connection)
         except BaseException:
             self._process.kill()

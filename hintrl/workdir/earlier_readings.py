@@ -9,7 +9,7 @@ from typing import Any
 from hintrl.data import choices
 from hintrl.data.benchmarks import read_named
 from hintrl.data.columns import NAMES, Fields, Unusable, as_messages, as_text, is_typed_parts, normal_name, structured
-from hintrl.data.golds import read_answer
+from hintrl.data.golds import listed_answers, read_answer
 from hintrl.data.layouts import Reading
 from hintrl.data.order import fingerprint
 from hintrl.data.reader import NothingUsable, understand, whole_problem
@@ -97,13 +97,16 @@ def read_row_as_third_release(fields: Fields, where: str, reading: Reading) -> P
     if "answer" not in fields.mapping:
         row = {name: value for name, value in row.items() if normal_name(name) not in ("answers", "golden_answers")}
     then = Fields(row, fields.mapping)
-    if isinstance(then.find("answer")[1], Mapping):
+    written = then.find("answer")[1]
+    if isinstance(written, Mapping):
         return Unusable("the answer is neither text, a number nor a list")
     found = whole_problem(then, where, replace(reading, answer_lists="all", needs_question=False))
     if isinstance(found, Unusable):
         return found
     if found.tests and found.tests.preamble and f"def {found.tests.entry_point}" not in found.tests.preamble:
         found = _with_prompt_as_question(found, then)
+    if isinstance(written, str) and written.lstrip().startswith("{") and listed_answers(then):  # then it was only text
+        found = replace(found, answer=as_text(written))
     if not found.question and reading.needs_question:
         return Unusable("the question is empty")
     return replace(found, replies=tuple(replace(reply, is_masked=False) for reply in found.replies))

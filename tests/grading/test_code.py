@@ -201,6 +201,8 @@ def test_tests_that_import_a_missing_package_are_refused_and_give_no_verdict(gra
     source = "import no_such_package\n" + DOUBLE.source
     with pytest.raises(hintrl.HintRLError, match="not installed beside hintrl: no_such_package"):
         hintrl.grade([{"prompt": "Double it.", "test_list": [source], "completion": RIGHT}])
+    with pytest.raises(hintrl.HintRLError, match="no_such_package"):  # a training and an evaluation set share ids
+        grader.check([Problem("1", "?", "", tests=tests) for tests in (CodeTests("script", source), DOUBLE)])
     found = verdict(grader, RIGHT, CodeTests("script", source))
     assert (found.outcome, "no_such_package" in found.detail) == ("checker_error", True)
     assert verdict(grader, "import no_such_package" + RIGHT).outcome == "wrong"

@@ -268,3 +268,20 @@ def test_in_a_notebook_a_call_that_blocks_the_loop_does_not_hold_up_the_next():
             return [call(World(toolkit), "later", code=code)[0] for code in ("time.sleep(3)", "1")]
 
     assert asyncio.run(cell()) == ["timed_out", "answered"]
+
+
+def test_a_notebooks_tool_whose_copy_does_not_load_runs_in_the_training_process(monkeypatch, said):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("no number",)
+
+    held = Unloadable()
+
+    def where() -> int:
+        """Gives its process."""
+        return held and os.getpid()
+
+    monkeypatch.setattr("hintrl.tools.copies.is_users_file", lambda file: False)  # a notebook has no file of its own
+    with toolkit_with(tools=where) as toolkit:
+        assert call(World(toolkit), "where") == ("answered", str(os.getpid()))
+    assert "take turns in the training process" in said.text
