@@ -133,8 +133,8 @@ def _chosen(task: Task, store: Store, limit: int) -> list[Problem]:
 def _set_aside_as_before(task: Task, store: Store) -> None:
     """Without the model, only the stored plan says which problems its chat template refused."""
     planned = store.plan["tasks"].get(task.name, {})
-    reasons = dict(line.partition(": ")[::2] for line in planned.get("set_aside", ()) if "chat template" in line)
-    task.set_aside_if(lambda problem: reasons.get(f"problem {problem.id}", ""))
+    refused = planned.get("refused", {})
+    task.set_aside_if(lambda problem: refused.get(problem.id, ""))
     planned["set_aside"] = task.set_aside
 
 
@@ -152,7 +152,8 @@ def _check_sampled(task: Task, store: Store, limit: int) -> None:
 
 def _scores(task: Task, store: Store, grader: Grader, config: Mapping[str, Any], limit: int) -> dict[str, Any]:
     """Its entry in `results.json`."""
-    planned = {key: x for key, x in store.plan["tasks"][task.name].items() if key not in ("digests", "settings")}
+    for_resuming = ("digests", "settings", "refused")
+    planned = {key: x for key, x in store.plan["tasks"][task.name].items() if key not in for_resuming}
     problems = _chosen(task, store, limit)
     repeats = planned["sampling"]["repeats"]
     groups = [

@@ -57,8 +57,8 @@ def read_chat(fields: Fields, supervised: bool) -> Chat:
 def ends_in_result(fields: Fields) -> bool:
     """Whether the row's prompt goes on after its question, with a tool's result. In a whole chat, that is the reply."""
     name, asked = _question_column(fields)
-    is_one_turn = isinstance(asked, list) and len(asked) == 1
-    turns = () if name in WHOLE_CHATS or is_one_turn else parse_messages(asked)
+    last = asked[-1:] if isinstance(asked, list) else asked
+    turns = () if name in WHOLE_CHATS else parse_messages(last)
     return bool(turns) and turns[-1].role == "tool"
 
 
@@ -126,9 +126,8 @@ def _worked_turns(
         return (), parse_reply(completion, schemas)
 
     is_mapped = "question" in fields.mapping and question_column != "prompt"
-    chats = (
-        parse_messages(fields[name], schemas) for name in ([question_column] if is_mapped else []) + list(WHOLE_CHATS)
-    )
+    names = [question_column, *WHOLE_CHATS] if is_mapped else WHOLE_CHATS
+    chats = (parse_messages(fields[name], schemas) for name in names)
     return next(filter(_has_user, chats), ()), ()
 
 

@@ -27,18 +27,16 @@ def listed_options(fields: Fields) -> Choices:
         value = {letter: fields[letter] for letter in "abcdefghij" if fields[letter] is not None}
     if value is None:
         return ()
-    if isinstance(value, list | tuple) and len(value) > len(string.ascii_uppercase):
-        raise Unusable("the options are not a list of at most 26")
     if isinstance(value, str) and (run := _run(_RUN_OF_LETTERS, value, "A", fewest=2)):
         return run
     if isinstance(value, Mapping) and {"text", "label"} <= set(value):
         pairs = list(zip(value["label"], value["text"], strict=False))
     elif isinstance(value, Mapping):
         pairs = [(label, text) for label, text in value.items() if text is not None]
-    elif isinstance(value, list | tuple) and value and all(isinstance(option, Mapping) for option in value):
-        pairs = [_labelled(option, letter) for option, letter in zip(value, string.ascii_uppercase, strict=False)]
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple) and len(value) <= len(string.ascii_uppercase):
         pairs = list(zip(string.ascii_uppercase, value, strict=False))
+        if all(isinstance(option, Mapping) for option in value):
+            pairs = [_labelled(option, letter) for letter, option in pairs]
     else:
         raise Unusable("the options are not a list of at most 26")
     while pairs and as_text(pairs[-1][1]) == "N/A":  # MMLU-Pro pads to ten

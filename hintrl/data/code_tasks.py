@@ -4,13 +4,13 @@ import ast
 import base64
 import pickletools
 import re
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hintrl.data import limits
 from hintrl.data.columns import Fields, Unusable, as_text, as_texts, as_written, structured
 from hintrl.errors import first_line
+from hintrl.grading.suites import parse_python
 from hintrl.records import CodeTests
 
 # A column called `language` may also name the question's, such as en.
@@ -54,7 +54,7 @@ def _check_python(fields: Fields, tests: str) -> None:
     if language in OTHER_LANGUAGES:
         raise Unusable(f"its language is {language}, and only Python is run")
     try:
-        _parsed(tests)
+        parse_python(tests)
     except _NOT_PYTHON as error:
         raise Unusable(f"its tests are not Python, and only Python is run ({first_line(error)})") from error
 
@@ -110,15 +110,10 @@ def _with_test_code(fields: Fields, question: str) -> CodeTask:
 def _is_set_up(prompt: str) -> bool:
     """Whether a prompt is code that imports what a solution may use, as LeetCodeDataset's is, and asks nothing."""
     try:
-        statements = _parsed(prompt).body
+        statements = parse_python(prompt).body
     except _NOT_PYTHON:
         return False
     return any(isinstance(statement, ast.Import | ast.ImportFrom) for statement in statements)
-
-
-def _parsed(source: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # of escapes in its strings
-        return ast.parse(source)
 
 
 def _with_cases(fields: Fields, question: str, where: str) -> CodeTask:

@@ -52,7 +52,8 @@ class Evaluator:
         config = self.config
         context = self.source.spec.context
         cap = self._response_cap(task)
-        task.set_aside_if(self.builder.prompter.why_refused)
+        refused = {p.id: cause for p in task.problems if (cause := self.builder.prompter.why_refused(p))}
+        task.set_aside_if(lambda problem: refused.get(problem.id, ""))
         chosen = task.problems[: limit or None]
         lengths = self._fitting_lengths(task.name, chosen, cap)
         problems = [problem for problem in chosen if problem.id in lengths]
@@ -78,6 +79,7 @@ class Evaluator:
             limit=limit,
             problems=len(chosen),
             set_aside=task.set_aside,
+            refused=refused,
             too_long=[problem.id for problem in chosen if problem.id not in lengths],
             distribution=task.settings.get("distribution"),
             **self._trained_on(chosen),

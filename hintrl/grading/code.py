@@ -42,11 +42,12 @@ def grade_code(sandbox: Sandbox, tests: CodeTests, text: str) -> Verdict:
         sandbox = replace(sandbox, seconds=sandbox.seconds * SUITE_TIME_FACTOR)
     suite = suite_for(tests)
     job: dict[str, Any] = {"kind": tests.kind, "entry_point": tests.entry_point, **suite._asdict()}
-    job |= {"tests": tests.source, "given": runnable(tests.preamble)}
+    preamble = runnable(tests.preamble)
+    job |= {"tests": tests.source, "given": preamble}
     if tests.entry_point and code[0].isspace() and f"def {tests.entry_point}(" not in code:  # only a body
         job |= {"preamble": "", "code": tests.preamble + code}
     else:
-        job |= {"preamble": runnable(tests.preamble), "code": textwrap.dedent(code) if code[0].isspace() else code}
+        job |= {"preamble": preamble, "code": textwrap.dedent(code) if code[0].isspace() else code}
 
     for number, (given, expected) in enumerate(tests.cases or [("", "")], 1):
         run = sandbox.run(job, given)

@@ -19,7 +19,8 @@ def gym_checkers(sandbox: Sandbox, size: int) -> CheckerPool:
 def grade_gym(checkers: CheckerPool, problem: Problem, text: str, last_number: bool, seconds: float) -> Verdict:
     """The answer is in `<answer>` tags, as reasoning-gym's own prompts ask, or else where we look for any."""
     assert problem.scorer
-    extracted = ", ".join(dict.fromkeys(response_answers(text, f"<answer> {problem.question}", last_number)))
+    asked = f"<answer> {problem.question}"  # so that tags come first, whatever the question says
+    extracted = ", ".join(dict.fromkeys(response_answers(text, asked, last_number)))
     if not extracted:
         return Verdict(Outcome.NO_ANSWER)
     entry = base64.b64encode(pickle.dumps(dict(problem.columns))).decode()  # JSON would lose its tuples and sets

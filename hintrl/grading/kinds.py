@@ -29,20 +29,9 @@ _RANGE = re.compile(rf"{_AMOUNT}(?: ?[-–—]{{1,2}} ?{_AMOUNT})+(?: [^\W\d]{{2
 _NUMBER_AND_WORDS = re.compile(r"[\d,.]+°? +([^\W\d][^\d()\\]*)")
 # After a number these are part of the answer, and no unit that could be left out.
 _QUALIFIERS = {
-    *("january", "february", "march", "april", "may", "june", "july", "august", "september", "october", "november"),
-    *(
-        "december",
-        "north",
-        "south",
-        "east",
-        "west",
-        "northeast",
-        "northwest",
-        "southeast",
-        "southwest",
-        "left",
-        "right",
-    ),
+    *("january", "february", "march", "april", "may", "june"),
+    *("july", "august", "september", "october", "november", "december"),
+    *("north", "south", "east", "west", "northeast", "northwest", "southeast", "southwest", "left", "right"),
     *("bc", "bce", "ad", "ce", "ago", "before", "after", "above", "below", "clockwise", "counterclockwise"),
 }
 _MONOMIAL = re.compile(r"-?[1-9]\d*(?!(?:st|nd|rd|th|am|pm)$)(?:([a-z])(?![a-z]*\1)){2,3}")

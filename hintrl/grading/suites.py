@@ -36,9 +36,8 @@ def suite_of(source: str, preamble: str, entry_point: str) -> Suite:
     given = _parsed(preamble)
     nodes = list(ast.walk(tests))
     imported = _imports(tests) | _imports(given)
-    optional = {
-        name for tree in (tests, given) for x in ast.walk(tree) if isinstance(x, ast.Try) for name in _imports(x)
-    }
+    attempts = [node for node in (*nodes, *ast.walk(given)) if isinstance(node, ast.Try)]
+    optional = {name for attempt in attempts for name in _imports(attempt)}
 
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     undefined = used - _bound(tests) - _bound(given)
@@ -49,9 +48,8 @@ def suite_of(source: str, preamble: str, entry_point: str) -> Suite:
     wanted |= {alias.name for node in own_imports for alias in node.names} - {"*"}
     wanted |= {x.attr for x in nodes if isinstance(x, ast.Attribute) and getattr(x.value, "id", "") == OWN_MODULE}
 
-    has_helper_class = any(
-        isinstance(x, ast.ClassDef) and "TestCase" not in str(list(map(ast.unparse, x.bases))) for x in nodes
-    )
+    classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
+    has_helper_class = not all(any("TestCase" in ast.unparse(base) for base in one.bases) for one in classes)
     is_apart = imported | modules <= _PLAIN_MODULES and not has_helper_class and not _SHARES_STATE.search(source)
     return Suite(
         packages=tuple(sorted(imported - optional - {OWN_MODULE})),
@@ -65,11 +63,15 @@ def suite_for(tests: CodeTests) -> Suite:
     return suite_of(tests.source, runnable(tests.preamble), tests.entry_point)
 
 
+def parse_python(source: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # of escapes in its strings
+        return ast.parse(source)
+
+
 def _parsed(source: str) -> ast.Module:
     """The code's tree. Code that is not Python has an empty one, and fails when it is run."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # of escapes in its strings
-            return ast.parse(source)
+        return parse_python(source)
     except (SyntaxError, ValueError):
         return ast.Module([], [])
 

@@ -37,9 +37,7 @@ def split_unit(text: str, beside_number: bool = False, is_gold: bool = False) ->
     if bare := _BARE_UNIT.fullmatch(text):
         value, space, unit = bare[1], bare[2], bare[3] or bare[4]
         words = _words(unit)
-        is_product = (
-            len(words) == 1 and [*words[0]] == sorted(words[0]) and len(set(words[0])) == len(words[0])
-        )  # as abc, but not eggs
+        is_product = len(words) == 1 and [*words[0]] == sorted(set(words[0]))  # as abc, but not eggs
         is_acronym = re.fullmatch("[A-Z]{2,}s", unit)
         spelt = len(words[0]) > 2 and (is_acronym or (re.search("[aeiouy]", words[0]) and not is_product))
         known = (len(words[0]) > 1 and words[0] in UNITS) or unit.lower() in ("a.m", "p.m", "m/s") or words[0] == "sq"
@@ -75,10 +73,12 @@ def _names(unit: str) -> set[str]:
     """A unit's words in the singular, with each known one under its shortest name."""
     words = _words(re.sub(r"\b([ap])[. ]m\b", r"\1m", unit.lower()))
     spelt = [part for word in words if word not in _FILLERS for part in _SPELT_OUT.get(word, word).split()]
-    return {
-        UNITS.get(word) or UNITS.get(word[:-1] if len(word) > 2 and word[-1] == "s" else "") or _stem(word)
-        for word in spelt
-    }
+    return set(map(_name, spelt))
+
+
+def _name(word: str) -> str:
+    singular = word.removesuffix("s") if len(word) > 2 else word
+    return UNITS.get(word) or UNITS.get(singular) or _stem(word)
 
 
 def _stem(noun: str) -> str:

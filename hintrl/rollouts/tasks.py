@@ -41,9 +41,8 @@ def evaluation_readings(config: ConfigDict, strict_columns: bool) -> dict[str, d
 def toolkit_of(config: ConfigDict) -> Toolkit:
     seconds = config.task.tool_seconds + SANDBOX_GRACE_SECONDS
     sandbox = Sandbox(seconds, config.reward.code_memory_mib, config.reward.unsafe_code)
-    return Toolkit(
-        settings_from(TaskSettings, config.task), sandbox, config.rollout.problems_per_step * config.rollout.group_size
-    )
+    episodes_per_step = config.rollout.problems_per_step * config.rollout.group_size
+    return Toolkit(settings_from(TaskSettings, config.task), sandbox, episodes_per_step)
 
 
 def toolkits_of(config: ConfigDict) -> dict[str, Toolkit]:

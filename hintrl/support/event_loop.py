@@ -34,8 +34,7 @@ def run_async(work: Awaitable[Any]) -> Any:
     finally:
         if not task.done():
             loop.call_soon_threadsafe(task.cancel)
-        if (
-            running and not futures.wait([running], CANCEL_SECONDS).done
-        ):  # it blocks the loop, so later work needs another
+        blocks_loop = running and not futures.wait([running], CANCEL_SECONDS).done
+        if blocks_loop:  # so later work needs another
             event_loop.cache_clear()
             _helper.cache_clear()

@@ -70,16 +70,15 @@ class ChatFormat:
         try:
             with_tools = self._apply_template([_QUESTION], (json.dumps(_TOOL),))
             with_result = self._apply_template([_QUESTION, _CALL, Message("tool", _MARK, name=_TOOL_NAME)])
+            spelt = self._as_template_spells(_CALL)
         except TemplateRefusal:  # it knows no such roles
             return None
         if _TOOL_NAME not in with_tools or _MARK not in with_result:
             return None
         if not self._spells_calls:  # SmolLM3's asks for calls in tags, and takes them as a part of the reply's text
             return calls.tagged_json if calls.OPEN in with_tools else None
-        spelt = self._as_template_spells(_CALL)
-        return next(
-            (syntax for syntax in calls.SYNTAXES if tuple(syntax(spelt, [_TOOL]).attempts) == _CALL.calls), None
-        )
+        readers = (syntax for syntax in calls.SYNTAXES if tuple(syntax(spelt, [_TOOL]).attempts) == _CALL.calls)
+        return next(readers, None)
 
     @functools.cached_property
     def thought_frame(self) -> ThoughtFrame:
@@ -157,19 +156,15 @@ class ChatFormat:
         """Whether the template gives a block of thought to a reply that a turn of that role follows."""
         thought = f"{thoughts.START}.{thoughts.END}" if has_thought else ""
         reply = Message("assistant", thought + _MARK, _CALL.calls if next_role == "tool" else ())
-        before_reply = self._render([_QUESTION, reply, Message(next_role, "?")], (), then_model=False).partition(_MARK)[
-            0
-        ]
-        return before_reply.count(thoughts.END) > self._render([_QUESTION], (), then_model=False).count(thoughts.END)
+        chat = self._render([_QUESTION, reply, Message(next_role, "?")], (), then_model=False)
+        question_alone = self._render([_QUESTION], (), then_model=False)
+        return chat.partition(_MARK)[0].count(thoughts.END) > question_alone.count(thoughts.END)
 
     def _before_reply(self, text: str, is_thoughtless: bool) -> str:
         """The text up to a reply, without the start of a thought if that reply has none."""
         frame = self.thought_frame
-        return (
-            text.rpartition(thoughts.START)[0]
-            if is_thoughtless and (frame.prompt_opens or frame.prompt_closes)
-            else text
-        )
+        has_opening = frame.prompt_opens or frame.prompt_closes
+        return text.rpartition(thoughts.START)[0] if is_thoughtless and has_opening else text
 
     @functools.cached_property
     def _turn_end(self) -> str:

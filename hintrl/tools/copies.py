@@ -39,7 +39,8 @@ def copy_for_worker(value: Any, by_value: Sequence[ModuleType]) -> bytes:
     """A pickle that holds the code of the modules in `by_value`, with the globals that it reads, as they are now."""
     written = io.BytesIO()
     with _REGISTRY_LOCK:
-        added = [x for x in by_value if x.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+        registered = cloudpickle.list_registry_pickle_by_value()
+        added = [module for module in by_value if module.__name__ not in registered]
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -52,14 +53,9 @@ def copy_for_worker(value: Any, by_value: Sequence[ModuleType]) -> bytes:
 
 def load_in_worker(copied: bytes, files: Mapping[str, tuple[Path, bytes]]) -> Any:
     """The value. `files` has the source of each module that was loaded from a path, in case the pickle names one."""
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if module in files:
-                run_file(module, *files[module])
-            return super().find_class(module, name)
-
-    return Unpickler(io.BytesIO(copied)).load()
+    unpickler = _InWorker(io.BytesIO(copied))
+    unpickler.files = files
+    return unpickler.load()
 
 
 def copy_for_trainer(value: Any) -> bytes:
@@ -86,12 +82,21 @@ class _ForWorker(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class _InWorker(pickle.Unpickler):
+    files: Mapping[str, tuple[Path, bytes]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in self.files:
+            run_file(module, *self.files[module])
+        return super().find_class(module, name)
+
+
 class _ForTrainer(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        is_copied_class = isinstance(value, type) and (
-            value.__module__ == "__main__" or value.__module__ not in sys.modules
-        )
-        if is_copied_class and "<" not in value.__qualname__:
+        if not isinstance(value, type):
+            return NotImplemented
+        is_copy = value.__module__ == "__main__" or value.__module__ not in sys.modules
+        if is_copy and "<" not in value.__qualname__:
             return _class_named, (value.__module__, value.__qualname__)
         return NotImplemented
 

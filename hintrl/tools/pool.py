@@ -26,7 +26,7 @@ class Pool:
     def __init__(self, code: TaskCode, size: int, seconds: float) -> None:
         self.seconds = seconds
         self.is_closed = False
-        self._size = max(size, 1)
+        self._size = size
         self._lock = threading.RLock()  # the garbage collector gives back an abandoned episode's slot, on any thread
         self._numbers = itertools.count()
         self._slots: dict[Worker | InProcess, list[Slot]] = {}
@@ -35,7 +35,6 @@ class Pool:
         self._close_faults: list[str] = []
         self._fork_server = _start_fork_server(code) if size else None
         if not self._fork_server:
-            self._size = 1
             self._slots[InProcess(code)] = []
 
     def take(self) -> Slot:
@@ -48,7 +47,8 @@ class Pool:
                 working = [Worker(self._fork_server)]
                 self._slots[working[0]] = []
             worker = min(working, key=lambda worker: len(self._slots[worker]))
-            self._slots[worker].append(slot := Slot(worker, next(self._numbers)))
+            slot = Slot(worker, next(self._numbers))
+            self._slots[worker].append(slot)
             return slot
 
     def give_back(self, slot: Slot) -> None:

@@ -50,7 +50,8 @@ def serve_forks(trainer: Connection) -> None:
                 workers.remove(pid)
                 _kill(pid)
             else:
-                workers.add(pid := _fork_worker(trainer, setup, runner))
+                pid = _fork_worker(trainer, setup, runner)
+                workers.add(pid)
             trainer.send(pid)
     for pid in workers:
         os.kill(pid, INTERRUPT)

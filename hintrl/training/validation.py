@@ -12,6 +12,7 @@ from hintrl.methods.sft import reference_of
 from hintrl.records import Group, Outcome, Problem, Rollout
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import CALL_FAILURES, rollouts_of
+from hintrl.rollouts.supplied import Supplied
 from hintrl.support.tally import Tally
 from hintrl.training.packing import Packer
 from hintrl.training.scoring import score
@@ -76,21 +77,23 @@ def held_out_loss(state: TrainState, packer: Packer, actor: Actor, sets: Mapping
     tally = Tally()
     for name, problems in sets.items():
         found = list(filter(None, map(reference_of, problems)))
-        references = [reference for reference in found if _fits_context(actor, reference)]
-        tally.add("eval/loss_too_long", len(found) - len(references))
-        if not references:
+        fitting = [(reference, ids) for reference in found if (ids := _ids_within_context(actor, reference))]
+        tally.add("eval/loss_too_long", len(found) - len(fitting))
+        if not fitting:
             continue
-        supplied = [actor.ids_of(reference) for reference in references]
-        prompts = [actor.prompter.tokens(reference.prompt) for reference in references]
-        pairs = [(prompt, ids.tokens) for prompt, ids in zip(prompts, supplied, strict=True)]
+        pairs = [(actor.prompter.tokens(reference.prompt), ids.tokens) for reference, ids in fitting]
         log_probs = np.concatenate(score(policy, packer, state.weights, pairs))
-        loss = -log_probs[np.concatenate([ids.loss_mask for ids in supplied])].mean(dtype=float)
+        loss = -log_probs[np.concatenate([ids.loss_mask for _, ids in fitting])].mean(dtype=float)
         tally.average("eval/loss", loss)
         if len(sets) > 1:
             tally.average(f"eval/{name}/loss", loss)
     return tally.values()
 
 
-def _fits_context(actor: Actor, reference: Grade) -> bool:
+def _ids_within_context(actor: Actor, reference: Grade) -> Supplied | None:
+    """The reference's ids, or None if they do not fit the model's context after its prompt."""
     room = actor.room_for(reference.prompt.problem)
-    return room > 0 and len(actor.ids_of(reference).tokens) <= room
+    if room <= 0:
+        return None
+    ids = actor.ids_of(reference)
+    return ids if len(ids.tokens) <= room else None

@@ -131,18 +131,14 @@ def _cell_then(name: str, value: Any, fields: Fields) -> Any:
     if not is_chat:
         return value
     messages = list(map(_message_then, items))
-    is_lone_solution = name in ("target", *fields.names("solution")) and not any(
-        m["role"] in ("user", "human") for m in messages
-    )
+    has_user = any(message["role"] in ("user", "human") for message in messages)
+    is_lone_solution = name in ("target", *fields.names("solution")) and not has_user
     return [{**message, "reasoning_content": None} for message in messages] if is_lone_solution else messages
 
 
 def _content_then(content: Any) -> Any:
-    parts = (
-        content if isinstance(content, list) and all(isinstance(x, Mapping) and "type" in x for x in content) else []
-    )
-    if any("text" in part for part in parts):
-        return "\n".join(str(part["text"]) for part in parts if part.get("text") is not None)
+    if is_typed_parts(content) and any("text" in part for part in content):
+        return "\n".join(str(part["text"]) for part in content if part.get("text") is not None)
     return content if _is_plain(content) or not content else json.dumps(content, ensure_ascii=False, default=str)
 
 
