@@ -11,6 +11,7 @@ from typing import Any
 import hintrl
 from hintrl.commands.flags import OVERRIDE, add_flags
 from hintrl.errors import HintRLError
+from hintrl.support.logs import activity, show_logs
 
 # Each command's function in `hintrl`, and its summary. Only the one that is run is imported, since most start JAX.
 COMMANDS = {
@@ -21,6 +22,7 @@ COMMANDS = {
     "grade": ("grade", "Grade rows that have an answer and a completion."),
     "hints": ("write_hints", "Have a teacher write hints or solutions for a data set. The same command resumes."),
     "probe": ("probe", "Measure how many groups collapse, and how many hints rescue beyond blank ones."),
+    "check": ("check", "Check this machine's TPU or GPU: its kernels, its numerics and its speed."),
     "plan": ("plan", "Show a job's memory, hours and cost on TPUs or GPUs, without any."),
     "report": ("report", "Compare runs in one HTML page."),
     "sweep": ("sweep", "Train methods x seeds x overrides, and report. The same command resumes."),
@@ -35,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.environ["JAX_PLATFORMS"] = "cpu"  # a run on this machine may have its accelerator
         if words[:1] == ["preflight"]:
             return _preflight(words[1], parse(words[2:]))
-        return _run(**vars(parse(words)))
+        show_logs()
+        with activity("Importing libraries"):
+            arguments = vars(parse(words))
+        return _run(**arguments)
     except BrokenPipeError:  # the reader of stdout has left, as `head` does
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
@@ -71,7 +76,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _run(command: str, **arguments: Any) -> int:
     """Prints the command's result, with a list as JSON lines, and returns the exit status."""
-    result = getattr(hintrl, COMMANDS[command][0])(**arguments)
+    with activity(f"Running hintrl {command}"):
+        result = getattr(hintrl, COMMANDS[command][0])(**arguments)
     if command == "data":
         from hintrl.commands.data import problem_as_json
 

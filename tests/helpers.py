@@ -29,7 +29,7 @@ from hintrl.support.tally import Tally
 from hintrl.training.batches import Batcher
 from hintrl.training.optimizer import Optimizer, initial_state
 from hintrl.training.packing import Packer
-from hintrl.training.scoring import Policy
+from hintrl.training.policy import Policy
 from hintrl.training.state import Rule, TrainState
 from hintrl.training.update import update
 from hintrl.workdir.models import open_model

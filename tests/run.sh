@@ -10,6 +10,12 @@ if [ ! -e "$venv/.tried-tpu" ]; then
     2> "$venv/.tried-tpu" ||
     echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
 fi
+# JAX's CUDA plug-in compiles for GPUs without one. It is kept apart, since JAX would look for a card at every start.
+if [ ! -e "$venv/.tried-gpu" ] || [ "$constraints" -nt "$venv/.tried-gpu" ]; then
+  uv pip install --quiet --python "$venv/bin/python" --constraint "$constraints" --target "$venv/gpu-compiler" \
+    jax-cuda12-plugin 2> "$venv/.tried-gpu" ||
+    echo "The GPU compiler did not install; $venv/.tried-gpu says why. Delete that file to try again." >&2
+fi
 # Many tests start a process, which without bytecode would compile JAX's and transformers' sources again.
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX="$root/.pytest_cache/bytecode"

@@ -45,6 +45,11 @@ def rows() -> list[dict[str, Any]]:
     ]
 
 
+def held_out() -> list[dict[str, Any]]:
+    """A problem of its own, since one that is evaluated is not trained on."""
+    return [{"question": w.prompt(w.PROMPTS), "answer": "x", "n": 0}]
+
+
 def reward(completions: list[str], n: list[int]) -> list[float]:
     return w.rewards(clock.kind, n[0])[: len(completions)]
 
@@ -65,11 +70,12 @@ def train(model: str, method: str, new_clock: w.Clock, keys: dict[str, Any]) -> 
 
     def tick(row: dict[str, float]) -> None:
         if row["step"]:
+            assert clock.kind != "real" or row["tokens/sampled"] == sum(w.real_lengths())
             memory = (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", 0) / 2**30
             phases = {"sample": row["time/sample"], "update": row["time/update"], "tokens": row["tokens/sampled"]}
             clock.tick(seconds=row["time/step"], device_gib=memory, **phases)
 
-    data = {"data.train": "__main__:rows", "data.eval": "__main__:rows", "rollout.problems_per_step": w.PROMPTS}
+    data = {"data.train": "__main__:rows", "data.eval": "__main__:held_out", "rollout.problems_per_step": w.PROMPTS}
     keys = {
         **KEYS,
         **QUIET,

@@ -44,10 +44,10 @@ def cap(kind: str) -> int:
 
 
 class Clock:
-    """Reports each step of a run: one to warm up, if there is anything to compile, then `steps` of one kind."""
+    """Reports each step of a run: one to warm up, and then `steps` of one kind."""
 
-    def __init__(self, kind: str, steps: int, warm_up: bool = True) -> None:
-        self.kind, self.labels = kind, ["warm-up"] * warm_up + [kind] * steps
+    def __init__(self, kind: str, steps: int) -> None:
+        self.kind, self.labels = kind, ["warm-up"] + [kind] * steps
         self.done, self.started = 0, time.perf_counter()
 
     def tick(self, **figures: float) -> None:

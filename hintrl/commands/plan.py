@@ -1,11 +1,8 @@
 """`hintrl plan`"""
 
-import importlib.util
 import math
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Annotated, Any
 
 from ml_collections import ConfigDict
@@ -15,16 +12,17 @@ from hintrl.checks import check_config
 from hintrl.commands.flags import Flag, Overrides, Recipe
 from hintrl.commands.probe import Probe
 from hintrl.config import resolve_config, with_overrides
-from hintrl.errors import HintRLError, first_line
+from hintrl.errors import HintRLError, first_line, how_to_install
 from hintrl.methods.requests import Method
+from hintrl.parallel.compiler_flags import COMPILERS
 from hintrl.parallel.layout import MeshShape
 from hintrl.parallel.slices import GIB, SLICES, Slice, find_slice
 from hintrl.planning import memory
 from hintrl.planning.absent import absent_run, run_on
-from hintrl.planning.compiler import compiled_bytes
+from hintrl.planning.compiler import compiled_for
 from hintrl.planning.duration import Duration, duration, workload_of
 from hintrl.planning.meshes import WANTED_FREE, devices_here
-from hintrl.planning.phases import RunShapes, lower_phase, phases
+from hintrl.planning.phases import Compiled, RunShapes, lower_phase, phases
 from hintrl.planning.rates import ON_CPU, Rates, peak_here, rates_of
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
@@ -100,7 +98,7 @@ def plan(
 ) -> Plan:
     """The memory and time of a job on TPUs, GPUs or this CPU. It needs neither that hardware nor any weights.
 
-    Where the TPU compiler is installed, it confirms the memory. `like` may also be what `probe` returned.
+    Where the hardware's compiler is installed, it confirms the memory. `like` may also be what `probe` returned.
     """
     show_logs()
     config = resolve_config(config, overrides, method)
@@ -112,61 +110,60 @@ def plan(
     workload = workload_of(config, seen, collapsed=collapsed, turns=turns, **lengths)
     name = hardware or config.tpu
     one = None if name == THIS_CPU else find_slice(name)
-    if hlo and not (one and one.chip.platform == "tpu"):
-        raise HintRLError("--hlo needs a TPU slice.")
+    if hlo and not one:
+        raise HintRLError("--hlo needs a TPU slice or some GPUs.")
+    if hlo and one and one.chip.platform == "gpu" and not COMPILERS["gpu"].is_installed:
+        raise HintRLError(f"--hlo needs JAX's CUDA plug-in for GPUs. {how_to_install('gpu-compiler')}")
 
     if one:
         run = run_on(config, one)
-        found = _confirmed_with_text(config, run, one, storage.locate(hlo)) if hlo else _confirmed(config, run, one)
+        programs = _written(config, run, one, storage.locate(hlo)) if hlo else _compiled(config, run, one)
+        found = _plan_of(run, one.name, one.chip.memory, programs)
         rates = rates_of(one)
     else:
         run = absent_run(config, devices_here(), memory.capacity_here())
-        found = _estimate(run, THIS_CPU, memory.capacity_here())
+        found = _plan_of(run, THIS_CPU, memory.capacity_here(), {})
         rates = Rates(peak_here(run.rule.policy.model), ON_CPU)
     if not found.fits:
         return replace(found, advice=_advise(config, one) if one else "Try --config.lora.rank=16, or a smaller model.")
     return replace(found, duration=duration(config, run, workload, rates, price))
 
 
-def _confirmed_with_text(config: ConfigDict, run: RunShapes, tpu: Slice, folder: storage.Path) -> Plan:
-    """The plan.
-
-    It also writes each program to `folder`: compiled where the compiler is installed, else as StableHLO.
-    """
+def _written(config: ConfigDict, run: RunShapes, hardware: Slice, folder: storage.Path) -> dict[str, Compiled]:
+    """What `_compiled` gives. It also writes each program to `folder`: a TPU's as StableHLO, if it is not compiled."""
     outputs = Outputs(folder / ".written.json", "Move it away, or choose another folder for --hlo.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise HintRLError(f"Cannot write to {folder} ({first_line(error)}).") from error
     outputs.check(folder / phase.file_name for phase in phases(run))
-    mesh = run.rule.policy.model.layout.mesh
-    outputs.write({folder / phase.file_name: lower_phase(phase, mesh) for phase in phases(run)})
-    with tempfile.TemporaryDirectory() as scratch:
-        found = _confirmed(config, run, tpu, scratch)
-        outputs.write({folder / file.name: file.read_bytes() for file in Path(scratch).iterdir()})
-    return found
+    programs = _compiled(config, run, hardware)
+    texts = {}
+    for phase in phases(run):
+        if phase.name in programs and programs[phase.name].text:
+            texts[folder / phase.file_name] = programs[phase.name].text
+        elif hardware.chip.platform == "tpu":
+            texts[folder / phase.file_name] = lower_phase(phase, run.rule.policy.model.layout.mesh)
+        else:
+            log.warning("The %s program is not written, since the job runs out of memory before it.", phase.name)
+    outputs.write(texts)
+    return programs
 
 
-def _has_compiler() -> bool:
-    return importlib.util.find_spec("libtpu") is not None
+def _compiled(config: ConfigDict, run: RunShapes, hardware: Slice) -> dict[str, Compiled]:
+    """The programs by name. There are none without the compiler, or if what stays resident is too much already."""
+    may_fit = max(phase.resident for phase in phases(run)) <= hardware.chip.memory
+    return compiled_for(config, hardware) if may_fit and COMPILERS[hardware.chip.platform].is_installed else {}
 
 
-def _estimate(run: RunShapes, name: str, capacity: float) -> Plan:
-    rows = [{"name": p.name, "resident": p.resident, "program": p.estimate, "estimated": True} for p in phases(run)]
+def _plan_of(run: RunShapes, name: str, capacity: float, programs: Mapping[str, Compiled]) -> Plan:
+    rows = []
+    for phase in phases(run):
+        compiled = programs.get(phase.name)
+        own_bytes = compiled.own_bytes if compiled else phase.estimate
+        rows.append({"name": phase.name, "resident": phase.resident, "program": own_bytes, "estimated": not compiled})
     layout = run.rule.policy.model.layout
     return Plan(name, layout.shape._asdict(), capacity, rows, decode_mesh=layout.for_decoding().shape._asdict())
-
-
-def _confirmed(config: ConfigDict, run: RunShapes, tpu: Slice, hlo: str = "") -> Plan:
-    found = _estimate(run, tpu.name, tpu.chip.memory)
-    can_compile = tpu.chip.platform == "tpu" and _has_compiler()
-    if not can_compile or max(phase["resident"] for phase in found.phases) > tpu.chip.memory:
-        return found
-    compiled = compiled_bytes(config, tpu, hlo)
-    rows = [
-        {**p, "program": compiled[p["name"]], "estimated": False} if p["name"] in compiled else p for p in found.phases
-    ]
-    return replace(found, phases=rows)
 
 
 def _advise(config: ConfigDict, tpu: Slice) -> str:
@@ -174,12 +171,12 @@ def _advise(config: ConfigDict, tpu: Slice) -> str:
     for changes, other in _candidates(config, tpu):
         changed = with_overrides(config, changes)
         run = run_on(changed, other)
-        if _estimate(run, other.name, other.chip.memory).free_share < WANTED_FREE:
+        if _plan_of(run, other.name, other.chip.memory, {}).free_share < WANTED_FREE:
             continue
         settings = [f"--config.{key}={value}" for key, value in changes.items()]
         flags = " ".join([f"--hardware={other.name}", *settings])
         log.info("It does not fit on %s. Trying %s", tpu.name, flags)
-        tried = _confirmed(changed, run, other)
+        tried = _plan_of(run, other.name, other.chip.memory, _compiled(changed, run, other))
         if tried.fits:
             return f"This does, with {tried.free_share:.0%} free: {flags}"
         tries += 1

@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from hintrl.commands.flags import Baseline, Flag
 from hintrl.errors import HintRLError, how_to_install, suggest
+from hintrl.parallel import hosts
 from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
 from hintrl.reporting.files import Target
 from hintrl.reporting.runs import Folder, Folders, named_folders, read_benchmarks, workdirs_in
@@ -73,7 +74,7 @@ def report(
     writer = _ReportWriter(named_folders(folders), Target(target), baseline, search)
     if watch:
         _keep_current(writer, watch)
-    return writer.write(figures, score)
+    return _scored_report(writer, figures, score) if score else writer.write(figures)
 
 
 def report_without(left_out: Collection[storage.Path], folder: storage.Path, baseline: str) -> Report:
@@ -161,6 +162,12 @@ class _ReportWriter:
             name = re.sub(r"\W+", "-", chart["title"].lower())
             figures[self.target.figures / f"{name}.{kind}"] = files.figure(chart, labels, kind)
         return figures
+
+
+@hosts.command
+def _scored_report(writer: _ReportWriter, figures: str, score: str | int | bool) -> Report:
+    """The report with scores. Every host's devices score, and process 0 alone writes."""
+    return writer.write(figures, score)
 
 
 def _keep_current(writer: _ReportWriter, seconds: float) -> None:

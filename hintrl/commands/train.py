@@ -15,10 +15,13 @@ from hintrl.data.reader import RowReader
 from hintrl.keys import settings_from
 from hintrl.methods.requests import Method
 from hintrl.parallel import hosts
+from hintrl.planning.phases import shapes_of
+from hintrl.planning.self_check import compile_ahead
 from hintrl.records import Problem
 from hintrl.rollouts.hint_service import open_hint_service
 from hintrl.rollouts.tasks import open_grader, reading_of
 from hintrl.sampling.inputs import Paging
+from hintrl.sampling.sampler import Sampler
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.training.collector import Collector
@@ -123,6 +126,9 @@ def train(
                 split_journal=_split_journal(folder, problems.split, loader, progress, key_of),
                 progress=progress,
             )
+            if not trainer.finished():
+                job = replace(shapes_of(builder), sampler=Sampler(builder.engine, paging))
+                compile_ahead(job, samples=not config.data.supervised)
             return trainer.run()
 
 
@@ -181,7 +187,7 @@ def _paging(builder: Builder, workdir: Workdir) -> tuple[Paging, dict[str, Any]]
     devices = {"device": layout.mesh.devices.flat[0].device_kind, "mesh": list(layout.shape)}
     pool = {**devices, **asdict(paging), "fitted": not builder.config.rollout.pool_tokens}
     stored = workdir.read_record().get("pool", {}) if workdir.holds_run else {}
-    if pool["fitted"] and {**stored, "pages": paging.pages} == pool:
+    if pool["fitted"] and {**stored, "pages": paging.pages, "prefill_pages": paging.prefill_pages} == pool:
         return replace(paging, pages=stored["pages"]), stored
     return paging, pool
 

@@ -20,9 +20,11 @@ from hintrl.model.parts.layer import Layer, Prepared
 from hintrl.model.parts.weight import MATMULS, LayerWeights
 from hintrl.model.recurrence.packed import Order
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
+from hintrl.model.stacks import accumulating, share_of
 from hintrl.parallel.layout import Layout
 
 Caches = tuple[Cache, ...]  # one for each layer
+Carried = tuple[jax.Array, Params]  # from layer to layer: the stream, and the stacks' taps
 # (a layer's arrays, the stream, its cache) -> the stream and the cache after it
 LayerFunction = Callable[[Params, jax.Array, Cache], tuple[jax.Array, Cache]]
 
@@ -140,37 +142,41 @@ class Decoder(nn.Module):
         return tuple(layer.mixer.cache(sizes) for layer in self.spec.layers)
 
     def _scan_layers(self, tokens_BT: jax.Array, view: View) -> jax.Array:
-        """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned."""
+        """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned.
+
+        If the module is bound with "gradients" of some stacks, the backward pass adds to those.
+        """
         functions = self._layer_functions(view)
-        if self.remat:
-            policy = REMAT_POLICIES[self.remat_policy]
-            alone = self.spec.period == 1  # in a scan's body, where XLA cannot undo the rematerialisation
-            functions = {
-                layer: jax.checkpoint(f, prevent_cse=not alone, policy=policy) for layer, f in functions.items()
-            }
-
-        def run_layers(count: int, x_BTD: jax.Array, stacks: Params) -> tuple[jax.Array, None]:
-            """The pattern's first `count` layers, from stacks that hold just those."""
-            by_layer: list[Params] = [{} for _ in range(count)]
-            for name, stack in stacks.items():
-                for number, array in zip(self.weight(STACKED + name).layers, jnp.unstack(stack), strict=False):
-                    by_layer[number][name] = array
-            for layer, arrays in zip(self.spec.layers, by_layer, strict=False):
-                x_BTD, _ = functions[layer](arrays, x_BTD, None)
-            return x_BTD, None
-
+        stacks = self._arrays_under(STACKED)
         period = self.spec.period
         turns, layers_left = divmod(self.spec.depth, period)
-        by_turn = {}
-        left_over = {}
-        for name, stack in self._arrays_under(STACKED).items():
-            each_turn = sum(number < period for number in self.weight(STACKED + name).layers)
-            by_turn[name] = stack[: turns * each_turn].reshape(turns, each_turn, *stack.shape[1:])
-            if len(stack) > turns * each_turn:
-                left_over[name] = stack[turns * each_turn :]
-        x_BTD, _ = jax.lax.scan(functools.partial(run_layers, period), self._embed(tokens_BT), by_turn)
-        x_BTD, _ = run_layers(layers_left, x_BTD, left_over)
-        return self._final_norm(x_BTD)
+
+        def run_layer(number: int, stacks: Params, turn: jax.Array, carried: Carried) -> Carried:
+            """The layer of that number in the pattern, in that turn of the pattern."""
+            x_BTD, taps = carried[0], dict(carried[1])
+            arrays = {}
+            for name, stack in stacks.items():
+                in_pattern = [other for other in self.weight(STACKED + name).layers if other < period]
+                if number in in_pattern:
+                    place = turn * len(in_pattern) + in_pattern.index(number)
+                    arrays[name], taps[name] = share_of(stack, taps[name], place)
+            x_BTD, _ = functions[self.spec.layers[number]](arrays, x_BTD, None)
+            return x_BTD, taps
+
+        if self.remat:
+            alone = period == 1  # in a scan's body, where XLA cannot undo the rematerialisation
+            policy = REMAT_POLICIES[self.remat_policy]
+            run_layer = jax.checkpoint(run_layer, prevent_cse=not alone, policy=policy, static_argnums=(0,))
+
+        def run_pattern(layers: int, turn: jax.Array, carried: Carried) -> Carried:
+            for number in range(layers):
+                carried = run_layer(number, stacks, turn, carried)
+            return carried
+
+        carried = jax.lax.fori_loop(0, turns, functools.partial(run_pattern, period), (self._embed(tokens_BT), stacks))
+        x_BTD, taps = run_pattern(layers_left, jnp.int32(turns), carried)
+        earlier = self._arrays_under(STACKED, "gradients")
+        return self._final_norm(accumulating(x_BTD, {name: taps[name] for name in earlier}, earlier))
 
     def _layer_functions(self, view: View) -> dict[Layer, LayerFunction]:
         """A function for each kind of layer, with all that follows from the view worked out once."""
@@ -188,14 +194,15 @@ class Decoder(nn.Module):
     @nn.nowrap
     def _ready(self, name: str, array: jax.Array) -> jax.Array:
         """One layer's share of the stacked array `name`, cast and then gathered, so that the fewest bytes travel."""
-        array = array.astype(self.dtype)
+        axes = unstacked(self.weight(name)).axes
+        array = self.layout.row_major(array.astype(self.dtype), axes)
         if not self.remat:  # every gathered layer would be kept for the backward pass
             return array
-        return self.layout.gathered(array, unstacked(self.weight(name)).axes)
+        return self.layout.gathered(array, axes)
 
-    def _arrays_under(self, prefix: str) -> Params:
-        params = self.variables["params"]
-        return {name.removeprefix(prefix): array for name, array in params.items() if name.startswith(prefix)}
+    def _arrays_under(self, prefix: str, collection: str = "params") -> Params:
+        arrays = self.variables.get(collection, {})
+        return {name.removeprefix(prefix): array for name, array in arrays.items() if name.startswith(prefix)}
 
     def _embed(self, tokens_BT: jax.Array) -> jax.Array:
         rows_BTD = looked_up(self.layout, self.variables["params"]["embed"], tokens_BT)

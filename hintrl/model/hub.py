@@ -14,6 +14,7 @@ from hintrl.errors import HintRLError, first_line
 from hintrl.model.families import read_spec
 from hintrl.model.weights import weight_files
 from hintrl.support import storage
+from hintrl.support.logs import activity
 from hintrl.support.storage import read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
@@ -32,7 +33,7 @@ def fetch_config(name: str) -> dict[str, Any]:
 def find_folder(name: str) -> Path:
     if is_hub_id(name):
         read_spec(fetch_config(name))  # an unsupported model is refused before its weights are fetched
-        with _asking_hub(name):
+        with _asking_hub(name), activity(f"Downloading {name}"):
             return Path(huggingface_hub.snapshot_download(name, allow_patterns=_FILES, ignore_patterns=["*/*"]))
     folder = storage.locate(name)
     if not folder.is_dir():

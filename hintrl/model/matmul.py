@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from hintrl.model.fusion import computed_once
 from hintrl.parallel.layout import Layout
@@ -34,19 +35,35 @@ def full_precision(platform: str, dtype: Any) -> contextlib.AbstractContextManag
     return contextlib.nullcontext()
 
 
-def stored_dtype(layout: Layout, dtype: Any) -> Any:
+def stored_dtype(platform: str, dtype: Any) -> Any:
     """The dtype that an array is kept in.
 
     A CPU keeps bfloat16 as its bits, since XLA would widen all of it to slice it.
     """
-    return jnp.uint16 if layout.platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16 else dtype
+    return jnp.uint16 if platform == "cpu" and jnp.dtype(dtype) == jnp.bfloat16 else dtype
+
+
+def kept_as(name: str, x: jax.Array, platform: str) -> jax.Array:
+    """`x`, under the name by which a rematerialisation policy keeps it, and in the dtype in which it is stored."""
+    return _kept_as_bits(name, x) if stored_dtype(platform, x.dtype) != x.dtype else checkpoint_name(x, name)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _kept_as_bits(name: str, x: jax.Array) -> jax.Array:
+    return x
+
+
+@_kept_as_bits.defjvp
+def _with_tangent(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    (x,) = primals
+    return checkpoint_name(x.view(jnp.uint16), name).view(x.dtype), tangents[0]
 
 
 def looked_up(layout: Layout, table: jax.Array, ids: jax.Array) -> jax.Array:
     """The table's rows. Decoding needs no gradient, so it may read them as their bits, and not widen the table."""
     if not layout.decoding:
         return table[ids]
-    bits = stored_dtype(layout, table.dtype)
+    bits = stored_dtype(layout.platform, table.dtype)
     return computed_once(lambda table, ids: table.view(bits)[ids], table, ids).view(table.dtype)
 
 
@@ -59,11 +76,14 @@ def matmul(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: 
     rows = math.prod(x.shape[:-inputs])
     if layout.mesh.size > 1:
         return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
-    if layout.decoding and rows <= FEW_ROWS:
+    if layout.decoding and rows <= FEW_ROWS and x.dtype == jnp.float32:
         return _matrix_on_the_left(inputs, x, matrix).astype(dtype)
-    # A matrix with more than two axes would first be transposed. An x with only two would get a float32 gradient.
-    flat_x = x.reshape(1, rows, -1)
-    flat_y = _contract(1, jnp.float32, flat_x, matrix.reshape(-1, flat_x.shape[-1]))
+    # A matrix with more than two axes would first be transposed.
+    flat_matrix = matrix.reshape(-1, math.prod(x.shape[-inputs:]))
+    if layout.decoding:  # without the barrier, XLA would keep a transposed copy of every matrix
+        flat_y = jax.lax.optimization_barrier(_contract(1, jnp.float32, x.reshape(rows, -1), flat_matrix))
+    else:  # an x with only two axes would get a float32 gradient
+        flat_y = _contract(1, jnp.float32, x.reshape(1, rows, -1), flat_matrix)
     return flat_y.astype(dtype).reshape(*x.shape[:-inputs], *matrix.shape[:-inputs])
 
 
@@ -71,7 +91,7 @@ def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Arr
     """The same matmul with the small operand on the right, since a CPU repacks that one on every call."""
     rows = x.shape[:-inputs]
     count = math.prod(rows)
-    # If XLA saw that this operand is a transpose, it would widen a bfloat16 matrix to float32 for the matmul.
+    # If XLA saw that this operand is a transpose, it would fold that into the matmul.
     columns = computed_once(lambda x: x.T.ravel(), x.reshape(count, -1)).reshape(-1, count)
     y = jnp.dot(matrix.reshape(-1, len(columns)), columns, preferred_element_type=jnp.float32)
     y = jax.lax.optimization_barrier(y)  # else XLA swaps the operands back, to save the transpose

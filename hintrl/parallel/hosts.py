@@ -6,6 +6,7 @@ touches the mesh is marked `@everywhere`: a call is broadcast, and the other hos
 
 import functools
 import importlib
+import ipaddress
 import os
 import re
 import signal
@@ -18,10 +19,12 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.parallel.allocators import claim_gpu_memory
+from hintrl.parallel.allocators import claim_gpu_memory, keep_freed_memory
 from hintrl.parallel.channel import Channel
-from hintrl.parallel.tpu_flags import set_compiler_flags
+from hintrl.parallel.compilations import show_compilations
+from hintrl.parallel.compiler_flags import set_compiler_flags
 from hintrl.support import storage
+from hintrl.support.logs import activity
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -94,7 +97,9 @@ def signal_elsewhere() -> int:
 def start() -> None:
     """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
     claim_gpu_memory()
+    keep_freed_memory()
     set_compiler_flags()
+    show_compilations()
     if not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(storage.cache_folder() / "xla"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -105,11 +110,23 @@ def start() -> None:
         jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
         storage.forget_listings()  # the other hosts get their paths ready-made
         try:
-            jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **_cluster(address))
+            with activity("Waiting for the other hosts"):
+                jax.distributed.initialize(heartbeat_timeout_seconds=HEARTBEAT_SECONDS, **_cluster(address))
         except jax.errors.JaxRuntimeError as error:
             _abort(error)
     if jax.process_count() > 1 and not jax.distributed.is_initialized():
         raise HintRLError("This slice has several hosts. Set HINTRL_COORDINATOR=auto on each, as launch/tpu.py does.")
+    if jax.process_count() > 1:
+        _connect()
+
+
+@functools.cache
+def _connect() -> None:
+    """Opens the hosts' connections now. The first collective waits only briefly, and process 0 may soon be busy."""
+    try:
+        Channel().send(None)
+    except jax.errors.JaxRuntimeError as error:
+        _abort(error)
 
 
 def _cluster(address: str) -> dict[str, Any]:
@@ -119,8 +136,18 @@ def _cluster(address: str) -> dict[str, Any]:
         count, index = (int(os.environ[name]) for name in ("HINTRL_PROCESSES", "HINTRL_PROCESS"))
     except (KeyError, ValueError) as error:
         raise HintRLError("HINTRL_COORDINATOR needs the numbers HINTRL_PROCESSES and HINTRL_PROCESS too.") from error
-    where = {"coordinator_address": address, "coordinator_bind_address": address}
+    where = {"coordinator_address": address, "coordinator_bind_address": _bind_address(address)}
     return {**where, "num_processes": count, "process_id": index, "cluster_detection_method": "deactivate"}
+
+
+def _bind_address(address: str) -> str | None:
+    """Where the coordinator listens. For a host name that is everywhere, since Debian gives a host's own a loopback."""
+    host = address.rpartition(":")[0].strip("[]")
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return address if host == "localhost" else None
+    return address
 
 
 def _end(channel: Channel, message: tuple[str, Any]) -> None:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import mesh_utils
+from jax.experimental.layout import Layout as MemoryLayout
+from jax.experimental.layout import with_layout_constraint
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from hintrl.parallel.slices import Slice
@@ -51,7 +53,11 @@ class Layout:
 
     @property
     def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform if isinstance(self.mesh, Mesh) else self.mesh.abstract_device.platform
+        return self._device.platform
+
+    @property
+    def device_kind(self) -> str:
+        return self._device.device_kind
 
     def for_decoding(self) -> "Layout":
         return replace(self, decoding=True)
@@ -75,6 +81,16 @@ class Layout:
         """The weight, whole along `embed`. Left to choose, XLA may move the activations, or move it before its cast."""
         weight = self.constrain(weight, *axes)
         return self.constrain(weight, *(None if axis == "embed" else axis for axis in axes))
+
+    def row_major(self, share: jax.Array, axes: Axes) -> jax.Array:
+        """A layer's share of a stack, in the stack's order. A GPU would transpose the stack to suit the all-gather."""
+        if self.platform != "gpu" or self.batch_shards == 1 or self.decoding:
+            return share
+        spec = self.sharding(axes, share.shape).spec
+        order = MemoryLayout(tuple(range(share.ndim)))
+        # On each device, since XLA would gather an array to constrain its layout.
+        constrain = functools.partial(with_layout_constraint, layouts=order)
+        return jax.shard_map(constrain, mesh=self.mesh, in_specs=spec, out_specs=spec)(share)
 
     def toward_decoding(self, weight: jax.Array, axes: Axes) -> jax.Array:
         """A weight of the update, split by decoding's `tensor` too. Without this step, XLA gathers all of it first."""
@@ -102,6 +118,10 @@ class Layout:
         if wants_all and sizes[axis] % self.mesh.size == 0:
             return self._fsdp_axes + self._tensor_axes
         return self._fsdp_axes
+
+    @property
+    def _device(self) -> Any:
+        return self.mesh.devices.flat[0] if isinstance(self.mesh, Mesh) else self.mesh.abstract_device
 
     @property
     def _fsdp_axes(self) -> tuple[str, ...]:

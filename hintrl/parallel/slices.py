@@ -1,5 +1,6 @@
 """TPU slices and machines of GPUs, with the rates that their makers publish."""
 
+import re
 from typing import NamedTuple
 
 from hintrl.errors import HintRLError, suggest
@@ -75,6 +76,11 @@ def find_slice(name: str) -> Slice:
 def slice_of(device_kind: str, count: int) -> Slice | None:
     """The slice that so many devices of that kind are, if it is known."""
     return next((one for one in SLICES.values() if device_kind in one.chip.kinds and one.chips == count), None)
+
+
+def is_hopper(device_kind: str) -> bool:
+    """Whether a device is an H100, an H200, a GH200 or another card of that generation."""
+    return bool(re.search(r"NVIDIA G?H\d", device_kind))
 
 
 def peak_flops(device_kind: str) -> float | None:

@@ -16,7 +16,7 @@ from hintrl.sampling.next_token import Choice
 from hintrl.sampling.sampler import Sampler
 from hintrl.support import buckets
 from hintrl.training.packing import Pass, passages_of
-from hintrl.training.scoring import Policy
+from hintrl.training.policy import Policy
 
 # What process 0 spends while the devices wait. Two are assumed, and `benchmarks/host_step.py` gives the last.
 SAMPLER_CALL_SECONDS = 1e-3

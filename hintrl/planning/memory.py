@@ -13,13 +13,14 @@ from hintrl.model.decoder import Caches, Decoder
 from hintrl.model.parts.layer import Layer
 from hintrl.model.recurrence.cached import States
 from hintrl.model.recurrence.packed import CHUNK
-from hintrl.sampling.inputs import FEWEST_SLOTS, Paging
+from hintrl.sampling.inputs import Paging
 from hintrl.sampling.shard import HEADROOM
 from hintrl.training.batches import Batcher
 from hintrl.training.state import Rule
 
 USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
 SMALLEST_CPU_POOL = 2**28
+FEWEST_FITTED_SLOTS = 4
 SEATING_SHARE = 0.5  # decoding at less than full width works on a copy of so many of the recurrent states, at most
 
 
@@ -94,7 +95,7 @@ def slots_that_fit(model: Decoder, paging: Paging, capacity: float, taken: float
         return paging.slots
     row_bytes += bytes_of(model.abstract_caches(paging.table_width(), paging.page_tokens)) / 2
     slots = paging.slots
-    while slots > FEWEST_SLOTS and slots * row_bytes > USABLE * capacity - taken:
+    while slots > FEWEST_FITTED_SLOTS and slots * row_bytes > USABLE * capacity - taken:
         slots //= 2
     return slots
 

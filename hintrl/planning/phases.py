@@ -1,14 +1,18 @@
 """The phases of a step: each one's real program at its largest shapes, with all that stays resident around it."""
 
 import math
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from hintrl.model import placement
+from hintrl.model.decoder import Caches
 from hintrl.planning import memory
 from hintrl.planning.run_spec import RunSpec
 from hintrl.records import Passage, Prompt
@@ -16,11 +20,14 @@ from hintrl.rl.terms import empty_terms
 from hintrl.sampling import engine
 from hintrl.sampling.inputs import prefills_of, slots_of
 from hintrl.sampling.sampler import Sampler
-from hintrl.support.logs import log
+from hintrl.support import buckets
+from hintrl.support.logs import activity, log
 from hintrl.training.batches import Batcher
 from hintrl.training.packing import Bin, lay_out
 from hintrl.training.state import Rule
 from hintrl.training.update import add_gradient, apply_gradient
+
+MOST_COMPILING = 8
 
 
 @dataclass(frozen=True)
@@ -75,26 +82,59 @@ def phases(run: RunShapes) -> Iterator[Phase]:
         for phase in sampling_phases(run.teacher, sampling):
             yield phase._replace(name=f"teacher {phase.name}")
 
-    optimizer = run.rule.optimizer
-    params = optimizer.abstract_params()
-    updating = always + memory.bytes_of(params)  # with the gradient
-    yield Phase("update", updating, memory.update_bytes(run.rule, run.batcher), add_gradient, _one_pass(run))
-    largest = max(map(memory.bytes_of, params.values()))
-    arguments = optimizer, params, optimizer.abstract_state(), params, 0.0
-    yield Phase("optimizer", updating, largest, apply_gradient, arguments)
+    updating = always + memory.bytes_of(run.rule.optimizer.abstract_params())  # with the gradient
+    arguments = _one_pass(run, run.batcher.packer.sizes[-1])
+    yield Phase("update", updating, memory.update_bytes(run.rule, run.batcher), add_gradient, arguments)
+    yield _optimizer_phase(run.rule, updating)
 
 
 def sampling_phases(sampler: Sampler, resident: float, weights: dict[str, Any] | None = None) -> Iterator[Phase]:
     """Prefill and decoding. `weights` are what the sampler is given, by default the model's own without adapters."""
-    model = sampler.engine.model
-    paging = sampler.paging
-    params = placement.abstract_placed(model, weights or memory.abstract_weights(model))
-    caches = memory.abstract_caches(model, paging)
+    yield _prefill_phase(sampler, resident, weights, sampler.paging.prefill_pages)
+    yield _decode_phase(sampler, resident, weights, sampler.paging.slots)
 
-    arguments: tuple[Any, ...] = model, params, caches, prefills_of(paging, paging.prefill_pages, [])
-    yield Phase("prefill", resident, memory.prefill_bytes(model, paging), _jitted(engine.prefill), arguments)
-    arguments = model, sampler.engine.rule, paging.page_tokens, params, caches, slots_of(paging, paging.slots, [])
-    yield Phase("decode", resident, memory.decode_bytes(model, paging), _jitted(engine.decode_chunk), arguments)
+
+def every_shape(run: RunShapes, samples: bool) -> Iterator[Phase]:
+    """A step's larger programs at each of their bucketed shapes, with the slowest to compile first."""
+    weights = memory.trained_with(run.rule)
+    paging = run.sampler.paging
+    if samples:
+        for slots in reversed(paging.decode_widths):
+            yield _decode_phase(run.sampler, 0, weights, slots)._replace(name=f"decode of {slots} rows")
+        for pages in paging.prefill_widths:
+            yield _prefill_phase(run.sampler, 0, weights, pages)._replace(name=f"prefill of {pages} pages")
+    for tokens in run.batcher.packer.sizes:
+        yield Phase(f"update of {tokens} tokens", 0, 0, add_gradient, _one_pass(run, tokens))
+    yield _optimizer_phase(run.rule, 0)
+
+
+def _prefill_phase(sampler: Sampler, resident: float, weights: dict[str, Any] | None, pages: int) -> Phase:
+    paging = sampler.paging
+    model = engine.sized_for(sampler.engine.model, np.full((1, pages), paging.table_width()))
+    arguments = model, *_params_and_caches(sampler, weights), prefills_of(paging, pages, [])
+    return Phase("prefill", resident, memory.prefill_bytes(model, paging), _jitted(engine.prefill), arguments)
+
+
+def _decode_phase(sampler: Sampler, resident: float, weights: dict[str, Any] | None, slots: int) -> Phase:
+    """Decoding, by rows that fill the pool or their tables."""
+    paging = sampler.paging
+    pages_each = min(paging.table_width(), buckets.ceil_div(paging.pages, slots))
+    model = engine.sized_for(sampler.engine.model, np.full((1, slots), pages_each))
+    static = model, sampler.engine.rule, paging.page_tokens
+    arguments = *static, *_params_and_caches(sampler, weights), slots_of(paging, slots, [])
+    return Phase("decode", resident, memory.decode_bytes(model, paging), _jitted(engine.decode_chunk), arguments)
+
+
+def _params_and_caches(sampler: Sampler, weights: dict[str, Any] | None) -> tuple[dict[str, Any], Caches]:
+    model = sampler.engine.model
+    params = placement.abstract_placed(model, weights or memory.abstract_weights(model))
+    return params, memory.abstract_caches(model, sampler.paging)
+
+
+def _optimizer_phase(rule: Rule, resident: float) -> Phase:
+    params = rule.optimizer.abstract_params()
+    arguments = rule.optimizer, params, rule.optimizer.abstract_state(), params, 0.0
+    return Phase("optimizer", resident, max(map(memory.bytes_of, params.values())), apply_gradient, arguments)
 
 
 def lower_phase(phase: Phase, mesh: Any) -> str:
@@ -104,8 +144,20 @@ def lower_phase(phase: Phase, mesh: Any) -> str:
         return traced.lower(lowering_platforms=(mesh.abstract_device.platform,)).as_text()
 
 
+def compile_each(all_phases: Sequence[Phase]) -> Iterator[tuple[Phase, Compiled]]:
+    """Each phase with its program, in order. Several compile at once, since XLA keeps about one core busy with each."""
+    pool = ThreadPoolExecutor(min(os.cpu_count() or 1, MOST_COMPILING))
+    try:
+        programs = [pool.submit(compile_phase, phase) for phase in all_phases]
+        for number, (phase, program) in enumerate(zip(all_phases, programs, strict=True), 1):
+            with activity(f"Compiling program {number} of {len(all_phases)}: {phase.name}", announce=True):
+                compiled = program.result()
+            yield phase, compiled
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
 def compile_phase(phase: Phase) -> Compiled:
-    log.info("Compiling %s.", phase.name)
     try:
         compiled = phase.function.lower(*phase.arguments).compile()
     except jax.errors.JaxRuntimeError as error:
@@ -119,16 +171,18 @@ def compile_phase(phase: Phase) -> Compiled:
     return Compiled(found.temp_size_in_bytes + results + found.generated_code_size_in_bytes, compiled.as_text())
 
 
-def _one_pass(run: RunShapes) -> tuple[Any, ...]:
-    """The arguments of `add_gradient`, for the largest buffer."""
+def _one_pass(run: RunShapes, tokens: int) -> tuple[Any, ...]:
+    """The arguments of `add_gradient`, for a buffer of so many tokens."""
     rule = run.rule
     batcher = run.batcher
     guide = rule.policy.guide
     weights = memory.trained_with(rule)
     terms = empty_terms(batcher.groups, batcher.group_size, batcher.max_new_tokens, rule.loss.data_names)
-    largest = Bin(batcher.packer.sizes[-1], batcher.packer.kernel)
-    largest.take(Passage((0,), (0,), 0, (0,) if guide else ()))
-    buffers = lay_out([largest] * batcher.packer.shards)
+    replicated = rule.policy.model.layout.sharding()
+    terms = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), terms)
+    one = Bin(tokens, batcher.packer.kernel)
+    one.take(Passage((0,), (0,), 0, (0,) if guide else ()))
+    buffers = lay_out([one] * batcher.packer.shards)
     table = rule.policy.blank_scores(terms.old_log_probs_GT)
     guide_params = guide and guide.weights(weights, memory.abstract_weights(rule.policy.model), memory.own_guide(rule))
     return rule, weights, rule.optimizer.abstract_params(), table, terms, buffers, guide_params

@@ -32,10 +32,11 @@ class Shares(NamedTuple):
     cache: float
     optimizer: float
     spread: float  # a real run should take between the estimate divided by this, and multiplied by it
+    launch_seconds: float = 0.0  # of a kernel. A TPU runs a whole program as one
 
 
 ON_TPU = Shares(matmuls=0.61, decode_matmuls=0.61, weights=0.87, cache=0.35, optimizer=0.87, spread=1.4)
-ON_GPU = ON_TPU._replace(cache=0.87)
+ON_GPU = ON_TPU._replace(cache=0.87, launch_seconds=2e-6)  # that is assumed, for a kernel in a CUDA graph
 # A CPU's peak is timed on the model's own matmuls, and decoding keeps up with it.
 ON_CPU = Shares(matmuls=0.5, decode_matmuls=1.0, weights=1.0, cache=1.0, optimizer=0.7, spread=1.3)
 

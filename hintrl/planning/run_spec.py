@@ -33,7 +33,7 @@ from hintrl.training.batches import Batcher
 from hintrl.training.guide import Guide
 from hintrl.training.optimizer import Optimizer
 from hintrl.training.packing import Packer
-from hintrl.training.scoring import Policy
+from hintrl.training.policy import Policy
 from hintrl.training.state import Rule
 
 BUILT_IN = Declaration(zero_without_advantage=True, rowwise=True)  # its KL and entropy terms are counted apart
@@ -49,7 +49,7 @@ class DeviceSizes(NamedTuple):
 
 
 DEVICE_SIZES = {
-    "cpu": DeviceSizes(buffer_tokens=1152, most_slots=64, page_tokens=32, prefill_tokens=512),
+    "cpu": DeviceSizes(buffer_tokens=1152, most_slots=64, page_tokens=32, prefill_tokens=256),
     "gpu": DeviceSizes(buffer_tokens=8192, most_slots=512, page_tokens=64, prefill_tokens=2048),
     "tpu": DeviceSizes(buffer_tokens=8192, most_slots=512, page_tokens=128, prefill_tokens=2048),
 }
@@ -79,7 +79,7 @@ class RunSpec:
 
     @property
     def kernels(self) -> Kernels:
-        usual = usual_kernels(self.config.model.attention, self.layout.platform, self.dtype)
+        usual = usual_kernels(self.config.model.attention, self.layout, self.dtype, self.spec.heads)
         return usual._replace(**{role: chosen.kernel for role, chosen in self.kernel_choices.items()})
 
     def _decoder(self, spec: ModelSpec) -> Decoder:

@@ -14,6 +14,13 @@ ADAM_PASSES = 10  # the gradient twice and its zeros, the weights and both momen
 ACCUMULATION_PASSES = 4  # a pass's own gradient out and in, and the sum in and out
 STATE_PASSES = 3  # a decoded token reads a recurrent state twice, and writes it once
 STATE_FLOPS = 16  # for each of its numbers, a token of a buffer costs about so many: it meets two states, thrice each
+# Kernels of a decode step beside its matmuls, as `benchmarks/gpu_programs.py` counts them.
+SAMPLING_KERNELS = 35
+LAYER_KERNELS = 3
+ALL_REDUCE_KERNELS = 3
+FUSED_KERNELS = 5
+LISTED_PAGES_KERNELS = 18
+RECURRENCE_KERNELS = 10
 
 
 @dataclass(frozen=True)
@@ -22,6 +29,7 @@ class Seconds:
     weights: float = 0.0  # reading them for each token that is decoded, and updating them
     cache: float = 0.0  # reading the KV cache, and updating recurrent states, in decoding
     communication: float = 0.0
+    launches: float = 0.0  # of a GPU's kernels, in decoding
     host: float = 0.0  # while the devices wait
 
     def __add__(self, other: "Seconds") -> "Seconds":
@@ -46,10 +54,23 @@ class Timer:
         """One token for each row, without reading the KV cache."""
         return Seconds(
             matmuls=rows * self._token_flops / self.rates.decode_flops,
-            weights=self._bytes_multiplied / self.rates.weight_bytes,
+            weights=self.bytes_multiplied / self.rates.weight_bytes,
             cache=STATE_PASSES * self._state_bytes(rows) / self.rates.cache_bytes,
             communication=self._on_links(traffic.of_decode_step(self.model, rows)),
+            launches=self.decode_kernels * self.rates.shares.launch_seconds,
         )
+
+    @functools.cached_property
+    def decode_kernels(self) -> int:
+        """About how many kernels a GPU launches for one decode step."""
+        model = self.model
+        spec = model.spec
+        lists_pages = model.paged_kernel.pages_at_once(spec.heads, 1) > 0
+        in_attention = LISTED_PAGES_KERNELS if lists_pages else FUSED_KERNELS
+        in_mixers = len(spec.attentions) * in_attention + len(spec.recurrences) * RECURRENCE_KERNELS
+        in_each_layer = LAYER_KERNELS + (ALL_REDUCE_KERNELS if model.layout.shape.tensor > 1 else 0)
+        matrices = sum(len(matrix.layers) for matrix in spec.matrices().values())
+        return SAMPLING_KERNELS + spec.depth * in_each_layer + in_mixers + matrices * (3 if model.lora else 1)
 
     def cache_reads(self, tokens: float) -> Seconds:
         """The seconds to read so many cached tokens from one device's pools."""
@@ -59,7 +80,7 @@ class Timer:
         head_flops = 2 * self.model.spec.vocab * self.model.spec.width / self.model.layout.shape.tensor
         return Seconds(
             matmuls=tokens * (self._token_flops - head_flops) / self.rates.flops,
-            weights=self._bytes_multiplied / self.rates.weight_bytes,
+            weights=self.bytes_multiplied / self.rates.weight_bytes,
             communication=self._on_links(traffic.of_prefill(self.model, tokens)),
         )
 
@@ -117,7 +138,7 @@ class Timer:
         return (2 * spec.weights_per_token + STATE_FLOPS * in_states) / self.model.layout.shape.tensor
 
     @functools.cached_property
-    def _bytes_multiplied(self) -> float:
+    def bytes_multiplied(self) -> float:
         """The weights that a decode step reads. An embedding that is not also the head is only looked up."""
         weights = memory.abstract_weights(self.model)
         if not self.model.spec.tied_head:

@@ -13,16 +13,18 @@ from hintrl.model.attention import views
 from hintrl.model.attention.autotune import Attempt, choose_kernel, describe_device, fall_back
 from hintrl.model.attention.kernels import plain_kernels
 from hintrl.model.attention.trials import PackedTrial, PagedTrial, Trial
+from hintrl.parallel.allocators import return_freed_memory
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.slices import GIB
 from hintrl.planning import memory
-from hintrl.planning.phases import Phase, RunShapes, compile_phase, phases, sampling_phases, shapes_of
+from hintrl.planning.phases import Phase, RunShapes, compile_each, every_shape, phases, sampling_phases, shapes_of
 from hintrl.planning.run_spec import RunSpec
 from hintrl.sampling.sampler import Sampler
 from hintrl.support.logs import log
 
 B = TypeVar("B", bound=RunSpec)
 KERNEL_OF_PHASE = {"prefill": "paged", "decode": "paged", "update": "packed"}
+SLOW_TO_COMPILE = 10**7  # weights. A smaller model compiles each program in a moment, when it is first needed
 _COPY = re.compile(r"= \w+\[([\d,]+)\]\S* (?:copy|transpose)\(")
 
 
@@ -81,6 +83,19 @@ def precompiled(run: B, training: bool, teacher: RunSpec | None = None) -> B:
     return run
 
 
+def compile_ahead(job: RunShapes, samples: bool) -> None:
+    """Compiles a run's bucketed shapes side by side, where each would else hold up a step in turn."""
+    if job.rule.policy.model.spec.weight_count >= SLOW_TO_COMPILE:
+        _compile_every_shape(job, samples)
+
+
+@everywhere
+def _compile_every_shape(job: RunShapes, samples: bool) -> None:
+    for _ in compile_each(list(every_shape(job, samples))):
+        pass
+    return_freed_memory()
+
+
 def copies_array(program_text: str, size: int) -> bool:
     """Whether a compiled program copies or transposes an array of so many numbers."""
     return any(math.prod(map(int, shape.split(","))) == size for shape in _COPY.findall(program_text))
@@ -116,24 +131,23 @@ def _compile_all(job: RunShapes | Sampler) -> list[Precompiled]:
     pool = memory.abstract_pool(sampler.engine.model, sampler.paging.pages, sampler.paging.page_tokens)
     pool_size = math.prod(pool.sharding.shard_shape(pool.shape))
     programs: list[Precompiled] = []
-    for phase in _phases_of(job):
-        try:
-            compiled = compile_phase(phase)
-        except Exception as error:  # a kernel's compiler raises all kinds
-            return [*programs, Precompiled(phase.name, fault=first_line(error))]
-        copies_pool = KERNEL_OF_PHASE.get(phase.name) == "paged" and copies_array(compiled.text, pool_size)
-        programs.append(Precompiled(phase.name, phase.resident + compiled.own_bytes, copies_pool))
+    all_phases = _phases_of(job)
+    try:
+        for phase, compiled in compile_each(all_phases):
+            copies_pool = KERNEL_OF_PHASE.get(phase.name) == "paged" and copies_array(compiled.text, pool_size)
+            programs.append(Precompiled(phase.name, phase.resident + compiled.own_bytes, copies_pool))
+    except Exception as error:  # a kernel's compiler raises all kinds
+        programs.append(Precompiled(all_phases[len(programs)].name, fault=first_line(error)))
     return programs
 
 
 def _without_kernel_of(run: B, program: Precompiled) -> B:
     role = KERNEL_OF_PHASE.get(program.name, "")
     chosen = run.kernel_choices.get(role)
-    plain = plain_kernels(run.layout.platform)._asdict().get(role)
-    if not chosen or not plain or chosen.kernel == plain:
+    if not chosen or chosen.kernel in plain_kernels(run.layout.platform):
         raise HintRLError(f"The {program.name} program does not compile on {describe_device()} ({program.fault}).")
     failed = Attempt(chosen.kernel, fault=f"failed in the {program.name} program ({program.fault})")
-    replaced = fall_back(replace(chosen, attempts=(*chosen.attempts, failed)), plain)
+    replaced = fall_back(replace(chosen, attempts=(*chosen.attempts, failed)), _trials(run, role))
     return replace(run, kernel_choices={**run.kernel_choices, role: replaced})
 
 

@@ -6,7 +6,6 @@ from typing import Any
 from hintrl.builder import builder_for, plain_dtype
 from hintrl.config import resolve_config
 from hintrl.keys import with_role
-from hintrl.parallel import hosts
 from hintrl.records import Passage
 from hintrl.reporting.excerpts import Excerpt
 from hintrl.rl.terms import Scores
@@ -43,7 +42,6 @@ def add_scores(excerpt: Excerpt, checkpoint: ModelSource) -> None:
         view.by_token["scored"] = {"step": checkpoint.step, "tracks": {k: as_stored(x) for k, x in tracks.items()}}
 
 
-@hosts.command
 def _scores(checkpoint: str, keys: Mapping[str, Any], passages: Sequence[Passage]) -> list[Scores]:
     """The checkpoint is its own guide, so one pass gives both prompts' log-probs, and their KL."""
     own = {"model.path": checkpoint, "model.dtype": plain_dtype(), "loss.teacher": "current"}

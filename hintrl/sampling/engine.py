@@ -58,22 +58,23 @@ class Engine:
             self._caches = empty_caches(self.model, pages, page_tokens, slots)
 
     def prefill(self, prefills: Prefills) -> None:
-        self._caches = prefill(self.model, self.params, self._caches, prefills)
+        model = sized_for(self.model, buckets.ceil_div(prefills.end_BN, self._page_tokens))
+        self._caches = prefill(model, self.params, self._caches, prefills)
 
     def copy(self, source_BC: Any, target_BC: Any) -> None:
         self._caches = copy_pages(self.model, self._caches, source_BC, target_BC)
 
     def decode(self, slots: Slots) -> Decoded:
-        model = self.model_for(slots, self._page_tokens)
+        steps_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
+        model = sized_for(self.model, buckets.ceil_div(slots.position_BS + steps_BS, self._page_tokens))
         self._caches, decoded = decode_chunk(model, self.rule, self._page_tokens, self.params, self._caches, slots)
         return jax.device_get(decoded)
 
-    def model_for(self, slots: Slots, page_tokens: int) -> Decoder:
-        """The model, with its paged kernel sized for the pages that these rows may reach in a chunk."""
-        steps_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
-        pages_B = buckets.ceil_div(slots.position_BS + steps_BS, page_tokens).sum(-1)
-        kernel = self.model.paged_kernel.sized_for(steps_BS.shape[1], int(pages_B.max()))
-        return self.model.clone(paged_kernel=kernel)
+
+def sized_for(model: Decoder, pages_BN: np.ndarray) -> Decoder:
+    """The model, with its paged kernel sized for blocks that each read so many pages."""
+    kernel = model.paged_kernel.sized_for(pages_BN.shape[1], int(pages_BN.sum(-1).max()))
+    return model.clone(paged_kernel=kernel)
 
 
 @everywhere

@@ -11,8 +11,9 @@ from hintrl.sampling import splice
 from hintrl.sampling.shard import Continuation, Copy, Prefill
 from hintrl.support import buckets
 
-FEWEST_SLOTS = 4
+FEWEST_SLOTS = 8  # fewer rows take as long, since the weights must be read
 MOST_WIDTHS = 6
+FEWEST_PREFILL_TOKENS = 256
 COPIES_AT_ONCE = 32
 
 
@@ -27,14 +28,25 @@ class Paging:
     prefill_pages: int  # the most that one call prefills
     longest: int  # tokens that a row is expected to reach. A longer one costs another shape
 
+    @property
+    def decode_widths(self) -> list[int]:
+        """The numbers of slots that are compiled, in rising order."""
+        return buckets.halvings(self.slots, FEWEST_SLOTS, MOST_WIDTHS)
+
+    @property
+    def prefill_widths(self) -> list[int]:
+        """The numbers of pages that are compiled, in rising order."""
+        narrow = buckets.ceil_div(self.prefill_pages, 4)
+        is_worth_compiling = narrow * self.page_tokens >= FEWEST_PREFILL_TOKENS
+        return [narrow, self.prefill_pages] if is_worth_compiling else [self.prefill_pages]
+
     def decode_width(self, rows: int) -> int:
         """The fewest slots, of those that are compiled, that hold so many rows."""
-        return next(width for width in buckets.halvings(self.slots, FEWEST_SLOTS, MOST_WIDTHS) if width >= rows)
+        return next(width for width in self.decode_widths if width >= rows)
 
     def prefill_width(self, pages: int) -> int:
         """How many pages the next call takes, when so many are waiting."""
-        narrow = buckets.ceil_div(self.prefill_pages, 4)
-        return narrow if pages <= narrow else self.prefill_pages
+        return next((width for width in self.prefill_widths if width >= pages), self.prefill_pages)
 
     def table_width(self, pages: int = 0) -> int:
         expected = buckets.round_up(buckets.ceil_div(self.longest, self.page_tokens), 2)

@@ -11,8 +11,9 @@ from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.rl.spec import LossSpec
 from hintrl.support import storage
+from hintrl.support.logs import activity
 from hintrl.training.optimizer import Optimizer
-from hintrl.training.scoring import Policy
+from hintrl.training.policy import Policy
 from hintrl.workdir import checkpoints
 from hintrl.workdir.checkpoints import Items
 
@@ -64,7 +65,8 @@ def read_state(folder: storage.Path, step: int, rule: Rule) -> tuple[Params, Any
     """The trained params, the optimiser's state and any moving guide, on the rule's mesh, whichever saved them."""
     like_params = rule.optimizer.abstract_params()
     like_state = rule.optimizer.abstract_state()
-    found = checkpoints.read_items(folder, step, _items(rule, like_params, like_state, like_params))
+    with activity(f"Loading the checkpoint of step {step}"):
+        found = checkpoints.read_items(folder, step, _items(rule, like_params, like_state, like_params))
     params = found.pop("params")
     guide = found.pop(GUIDE_ITEM, {})
     optimizer_state = jax.tree.unflatten(jax.tree.structure(like_state), jax.tree.leaves(found))

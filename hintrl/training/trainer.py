@@ -13,12 +13,13 @@ from ml_collections import ConfigDict
 
 from hintrl.errors import HintRLError
 from hintrl.keys import CheckpointSettings, settings_from
+from hintrl.parallel.compiler_flags import flags_as_suspects
 from hintrl.records import Group, Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import record_visits
 from hintrl.rollouts.visit import Visit
 from hintrl.support.deadline import Stopped
-from hintrl.support.logs import log, progress_bar
+from hintrl.support.logs import activity, log, progress_bar
 from hintrl.support.tally import Mean, Tally
 from hintrl.training.batches import Batcher
 from hintrl.training.collector import Collected, Collector, record_step
@@ -59,6 +60,7 @@ class Trainer:
     last_failure: str = ""  # of a call to the teacher or the policy
     failed_teacher_steps: int = 0
     is_sampling: bool = False  # nothing has changed since the last step, so a failure may still save that
+    has_learnt: bool = False  # whether an update since this start had rows, and a finite gradient
 
     @property
     def budget(self) -> Budget:
@@ -99,11 +101,13 @@ class Trainer:
         """The step's metrics. It samples, learns, and only then records progress, so sampling can be abandoned."""
         tally = Tally()
         started = time.perf_counter()
-        collected = self.sample(stop, tally)
+        with activity(f"Sampling step {self.progress.step + 1}"):
+            collected = self.sample(stop, tally)
         sampled = time.perf_counter()
 
         learning_rate = self._learning_rate({**tally.values(), "time/step": sampled - started})
-        rows = self.learn(collected.groups, learning_rate, tally)
+        with activity(f"Learning from step {self.progress.step + 1}"):
+            rows = self.learn(collected.groups, learning_rate, tally)
         learnt = time.perf_counter()
 
         record_gradients(collected.visits, rows, self.state.rule.loss, tally)
@@ -157,10 +161,12 @@ class Trainer:
 
     def _note_update(self, metrics: dict[str, Mean], had_passes: bool, tally: Tally) -> None:
         if not math.isfinite(metrics["optim/grad_norm"].total):
+            self._refuse_first_update()
             self.progress.skipped_in_a_row += 1
             tally.add("optim/skipped_updates")
         elif had_passes:
             self.progress.skipped_in_a_row = 0
+            self.has_learnt = True
         change = float(metrics.pop("optim/weight_change"))  # a step's is the sum of its updates'
         if math.isfinite(change):
             tally.add("optim/weight_change", change)
@@ -169,6 +175,13 @@ class Trainer:
         for name, mean in metrics.items():
             tally.pool(name, mean)
 
+    def _refuse_first_update(self) -> None:
+        """On an accelerator, a first gradient that is not finite points to the compiler, and not to one odd batch."""
+        suspects = flags_as_suspects(self.state.decoder.layout.platform)
+        if suspects and not (self.has_learnt or self.progress.totals.get("tokens/trained")):
+            raise HintRLError(f"The gradient of the run's first update is not finite, and was not applied. {suspects}")
+
+    @activity("Evaluating")
     def evaluate(self, stop: StopRequest) -> Metrics:
         started = time.perf_counter()
         self.is_sampling = True
@@ -255,9 +268,10 @@ class Trainer:
         count = self.progress.skipped_in_a_row
         if count >= self.config.optim.max_skipped_updates:
             writer.wait()
+            suspects = flags_as_suspects(self.state.decoder.layout.platform)
             raise HintRLError(
                 f"The gradient was not finite in {count} updates in a row, up to step {self.progress.step}. "
-                f"None of them was applied. {writer.describe_last()}"
+                f"None of them was applied. {writer.describe_last()} {suspects}".strip()
             )
 
     def _stop_if_teacher_fails(self, visits: Sequence[Visit], counts: Mapping[str, float]) -> None:
@@ -279,6 +293,7 @@ class Trainer:
             f"{failures[0].failure}). That step was not trained, and the same command resumes before it.{by_chance}"
         )
 
+    @activity("Saving a checkpoint")
     def _save(self, writer: CheckpointWriter) -> None:
         self.check_lock()
         self.recorder.journal.flush()  # a checkpoint must never be ahead of its metrics

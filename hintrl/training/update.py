@@ -86,13 +86,14 @@ def add_gradient(
     model = rule.policy.model
 
     def loss(trained: Params) -> tuple[jax.Array, Scores]:
-        scores = read_buffers(rule.policy, {**weights, **trained}, buffers, rule.loss.needs_entropy, guide_params)
+        params = {**weights, **trained}
+        scores = read_buffers(rule.policy, params, buffers, rule.loss.needs_entropy, guide_params, gradients=grads)
         filled = _fill(rule, table, buffers.cells_BT, scores)
         return _batch_loss(rule, filled, groups)[0], filled
 
     with model.precision():
         new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
-    grads = jax.tree.map(jnp.add, grads, new_grads)
+    grads = {name: new if name.startswith(STACKED) else grads[name] + new for name, new in new_grads.items()}
     return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table
 
 

@@ -20,7 +20,7 @@ from hintrl.model.weights import has_own_head, load_params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.support import storage
-from hintrl.support.logs import log
+from hintrl.support.logs import activity, log
 from hintrl.support.options import Role
 from hintrl.support.plugins import is_reference, load_function
 from hintrl.text.tokenizer import Tokenizer
@@ -49,9 +49,10 @@ class ModelSource:
         return read_spec(self.config)
 
     def load_params(self, layout: Layout, dtype: str = "float32") -> Params:
-        if layout.mesh.is_multi_process:
-            return _load_everywhere(self.name, layout, dtype)
-        return self._load(layout, dtype)
+        with activity(f"Loading the weights of {self.name}"):
+            if layout.mesh.is_multi_process:
+                return _load_everywhere(self.name, layout, dtype)
+            return self._load(layout, dtype)
 
     def stop_ids(self, tokenizer: Tokenizer, chat_template: bool, more: Sequence[int] = ()) -> tuple[int, ...]:
         """The first is the one that ends supplied text."""

@@ -15,7 +15,8 @@ from hintrl.parallel.layout import make_layout
 from hintrl.records import Passage
 from hintrl.sampling.jobs import Job
 from hintrl.training.packing import NO_CELL, Packer, lay_out
-from hintrl.training.scoring import Policy, read_buffers, score
+from hintrl.training.policy import Policy
+from hintrl.training.scoring import read_buffers, score
 from hintrl.workdir.models import open_model
 from tests.helpers import make_sampler
 from tests.models import QWEN3_5, SMOLLM3, plain_logits, reference_logits, save_reference_model

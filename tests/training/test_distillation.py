@@ -34,7 +34,8 @@ from hintrl.support.plugins import Passed
 from hintrl.training import batches
 from hintrl.training.guide import Guide
 from hintrl.training.packing import Packer, lay_out
-from hintrl.training.scoring import Policy, read_buffers
+from hintrl.training.policy import Policy
+from hintrl.training.scoring import read_buffers
 from tests.helpers import (
     BARE,
     DESCENT,

@@ -12,7 +12,8 @@ from hintrl.model.attention.tpu import Splash
 from hintrl.records import Passage
 from hintrl.training import packing
 from hintrl.training.packing import NO_CELL, Packer, lay_out, passages_of
-from hintrl.training.scoring import Policy, score
+from hintrl.training.policy import Policy
+from hintrl.training.scoring import score
 from tests.models import plain_log_probs, random_model
 
 groups = st.lists(st.tuples(st.integers(1, 30), st.lists(st.integers(1, 90), min_size=1, max_size=8)), max_size=12)

@@ -1,4 +1,4 @@
-"""Chooses each kernel's block sizes by timing them, and falls back on the plain kernel where none of them works."""
+"""Chooses each kernel's block sizes by timing them, and falls back on another kernel where none of them works."""
 
 import dataclasses
 import json
@@ -8,15 +8,20 @@ from typing import Any, NamedTuple
 import jax
 
 from hintrl.errors import first_line
-from hintrl.model.attention.kernels import Kernel, as_json, block_sizes_to_time, from_json
+from hintrl.model.attention.hopper import FusedPaged
+from hintrl.model.attention.kernels import Kernel, as_json, block_sizes_to_time, from_json, stand_in_for
 from hintrl.model.attention.trials import Trial
 from hintrl.support import storage
-from hintrl.support.logs import log
+from hintrl.support.children import ChildFailed, call_in_child
+from hintrl.support.logs import activity, log
 from hintrl.support.seeding import derive_seed
 
 FORMAT_VERSION = 1
 # Rounding gives a third of these or less. A wrong mask or page gives about 1.
 MOST_ERROR = {"bfloat16": 0.08, "float32": 2e-3}
+TRIAL_SECONDS = 180
+# The child takes what it needs of the card's memory that the run has left.
+BESIDE_THE_RUN = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class Attempt(NamedTuple):
@@ -42,7 +47,7 @@ class Chosen:
 
 
 def choose_kernel(usual: Kernel, trials: Sequence[Trial], stored: Mapping[str, Any] | None = None) -> Chosen:
-    """The fastest size of `usual` that agrees with the plain kernel in all the trials, or else the plain kernel.
+    """The fastest size of `usual` that agrees with the plain kernel in all the trials, or else its stand-in.
 
     A choice that is `stored` with a run, or cached, is checked again but not timed, so that rounding stays as it was.
     """
@@ -50,14 +55,14 @@ def choose_kernel(usual: Kernel, trials: Sequence[Trial], stored: Mapping[str, A
     candidates = block_sizes_to_time(usual)
     for record in (stored, _cached(case)):
         earlier = _earlier_choice(record, case)
-        if earlier and earlier.kernel in candidates and not _fault_of(earlier.kernel, trials):
+        if earlier and earlier.kernel in candidates and not _attempt(earlier.kernel, trials, timed=False).fault:
             return earlier
 
-    log.info("Checking and timing %s, at %d block size(s).", type(usual).__name__, len(candidates))
-    attempts = tuple(_attempt(kernel, trials) for kernel in candidates)
+    with activity(f"Checking and timing {type(usual).__name__}, at {len(candidates)} block size(s)", announce=True):
+        attempts = tuple(_attempt(kernel, trials, timed=True) for kernel in candidates)
     working = [attempt for attempt in attempts if not attempt.fault]
     if not working:
-        return fall_back(Chosen(usual, case, attempts), trials[0].plain)
+        return fall_back(Chosen(usual, case, attempts), trials)
     if len(working) < len(attempts):
         failed = "\n  ".join(str(attempt) for attempt in attempts if attempt.fault)
         log.warning("Some block sizes do not work here, and are not used:\n  %s", failed)
@@ -68,16 +73,19 @@ def choose_kernel(usual: Kernel, trials: Sequence[Trial], stored: Mapping[str, A
     return chosen
 
 
-def fall_back(chosen: Chosen, plain: Kernel) -> Chosen:
-    """The choice with the plain kernel in its place. It warns of the faults. This is not cached: the cause may pass."""
-    faults = "\n  ".join(str(attempt) for attempt in chosen.attempts if attempt.fault)
+def fall_back(chosen: Chosen, trials: Sequence[Trial]) -> Chosen:
+    """The choice with the kernel's stand-in. It warns of the faults. This is not cached, since the cause may pass."""
+    stand_in = stand_in_for(chosen.kernel, trials[0].platform)
     log.warning(
-        "An attention kernel does not work here, so plain JAX takes its place. Results are right, but slower.\n"
-        "Please report these lines, with the output of `python benchmarks/accelerator_check.py`:\n  %s\n  %s",
+        "An attention kernel does not work here, so %s takes its place. Results are right, but slower.\n"
+        "Please report these lines, with the output of `hintrl check`:\n  %s\n  %s",
+        type(stand_in).__name__,
         chosen.case,
-        faults,
+        "\n  ".join(str(attempt) for attempt in chosen.attempts if attempt.fault),
     )
-    return dataclasses.replace(chosen, kernel=plain)
+    if stand_in != trials[0].plain:
+        stand_in = choose_kernel(stand_in, trials).kernel
+    return dataclasses.replace(chosen, kernel=stand_in)
 
 
 def describe_device() -> str:
@@ -91,9 +99,19 @@ def _describe(trial: Trial) -> str:
     return f"{K} x {Q} heads of {H} in {trial.dtype}" + (" with a window" if trial.windowed else "")
 
 
-def _attempt(kernel: Kernel, trials: Sequence[Trial]) -> Attempt:
+def _attempt(kernel: Kernel, trials: Sequence[Trial], timed: bool) -> Attempt:
+    """The kernel's fault, or its seconds. One that could hang or abort is tried in a process of its own."""
+    if not isinstance(kernel, FusedPaged):
+        return _attempt_here(kernel, trials, timed)
+    try:
+        return call_in_child(_attempt_here, kernel, trials, timed, environment=BESIDE_THE_RUN, seconds=TRIAL_SECONDS)
+    except ChildFailed as error:
+        return Attempt(kernel, fault=f"failed ({error})")
+
+
+def _attempt_here(kernel: Kernel, trials: Sequence[Trial], timed: bool) -> Attempt:
     fault = _fault_of(kernel, trials)
-    if fault:
+    if fault or not timed:
         return Attempt(kernel, fault=fault)
     try:
         return Attempt(kernel, seconds=sum(trial.seconds(kernel) for trial in trials))

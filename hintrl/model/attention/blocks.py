@@ -4,6 +4,7 @@ A query block has R rows for each key/value head: its tokens times the Q query h
 The softmax is kept as a running one, as in FlashAttention (arXiv 2205.14135).
 """
 
+import enum
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -23,6 +24,14 @@ class Pairs(NamedTuple):
     query: jax.Array
     key: jax.Array
     length: jax.Array
+
+
+class Rounds(enum.Enum):
+    """Which of a list's rounds are computed."""
+
+    NEEDED = enum.auto()  # those that hold any pair, in a loop whose length the compiler does not know
+    ALL = enum.auto()
+    UNROLLED = enum.auto()  # all, with no loop
 
 
 class Fetched(NamedTuple):
@@ -70,11 +79,8 @@ def list_pairs(wanted: jax.Array, at_once: int, most: int = 0) -> Pairs:
     return Pairs(query.reshape(-1, at_once), key.reshape(-1, at_once), wanted.sum())
 
 
-def attend(q_NKRH: jax.Array, pairs: Pairs, fetch: Fetch, with_padding: bool = False) -> Attended:
-    """Attention over the listed pairs. A query that sees nothing gets zeros.
-
-    `with_padding` also takes the rounds that hold only padding, so that the loop's length is known to the compiler.
-    """
+def attend(q_NKRH: jax.Array, pairs: Pairs, fetch: Fetch, rounds: Rounds = Rounds.NEEDED) -> Attended:
+    """Attention over the listed pairs. A query that sees nothing gets zeros."""
 
     def add(now: Round, so_far: Softmax) -> Softmax:
         at = now.query_W
@@ -90,7 +96,7 @@ def attend(q_NKRH: jax.Array, pairs: Pairs, fetch: Fetch, with_padding: bool = F
 
     rows = q_NKRH.shape[:-1]
     nothing = Softmax(jnp.zeros(q_NKRH.shape), jnp.zeros(rows), jnp.full(rows, MASKED, jnp.float32))
-    sums = _each_round(q_NKRH, pairs, fetch, add, nothing, with_padding)
+    sums = _each_round(q_NKRH, pairs, fetch, add, nothing, rounds)
     mass_NKR = jnp.where(sums.mass_NKR > 0, sums.mass_NKR, 1)
     out_NKRH = sums.values_NKRH / mass_NKR[..., None]
     return Attended(out_NKRH.astype(q_NKRH.dtype), sums.peak_NKR + jnp.log(mass_NKR))
@@ -139,7 +145,7 @@ def _each_round(
     fetch: Fetch,
     add: Callable[[Round, Sums], Sums],
     start: Sums,
-    with_padding: bool = False,
+    rounds: Rounds = Rounds.NEEDED,
 ) -> Sums:
     most_rounds, W = pairs.query.shape
 
@@ -155,8 +161,9 @@ def _each_round(
 
     if most_rounds == 1:
         return step(0, start)
-    rounds = most_rounds if with_padding else buckets.ceil_div(pairs.length, W)
-    return jax.lax.fori_loop(0, rounds, step, start)
+    if rounds is Rounds.NEEDED:
+        return jax.lax.fori_loop(0, buckets.ceil_div(pairs.length, W), step, start)
+    return jax.lax.fori_loop(0, most_rounds, step, start, unroll=rounds is Rounds.UNROLLED)
 
 
 def _as_bias(visible: jax.Array) -> jax.Array:

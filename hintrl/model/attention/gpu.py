@@ -1,4 +1,4 @@
-"""A GPU's kernels: cuDNN's causal attention in the update, and in decoding a list of pages whose length is known."""
+"""The kernels of any GPU: cuDNN's causal attention in the update, and over the KV cache a padded list of pages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from hintrl.model.attention import blocks, plain
+from hintrl.model.attention import plain
+from hintrl.model.attention.blocks import Pairs, Rounds, list_pairs
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Footprint, Heads, PackedKernel, Span
 from hintrl.support import buckets
 
 GRID_PER_TOKEN = 6  # the rows are gathered into so many places for each token of the buffer
 SHORTEST_GRID_ROW = 512
-FEWEST_PAGES_PER_SLOT = 4
+FEWEST_PAGES_PER_BLOCK = 4
 NOWHERE = np.iinfo(np.int32).max  # an index that reads zeros, and takes no gradient
 
 
@@ -82,30 +83,31 @@ def _gather(x: jax.Array, index: jax.Array) -> jax.Array:
 
 @dataclass(frozen=True)
 class PageList(plain.PlainPaged):
-    """Decoding reads a padded list of (row, page) pairs, whose length the host picks from a few buckets.
+    """It reads a padded list of (block, page) pairs, whose length the host picks from a few buckets.
 
     A GPU reads the condition of any other loop back to the host, in each of its rounds and in every layer.
-    Prefill is as in the plain kernel.
     """
 
     keys_at_once: int = 2**27
     listed: int = 0  # the list's length; 0 has room for every page of every table
 
-    def sized_for(self, slots: int, pages: int) -> Self:
-        return replace(self, listed=buckets.doubled(FEWEST_PAGES_PER_SLOT * slots, pages))
+    def sized_for(self, blocks: int, pages: int) -> Self:
+        return replace(self, listed=buckets.doubled(FEWEST_PAGES_PER_BLOCK * blocks, pages))
 
     def plan(self, blocks: Blocks, heads: Heads, page_tokens: int, window: int) -> plain.Reads:
-        if blocks.positions_NT.shape[1] > 1:
-            return super().plan(blocks, heads, page_tokens, window)
+        N, T = blocks.positions_NT.shape
         wanted_NM = plain.pages_wanted(blocks, page_tokens, window)
-        return plain.Reads(blocks, self._in_equal_rounds(wanted_NM, self.pages_at_once(heads, page_tokens)))
+        most_pages = buckets.ceil_div(window, page_tokens) + 1 if window else wanted_NM.shape[1]
+        length = min(self.listed or wanted_NM.size, N * most_pages)
+        at_once = self.pages_at_once(heads, page_tokens) if T == 1 else FEWEST_PAGES_PER_BLOCK * N
+        return plain.Reads(blocks, _in_equal_rounds(wanted_NM, length, at_once))
 
     def attend(self, q_NTKQH: jax.Array, pool: jax.Array, plan: plain.Reads, window: int) -> jax.Array:
-        if q_NTKQH.shape[1] > 1:
-            return super().attend(q_NTKQH, pool, plan, window)
-        return plain.read_alone(q_NTKQH[:, 0], pool, plan, window, with_padding=True).out_NKRH[:, None]
+        # A CUDA graph captures no loop, which matters to the small kernels of decoding.
+        rounds = Rounds.UNROLLED if q_NTKQH.shape[1] == 1 else Rounds.ALL
+        return plain.attend_to_pages(q_NTKQH, pool, plan, window, rounds)
 
-    def _in_equal_rounds(self, wanted_NM: jax.Array, most_at_once: int) -> blocks.Pairs:
-        length = min(self.listed or wanted_NM.size, wanted_NM.size)
-        rounds = buckets.ceil_div(length, most_at_once)
-        return blocks.list_pairs(wanted_NM, buckets.ceil_div(length, rounds), length)
+
+def _in_equal_rounds(wanted_NM: jax.Array, length: int, most_at_once: int) -> Pairs:
+    rounds = buckets.ceil_div(length, most_at_once)
+    return list_pairs(wanted_NM, buckets.ceil_div(length, rounds), length)

@@ -96,8 +96,8 @@ class Blocks(NamedTuple):
 class PagedKernel(abc.ABC):
     """Causal attention over one layer's pool of pages, for prefill and decoding."""
 
-    def sized_for(self, slots: int, pages: int) -> Self:
-        """The kernel for a chunk of decoding, in which a shard's `slots` rows read at most `pages` pages in all."""
+    def sized_for(self, blocks: int, pages: int) -> Self:
+        """The kernel for a call in which a shard's `blocks` blocks read at most `pages` pages in all."""
         return self
 
     def tokens_read_at_once(self, page_tokens: int) -> int:

@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.model.attention.gpu import Cudnn, PageList
-from hintrl.model.attention.interface import PackedKernel, PagedKernel
+from hintrl.model.attention.hopper import FusedPaged
+from hintrl.model.attention.interface import Heads, PackedKernel, PagedKernel
 from hintrl.model.attention.plain import PlainPacked, PlainPaged
 from hintrl.model.attention.tpu import RaggedPaged, Splash
+from hintrl.parallel.layout import Layout
+from hintrl.parallel.slices import is_hopper
 
 Kernel = PackedKernel | PagedKernel
-_BY_NAME = {kind.__name__: kind for kind in (PlainPacked, PlainPaged, Splash, RaggedPaged, Cudnn, PageList)}
+SMALL_VECTOR_MEMORY = "TPU v2", "TPU v3", "TPU v4", "TPU v4 lite"  # 16 MiB, by JAX's tpu_info
+_BY_NAME = {kind.__name__: kind for kind in (PlainPacked, PlainPaged, Splash, RaggedPaged, Cudnn, PageList, FusedPaged)}
 
 
 class Kernels(NamedTuple):
@@ -25,18 +29,22 @@ def plain_kernels(platform: str) -> Kernels:
     return Kernels(PlainPacked(block=128, pairs_at_once=32), PlainPaged(keys_at_once=4_000_000))
 
 
-def usual_kernels(attention: str, platform: str, dtype: str) -> Kernels:
+def usual_kernels(attention: str, layout: Layout, dtype: str, heads: Heads) -> Kernels:
     """The kernels that the config asks for, at the block sizes that are taken where none have been timed."""
+    platform = layout.platform
     plain = plain_kernels(platform)
     if attention == "splash" or (attention == "auto" and platform == "tpu"):
         on_tpu = platform == "tpu"
-        return Kernels(Splash(interpret=not on_tpu), RaggedPaged() if on_tpu else plain.paged)
+        ragged = RaggedPaged(vector_mib=15 if layout.device_kind in SMALL_VECTOR_MEMORY else 32)
+        is_ragged = on_tpu and RaggedPaged.takes(heads, dtype)
+        return Kernels(Splash(interpret=not on_tpu), ragged if is_ragged else plain.paged)
     if attention == "cudnn" and platform != "gpu":
         return Kernels(Cudnn(implementation="xla"), PageList())
     if attention == "plain" or platform != "gpu":
         return plain
     if dtype == "bfloat16":
-        return Kernels(Cudnn(), PageList())
+        is_fused = is_hopper(layout.device_kind) and FusedPaged.takes(heads)
+        return Kernels(Cudnn(), FusedPaged() if is_fused else PageList())
     if attention == "cudnn":
         raise HintRLError("cuDNN's attention needs model.dtype=bfloat16. Or set model.attention=auto.")
     return Kernels(plain.packed, PageList())
@@ -50,9 +58,17 @@ def block_sizes_to_time(kernel: Kernel) -> list[Kernel]:
         case RaggedPaged():
             sizes = [(queries, keys) for queries in (8, 16, 32) for keys in (512, 1024, 2048)]
             return [dataclasses.replace(kernel, queries=queries, keys=keys) for queries, keys in sizes]
-        case PageList():
-            return [dataclasses.replace(kernel, keys_at_once=keys) for keys in (2**23, 2**25, 2**27)]
+        case FusedPaged():
+            return [dataclasses.replace(kernel, stages=stages) for stages in (2, 3)]
     return [kernel]
+
+
+def stand_in_for(kernel: Kernel, platform: str) -> Kernel:
+    """The kernel that takes the place of one that does not work. The plain kernel stands in for itself."""
+    if isinstance(kernel, FusedPaged):
+        return PageList()
+    plain = plain_kernels(platform)
+    return plain.packed if isinstance(kernel, PackedKernel) else plain.paged
 
 
 def as_json(kernel: Any) -> dict[str, Any]:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.ad_checkpoint import checkpoint_name
 
 from hintrl.model.attention import blocks
-from hintrl.model.attention.blocks import Attended, Fetch, Fetched, Pairs
+from hintrl.model.attention.blocks import Attended, Fetch, Fetched, Pairs, Rounds
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Heads, PackedKernel, PagedKernel, Span
+from hintrl.model.matmul import kept_as
 from hintrl.support import buckets
 
 NEIGHBOURS = 8  # rows that read the pages they share together
@@ -93,7 +93,7 @@ def _attend_blocks(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, pairs
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, pairs: Pairs) -> tuple[jax.Array, Any]:
     attended = blocks.attend(q, pairs, _fetch_blocks(q, k, v, sight))
-    attended = Attended(*(checkpoint_name(x, RESIDUALS) for x in attended))
+    attended = Attended(*(kept_as(RESIDUALS, x, "cpu") for x in attended))  # a CPU's form suits any device
     return attended.out_NKRH, (q, k, v, sight, pairs, attended)
 
 
@@ -155,7 +155,8 @@ class PlainPaged(PagedKernel):
         if T > 1:
             return Reads(blocks, _listed(wanted_NM, min(at_once // 2, 4 * N)))
         at_once = min(at_once, N)  # so that a round is seldom mostly padding
-        if window or N % NEIGHBOURS or wanted_NM.shape[1] <= 2:
+        # A second loop nearly doubles the time to compile, and saves little for a single group.
+        if window or N % NEIGHBOURS or N == NEIGHBOURS or wanted_NM.shape[1] <= 2:
             return Reads(blocks, _listed(wanted_NM, at_once))
         shared_NM, first_NM = _shared_by_neighbours(blocks.table_NM, wanted_NM)
         together = _listed((shared_NM & first_NM).reshape(N // NEIGHBOURS, -1), at_once // 2)
@@ -165,11 +166,15 @@ class PlainPaged(PagedKernel):
         return max(self.keys_at_once // (page_tokens * heads.kv * heads.width), 1)
 
     def attend(self, q_NTKQH: jax.Array, pool: jax.Array, plan: Reads, window: int) -> jax.Array:
-        N, T, K, Q, H = q_NTKQH.shape
-        q_NKRH = q_NTKQH.swapaxes(1, 2).reshape(N, K, T * Q, H)
-        alone = read_alone(q_NKRH, pool, plan, window)
-        out_NKRH = blocks.joined(alone, _read_together(q_NKRH, pool, plan)) if plan.together else alone.out_NKRH
-        return out_NKRH.reshape(N, K, T, Q, H).swapaxes(1, 2)
+        return attend_to_pages(q_NTKQH, pool, plan, window, Rounds.NEEDED)
+
+
+def attend_to_pages(q_NTKQH: jax.Array, pool: jax.Array, reads: Reads, window: int, rounds: Rounds) -> jax.Array:
+    N, T, K, Q, H = q_NTKQH.shape
+    q_NKRH = q_NTKQH.swapaxes(1, 2).reshape(N, K, T * Q, H)
+    alone = _read_alone(q_NKRH, pool, reads, window, rounds)
+    out_NKRH = blocks.joined(alone, _read_together(q_NKRH, pool, reads)) if reads.together else alone.out_NKRH
+    return out_NKRH.reshape(N, K, T, Q, H).swapaxes(1, 2)
 
 
 def pages_wanted(given: Blocks, page_tokens: int, window: int) -> jax.Array:
@@ -182,7 +187,7 @@ def pages_wanted(given: Blocks, page_tokens: int, window: int) -> jax.Array:
     return wanted_NM
 
 
-def read_alone(q_NKRH: jax.Array, pool: jax.Array, reads: Reads, window: int, with_padding: bool = False) -> Attended:
+def _read_alone(q_NKRH: jax.Array, pool: jax.Array, reads: Reads, window: int, rounds: Rounds) -> Attended:
     """Attention of each block over the pages that are listed for it."""
     positions_NT, table_NM = reads.blocks
     U = pool.shape[2]
@@ -195,7 +200,7 @@ def read_alone(q_NKRH: jax.Array, pool: jax.Array, reads: Reads, window: int, wi
             visible_WRU &= behind_WRU < window
         return _fetch_pages(pool, table_NM[block_W, number_W], q_NKRH.dtype, visible_WRU)
 
-    return blocks.attend(q_NKRH, reads.alone, fetch, with_padding)
+    return blocks.attend(q_NKRH, reads.alone, fetch, rounds)
 
 
 def _read_together(q_NKQH: jax.Array, pool: jax.Array, reads: Reads) -> Attended:

@@ -21,7 +21,6 @@ MOST_KEYS = 2**16 - 1024  # both ends of a query's range share one int32
 KEYS_PER_TOKEN = 1.25  # of a buffer: the rest is room for the prompts' copies
 MOST_BLOCKS = 128  # along one side of splash's tables, whose entries are int8
 MOST_TABLE_ENTRIES = 2**17  # of the page tables in one call, which lie in 1 MiB of scalar memory
-VECTOR_MEMORY = 32 * 2**20
 
 
 class Ranges(NamedTuple):
@@ -196,20 +195,34 @@ def _pad_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
 
 @dataclass(frozen=True)
 class RaggedPaged(PagedKernel):
-    """A page is [U, 2 slabs, width], with keys at the even places. Each block of tokens is a sequence to the kernel."""
+    """A page is [U, 2 slabs, width], with keys at the even places. Each block of tokens is a sequence to the kernel.
+
+    The kernel picks a head out of a page by a strided load, which takes only a width of 128. So wider heads each have a
+    part of the page to themselves, and each is a sequence of its own. That needs no stride, in bfloat16.
+    """
 
     queries: int = 32  # in one of its blocks. A decoding row computes them all
     keys: int = 1024
+    vector_mib: int = 32  # that the kernel may use
+
+    @staticmethod
+    def takes(heads: Heads, dtype: str) -> bool:
+        return heads.width <= LANES or dtype == "bfloat16"
 
     def tokens_read_at_once(self, page_tokens: int) -> int:
         return max(self.keys, page_tokens)
 
     def page_shape(self, heads: Heads, page_tokens: int) -> tuple[int, ...]:
+        if _is_by_head(heads.kv, heads.width):
+            return heads.kv, *self.page_shape(heads._replace(kv=1), page_tokens)
         slabs = Slabs.of(heads.kv, heads.width)
         return page_tokens, 2 * slabs.number, slabs.width
 
     def write(self, pool: jax.Array, k_NTKH: jax.Array, v_NTKH: jax.Array, blocks: Blocks) -> jax.Array:
         N, T, K, H = k_NTKH.shape
+        if _is_by_head(K, H):
+            by_head = Blocks(*_sequences_by_head(*blocks, K))
+            return self.write(_pages_by_head(pool), _by_head(k_NTKH), _by_head(v_NTKH), by_head).reshape(pool.shape)
         P, U, _, _ = pool.shape
         slabs = Slabs.of(K, H)
         new = jnp.stack([slabs.pack(k_NTKH), slabs.pack(v_NTKH)], axis=3).reshape(N, T, *pool.shape[2:])
@@ -226,6 +239,10 @@ class RaggedPaged(PagedKernel):
         return lengths_N, blocks.table_NM
 
     def attend(self, q_NTKQH: jax.Array, pool: jax.Array, plan: Any, window: int) -> jax.Array:
+        _, T, K, Q, H = q_NTKQH.shape
+        if _is_by_head(K, H):
+            out = self.attend(_by_head(q_NTKQH), _pages_by_head(pool), _sequences_by_head(*plan, K), window)
+            return out.reshape(-1, K, T, Q, H).swapaxes(1, 2)
         lengths_N, table_NM = plan
         N, M = table_NM.shape
         calls = buckets.ceil_div(N, max(MOST_TABLE_ENTRIES // buckets.round_up(M, LANES), 1))
@@ -253,6 +270,26 @@ class RaggedPaged(PagedKernel):
             sliding_window=window or None,
             num_kv_pages_per_block=min(max(self.keys // pool.shape[1], 1), table_NM.shape[1]),
             num_queries_per_block=block,
-            vmem_limit_bytes=VECTOR_MEMORY,
+            vmem_limit_bytes=self.vector_mib * 2**20,
         )
         return slabs.unpack_outputs(out[: N * T], K, Q, H).reshape(q_NTKQH.shape)
+
+
+def _is_by_head(kv_heads: int, width: int) -> bool:
+    return kv_heads > 1 and width > LANES
+
+
+def _by_head(x_NTK: jax.Array) -> jax.Array:
+    """[N K, T, 1, ...]: a block for each head."""
+    _, T, _, *rest = x_NTK.shape
+    return x_NTK.swapaxes(1, 2).reshape(-1, T, 1, *rest)
+
+
+def _pages_by_head(pool: jax.Array) -> jax.Array:
+    return pool.reshape(-1, *pool.shape[2:])
+
+
+def _sequences_by_head(x_N: jax.Array, table_NM: jax.Array, K: int) -> tuple[jax.Array, jax.Array]:
+    """Each block's `x` once for each head, and the tables of those heads' own pages."""
+    table_NKM = K * table_NM[:, None] + jnp.arange(K)[:, None]
+    return jnp.repeat(x_N, K, axis=0), table_NKM.reshape(-1, table_NM.shape[1])

@@ -148,7 +148,9 @@ def row_shards(layout: Layout, heads: Heads) -> int:
 def abstract_pool(sizes: CacheSizes, heads: Heads) -> jax.ShapeDtypeStruct:
     layout = sizes.layout
     shape = layout.mesh.size * sizes.pages, *sizes.kernel.page_shape(heads_on_device(layout, heads), sizes.page_tokens)
-    return jax.ShapeDtypeStruct(shape, stored_dtype(layout, sizes.dtype), sharding=layout.sharding(POOL_AXES, shape))
+    return jax.ShapeDtypeStruct(
+        shape, stored_dtype(layout.platform, sizes.dtype), sharding=layout.sharding(POOL_AXES, shape)
+    )
 
 
 def copy_pages(layout: Layout, heads: Heads, cache: Cache, source_BC: jax.Array, target_BC: jax.Array) -> Cache:

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from hintrl.model import fusion
 from hintrl.model.attention.interface import Heads
 from hintrl.model.attention.views import Attend, Cache, CacheSizes, View, abstract_pool
 from hintrl.model.parts.norm import Norm
@@ -67,7 +67,7 @@ class Attention:
     ) -> tuple[jax.Array, Cache]:
         """What the mixer adds to the stream, and the cache with these tokens in it."""
         split = self.query_vectors
-        queries, k_BTK1H, v_BTK1H = jnp.split(weights.times("qkv", x_BTD), [split, split + 1], axis=3)
+        queries, k_BTK1H, v_BTK1H = fusion.split(weights.times("qkv", x_BTD), (split, split + 1), 3)
         q_BTKQH = queries[:, :, :, ::2] if self.gated else queries
         if self.qk_norm:
             q_BTKQH = self.qk_norm(weights["q_norm"], q_BTKQH)

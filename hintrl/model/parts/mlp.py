@@ -1,10 +1,12 @@
 """The gated MLP (arXiv 2002.05202)."""
 
+import functools
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 
+from hintrl.model import fusion
 from hintrl.model.parts.weight import LayerWeights, Weight
 
 
@@ -22,5 +24,10 @@ class Mlp:
 
     def __call__(self, weights: LayerWeights, x_BTD: jax.Array) -> jax.Array:
         activation = jax.nn.gelu if self.gelu else jax.nn.silu
-        gate_BTF, up_BTF = jnp.unstack(weights.times("gate_up", x_BTD), axis=2)
-        return weights.times("down", activation(gate_BTF) * up_BTF)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)  # so that none of its float32 steps is kept
+        def gated(both_BT2F: jax.Array) -> jax.Array:
+            gate_BTF, up_BTF = (x[:, :, 0].astype(jnp.float32) for x in fusion.split(both_BT2F, (1,), 2))
+            return (activation(gate_BTF) * up_BTF).astype(x_BTD.dtype)
+
+        return weights.times("down", gated(weights.times("gate_up", x_BTD)))

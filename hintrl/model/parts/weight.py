@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from hintrl.model.matmul import matmul
+from hintrl.model.matmul import kept_as, matmul
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
@@ -43,7 +42,7 @@ class LayerWeights:
     def times(self, name: str, x_BT: jax.Array) -> jax.Array:
         """`x` times the matrix of that name, with its adapter and its bias if it has them."""
         inputs = x_BT.ndim - 2
-        y_BT = checkpoint_name(matmul(self.layout, x_BT, self[name], inputs), MATMULS)
+        y_BT = kept_as(MATMULS, matmul(self.layout, x_BT, self[name], inputs), self.layout.platform)
         if f"{name}_lora_a" in self.arrays:
             narrow_BT = matmul(self.layout, x_BT, self[f"{name}_lora_a"], inputs)
             y_BT += matmul(self.layout, self.lora_scale * narrow_BT, self[f"{name}_lora_b"], 1)
