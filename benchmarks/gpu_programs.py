@@ -91,7 +91,8 @@ def decode_step(run: RunShapes, text: str, hardware: Slice, cached_tokens: int) 
     def fused(kernel: Instruction) -> tuple[float, float] | None:
         return (read + 2 * kernel.bytes, 0) if "mosaic_gpu" in kernel.attributes else None
 
-    cost = cost_of(Program(text), hardware, 1, fused)
+    steps = run.sampler.engine.rule.chunk
+    cost = Cost(*(total / steps for total in cost_of(Program(text), hardware, steps, fused)))
     timer = Timer(model, rates_of(hardware))
     cache = paging.slots * cached_tokens * memory.bytes_of(model.abstract_caches(1, 1))
     minimum = timer.bytes_multiplied + cache + 2 * memory.state_bytes(model, paging.slots)

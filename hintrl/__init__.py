@@ -16,6 +16,7 @@ _PUBLIC = {
     "hintrl.commands.grade": ["grade"],
     "hintrl.commands.hints": ["write_hints"],
     "hintrl.commands.probe": ["probe"],
+    "hintrl.commands.check": ["check"],
     "hintrl.commands.plan": ["plan"],
     "hintrl.commands.report": ["report"],
     "hintrl.commands.sweep": ["sweep"],

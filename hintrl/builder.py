@@ -75,12 +75,9 @@ class Builder(RunSpec):
             toolkit.close()
 
     def load_weights(self) -> Params:
-        """The model's weights, for sampling and scoring alone."""
-        return self.source.load_params(self.layout.for_decoding(), self.model.dtype)
-
-    def load_for_decoding(self) -> Params:
-        """The model's weights for sampling alone, in the form that a sampler uses without a copy."""
-        return placement.move_for(self.engine.model, self.load_weights())
+        """The model's weights for sampling and scoring alone, in the form that a sampler uses without a copy."""
+        model = self.engine.model
+        return placement.move_for(model, self.source.load_params(model.layout, model.dtype, by_layer=True))
 
     def load_state(self, workdir: Workdir | None = None, step: int = 0) -> TrainState:
         """The start of a run, or the checkpoint of that `step`."""
@@ -155,7 +152,7 @@ class Builder(RunSpec):
         """Loads this model's weights, and makes it the teacher."""
         builder = self.precompiled(training=False)
         sampler = Sampler(builder.engine, builder.paging())
-        sampler.use(builder.load_for_decoding())
+        sampler.use(builder.load_weights())
         limit = self.config.prompt.max_tokens
         settings = replace(hint_service.settings, max_prompt_tokens=limit)
         return replace(

@@ -39,11 +39,14 @@ class Model:
     On many hosts, each runs the same script: process 0 does the work with its own arguments, and all get its result.
     """
 
-    def __init__(self, config: ConfigDict, step: int, builder: Builder | None = None, run_id: str = "") -> None:
+    def __init__(
+        self, config: ConfigDict, step: int, builder: Builder | None = None, run_id: str = "", trainable: bool = True
+    ) -> None:
         self.config = config
         self.step = step  # the step of the checkpoint that it was loaded from, or 0
         self._own_builder = builder
         self._run_ids = {run_id}
+        self._trainable = trainable
         self._calls = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -173,7 +176,7 @@ class Model:
         grader = open_grader(self.config)
         weakref.finalize(self, grader.close)
         weakref.finalize(self, self._builder.close)
-        return self._builder.actor(grader, paging=self._builder.paging(training=True))
+        return self._builder.actor(grader, paging=self._builder.paging(training=self._trainable))
 
     def _prompt(self, given: Prompt | Problem) -> Prompt:
         return given if isinstance(given, Prompt) else Prompt(given)
@@ -227,4 +230,4 @@ def load_model(
     state = (
         builder.load_state(workdir, step) if trainable else TrainState(builder.rule, {}, None, builder.load_weights())
     )
-    return Model(resolved, step, builder, run_id), state
+    return Model(resolved, step, builder, run_id, trainable), state

@@ -161,7 +161,7 @@ def decode(model: str, repeats: int) -> None:
     keys = {**KEYS, "model.path": model, "model.dtype": sys.argv[4], "rollout.max_new_tokens": w.REAL_CAP}
     parts = builder_for(hintrl.load_config("cpu", keys))
     sampler = Sampler(parts.engine, parts.paging())
-    sampler.use(parts.load_for_decoding())
+    sampler.use(parts.load_weights())
     prompts = [parts.prompter.tokens(Prompt(Problem("", w.prompt(n), ""))) for n in range(w.PROMPTS)]
     chunk = sampler.engine.rule.chunk
     multiply = products_alone(sampler.engine, w.PROMPTS * w.GROUP)

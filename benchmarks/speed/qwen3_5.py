@@ -68,7 +68,7 @@ def hintrl_sampling(options: argparse.Namespace) -> None:
 
     parts = our_parts(options)
     sampler = Sampler(parts.engine, parts.paging())
-    sampler.use(parts.load_for_decoding())
+    sampler.use(parts.load_weights())
 
     def sample() -> None:
         sampler.clear()

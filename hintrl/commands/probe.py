@@ -180,9 +180,9 @@ def _sample(
         streams = [usable_stream(stream, config, builder.prompter, builder.stop_ids[0], grader) for stream in streams]
         builder = builder.precompiled(training=False)
         actor = builder.actor(grader, hint_service)
-        actor.sampler.use(builder.load_for_decoding())
-        weights = functools.cache(builder.load_weights)  # a second copy, so only for a method that scores
-        actor.scoring.score = lambda passages: score(builder.policy, builder.packer, weights(), passages)
+        weights = builder.load_weights()
+        actor.sampler.use(weights)
+        actor.scoring.score = functools.partial(score, builder.policy, builder.packer, weights)
 
         by_source = {stream.name: stream.problems for stream in streams}
         visits = {}

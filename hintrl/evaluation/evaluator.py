@@ -150,7 +150,7 @@ class Evaluator:
             if not waiting:
                 continue
             builder = builder.precompiled(training=False, hints=False)
-            params = params or builder.load_for_decoding()
+            params = params or builder.load_weights()
             actor = builder.evaluation_actor(builder.actor(grader))
             actor.sampler.use(params)
             with progress_bar(name, len(problems), "problem", len(problems) - len(waiting), leave=False) as bar:

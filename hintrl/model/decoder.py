@@ -19,7 +19,7 @@ from hintrl.model.matmul import full_precision, looked_up, matmul
 from hintrl.model.parts.layer import Layer, Prepared
 from hintrl.model.parts.weight import MATMULS, LayerWeights
 from hintrl.model.recurrence.packed import Order
-from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
+from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, is_in_layer, name_in_layer, unstacked
 from hintrl.model.stacks import accumulating, share_of
 from hintrl.parallel.layout import Layout
 
@@ -37,7 +37,10 @@ REMAT_POLICIES = {
 
 
 class Decoder(nn.Module):
-    """A Flax module. Its params are one flat dict, in which each of the layers' weights is stacked on a first axis."""
+    """A Flax module. Its params are one flat dict, in which each of the layers' weights is stacked on a first axis.
+
+    It also takes the sampler's form of them, which has an array for each layer.
+    """
 
     spec: ModelSpec
     layout: Layout
@@ -57,16 +60,16 @@ class Decoder(nn.Module):
         """
         tokens_BT = jnp.asarray(tokens_BT)
         mask_BT = jnp.ones(tokens_BT.shape, bool) if mask_BT is None else jnp.asarray(mask_BT, bool)
-        adapters = self.trained_weights() if self.is_initializing() else {}
-        for name, weight in {**self.spec.weights(), **adapters}.items():
-            self.param(name, weight.initial)
+        if self.is_initializing():
+            for name, weight in {**self.spec.weights(), **self.trained_weights()}.items():
+                self.param(name, weight.initial)
         with self.precision():
-            hidden_BTD = self._scan_layers(tokens_BT, views.Whole(mask_BT))
+            hidden_BTD = self._read(tokens_BT, views.Whole(mask_BT))
             return self.logits(self.head(), hidden_BTD)
 
     def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any, order: Order) -> jax.Array:
         """Hidden states [B, T, D] of packed buffers. `places` are from the packed kernel's `lay_out`."""
-        return self._scan_layers(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places, order))
+        return self._read(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places, order))
 
     def read_paged(
         self,
@@ -83,14 +86,7 @@ class Decoder(nn.Module):
         slice of a stacked weight or pool would be copied for every token.
         """
         view = views.Paged(self.layout, self.paged_kernel, positions_BNT, table_BNM, page_tokens, entry_BN)
-        # Under `jit`, layers that are alike are traced once.
-        functions = {layer: jax.jit(function) for layer, function in self._layer_functions(view).items()}
-        x_BTD = self._embed(tokens_BNT.reshape(len(tokens_BNT), -1))
-        written = []
-        for number, layer in enumerate(self.spec.layers):
-            x_BTD, cache = functions[layer](self._arrays_under(name_in_layer(STACKED, number)), x_BTD, caches[number])
-            written.append(cache)
-        return self._final_norm(x_BTD), tuple(written)
+        return self._unroll_layers(tokens_BNT.reshape(len(tokens_BNT), -1), view, caches)
 
     def head(self) -> jax.Array:
         name = "embed" if self.spec.tied_head else "head"
@@ -140,6 +136,22 @@ class Decoder(nn.Module):
         shards = views.row_shards(self.layout, self.spec.heads)
         sizes = CacheSizes(self.layout, self.paged_kernel, self.dtype, shards, slots, pages, page_tokens)
         return tuple(layer.mixer.cache(sizes) for layer in self.spec.layers)
+
+    def _read(self, tokens_BT: jax.Array, view: View) -> jax.Array:
+        """Hidden states, from the weights in either form: stacked for training, or layer by layer for sampling."""
+        if any(map(is_in_layer, self.variables["params"])):
+            return self._unroll_layers(tokens_BT, view, (None,) * self.spec.depth)[0]
+        return self._scan_layers(tokens_BT, view)
+
+    def _unroll_layers(self, tokens_BT: jax.Array, view: View, caches: Caches) -> tuple[jax.Array, Caches]:
+        # Under `jit`, layers that are alike are traced once.
+        functions = {layer: jax.jit(function) for layer, function in self._layer_functions(view).items()}
+        x_BTD = self._embed(tokens_BT)
+        written = []
+        for number, layer in enumerate(self.spec.layers):
+            x_BTD, cache = functions[layer](self._arrays_under(name_in_layer(STACKED, number)), x_BTD, caches[number])
+            written.append(cache)
+        return self._final_norm(x_BTD), tuple(written)
 
     def _scan_layers(self, tokens_BT: jax.Array, view: View) -> jax.Array:
         """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned.

@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from hintrl.model.decoder import Decoder
+from hintrl.model.matmul import stored_dtype
 from hintrl.model.spec import STACKED, Params, is_in_layer, name_in_layer
+from hintrl.parallel.allocators import return_freed_memory
 from hintrl.parallel.hosts import everywhere
 
 
@@ -24,6 +26,7 @@ def move_for(model: Decoder, params: Params) -> Params:
     placed: Params = {}
     while params:
         placed.update(place_for(model, dict([params.popitem()])))
+        return_freed_memory()
     return placed
 
 
@@ -59,7 +62,8 @@ def cast(model: Decoder, params: Params) -> Params:
         array = model.layout.toward_decoding(array.astype(model.dtype), model.weight(name).axes)
         if name.startswith(STACKED):
             names = [name_in_layer(name, number) for number in model.weight(name).layers]
-            placed.update(zip(names, jnp.unstack(array), strict=True))
+            shares = jnp.unstack(array.view(stored_dtype(model.layout.platform, array.dtype)))
+            placed.update(zip(names, (share.view(array.dtype) for share in shares), strict=True))
         else:
             placed[name] = array
     wanted = abstract_placed(model, params)

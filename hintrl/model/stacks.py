@@ -5,6 +5,8 @@ would also keep a copy of every weight for the backward pass. So each stack come
 unchanged from layer to layer and is never read. Its cotangent is the stack's gradient so far.
 """
 
+from typing import Any
+
 import jax
 
 from hintrl.model.spec import Params
@@ -16,7 +18,7 @@ def share_of(stack: jax.Array, tap: jax.Array, place: jax.Array) -> tuple[jax.Ar
     return jax.lax.dynamic_index_in_dim(stack, place, keepdims=False), tap
 
 
-def _share_forward(stack: jax.Array, tap: jax.Array, place: jax.Array) -> tuple[tuple[jax.Array, ...], jax.Array]:
+def _share_forward(stack: jax.Array, tap: jax.Array, place: jax.Array) -> tuple[Any, jax.Array]:
     return share_of.fun(stack, tap, place), place
 
 

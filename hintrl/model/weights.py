@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.hf_names import OUTSIDE_LAYERS, Stored, shape_of, stored_as
-from hintrl.model.spec import STACKED, ModelSpec, Params
+from hintrl.model.hf_names import OUTSIDE_LAYERS, Index, Stored, shape_of, stored_as
+from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -57,21 +57,33 @@ def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
         yield tensors
 
 
-def load_params(folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32") -> Params:
-    """The params in a folder's files.
+def load_params(
+    folder: Path, spec: ModelSpec, layout: Layout, dtype: str = "float32", by_layer: bool = False
+) -> Params:
+    """The params in a folder's files: stacked, or `by_layer` as the sampler takes them.
 
     Each device's shard is read from the files on its own, so none holds a whole sharded weight.
     """
     with _tensors(folder) as tensors:
         _check_shapes(folder, spec, tensors)
-        return {
-            name: jax.make_array_from_callback(
-                weight.shape,
-                layout.sharding(weight.axes, weight.shape),
-                functools.partial(_read_shard, tensors, spec, name, dtype),
-            )
-            for name, weight in spec.weights().items()
-        }
+
+    def load(weight: Weight, read: Callable[[Mapping[str, Any], Index], np.ndarray]) -> jax.Array:
+        def shard(index: Any) -> np.ndarray:
+            bounded = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, weight.shape, strict=True))
+            return read(tensors, bounded).astype(jnp.dtype(dtype), copy=False)
+
+        with _tensors(folder) as tensors:  # anew, since what was read of a mapped file stays in memory
+            return jax.make_array_from_callback(weight.shape, layout.sharding(weight.axes, weight.shape), shard)
+
+    params = {}
+    for name, weight in spec.weights().items():
+        if by_layer and weight.layers:
+            for number in weight.layers:
+                read_layer = functools.partial(_read_layer, spec, name, number)
+                params[name_in_layer(name, number)] = load(unstacked(weight), read_layer)
+        else:
+            params[name] = load(weight, functools.partial(_read_weight, spec, name, dtype))
+    return params
 
 
 def save_params(folder: Path, spec: ModelSpec, params: Mapping[str, Any], dtype: str = "float32") -> None:
@@ -109,17 +121,19 @@ def save_tensors(tensors: dict[str, np.ndarray], file: Path) -> None:
     file.chmod(mode)
 
 
-def _read_shard(tensors: Mapping[str, Any], spec: ModelSpec, name: str, dtype: str, index: Any) -> np.ndarray:
-    weight = spec.weights()[name]
-    index = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, weight.shape, strict=True))
+def _read_weight(spec: ModelSpec, name: str, dtype: str, tensors: Mapping[str, Any], index: Index) -> np.ndarray:
     if name in OUTSIDE_LAYERS:
-        return tensors[OUTSIDE_LAYERS[name]][index].astype(jnp.dtype(dtype))
+        return tensors[OUTSIDE_LAYERS[name]][index]
     shard = np.empty(shape_of(index), jnp.dtype(dtype))
-    for place, number in enumerate(weight.layers):
-        prefix = f"model.layers.{number}."
-        own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        shard[place] = _stored(spec, name, number).read(own, index[1:])
+    for place, number in enumerate(spec.weights()[name].layers):
+        shard[place] = _read_layer(spec, name, number, tensors, index[1:])
     return shard
+
+
+def _read_layer(spec: ModelSpec, name: str, number: int, tensors: Mapping[str, Any], index: Index) -> np.ndarray:
+    prefix = f"model.layers.{number}."
+    own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    return _stored(spec, name, number).read(own, index)
 
 
 def _stored(spec: ModelSpec, name: str, number: int) -> Stored:

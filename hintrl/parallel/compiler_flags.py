@@ -77,6 +77,7 @@ COMPILERS = {
         flags=(
             "--xla_gpu_enable_command_buffer=+COLLECTIVES",  # or each all-reduce would end a CUDA graph
             "--xla_gpu_enable_triton_gemm=false",  # XLA's own matmuls write float32 partial sums for few rows
+            "--xla_gpu_dot_merger_threshold_mb=0",  # or matrices that share an input are joined for every token
             # Only process 0 caches programs. The others would wait for its share of an autotuning that it skips.
             "--xla_gpu_shard_autotuning=false",
         ),

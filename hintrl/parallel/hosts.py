@@ -64,20 +64,21 @@ def everywhere(function: F) -> F:
 
 def command(function: F) -> F:
     """Makes a function one that every host calls and process 0 runs. All get its result or its error."""
+    shown = activity(f"Running {function.__qualname__.lstrip('_')}")(function)
 
     @functools.wraps(function)
     def run(*arguments: Any, **keywords: Any) -> Any:
         global _channel
         start()
         if jax.process_count() == 1 or _channel:
-            return function(*arguments, **keywords)
+            return shown(*arguments, **keywords)
         channel = Channel()
         channel.register_arguments((arguments, keywords))
         if jax.process_index():
             return _follow(channel)
         _channel = channel
         try:
-            result = function(*arguments, **keywords)
+            result = shown(*arguments, **keywords)
         except BaseException as error:
             if isinstance(error, jax.errors.JaxRuntimeError):
                 _abort(error)

@@ -126,20 +126,15 @@ def decode_bytes(model: Decoder, paging: Paging) -> float:
 
 
 def update_bytes(rule: Rule, batcher: Batcher) -> float:
-    """The bytes of one pass: its gradient, what the layers keep, and the larger of a layer's and the head's work."""
+    """The bytes of one pass: what the layers keep, and the larger of a layer's and the head's work."""
     model = rule.policy.model
     tokens = batcher.packer.sizes[-1]
-    gradient = bytes_of(rule.optimizer.abstract_params())
-    turns, layers_left = divmod(model.spec.depth, model.spec.period)
-    if layers_left:  # what is scanned is then a copy of the weights, and has a gradient of its own
-        gradient += bytes_of(trained_with(rule)) + gradient
-    elif model.spec.period > 1:  # a turn of the scan has a copy of its layers, and their gradient
-        gradient += (bytes_of(trained_with(rule)) + gradient) / turns
     gathered = model.packed_kernel.gathered_tokens(tokens) * _attended_width(model)
-    one_layer = 12 * (tokens * _layer_width(model) + gathered) + 2 * _one_layer_bytes(model)
+    bytes_a_number = 4 + 2 * np.dtype(model.dtype).itemsize  # it, its gradient, and one float32 step between them
+    one_layer = bytes_a_number * (tokens * _layer_width(model) + gathered) + 2 * _one_layer_bytes(model)
     one_layer += _packed_states_bytes(model, tokens)
     groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
-    return gradient + _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups
+    return _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups
 
 
 def _kept_bytes(model: Decoder, tokens: int) -> float:
@@ -160,7 +155,7 @@ def _head_bytes(rule: Rule, tokens: int) -> float:
     size = np.dtype(model.dtype).itemsize
     vocab = model.spec.vocab / model.layout.shape.tensor
     chunk = min(rule.policy.logit_chunk, tokens)
-    total = vocab * (16 * chunk + (size + 8) * model.spec.width)
+    total = vocab * (12 * chunk + (size if model.lora else size + 4) * model.spec.width)
     if rule.policy.guide:
         width = rule.policy.guide.model.spec.width
         total += vocab * (12 * chunk + size * width) + tokens * size * width

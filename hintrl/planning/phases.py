@@ -74,7 +74,9 @@ def phases(run: RunShapes) -> Iterator[Phase]:
     model = run.sampler.engine.model
     weights = memory.trained_with(run.rule)
     copies = memory.bytes_of(memory.decode_copies(run.rule))
-    yield Phase("cast", always, copies, _jitted(placement.cast), (model, placement.to_be_copied(model, weights)))
+    moving = placement.to_be_copied(model, weights)
+    in_transit = memory.bytes_of(moving) / 2 if model.layout.mesh.size > 1 else 0
+    yield Phase("cast", always, copies + in_transit, _jitted(placement.cast), (model, moving))
 
     sampling = always + copies + memory.bytes_of(memory.abstract_caches(model, run.sampler.paging))
     yield from sampling_phases(run.sampler, sampling, weights)

@@ -11,16 +11,16 @@ from hintrl.planning.rates import Rates
 
 # Reads and writes of an array of the trained weights' size.
 ADAM_PASSES = 10  # the gradient twice and its zeros, the weights and both moments in and out, and the decode copy
-ACCUMULATION_PASSES = 4  # a pass's own gradient out and in, and the sum in and out
+ACCUMULATION_PASSES = 3  # a layer's own gradient out and in, in 16 bits, and the sum in and out
 STATE_PASSES = 3  # a decoded token reads a recurrent state twice, and writes it once
 STATE_FLOPS = 16  # for each of its numbers, a token of a buffer costs about so many: it meets two states, thrice each
-# Kernels of a decode step beside its matmuls, as `benchmarks/gpu_programs.py` counts them.
+# The kernels of a decode step beside one for each weight, as `benchmarks/gpu_programs.py` counts them.
 SAMPLING_KERNELS = 35
-LAYER_KERNELS = 3
-ALL_REDUCE_KERNELS = 3
+TENSOR_KERNELS = 4  # of a layer that is split among devices
 FUSED_KERNELS = 5
-LISTED_PAGES_KERNELS = 18
-RECURRENCE_KERNELS = 10
+LISTED_PAGES_KERNELS = 28
+RECURRENCE_KERNELS = 8
+ADAPTER_KERNELS = 4
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,10 @@ class Timer:
         lists_pages = model.paged_kernel.pages_at_once(spec.heads, 1) > 0
         in_attention = LISTED_PAGES_KERNELS if lists_pages else FUSED_KERNELS
         in_mixers = len(spec.attentions) * in_attention + len(spec.recurrences) * RECURRENCE_KERNELS
-        in_each_layer = LAYER_KERNELS + (ALL_REDUCE_KERNELS if model.layout.shape.tensor > 1 else 0)
-        matrices = sum(len(matrix.layers) for matrix in spec.matrices().values())
-        return SAMPLING_KERNELS + spec.depth * in_each_layer + in_mixers + matrices * (3 if model.lora else 1)
+        in_sums = spec.depth * TENSOR_KERNELS if model.layout.shape.tensor > 1 else 0
+        in_adapters = ADAPTER_KERNELS * sum(len(one.layers) for one in spec.matrices().values()) if model.lora else 0
+        weights = sum(len(layer.weights()) for layer in spec.layers)
+        return SAMPLING_KERNELS + weights + in_mixers + in_sums + in_adapters
 
     def cache_reads(self, tokens: float) -> Seconds:
         """The seconds to read so many cached tokens from one device's pools."""

@@ -17,6 +17,7 @@ from hintrl.model.hf_config import for_export, text_config, with_overrides
 from hintrl.model.lora import Lora, merged
 from hintrl.model.spec import ModelSpec, Params, Weight
 from hintrl.model.weights import has_own_head, load_params
+from hintrl.parallel.allocators import return_freed_memory
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
 from hintrl.support import storage
@@ -48,11 +49,14 @@ class ModelSource:
     def spec(self) -> ModelSpec:
         return read_spec(self.config)
 
-    def load_params(self, layout: Layout, dtype: str = "float32") -> Params:
+    def load_params(self, layout: Layout, dtype: str = "float32", by_layer: bool = False) -> Params:
+        """The weights. With `by_layer`, a folder's come in the sampler's form, but a checkpoint's are stacked."""
         with activity(f"Loading the weights of {self.name}"):
             if layout.mesh.is_multi_process:
-                return _load_everywhere(self.name, layout, dtype)
-            return self._load(layout, dtype)
+                return _load_everywhere(self.name, layout, dtype, by_layer)
+            params = self._load(layout, dtype, by_layer)
+        return_freed_memory()
+        return params
 
     def stop_ids(self, tokenizer: Tokenizer, chat_template: bool, more: Sequence[int] = ()) -> tuple[int, ...]:
         """The first is the one that ends supplied text."""
@@ -86,11 +90,11 @@ class ModelSource:
         """The weights that a checkpoint's adapters were trained on."""
         return checkpoints.read_frozen(split_step(self.name)[0].frozen, _like(self.spec.weights(), layout, dtype))
 
-    def _load(self, layout: Layout, dtype: str) -> Params:
+    def _load(self, layout: Layout, dtype: str, by_layer: bool) -> Params:
         if self.step is None:
-            return load_params(self.folder, self.spec, layout, dtype)
+            return load_params(self.folder, self.spec, layout, dtype, by_layer)
         if self.step == 0:
-            return _initial_model(split_step(self.name)[0])._load(layout, dtype)
+            return _initial_model(split_step(self.name)[0])._load(layout, dtype, by_layer)
         if not self.lora:
             return self.read_trained(layout, dtype)
         params = self.read_frozen(layout, dtype)
@@ -108,8 +112,8 @@ def _like(weights: Mapping[str, Weight], layout: Layout, dtype: str) -> dict[str
 
 
 @everywhere
-def _load_everywhere(name: str, layout: Layout, dtype: str) -> Params:
-    return open_model(name)._load(layout, dtype)
+def _load_everywhere(name: str, layout: Layout, dtype: str, by_layer: bool) -> Params:
+    return open_model(name)._load(layout, dtype, by_layer)
 
 
 def open_model(name: str, *overrides: Any) -> ModelSource:

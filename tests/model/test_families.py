@@ -1,9 +1,6 @@
 """Windows, Gemma's norms and YaRN against transformers, on every path."""
 
 import json
-import os
-import subprocess
-import sys
 
 import jax
 import numpy as np
@@ -14,7 +11,7 @@ from hintrl import Problem
 from hintrl.model.decoder import Decoder
 from hintrl.parallel.layout import make_layout
 from hintrl.workdir.models import open_model
-from tests.helpers import ROOT, long_except
+from tests.helpers import long_except
 from tests.models import (
     GEMMA,
     QWEN3_5,
@@ -108,16 +105,3 @@ def test_layers_whose_pattern_does_not_divide_their_number_equal_transformers(tm
     ours = plain_logits(Decoder(source.spec, make_layout(1), 320), source.load_params(make_layout(1)), [range(60)])
     assert source.spec.period == 2
     np.testing.assert_allclose(ours, reference_logits(folder, [range(60)]), atol=1e-3)
-
-
-@pytest.mark.long
-def test_the_accelerator_check_passes_on_a_cpu_at_a_tiny_size(demo_model):
-    script = ROOT / "benchmarks/accelerator_check.py"
-    command = [sys.executable, script, "--tiny", "--attention=cudnn"]
-    done = subprocess.run(command, env=os.environ | {"JAX_NUM_CPU_DEVICES": "1"}, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
-    _, block, _ = done.stdout.split("```")
-    assert block.endswith("PASS\n")
-    assert block.count("of the roofline") == 2
-    assert block.count("PageList(keys_at_once=") == 3
-    assert block.count(" ms (chosen)") == 2

@@ -97,16 +97,18 @@ def test_the_fastest_size_is_taken_and_cached_and_a_stored_one_wins(monkeypatch)
 
     def seconds(self, kernel):
         timed.append(kernel)
-        return 1.0 if kernel.keys_at_once == 2**25 else 2.0
+        return 1.0 if kernel.block == 512 else 2.0
 
-    monkeypatch.setattr(PagedTrial, "seconds", seconds)
-    first = autotune.choose_kernel(PageList(), [TRIAL])
-    assert first.kernel == PageList(keys_at_once=2**25)
-    assert autotune.choose_kernel(PageList(), [TRIAL]) == first
-    stored = {**first.as_json(), "chosen": kernels.as_json(PageList(keys_at_once=2**23))}
-    assert autotune.choose_kernel(PageList(), [TRIAL], stored).kernel == PageList(keys_at_once=2**23)
+    monkeypatch.setattr(PackedTrial, "seconds", seconds)
+    monkeypatch.setattr(PackedTrial, "error", lambda *_: 0.0)
+    trials = [PackedTrial("cpu", Heads(1, 2, 8), "float32", False)]
+    first = autotune.choose_kernel(Splash(), trials)
+    assert first.kernel == Splash(block=512)
+    assert autotune.choose_kernel(Splash(), trials) == first
+    stored = {**first.as_json(), "chosen": kernels.as_json(Splash(block=256))}
+    assert autotune.choose_kernel(Splash(), trials, stored).kernel == Splash(block=256)
     assert len(timed) == 3
-    assert autotune.choose_kernel(PageList(), [TRIAL], {**stored, "case": "another chip"}) == first
+    assert autotune.choose_kernel(Splash(), trials, {**stored, "case": "another chip"}) == first
 
 
 def test_a_run_stores_its_choice_and_gives_no_warning(tmp_path, said):
@@ -116,7 +118,7 @@ def test_a_run_stores_its_choice_and_gives_no_warning(tmp_path, said):
         "packed": "Cudnn",
         "paged": "PageList",
     }
-    assert len([attempt for attempt in stored["paged"]["attempts"] if attempt["seconds"]]) == 3
+    assert len([attempt for attempt in stored["paged"]["attempts"] if attempt["seconds"]]) == 1
     assert "report" not in warnings_in(said)
 
 

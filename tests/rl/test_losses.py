@@ -17,8 +17,9 @@ from hintrl.rl.advantages import is_collapsed
 from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores, empty_terms
 from hintrl.training.optimizer import learning_rate_at
-from hintrl.training.scoring import _in_chunks
+from hintrl.training.policy import OutputHeads, Policy, Predictions, scores_of
 from tests.helpers import loss_with
+from tests.models import random_model
 
 approx = pytest.approx
 ALL = np.ones(4, bool)
@@ -152,16 +153,27 @@ def test_a_hook_that_would_be_broadcast_is_refused_by_name(hook, function, messa
 
 
 def test_chunks_past_the_responses_are_skipped_and_the_gradient_never_holds_all_the_logits():
-    def scores(hidden, head, needed):
-        def score(_targets, chunk):
-            return Scores(*[jax.nn.logsumexp(chunk @ head, axis=-1)] * 2)
+    policy = Policy(random_model(vocab_size=4096)[0], 1.0, logit_chunk=64)
 
-        return _in_chunks(score, 64, needed, (jnp.zeros(hidden.shape[:2], int), hidden)).log_probs
+    def log_probs(hidden, head, needed):
+        predictions = Predictions(hidden, jnp.zeros(hidden.shape[:2], int), None, None)
+        return scores_of(policy, False, OutputHeads(head, None), predictions, needed).log_probs
 
-    arrays = jnp.zeros((1, 4096, 8)), jnp.zeros((8, 4096)), 130
-    assert (jax.jit(scores)(*arrays)[0] > 0).tolist() == [True] * 192 + [False] * (4096 - 192)
-    compiled = jax.jit(jax.grad(lambda *x: scores(*x).sum(), (0, 1))).lower(*arrays).compile()
+    arrays = jnp.zeros((1, 4096, 8)), jnp.zeros((4096, 8)), 130
+    assert (jax.jit(log_probs)(*arrays)[0] < 0).tolist() == [True] * 192 + [False] * (4096 - 192)
+    compiled = jax.jit(jax.grad(lambda *x: log_probs(*x).sum(), (0, 1))).lower(*arrays).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096 * 4096 * 4 / 8
+
+
+def test_the_heads_gradient_is_summed_over_chunks_in_float32():
+    """Each of 1,024 chunks adds 3/4 to the target's row. A sum in bfloat16 would stop growing at 256."""
+    policy = Policy(random_model(vocab_size=4, dtype="bfloat16")[0], 1.0, logit_chunk=1)
+    predictions = Predictions(jnp.ones((1, 1024, 2), jnp.bfloat16), jnp.zeros((1, 1024), int), None, None)
+
+    def total(head):
+        return scores_of(policy, False, OutputHeads(head, None), predictions, 1024).log_probs.sum()
+
+    assert jax.grad(total)(jnp.zeros((4, 2), jnp.bfloat16))[:, 0].tolist() == [768, -256, -256, -256]
 
 
 def test_the_warm_up_peaks_at_its_share_of_the_steps():

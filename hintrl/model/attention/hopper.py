@@ -144,7 +144,7 @@ def _program(tiles_per_head: int, window: int, is_prefill: bool, *references: An
 
     def start_copy(number: jax.Array) -> None:
         @pl.when(number < count)
-        def _() -> None:
+        def if_in_split() -> None:
             page = table_NM[block, first + number]
             stage = jax.lax.rem(number, stages)
             arrived = shared.page_arrived_P.at[stage]
@@ -161,7 +161,7 @@ def _program(tiles_per_head: int, window: int, is_prefill: bool, *references: An
         return so_far
 
     @pl.when(count > 0)
-    def _() -> None:
+    def if_any_page() -> None:
         plgpu.copy_gmem_to_smem(q_NGRH.at[block, tile], shared.queries_RH.at[:R], shared.queries_arrived)
         for number in range(stages):
             start_copy(jnp.int32(number))

@@ -221,7 +221,7 @@ class RaggedPaged(PagedKernel):
     def write(self, pool: jax.Array, k_NTKH: jax.Array, v_NTKH: jax.Array, blocks: Blocks) -> jax.Array:
         N, T, K, H = k_NTKH.shape
         if _is_by_head(K, H):
-            by_head = Blocks(*_sequences_by_head(*blocks, K))
+            by_head = Blocks(*_sequences_by_head(K, *blocks))
             return self.write(_pages_by_head(pool), _by_head(k_NTKH), _by_head(v_NTKH), by_head).reshape(pool.shape)
         P, U, _, _ = pool.shape
         slabs = Slabs.of(K, H)
@@ -241,7 +241,7 @@ class RaggedPaged(PagedKernel):
     def attend(self, q_NTKQH: jax.Array, pool: jax.Array, plan: Any, window: int) -> jax.Array:
         _, T, K, Q, H = q_NTKQH.shape
         if _is_by_head(K, H):
-            out = self.attend(_by_head(q_NTKQH), _pages_by_head(pool), _sequences_by_head(*plan, K), window)
+            out = self.attend(_by_head(q_NTKQH), _pages_by_head(pool), _sequences_by_head(K, *plan), window)
             return out.reshape(-1, K, T, Q, H).swapaxes(1, 2)
         lengths_N, table_NM = plan
         N, M = table_NM.shape
@@ -289,7 +289,7 @@ def _pages_by_head(pool: jax.Array) -> jax.Array:
     return pool.reshape(-1, *pool.shape[2:])
 
 
-def _sequences_by_head(x_N: jax.Array, table_NM: jax.Array, K: int) -> tuple[jax.Array, jax.Array]:
+def _sequences_by_head(K: int, x_N: jax.Array, table_NM: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each block's `x` once for each head, and the tables of those heads' own pages."""
     table_NKM = K * table_NM[:, None] + jnp.arange(K)[:, None]
     return jnp.repeat(x_N, K, axis=0), table_NKM.reshape(-1, table_NM.shape[1])

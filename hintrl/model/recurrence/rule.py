@@ -100,7 +100,7 @@ def in_chunks(tokens: Tokens, links: Links, states_JKQHE: jax.Array) -> tuple[ja
     q_NKCH, k_NKCH, v_NKQCE = map(by_head, tokens[:3])
     log_decay_NKQC, strength_NKQC = map(gate_by_head, tokens.gates)
     chunks = jax.vmap(_chunk)(q_NKCH, k_NKCH, v_NKQCE, log_decay_NKQC, strength_NKQC, links)
-    _, passed = jax.lax.scan(_pass_chunk, states_JKQHE, chunks)
+    _, passed = jax.lax.scan(jax.checkpoint(_pass_chunk, prevent_cse=False), states_JKQHE, chunks)
     out_NKQCE, states_NJKQHE = passed
     return jnp.moveaxis(out_NKQCE, -2, 1).reshape(tokens.v_TKQE.shape), states_NJKQHE
 
