@@ -7,8 +7,6 @@ bytes of its array on one device, when that is whole. So a reduce-scatter counts
 makes of it.
 """
 
-import math
-import re
 import sys
 from typing import Any
 
@@ -16,6 +14,7 @@ import jax
 from tabulate import tabulate
 
 import hintrl
+from benchmarks.hlo import Instruction, Program
 from hintrl.model.families import read_spec
 from hintrl.parallel.layout import make_layout
 from hintrl.planning import traffic
@@ -39,45 +38,17 @@ CASES: dict[str, tuple[int, int, int, dict[str, Any]]] = {
     "4 x 4, and decoding on more devices than heads": (4, 4, 16, {}),
     "LoRA, and decoding on tensor 4": (16, 1, 4, {"lora.rank": 8}),
 }
-_COLLECTIVE = re.compile(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\(")
-_ARRAY = re.compile(r"([a-z]+)(\d*)\[([\d,]*)\]")
-_CALLED = re.compile(r"(?:body|condition|to_apply|calls|branch_computations)=(\{.*?\}|%[\w.-]+)")
-_TRIPS = re.compile(r'"known_trip_count":\{"n":"(\d+)"')
 
 
-def emitted_bytes(program: str) -> float:
+def emitted_bytes(text: str) -> float:
     """A loop's body counts once a round, and once in all if the compiler does not know its rounds."""
-    computations: dict[str, list[str]] = {}
-    for line in program.splitlines():
-        if line.endswith("{") and not line.startswith(" "):
-            lines = computations.setdefault(line.split()[0], [])
-        elif computations:
-            lines.append(line)
-
-    def within(name: str) -> float:
-        total = 0.0
-        for line in computations[name]:
-            collective = _COLLECTIVE.search(line)
-            if collective and not _is_among_one(line):
-                total += _bytes_of(collective[1])
-            trips = _TRIPS.search(line)
-            called = re.findall(r"%[\w.-]+", " ".join(_CALLED.findall(line)))
-            total += (int(trips[1]) if trips else 1) * sum(map(within, called))
-        return total
-
-    return within("ENTRY")
+    sent = [(one, times) for one, times in Program(text).runs() if one.is_collective and not _is_among_one(one)]
+    return sum(times * one.bytes for one, times in sent)
 
 
-def _is_among_one(line: str) -> bool:
+def _is_among_one(collective: Instruction) -> bool:
     """A sum over an axis of the mesh that has one device sends nothing."""
-    return "replica_groups={{0},{1}," in line or f"replica_groups=[{DEVICES},1]" in line
-
-
-def _bytes_of(arrays: str) -> float:
-    return sum(
-        int(bits or 8) / 8 * math.prod(map(int, filter(None, shape.split(","))))
-        for _, bits, shape in _ARRAY.findall(arrays)
-    )
+    return any(f"replica_groups={groups}" in collective.attributes for groups in ("{{0},{1},", f"[{DEVICES},1]"))
 
 
 def compare(fsdp: int, tensor: int, decode_tensor: int, keys: dict[str, Any]) -> dict[str, tuple[float, float]]:

@@ -69,6 +69,26 @@ class Cost(NamedTuple):
     seconds: float
 
 
+class Measured(NamedTuple):
+    """One case, by the compiler's programs. Each `planned` figure is the plan's own, without the compiler."""
+
+    faults: list[str]
+    peak: float
+    planned_peak: float
+    kernels: float  # of a decode step
+    planned_kernels: int
+    bytes_over_minimum: float | None
+    update_shares: tuple[float, float]
+
+    def cells(self) -> list[str]:
+        return [
+            f"{self.peak / GIB:.1f} ({self.planned_peak / self.peak - 1:+.0%})",
+            f"{self.kernels:.0f} ({self.planned_kernels})",
+            f"{self.bytes_over_minimum:.2f}" if self.bytes_over_minimum else "",
+            "{:.0%} to {:.0%}".format(*self.update_shares),
+        ]
+
+
 def cost_of(program: Program, hardware: Slice, trips: int, opaque: Callable[[Instruction], Any]) -> Cost:
     """The sum over its kernels. `opaque` gives an attention kernel's bytes and FLOPs, and None for any other."""
     rates = rates_of(hardware)
@@ -81,8 +101,11 @@ def cost_of(program: Program, hardware: Slice, trips: int, opaque: Callable[[Ins
     return total
 
 
-def decode_step(run: RunShapes, text: str, hardware: Slice, cached_tokens: int) -> list[str]:
-    """A step with every slot full. The minimum is to read the weights, the rows' keys and values, and their states."""
+def decode_step(run: RunShapes, text: str, hardware: Slice, cached_tokens: int) -> tuple[float, float | None]:
+    """The kernels of a step with every slot full, and its bytes over the minimum.
+
+    The minimum is to read the weights and the rows' keys and values, and to read and write their recurrent states.
+    """
     model = run.sampler.engine.model
     paging = run.sampler.paging
     pool = memory.abstract_pool(model, 1, paging.page_tokens)
@@ -96,13 +119,12 @@ def decode_step(run: RunShapes, text: str, hardware: Slice, cached_tokens: int) 
     timer = Timer(model, rates_of(hardware))
     cache = paging.slots * cached_tokens * memory.bytes_of(model.abstract_caches(1, 1))
     minimum = timer.bytes_multiplied + cache + 2 * memory.state_bytes(model, paging.slots)
-    kernels = f"{cost.kernels:.0f} ({timer.decode_kernels})"
     # A list of pages is compiled for a full pool, so its bytes are not those of these rows.
-    return [kernels, f"{cost.bytes / minimum:.2f}" if "mosaic_gpu" in text else ""]
+    return cost.kernels, cost.bytes / minimum if "mosaic_gpu" in text else None
 
 
-def update_share(run: RunShapes, text: str, hardware: Slice) -> str:
-    """Model FLOPs over the peak, for a full buffer: with communication hidden, and with none of it hidden."""
+def update_shares(run: RunShapes, text: str, hardware: Slice) -> tuple[float, float]:
+    """Model FLOPs over the peak, for a full buffer: if no communication overlaps the kernels, and if all does."""
     model = run.rule.policy.model
     tokens = run.batcher.packer.sizes[-1]
     program = Program(text)
@@ -116,10 +138,10 @@ def update_share(run: RunShapes, text: str, hardware: Slice) -> str:
     on_links = traffic.seconds(traffic.of_update_pass(model, tokens), hardware)
     flops = (4 if model.lora else 6) * model.spec.weights_per_token * tokens / model.layout.shape.tensor
     at_peak = flops / hardware.chip.flops
-    return f"{at_peak / (seconds + on_links):.0%} to {at_peak / seconds:.0%}"
+    return at_peak / (seconds + on_links), at_peak / seconds
 
 
-def measure(name: str, scratch: Path) -> list[str]:
+def measure(name: str, scratch: Path) -> Measured:
     case = CASES[name]
     keys = dict(case.keys)
     if isinstance(keys.get("model.path"), dict):
@@ -130,33 +152,29 @@ def measure(name: str, scratch: Path) -> list[str]:
     run = run_on(config, hardware)
     programs = compiled_for(config, hardware)
     texts = {phase: program.text for phase, program in programs.items()}
-    planned = {phase.name: phase.resident + phase.estimate for phase in phases(run)}
-    compiled = {phase.name: phase.resident + programs[phase.name].own_bytes for phase in phases(run)}
-    for fault in faults_in(run, texts):
-        print(f"{name}: {fault}")
-
-    def beside(ours: float, theirs: float) -> str:
-        return f"{theirs / GIB:.1f} ({ours / theirs - 1:+.0%})"
-
-    return [
-        name,
-        case.hardware,
-        beside(max(planned.values()), max(compiled.values())),
-        beside(planned["update"], compiled["update"]),
-        *decode_step(run, texts["decode"], hardware, case.cached_tokens),
-        update_share(run, texts["update"], hardware),
-    ]
+    kernels, bytes_over_minimum = decode_step(run, texts["decode"], hardware, case.cached_tokens)
+    return Measured(
+        faults=faults_in(run, texts),
+        peak=max(phase.resident + programs[phase.name].own_bytes for phase in phases(run)),
+        planned_peak=max(phase.resident + phase.estimate for phase in phases(run)),
+        kernels=kernels,
+        planned_kernels=Timer(run.sampler.engine.model, rates_of(hardware)).decode_kernels,
+        bytes_over_minimum=bytes_over_minimum,
+        update_shares=update_shares(run, texts["update"], hardware),
+    )
 
 
 def main() -> None:
     rows = []
     for name in sys.argv[1:] or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append(measure(name, Path(scratch)))
+            found = measure(name, Path(scratch))
+        rows.append([name, CASES[name].hardware, *found.cells()])
         print(*rows[-1], sep=" | ", file=sys.stderr)
-    memory_titles = ["peak GiB (the plan)", "the update's GiB (the plan)"]
-    speed_titles = ["kernels a decode step (the plan)", "its bytes over the minimum", "the update's share of the peak"]
-    print(tabulate(rows, ["case", "hardware", *memory_titles, *speed_titles], "github", disable_numparse=True))
+        for fault in found.faults:
+            print(f"{name}: {fault}", flush=True)
+    titles = ["peak GiB (the plan)", "kernels a token (the plan)", "bytes over the minimum", "the update's share"]
+    print(tabulate(rows, ["case", "hardware", *titles], "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -11,4 +11,5 @@ from hintrl.configs import qwen2_5_7b
 def get_config(method: str = "grpo") -> ConfigDict:
     config = qwen2_5_7b.get_config(method)
     config.tpu = "h100-8"
+    config.model.remat_policy = "products"  # the cards have room for them, which spares a forward pass
     return config

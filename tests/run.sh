@@ -11,10 +11,10 @@ if [ ! -e "$venv/.tried-tpu" ]; then
     echo "The TPU compiler did not install; $venv/.tried-tpu says why. Delete that file to try again." >&2
 fi
 # JAX's CUDA plug-in compiles for GPUs without one. It is kept apart, since JAX would look for a card at every start.
-if [ ! -e "$venv/.tried-gpu" ] || [ "$constraints" -nt "$venv/.tried-gpu" ]; then
-  uv pip install --quiet --python "$venv/bin/python" --constraint "$constraints" --target "$venv/gpu-compiler" \
-    jax-cuda12-plugin 2> "$venv/.tried-gpu" ||
-    echo "The GPU compiler did not install; $venv/.tried-gpu says why. Delete that file to try again." >&2
+plugin="jax-cuda12-plugin==$(python -c 'from importlib.metadata import version; print(version("jaxlib"))')"
+if [ ! -e "$venv/.tried-$plugin" ]; then
+  uv pip install --quiet --python "$venv/bin/python" --target "$venv/gpu-compiler" "$plugin" 2> "$venv/.tried-$plugin" ||
+    echo "The GPU compiler did not install; $venv/.tried-$plugin says why. Delete that file to try again." >&2
 fi
 # Many tests start a process, which without bytecode would compile JAX's and transformers' sources again.
 unset PYTHONDONTWRITEBYTECODE

@@ -316,6 +316,19 @@ def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
     parameters.source += f"\nDEMO, REAL = {small!r}, {small | real!r}"
     nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
     assert "image/png" in json.dumps(notebook)
+    assert "PASS" in json.dumps(notebook.cells[3].outputs)
     assert "method/accuracy" in read_rows(tmp_path / "runs/mine/metrics.jsonl")[1]
     assert len(read_rows(tmp_path / "runs/real/metrics.jsonl")) == 3
     assert (tmp_path / "model-2/config.json").exists()
+
+
+def test_the_notebook_installs_with_the_constraints_and_keeps_the_numpy_that_is_loaded(monkeypatch):
+    import numpy
+
+    commands = []
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    monkeypatch.setattr(subprocess, "run", lambda command, **_: commands.append(command))
+    exec("".join(json.loads((LAUNCH / "colab.ipynb").read_text())["cells"][1]["source"]), {})
+    ((*_, option, constraints, _, pinned),) = commands
+    assert (option, pinned) == ("--constraint", f"numpy=={numpy.__version__}")
+    assert (LAUNCH.parent / constraints.removeprefix("./hintrl-source/")).exists()

@@ -13,6 +13,8 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -25,6 +27,10 @@ from hintrl.model.hub import find_folder
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRAINERS = ("hintrl", "trl", "tunix")
 START_UP_SECONDS = 60
+# hintrl has glibc keep freed memory by itself. The peers get that this way, and huge pages too.
+KEEP_FREED = ":".join(
+    f"glibc.malloc.{x}" for x in ("hugetlb=1", "mmap_max=0", "arena_max=1", f"trim_threshold={2**40}")
+)
 NEVER_SAMPLED = 16, "<empty_output>"
 
 
@@ -42,9 +48,12 @@ TASKS = [
     Task("hintrl", "dense", 2, "auto"),
     Task("trl", "dense", 1),
     Task("trl", "dense", 1, "bf16"),
-    Task("trl", "real", 1),
-    Task("trl", "real", 1, "bf16"),
-    Task("hintrl", "real", 2, "auto"),
+    Task("trl", "real", 2),
+    Task("trl", "real", 2, "float32+continuous"),
+    Task("hintrl", "real", 3, "float32"),
+    Task("trl", "real", 2, "bf16"),
+    Task("hintrl", "real", 3, "auto"),
+    Task("trl", "real", 2, "bf16+continuous"),
     Task("tunix", "real", 1),
     Task("hintrl", "decode", 5, "auto"),
     Task("hintrl", "sparse", 1, "auto"),
@@ -93,7 +102,11 @@ def measure(task: Task, out: Path, patience: float | None) -> list[dict[str, Any
     print(*task, file=sys.stderr, flush=True)
     script = Path(__file__).with_name("ours.py" if task.trainer == "hintrl" else f"peer_{task.trainer}.py")
     command = [python_of(task.trainer, out), *map(str, (script, endless_model(out / "model"), *task[1:]))]
-    log, environment = file.with_suffix(".log"), {**os.environ, "HF_HUB_OFFLINE": "1"}
+    log = file.with_suffix(".log")
+    empty_cache = tempfile.mkdtemp(prefix="cache-", dir=out)
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HINTRL_CACHE": empty_cache, "LAUNCHED_AT": str(time.time())}
+    if task.trainer != "hintrl":
+        environment["GLIBC_TUNABLES"] = KEEP_FREED
 
     def reported() -> list[dict[str, Any]]:
         return [json.loads(line[7:]) for line in log.read_text().splitlines() if line.startswith("RESULT ")]
@@ -115,7 +128,7 @@ def measure_all(tasks: list[Task], out: Path) -> Results:
     results: Results = {}
     for task in tasks:
         patience = None
-        if task.setting == "bf16":
+        if "bf16" in task.setting:
             if any(row["kind"] == "stopped" for rows in results.values() for row in rows):
                 continue
             patience = START_UP_SECONDS + max(row["seconds"] for row in results[task._replace(setting="float32")])
@@ -132,20 +145,20 @@ def values(results: Results, trainer: str, kind: str, name: str = "seconds") -> 
 
 
 def print_comparison(results: Results) -> None:
+    """Each trainer's steady step at each of its settings, beside hintrl's best."""
     table = []
-    for kind in ("real", "dense"):
-        trainers = [trainer for trainer in TRAINERS if values(results, trainer, kind)]
-        seconds = {trainer: statistics.median(values(results, trainer, kind)) for trainer in trainers}
-        for trainer in trainers:
-            memory = max(values(results, trainer, kind, "device_gib"))
-            memory = memory or max(values(results, trainer, kind, "host_gib"))
-            ratio = seconds[trainer] / seconds["hintrl"] if "hintrl" in seconds else None
-            table.append([kind, trainer, seconds[trainer], ratio, memory])
-    print(tabulate(table, ["step", "trainer", "seconds", "times hintrl's", "peak GiB"], "github", floatfmt=".1f"))
     for task, rows in results.items():
-        if task.trainer == "trl" and rows:
-            took = "was stopped after" if rows[0]["kind"] == "stopped" else "took"
-            print(f"TRL's first {task.kind} step with {task.setting} {took} {rows[0]['seconds']:.0f} s.")
+        steady = [row for row in rows if row["kind"] == task.kind]
+        ours = values(results, "hintrl", task.kind)
+        if rows and rows[0]["kind"] == "stopped":
+            print(f"{task.trainer} with {task.setting} was stopped after {rows[0]['seconds']:.0f} s.")
+        elif steady and task.kind in ("real", "dense"):
+            seconds = statistics.median(row["seconds"] for row in steady)
+            ratio = seconds / statistics.median(ours) if ours else None
+            memory = steady[-1].get("device_gib") or steady[-1]["host_gib"]
+            table.append([task.kind, task.trainer, task.setting, seconds, ratio, memory, rows[0]["since_launch"]])
+    titles = ["step", "trainer", "setting", "seconds", "times hintrl's", "peak GiB", "launch to the first step's end"]
+    print(tabulate(table, titles, "github", floatfmt=".1f"))
 
 
 def print_ours(results: Results) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import random
 import resource
 import sys
@@ -57,4 +58,5 @@ class Clock:
 
 def report(kind: str, **figures: float) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
-    print("\nRESULT", json.dumps({"kind": kind, "host_gib": peak, **figures}), flush=True)
+    since_launch = time.time() - float(os.environ.get("LAUNCHED_AT", "nan"))
+    print("\nRESULT", json.dumps({"kind": kind, "host_gib": peak, "since_launch": since_launch, **figures}), flush=True)

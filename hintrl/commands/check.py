@@ -24,7 +24,7 @@ from hintrl.model.attention.autotune import describe_device
 from hintrl.parallel import hosts
 from hintrl.parallel.compiler_flags import COMPILERS, flags_as_suspects
 from hintrl.planning import random_runs
-from hintrl.planning.random_runs import Task
+from hintrl.planning.random_runs import RandomStep
 from hintrl.planning.workload import Workload
 from hintrl.support import storage
 from hintrl.support.logs import activity, log, show_logs
@@ -66,19 +66,19 @@ class _Checker:
     def numerics(self) -> None:
         """Checks two layers of each model, since random weights let rounding grow with depth as trained ones do not."""
         for name in (SMALL,) if _is_cpu() else (SMALL, LARGE):
-            whole = _task(name)
-            task = whole._replace(sizes={**whole.sizes, "num_hidden_layers": 2}, cap=min(whole.cap, 640), problems=1)
+            whole = _step(name)
+            step = whole._replace(sizes={**whole.sizes, "num_hidden_layers": 2}, cap=min(whole.cap, 640), problems=1)
             self.findings.add(f"  two layers of {_label(name)}")
-            run = random_runs.run_for(task, self.attention)
+            run = random_runs.run_for(step, self.attention)
             for chosen in run.kernel_choices.values():
                 for attempt in chosen.attempts:
                     self.findings.add(f"    {attempt}" + " (chosen)" * (attempt.kernel == chosen.kernel))
                 if not any(attempt.kernel == chosen.kernel for attempt in chosen.attempts):
                     self.findings.add(f"    {chosen.kernel} stands in", is_fine=False)
-            sampled, scored = random_runs.gaps_to_float32(run, task)
+            sampled, scored = random_runs.gaps_to_float32(run, step)
             gaps = f"    mean gap to float32, in nats a token: sampler {sampled:.3f}, trainer {scored:.3f}"
             self.findings.add(gaps, is_fine=sampled < MOST_MEAN_GAP and scored < MOST_MEAN_GAP)
-            self._add_gradient(random_runs.update_speed(run, task)[1])
+            self._add_gradient(random_runs.update_speed(run, step)[1])
 
     def small(self) -> None:
         self._speed(SMALL)
@@ -107,12 +107,12 @@ class _Checker:
             self._speed(LARGE)
 
     def _speed(self, name: str) -> None:
-        task = _task(name)
-        run = random_runs.run_for(task, self.attention)
+        step = _step(name)
+        run = random_runs.run_for(step, self.attention)
         meshes = f"the update on {run.layout.shape}, and decoding on {run.layout.for_decoding().shape}"
         self.findings.add(f"  {_label(name)}{' with LoRA' if run.model.lora else ''}: {meshes}")
-        self.findings.add(f"    decoding: {random_runs.decoding_speed(run, task)}")
-        speed, norm = random_runs.update_speed(run, task)
+        self.findings.add(f"    decoding: {random_runs.decoding_speed(run, step)}")
+        speed, norm = random_runs.update_speed(run, step)
         self.findings.add(f"    update: {speed}")
         self._add_gradient(norm)
 
@@ -193,10 +193,10 @@ class _Warnings(logging.Handler):
         self.lines.append(f"  warning: {record.getMessage()}")
 
 
-def _task(name: str) -> Task:
+def _step(name: str) -> RandomStep:
     if _is_cpu():
-        return Task({**SIZES[name], **TINY}, Workload(6, 8), cap=12, problems=1)
-    return Task(SIZES[name], Workload(MEDIAN_LENGTHS[name]), CAPS[name], problems=16)
+        return RandomStep({**SIZES[name], **TINY}, Workload(6, 8), cap=12, problems=1)
+    return RandomStep(SIZES[name], Workload(MEDIAN_LENGTHS[name]), CAPS[name], problems=16)
 
 
 def _label(name: str) -> str:

@@ -60,8 +60,9 @@ class Decoder(nn.Module):
         """
         tokens_BT = jnp.asarray(tokens_BT)
         mask_BT = jnp.ones(tokens_BT.shape, bool) if mask_BT is None else jnp.asarray(mask_BT, bool)
-        if self.is_initializing():
-            for name, weight in {**self.spec.weights(), **self.trained_weights()}.items():
+        adapters = self.trained_weights() if self.is_initializing() else {}
+        if not self._has_sampling_form():
+            for name, weight in {**self.spec.weights(), **adapters}.items():
                 self.param(name, weight.initial)
         with self.precision():
             hidden_BTD = self._read(tokens_BT, views.Whole(mask_BT))
@@ -137,9 +138,12 @@ class Decoder(nn.Module):
         sizes = CacheSizes(self.layout, self.paged_kernel, self.dtype, shards, slots, pages, page_tokens)
         return tuple(layer.mixer.cache(sizes) for layer in self.spec.layers)
 
+    def _has_sampling_form(self) -> bool:
+        return any(map(is_in_layer, self.variables.get("params", ())))
+
     def _read(self, tokens_BT: jax.Array, view: View) -> jax.Array:
         """Hidden states, from the weights in either form: stacked for training, or layer by layer for sampling."""
-        if any(map(is_in_layer, self.variables["params"])):
+        if self._has_sampling_form():
             return self._unroll_layers(tokens_BT, view, (None,) * self.spec.depth)[0]
         return self._scan_layers(tokens_BT, view)
 

@@ -1,4 +1,4 @@
-"""Settings of the devices' allocators. They take effect only if they are made before JAX first looks for devices."""
+"""Settings of the devices' allocators. JAX's take effect only if they are made before it first looks for devices."""
 
 import ctypes
 import functools
@@ -6,8 +6,6 @@ import os
 import platform
 
 import jax
-
-from hintrl.parallel.compiler_flags import COMPILERS
 
 GPU_SHARE = "0.92"  # JAX would take 75% of a card. The rest is for NCCL, cuDNN and the compiled programs
 SHARE_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")  # JAX refuses to have both
@@ -20,15 +18,16 @@ def claim_gpu_memory() -> None:
         os.environ[SHARE_VARIABLES[0]] = GPU_SHARE
 
 
-@functools.cache
-def keep_freed_memory() -> None:
-    """Has glibc reuse freed memory on a CPU. XLA frees its temporaries after a call, and would fault them in anew."""
-    if not _has_glibc() or any(compiler.may_be_used for compiler in COMPILERS.values()):
-        return
-    for setting, value in KEEP_FREED.items():
-        ctypes.CDLL(None).mallopt(setting, value)
-    # Only the main thread's arena can keep a block of over 64 MiB, so programs must start on the calling thread.
+def run_on_calling_thread() -> None:
+    """Has a CPU's programs start on the thread that calls them. Only the main thread's arena can keep a large block."""
     jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def keep_freed_memory() -> None:
+    """Has glibc reuse freed memory. On a CPU, XLA frees its temporaries after a call, and would fault them in anew."""
+    if _has_glibc():
+        for setting, value in KEEP_FREED.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def return_freed_memory() -> None:
@@ -37,5 +36,6 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+@functools.cache
 def _has_glibc() -> bool:
     return platform.libc_ver()[0] == "glibc"

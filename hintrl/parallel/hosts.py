@@ -19,7 +19,7 @@ from typing import Any, NoReturn, TypeVar, cast
 import jax
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.parallel.allocators import claim_gpu_memory, keep_freed_memory
+from hintrl.parallel.allocators import claim_gpu_memory, keep_freed_memory, run_on_calling_thread
 from hintrl.parallel.channel import Channel
 from hintrl.parallel.compilations import show_compilations
 from hintrl.parallel.compiler_flags import set_compiler_flags
@@ -98,7 +98,7 @@ def signal_elsewhere() -> int:
 def start() -> None:
     """Joins the other hosts, if the environment names any, and keeps compiled programs on disk."""
     claim_gpu_memory()
-    keep_freed_memory()
+    run_on_calling_thread()
     set_compiler_flags()
     show_compilations()
     if not jax.config.values["jax_compilation_cache_dir"]:
@@ -119,6 +119,8 @@ def start() -> None:
         raise HintRLError("This slice has several hosts. Set HINTRL_COORDINATOR=auto on each, as launch/tpu.py does.")
     if jax.process_count() > 1:
         _connect()
+    if jax.default_backend() == "cpu":
+        keep_freed_memory()
 
 
 @functools.cache

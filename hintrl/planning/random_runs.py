@@ -35,7 +35,7 @@ GROUP = 8
 TRAINING_ROOM = 1.6  # times the trainer's own bytes. A device with less gets LoRA
 
 
-class Task(NamedTuple):
+class RandomStep(NamedTuple):
     """A model's sizes, as in its `config.json`, and the lengths of one step."""
 
     sizes: dict[str, Any]
@@ -52,17 +52,17 @@ class Speed(NamedTuple):
         return f"{self.tokens_a_second:,.0f} tokens a second, {self.roofline_share:.0%} of the roofline"
 
 
-def run_for(task: Task, attention: str) -> RunSpec:
+def run_for(step: RandomStep, attention: str) -> RunSpec:
     """A run on this machine's devices, with checked kernels. Its stop token is outside the support."""
     keys = {
-        "prompt.max_tokens": task.workload.prompt_length,
-        "rollout.max_new_tokens": task.cap,
-        "rollout.problems_per_step": task.problems,
+        "prompt.max_tokens": step.workload.prompt_length,
+        "rollout.max_new_tokens": step.cap,
+        "rollout.problems_per_step": step.problems,
         "optim.updates_per_batch": 1,
         "model.attention": attention,
     }
     config = load_config("base", keys)
-    spec = read_spec(task.sizes)
+    spec = read_spec(step.sizes)
     devices = meshes.devices_here()
     layout = devices.layout(meshes.configured_meshes(config, devices))
     run = RunSpec(config, spec, layout, memory.capacity_here(), spec.vocab - 1, stop_ids=(spec.vocab - 1,))
@@ -72,13 +72,13 @@ def run_for(task: Task, attention: str) -> RunSpec:
     return self_check.precompiled(run, training=True)
 
 
-def gaps_to_float32(run: RunSpec, task: Task) -> tuple[float, float]:
+def gaps_to_float32(run: RunSpec, step: RandomStep) -> tuple[float, float]:
     """How far the sampler's and the trainer's log-probs are from a plain pass in float32, in nats a token."""
     params = _random_weights(run.model, "float32")
-    prompt = _jobs(run, task)[0].prompt
+    prompt = _jobs(run, step)[0].prompt
     sampler = Sampler(run.engine, run.paging(training=True))
     sampler.use(params)
-    (rows,) = sampler.generate([Job(prompt, 2, task.cap, 1.0, 0)])
+    (rows,) = sampler.generate([Job(prompt, 2, step.cap, 1.0, 0)])
     sampler.release()
     scored = score(run.policy, run.packer, params, [(prompt, row.tokens) for row in rows])
 
@@ -89,8 +89,8 @@ def gaps_to_float32(run: RunSpec, task: Task) -> tuple[float, float]:
     return float(np.abs(sampled_BT - expected_BT).mean()), float(np.abs(np.array(scored) - expected_BT).mean())
 
 
-def decoding_speed(run: RunSpec, task: Task) -> Speed:
-    jobs = _jobs(run, task)
+def decoding_speed(run: RunSpec, step: RandomStep) -> Speed:
+    jobs = _jobs(run, step)
     sampler = Sampler(run.engine, run.paging(training=True))
     sampler.use(_random_weights(run.model, run.dtype))
 
@@ -107,15 +107,15 @@ def decoding_speed(run: RunSpec, task: Task) -> Speed:
     live_T = (lengths > np.arange(lengths.max())).sum(0)
     weight_seconds = 2 * spec.weights_per_token * run.layout.for_decoding().batch_shards / peak.bandwidth
     matmul_seconds = np.maximum(2 * spec.weights_per_token * live_T / peak.flops, weight_seconds).sum()
-    tokens_read = (lengths * (task.workload.prompt_length + lengths / 2)).sum()
+    tokens_read = (lengths * (step.workload.prompt_length + lengths / 2)).sum()
     cache_seconds = tokens_read * 4 * len(spec.attentions) * spec.heads.kv * spec.heads.width / peak.bandwidth
     return Speed(lengths.sum() / seconds, (matmul_seconds + cache_seconds) / seconds)
 
 
-def update_speed(run: RunSpec, task: Task) -> tuple[Speed, float]:
+def update_speed(run: RunSpec, step: RandomStep) -> tuple[Speed, float]:
     """The speed of an update on the whole mesh, and its gradient's norm."""
     model = run.model
-    jobs = _jobs(run, task)
+    jobs = _jobs(run, step)
     weights = _random_weights(model, model.dtype if model.lora else "float32")
     params = initial_adapters(model, 0) if model.lora else weights
     state = TrainState(run.rule, params, initial_state(run.rule.optimizer, params), weights if model.lora else {})
@@ -131,17 +131,17 @@ def update_speed(run: RunSpec, task: Task) -> tuple[Speed, float]:
 
     seconds = _second_time(learn)
     tokens = sum(sum(job.limits) for job in jobs)
-    flops = (4 if model.lora else 6) * run.spec.weights_per_token * (tokens + task.problems * len(jobs[0].prompt))
+    flops = (4 if model.lora else 6) * run.spec.weights_per_token * (tokens + step.problems * len(jobs[0].prompt))
     return Speed(tokens / seconds, flops / _peak_of_all(run).flops / seconds), float(np.max(norms))
 
 
-def _jobs(run: RunSpec, task: Task) -> list[Job]:
+def _jobs(run: RunSpec, step: RandomStep) -> list[Job]:
     rng = random.Random(0)
-    workload = task.workload
+    workload = step.workload
     jobs = []
-    for number in range(task.problems):
+    for number in range(step.problems):
         prompt = tuple(rng.choices(range(run.support), k=workload.prompt_length))
-        jobs.append(Job(prompt, GROUP, workload.draw(rng, workload.typical(rng), GROUP, task.cap), 1.0, number))
+        jobs.append(Job(prompt, GROUP, workload.draw(rng, workload.typical(rng), GROUP, step.cap), 1.0, number))
     return jobs
 
 

@@ -58,3 +58,11 @@ def test_a_state_gives_logits_where_its_two_meshes_differ(demo_model, trainable)
     _, state = hintrl.load_model("demo", {"mesh.fsdp": 8, "mesh.decode_tensor": 2, "lora.rank": 2}, trainable)
     logits = state.decoder.apply({"params": state.weights}, TOKENS)
     np.testing.assert_allclose(logits, reference_logits(demo_model, TOKENS.tolist()), atol=1e-3)
+
+
+def test_a_model_that_only_samples_holds_its_weights_once_in_its_own_dtype(demo_model):
+    model, state = hintrl.load_model("demo", {"mesh.fsdp": 1, "model.dtype": "bfloat16"}, trainable=False)
+    assert sum(array.nbytes for array in state.weights.values()) == 2 * state.decoder.spec.weight_count
+    sampler = model._actor.sampler
+    sampler.use(state.weights)
+    assert set(map(id, sampler.engine.params.values())) == set(map(id, state.weights.values()))

@@ -11,18 +11,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hintrl.errors import HintRLError
-from hintrl.model.attention import tpu
+from hintrl.model.attention import tpu, trials
 from hintrl.model.attention.autotune import MOST_ERROR
 from hintrl.model.attention.gpu import Cudnn, PageList
-from hintrl.model.attention.interface import Heads, Span
+from hintrl.model.attention.hopper import FusedPaged
+from hintrl.model.attention.interface import Blocks, Heads, Span
+from hintrl.model.attention.kernels import plain_kernels, usual_kernels
 from hintrl.model.attention.plain import PlainPacked
 from hintrl.model.attention.tpu import RaggedPaged, Slabs, Splash
 from hintrl.model.attention.trials import PagedTrial
+from hintrl.parallel.layout import absent_layout
+from hintrl.parallel.slices import find_slice
 from hintrl.records import Group, Passage, Problem, Prompt
 from hintrl.sampling.jobs import Job
 from hintrl.training.packing import Packer, lay_out
 from tests.helpers import NumberPrompter, assert_trees_close, gradient, long_except, make_sampler, rollout
-from tests.interpreter import tpu_interpreter
+from tests.interpreter import gpu_interpreter, tpu_interpreter
 from tests.models import plain_log_probs, random_model
 
 pytestmark = pytest.mark.slow
@@ -57,6 +61,73 @@ def test_decoding_through_a_kernel_equals_a_full_pass(device, fsdp, tensor, head
     for completion in completions:
         expected = plain_log_probs(model, params, job.prompt, completion.tokens)
         np.testing.assert_allclose(completion.log_probs, expected, atol=2e-4)
+
+
+def test_the_fused_kernel_equals_a_full_pass_inside_the_sampler():
+    """The rows go on from a third page into a fourth. They have two splits, and the window hides their first page."""
+    sizes = {**SIZES, "num_attention_heads": 4, "sliding_window": 70}
+    model, params = random_model(head_dim=64, **sizes)
+    decoder = model.for_decoding().clone(paged_kernel=FusedPaged(split_pages=2))
+    job = Job([3 + n % 37 for n in range(191)], 2, [3, 1], 1.0, 0)
+    with gpu_interpreter():
+        (completions,) = make_sampler(decoder, params, stop_ids=(), slots=2, pages=8, page=64).generate([job])
+    for completion, length in zip(completions, job.limits, strict=True):
+        expected = plain_log_probs(model, params, job.prompt, completion.tokens)
+        np.testing.assert_allclose(completion.log_probs, expected, atol=2e-4)
+        assert len(expected) == length
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("heads, stages", [(Heads(2, 3, 128), 2), (Heads(1, 9, 256), 3)], ids=str)
+def test_the_fused_kernel_passes_its_trial_in_bfloat16(monkeypatch, heads, stages):
+    """A split has more pages than there are stages, so their memory is used again."""
+    monkeypatch.setattr(trials, "ON_CPU", trials.ON_CPU._replace(row_tokens=384))
+    with gpu_interpreter():
+        error = PagedTrial("cpu", heads, "bfloat16", True, 64).error(FusedPaged(split_pages=4, stages=stages))
+    assert 0 < error < MOST_ERROR["bfloat16"] / 3
+
+
+@given(st.lists(st.integers(-1, 64 * 600 - 1), min_size=1, max_size=4), st.sampled_from([0, 1, 64, 65, 1024, 9000]))
+def test_a_rows_splits_hold_each_page_that_it_sees_once(positions, window):
+    blocks = Blocks(np.array(positions)[:, None], np.zeros((len(positions), 600), int))
+    splits = FusedPaged().plan(blocks, Heads(1, 1, 64), 64, window)
+    for position, firsts, ends in zip(positions, splits.first_NS.tolist(), splits.end_NS.tolist(), strict=True):
+        seen = range(max(position - window + 1, 0) if window else 0, position + 1)
+        read = [page for first, end in zip(firsts, ends, strict=True) for page in range(first, end)]
+        assert read == sorted({token // 64 for token in seen})
+
+
+@pytest.mark.parametrize(
+    "hardware, dtype, width, expected",
+    [
+        ("h100-1", "bfloat16", 128, FusedPaged()),
+        ("h200-1", "bfloat16", 256, FusedPaged()),
+        ("h100-1", "bfloat16", 96, PageList()),
+        ("h100-1", "float32", 128, PageList()),
+        ("a100-1", "bfloat16", 128, PageList()),
+        ("v5e-1", "bfloat16", 256, RaggedPaged(vector_mib=32)),
+        ("v5e-1", "float32", 256, plain_kernels("tpu").paged),
+        ("v4-8", "bfloat16", 128, RaggedPaged(vector_mib=15)),
+    ],
+)
+def test_each_device_gets_a_paged_kernel_that_it_can_run(hardware, dtype, width, expected):
+    layout = absent_layout(1, 1, find_slice(hardware))
+    assert usual_kernels("auto", layout, dtype, Heads(2, 2, width)).paged == expected
+
+
+def test_wide_heads_reach_the_ragged_kernel_one_to_a_page(monkeypatch):
+    """With more, the kernel would need a strided load of 256 lanes, which the TPU's compiler lacks."""
+    pages = set()
+
+    def noting_pages(queries, pool, *, attend=tpu.ragged_paged_attention, **rest):
+        pages.add(pool.shape[1:])
+        return attend(queries, pool, **rest)
+
+    monkeypatch.setattr(tpu, "ragged_paged_attention", noting_pages)
+    with tpu_interpreter():
+        error = PagedTrial("cpu", Heads(2, 2, 256), "bfloat16", False, 32).error(RaggedPaged(queries=32, keys=64))
+    assert 0 < error < MOST_ERROR["bfloat16"] / 3
+    assert pages == {(32, 2, 256)}
 
 
 def test_the_page_list_grows_with_the_rows_and_changes_no_sample():

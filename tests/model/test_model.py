@@ -88,14 +88,14 @@ def test_real_configs_give_transformers_weight_count(shared_data, name):
 
 
 def test_no_matrix_is_read_whole_when_it_is_sharded(tmp_path, monkeypatch):
-    source, read, sizes = open_model(str(save_reference_model(tmp_path))), weights._read_shard, {}
+    source, read, sizes = open_model(str(save_reference_model(tmp_path))), weights._read_weight, {}
 
-    def spy(tensors, spec, name, *rest):
-        shard = read(tensors, spec, name, *rest)
+    def spy(spec, name, *rest):
+        shard = read(spec, name, *rest)
         sizes[name] = max(shard.size, sizes.get(name, 0))
         return shard
 
-    monkeypatch.setattr(weights, "_read_shard", spy)
+    monkeypatch.setattr(weights, "_read_weight", spy)
     params = source.load_params(make_layout(2, 4))
     assert all(sizes[name] * 8 == weight.size for name, weight in params.items() if not name.endswith("norm"))
 

@@ -1,6 +1,7 @@
 """Two real processes on loopback, with two devices each. The update and decoding have different meshes."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import hintrl
+from hintrl.parallel.hosts import _bind_address
 from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import ROOT, SHORT_RUN, long_except, metrics_of, read_rows, steps_logged, wait_until, weights_of
 from tests.rollouts import mixed
@@ -111,10 +113,11 @@ print("stopped by", hintrl.train("demo:hint", "../stopped", {**KEYS, "steps": 10
 def test_on_two_hosts_mentor_an_export_an_evaluation_and_a_users_loop_equal_one(hosts, tmp_path, monkeypatch):
     processes = hosts(
         """
-hintrl.train("demo:mentor", "../two", KEYS)
+hintrl.train("demo:mentor", "../two", {**KEYS, "transcripts.by_token": True})
 hintrl.export("../two", "../export")
 mesh = {"mesh.fsdp": 2, "mesh.tensor": 2, "rollout.slots": 4}
 print(hintrl.evaluate("../two", ["hintrl.demo.cipher:eval_rows"], "../eval", limit=8, overrides=mesh))
+print(hintrl.report("../two", "../report.html", figures="none", score=True))
 """
         + OWN_LOOP
     )
@@ -123,6 +126,8 @@ print(hintrl.evaluate("../two", ["hintrl.demo.cipher:eval_rows"], "../eval", lim
         assert process.returncode == 0, err
         assert "eval_rows" in out
         assert "scored -" in out
+        assert "The report is" in out
+    assert '"scored"' in (tmp_path / "report.html").read_text()
 
     assert_close(tmp_path / "two", hintrl.train("demo:mentor", tmp_path / "one-mentor", KEYS).workdir)
     jax.tree.map(np.testing.assert_array_equal, weights_of(tmp_path / "export"), weights_of(tmp_path / "two"))
@@ -151,6 +156,22 @@ for steps in (2, 4):
     assert_close(tmp_path / "two", one.workdir)
 
 
+@pytest.mark.long
+def test_a_host_waits_for_a_process_0_that_is_busy_for_longer_than_a_first_collective_would(hosts):
+    busy = "import time\nprint(hintrl.parallel.hosts.command(lambda: time.sleep(35) or 'downloaded')())"
+    for process in hosts(f"import hintrl.parallel.hosts\n{busy}"):
+        out, err = process.communicate(timeout=200)
+        assert "downloaded" in out, err
+
+
+@pytest.mark.parametrize(
+    "address, bound",
+    [("127.0.0.1:9", "127.0.0.1:9"), ("[::1]:9", "[::1]:9"), ("localhost:9", "localhost:9"), ("gpu-07:9", None)],
+)
+def test_the_coordinator_binds_to_an_address_but_not_to_a_host_name(address, bound):
+    assert _bind_address(address) == bound
+
+
 @pytest.mark.parametrize("victim", long_except([0, 1], 0))
 def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
     processes = hosts('hintrl.train("demo:hint", "../run", {**KEYS, "steps": 10_000})')
@@ -158,4 +179,6 @@ def test_after_sigkill_the_other_host_ends(hosts, tmp_path, victim):
     processes[victim].kill()
     _, err = processes[1 - victim].communicate(timeout=90)
     status = processes[1 - victim].returncode
-    assert status == 42 or status < 0, err  # XPK restarts on 42, and on a signal's 128 + N
+    restarted_on = re.search(r"--restart-on-exit-codes=(\S+)", (ROOT / "docs/tpu.md").read_text())[1].split(",")
+    for code in (status, processes[victim].wait()):
+        assert str(128 - code if code < 0 else code) in restarted_on, err

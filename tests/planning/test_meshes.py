@@ -39,9 +39,10 @@ def test_a_mesh_that_is_set_serves_both_phases(keys, expected):
 
 def test_the_update_takes_tensor_only_where_fsdp_alone_does_not_fit():
     assert shapes("llama3_1_8b", "v5e-32")[0] == (32, 1)
-    with_fsdp_alone = hintrl.plan("llama3_1_8b", "v5e-16", {"mesh.decode_tensor": 8, "data.eval_limit": 1})
+    keys = {"optim.buffer_tokens": 12288, "data.eval_limit": 1}
+    with_fsdp_alone = hintrl.plan("llama3_1_8b", "v5e-16", {**keys, "mesh.decode_tensor": 8})
     assert with_fsdp_alone.free_share < meshes.WANTED_FREE
-    assert shapes("llama3_1_8b", "v5e-16")[0].tensor > 1
+    assert shapes("llama3_1_8b", "v5e-16", **keys)[0].tensor > 1
 
 
 def test_a_local_teacher_leaves_the_policy_room_for_fsdp_alone():

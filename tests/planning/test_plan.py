@@ -1,6 +1,5 @@
 """`hintrl plan` without the compiler, and the simulation that it stands on."""
 
-import importlib
 import math
 import random
 import re
@@ -13,8 +12,10 @@ import pytest
 import hintrl
 from benchmarks.pod_steps import simulate
 from hintrl import cli
+from hintrl.commands.plan import _plan_of
 from hintrl.config import recipes
 from hintrl.methods.hint import hint
+from hintrl.parallel.compiler_flags import Compiler
 from hintrl.parallel.slices import find_slice
 from hintrl.planning.absent import absent_run, run_on
 from hintrl.planning.meshes import devices_here
@@ -27,13 +28,13 @@ SMALL = {"rollout.problems_per_step": 128, "rollout.max_new_tokens": 64, "data.e
 
 @pytest.fixture(autouse=True)
 def no_compiler(monkeypatch):
-    monkeypatch.setattr(importlib.import_module("hintrl.commands.plan"), "_has_compiler", lambda: False)
+    monkeypatch.setattr(Compiler, "is_installed", False)
 
 
 def test_the_command_gives_memory_hours_and_cost_and_starts_no_backend():
     code = """
-import sys, jax._src.xla_bridge as bridge, hintrl.cli, hintrl.commands.plan as plan
-plan._has_compiler = lambda: False
+import sys, jax._src.xla_bridge as bridge, hintrl.cli, hintrl.parallel.compiler_flags as flags
+flags.Compiler.is_installed = False
 status = hintrl.cli.main("plan --config=qwen2_5_3b:hint --hardware=v5e-16 --price=1.2".split())
 sys.exit(status or bridge.backends_are_initialized())
 """
@@ -50,7 +51,7 @@ sys.exit(status or bridge.backends_are_initialized())
 def test_every_recipe_fits_its_slice_with_a_tenth_to_spare(name):
     config = hintrl.load_config(f"{name}:hint")
     tpu = find_slice(config.tpu)
-    assert sys.modules["hintrl.commands.plan"]._estimate(run_on(config, tpu), "", tpu.chip.memory).free_share > 0.1
+    assert _plan_of(run_on(config, tpu), "", tpu.chip.memory, {}).free_share > 0.1
 
 
 def test_a_7b_model_on_one_chip_gets_advice():
@@ -98,7 +99,8 @@ def test_gpus_are_planned(capsys):
     assert cli.main(["plan", "--config=qwen2_5_3b", "--hardware=h100-8", *keys]) == 0
     printed = capsys.readouterr().out
     assert "fits on h100-8 (72.68 GiB a chip)" in printed  # 92% of 79
-    assert re.search("matmuls +weights +cache +communication +host", printed)
+    assert re.search("matmuls +weights +cache +communication +launches +host", printed)
+    assert float(re.search(r"sampling(?: +\S+){4} +(\S+)", printed)[1]) > 0
 
 
 def test_the_parts_add_up_and_only_many_devices_communicate():

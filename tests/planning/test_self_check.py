@@ -1,6 +1,8 @@
 """What a run checks on its devices before it loads weights. Here the GPU's kernels stand in, through XLA's form."""
 
 import json
+import re
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +15,12 @@ from hintrl.model.attention.gpu import Cudnn, PageList
 from hintrl.model.attention.interface import Heads
 from hintrl.model.attention.tpu import Splash
 from hintrl.model.attention.trials import PackedTrial, PagedTrial
-from hintrl.parallel import allocators
+from hintrl.parallel import allocators, compilations
 from hintrl.planning import memory, self_check
 from hintrl.workdir.models import ModelSource
 from tests.helpers import SHORT_RUN
 from tests.models import reference_logits
+from tests.planning.failing_kernels import Dying, Hanging
 
 pytestmark = pytest.mark.slow
 
@@ -76,6 +79,40 @@ def test_a_kernel_that_fails_only_in_the_real_program_is_replaced_too(demo_model
     used = assert_right_log_probs(demo_model)
     assert (type(used.packed), type(used.paged)) == (plain.PlainPacked, PageList)
     assert "failed in the update program (AssertionError: no room in scalar memory" in warnings_in(said)
+
+
+@pytest.mark.parametrize(
+    "kernel, seconds, fault",
+    [
+        (Dying(), 300, "ended with status -9"),
+        pytest.param(Hanging(), 20, "no result within 20 s", marks=pytest.mark.long),
+    ],
+    ids=["dies", "hangs"],
+)
+def test_a_fused_kernel_that_dies_or_hangs_gives_way_to_the_list_of_pages(monkeypatch, said, kernel, seconds, fault):
+    monkeypatch.setattr(autotune, "TRIAL_SECONDS", seconds)
+    monkeypatch.setattr(autotune, "block_sizes_to_time", lambda kernel: [kernel])
+    assert autotune.choose_kernel(kernel, [TRIAL]).kernel == PageList()
+    assert fault in warnings_in(said)
+
+
+def test_a_run_compiles_none_of_its_larger_programs_after_compiling_ahead(tmp_path, monkeypatch, said):
+    held_up = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event == compilations.COMPILING and threading.current_thread() is threading.main_thread():
+            held_up.append(fun_name)
+
+    monkeypatch.setattr(self_check, "SLOW_TO_COMPILE", 0)
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        run = hintrl.train("demo:hint", tmp_path / "run", {**SHORT_RUN, "steps": 1})
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert run.metrics[1]["tokens/trained"] > 0
+    assert "jit(cast)" in held_up
+    assert not {"jit(prefill)", "jit(decode_chunk)", "jit(add_gradient)", "jit(apply_gradient)"} & set(held_up)
+    assert re.search(r"Compiling program 1 of \d: decode of 8 rows", said.text)
 
 
 def test_a_wrong_gradient_alone_is_found(monkeypatch):

@@ -14,8 +14,10 @@ import hintrl
 from hintrl import HintRLError, Prompt, Sample
 from hintrl.demo import cipher
 from hintrl.model.decoder import Decoder
+from hintrl.parallel import compiler_flags
 from hintrl.parallel.layout import make_layout
 from hintrl.planning import memory, run_spec
+from hintrl.training import trainer
 from hintrl.workdir.checkpoints import saved_steps
 from hintrl.workdir.metrics import ALWAYS_LOGGED
 from hintrl.workdir.models import open_model
@@ -204,6 +206,15 @@ def test_repeated_non_finite_gradients_stop_the_run_at_the_last_good_checkpoint(
         train(f"{__name__}:hints_from_step_three", tmp_path, steps=9, **keys)
     assert [row.get("optim/skipped_updates") for row in metrics_of(tmp_path)[1:]] == [0, 0, 2, 2]
     assert np.isfinite(weights_of(tmp_path)["embed"]).all()
+
+
+def test_on_an_accelerator_a_first_gradient_that_is_not_finite_stops_the_run_and_names_the_flags(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIBTPU_INIT_ARGS", "--overlap=true")
+    monkeypatch.setattr(trainer, "flags_as_suspects", lambda _: compiler_flags.flags_as_suspects("tpu"))
+    keys = {"loss.token_loss": f"{__name__}:explodes_when_any_advantage"}
+    with pytest.raises(HintRLError, match=r"first update is not finite.*LIBTPU_INIT_ARGS is '--overlap=true'"):
+        train("hint", tmp_path, **keys)
+    assert len(metrics_of(tmp_path)) == 1
 
 
 @hintrl.method(bonus=0.5)

@@ -20,9 +20,11 @@ from hintrl.model.attention.plain import PlainPaged
 from hintrl.support import buckets
 
 TILE_ROWS = 64  # of a tensor core's matmul
-TILING = 8, 64  # of shared memory, in bfloat16. Whole tiles are copied
+COPIED_ROWS = 8  # shared memory is laid out, and copied, in pieces of so many rows of so many bytes
+COPIED_BYTES = 128
 HEAD_WIDTHS = 64, 128, 256
 MOST_SPLITS = 16
+STAGED_BYTES = 2**17  # of keys and values. A program has 227 KiB of shared memory in all
 
 
 class Splits(NamedTuple):
@@ -81,7 +83,7 @@ class FusedPaged(PlainPaged):
         if T > 1:
             out_NKQTH = self._attend_tiles(q_NTKQH.transpose(0, 2, 3, 1, 4), pool, plan, window, is_prefill=True)
             return out_NKQTH.transpose(0, 3, 1, 2, 4)
-        q_NK1RH = jnp.pad(q_NTKQH.swapaxes(1, 2), [(0, 0), (0, 0), (0, 0), (0, -Q % TILING[0]), (0, 0)])
+        q_NK1RH = jnp.pad(q_NTKQH.swapaxes(1, 2), [(0, 0), (0, 0), (0, 0), (0, -Q % COPIED_ROWS), (0, 0)])
         return self._attend_tiles(q_NK1RH, pool, plan, window, is_prefill=False)[:, :, :, :Q].swapaxes(1, 2)
 
     def _attend_tiles(
@@ -90,13 +92,15 @@ class FusedPaged(PlainPaged):
         """The output for G tiles of R queries on each key/value head."""
         N, K, G, R, H = q_NKGRH.shape
         S = splits.first_NS.shape[1]
+        U = pool.shape[2]
+        stages = min(self.stages, STAGED_BYTES // (2 * U * H * pool.dtype.itemsize))
         call = plgpu.kernel(
             functools.partial(_program, G, window, is_prefill),
             out_type=(
                 jax.ShapeDtypeStruct((N, S, K * G, R, H), q_NKGRH.dtype),
                 jax.ShapeDtypeStruct((N, S, K * G, TILE_ROWS), jnp.float32),
             ),
-            scratch_types=list(_shared_memory(self.stages, pool.shape[2], H, q_NKGRH.dtype)),
+            scratch_types=list(_shared_memory(stages, U, H, q_NKGRH.dtype)),
             grid=(N, S, K * G),
             grid_names=("block", "split", "tile"),
             kernel_name="fused_paged_attention",
@@ -106,8 +110,10 @@ class FusedPaged(PlainPaged):
 
 
 def _shared_memory(stages: int, U: int, H: int, dtype: Any) -> Shared:
+    tiling = plgpu.TilingTransform((COPIED_ROWS, COPIED_BYTES // dtype.itemsize))
+
     def tiled(*shape: int) -> Any:
-        return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(TILING), plgpu.SwizzleTransform(128)))
+        return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(COPIED_BYTES)))
 
     return Shared(
         queries_RH=tiled(TILE_ROWS, H),
