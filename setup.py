@@ -45,7 +45,10 @@ setup(
     extras_require={
         "tpu": ["jax[tpu]"],
         "gpu": ["jax[cuda12]"],
-        "gpu-compiler": ["jax[cuda12-local]"],  # for `hintrl plan`, on a machine that has no GPU
+        "gpu-compiler": [
+            "jax[cuda12-local]",
+            "nvidia-cuda-nvcc-cu12",
+        ],  # for `hintrl plan`, on a machine that has no GPU
         "gcs": ["gcsfs"],
         "report": ["plotly>=6", "matplotlib"],
         "tensorboard": ["tensorboardX"],

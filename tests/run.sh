@@ -13,7 +13,8 @@ fi
 # JAX's CUDA plug-in compiles for GPUs without one. It is kept apart, since JAX would look for a card at every start.
 plugin="jax-cuda12-plugin==$(python -c 'from importlib.metadata import version; print(version("jaxlib"))')"
 if [ ! -e "$venv/.tried-$plugin" ]; then
-  uv pip install --quiet --python "$venv/bin/python" --target "$venv/gpu-compiler" "$plugin" 2> "$venv/.tried-$plugin" ||
+  uv pip install --quiet --python "$venv/bin/python" --target "$venv/gpu-compiler" "$plugin" nvidia-cuda-nvcc-cu12 \
+    2> "$venv/.tried-$plugin" ||
     echo "The GPU compiler did not install; $venv/.tried-$plugin says why. Delete that file to try again." >&2
 fi
 # Many tests start a process, which without bytecode would compile JAX's and transformers' sources again.

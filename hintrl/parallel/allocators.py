@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import platform
 
@@ -23,19 +24,36 @@ def run_on_calling_thread() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+@functools.cache
 def keep_freed_memory() -> None:
     """Has glibc reuse freed memory. On a CPU, XLA frees its temporaries after a call, and would fault them in anew."""
-    if _has_glibc():
+    if glibc := _glibc():
         for setting, value in KEEP_FREED.items():
-            ctypes.CDLL(None).mallopt(setting, value)
+            glibc.mallopt(setting, value)
+        _ask_for_huge_pages(glibc)
 
 
 def return_freed_memory() -> None:
     """Gives the system back what glibc has kept, after work that will not come again, such as loading or compiling."""
-    if _has_glibc():
-        ctypes.CDLL(None).malloc_trim(0)
+    glibc = _glibc()
+    if glibc and jax.default_backend() == "cpu":
+        glibc.malloc_trim(0)
+        _ask_for_huge_pages(glibc)
+
+
+def _ask_for_huge_pages(glibc: ctypes.CDLL) -> None:
+    """Grows the heap by addresses that take no memory until they are used, and marks those for huge pages."""
+    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
+    block = glibc.valloc(ctypes.c_size_t(size))
+    if block:
+        glibc.madvise(ctypes.c_void_p(block), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        glibc.free(ctypes.c_void_p(block))
 
 
 @functools.cache
-def _has_glibc() -> bool:
-    return platform.libc_ver()[0] == "glibc"
+def _glibc() -> ctypes.CDLL | None:
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    glibc = ctypes.CDLL(None)
+    glibc.valloc.restype = ctypes.c_void_p
+    return glibc
