@@ -131,7 +131,8 @@ def measure_all(tasks: list[Task], out: Path) -> Results:
         if "bf16" in task.setting:
             if any(row["kind"] == "stopped" for rows in results.values() for row in rows):
                 continue
-            patience = START_UP_SECONDS + max(row["seconds"] for row in results[task._replace(setting="float32")])
+            before = [rows for other, rows in results.items() if other[:2] == task[:2] and other.setting == "float32"]
+            patience = START_UP_SECONDS + max((row["seconds"] for rows in before for row in rows), default=3600)
         results[task] = measure(task, out, patience)
     return results
 

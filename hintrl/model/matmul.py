@@ -44,19 +44,20 @@ def stored_dtype(platform: str, dtype: Any) -> Any:
 
 
 def kept_as(name: str, x: jax.Array, platform: str) -> jax.Array:
-    """`x`, under the name by which a rematerialisation policy keeps it, and in the dtype in which it is stored."""
-    return _kept_as_bits(name, x) if stored_dtype(platform, x.dtype) != x.dtype else checkpoint_name(x, name)
+    """`x`, under the name by which a rematerialisation policy keeps it, in the form that suits the device."""
+    return kept_as_bits(name, x) if platform == "cpu" else checkpoint_name(x, name)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _kept_as_bits(name: str, x: jax.Array) -> jax.Array:
+def kept_as_bits(name: str, x: jax.Array) -> jax.Array:
+    """`x`, which a rematerialisation policy keeps as a CPU stores it, since a scan slices all that it has kept."""
     return x
 
 
-@_kept_as_bits.defjvp
+@kept_as_bits.defjvp
 def _with_tangent(name: str, primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (x,) = primals
-    return checkpoint_name(x.view(jnp.uint16), name).view(x.dtype), tangents[0]
+    return checkpoint_name(x.view(stored_dtype("cpu", x.dtype)), name).view(x.dtype), tangents[0]
 
 
 def looked_up(layout: Layout, table: jax.Array, ids: jax.Array) -> jax.Array:

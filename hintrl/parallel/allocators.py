@@ -43,11 +43,17 @@ def return_freed_memory() -> None:
 
 def _ask_for_huge_pages(glibc: ctypes.CDLL) -> None:
     """Grows the heap by addresses that take no memory until they are used, and marks those for huge pages."""
-    size = os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
-    block = glibc.valloc(ctypes.c_size_t(size))
+    size = _end_of_reserve(glibc) - glibc.sbrk(0)
+    block = glibc.valloc(ctypes.c_size_t(size)) if size > 0 else None
     if block:
         glibc.madvise(ctypes.c_void_p(block), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
         glibc.free(ctypes.c_void_p(block))
+
+
+@functools.cache
+def _end_of_reserve(glibc: ctypes.CDLL) -> int:
+    """Half of the machine's memory beyond the heap's first end. A heap larger than the memory could not be forked."""
+    return glibc.sbrk(0) + os.sysconf("SC_PHYS_PAGES") // 2 * mmap.PAGESIZE
 
 
 @functools.cache
@@ -56,4 +62,6 @@ def _glibc() -> ctypes.CDLL | None:
         return None
     glibc = ctypes.CDLL(None)
     glibc.valloc.restype = ctypes.c_void_p
+    glibc.sbrk.restype = ctypes.c_void_p
+    glibc.sbrk.argtypes = [ctypes.c_ssize_t]
     return glibc

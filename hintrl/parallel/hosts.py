@@ -7,6 +7,7 @@ touches the mesh is marked `@everywhere`: a call is broadcast, and the other hos
 import functools
 import importlib
 import ipaddress
+import logging
 import os
 import re
 import signal
@@ -24,7 +25,7 @@ from hintrl.parallel.channel import Channel
 from hintrl.parallel.compilations import show_compilations
 from hintrl.parallel.compiler_flags import set_compiler_flags
 from hintrl.support import storage
-from hintrl.support.logs import activity
+from hintrl.support.logs import activity, log
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -119,6 +120,8 @@ def start() -> None:
         raise HintRLError("This slice has several hosts. Set HINTRL_COORDINATOR=auto on each, as launch/tpu.py does.")
     if jax.process_count() > 1:
         _connect()
+    if jax.process_index():
+        log.setLevel(logging.WARNING)  # process 0 says what is going on
     if jax.default_backend() == "cpu":
         keep_freed_memory()
 

@@ -126,7 +126,7 @@ def _phases_of(job: RunShapes | Sampler) -> list[Phase]:
 
 @everywhere
 def _compile_all(job: RunShapes | Sampler) -> list[Precompiled]:
-    """Compiles each program, up to the first fault. Every host does, since a GPU's compiler shares its tuning."""
+    """Compiles each program, up to the first fault. Every host does, and so has them for the first step."""
     sampler = job if isinstance(job, Sampler) else job.sampler
     pool = memory.abstract_pool(sampler.engine.model, sampler.paging.pages, sampler.paging.page_tokens)
     pool_size = math.prod(pool.sharding.shard_shape(pool.shape))

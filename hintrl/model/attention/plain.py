@@ -11,7 +11,7 @@ import numpy as np
 from hintrl.model.attention import blocks
 from hintrl.model.attention.blocks import Attended, Fetch, Fetched, Pairs, Rounds
 from hintrl.model.attention.interface import RESIDUALS, Blocks, Heads, PackedKernel, PagedKernel, Span
-from hintrl.model.matmul import kept_as
+from hintrl.model.matmul import kept_as_bits
 from hintrl.support import buckets
 
 NEIGHBOURS = 8  # rows that read the pages they share together
@@ -93,7 +93,7 @@ def _attend_blocks(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, pairs
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, sight: Sight, pairs: Pairs) -> tuple[jax.Array, Any]:
     attended = blocks.attend(q, pairs, _fetch_blocks(q, k, v, sight))
-    attended = Attended(*(kept_as(RESIDUALS, x, "cpu") for x in attended))  # a CPU's form suits any device
+    attended = Attended(*(kept_as_bits(RESIDUALS, x) for x in attended))
     return attended.out_NKRH, (q, k, v, sight, pairs, attended)
 
 
