@@ -173,13 +173,23 @@ def test_tokens_are_drawn_with_the_right_frequencies(top_k, top_p, expected):
     np.testing.assert_allclose(choice.log_prob, np.log(probs[choice.token]), atol=1e-5)
 
 
+def test_neighbours_that_read_their_prompts_pages_together_equal_a_full_pass():
+    """The second prompt's rows lie in both groups of eight slots."""
+    model, params = random_model()
+    jobs = [Job(list(range(3, 20)), 5, 3, 1.0, 0), Job(list(range(9, 30)), 7, 3, 1.0, 1)]
+    for job, completions in zip(jobs, make_sampler(model, params, stop_ids=(), slots=16).generate(jobs), strict=True):
+        for completion in completions:
+            expected = plain_log_probs(model, params, job.prompt, completion.tokens)
+            np.testing.assert_allclose(completion.log_probs, expected, atol=1e-4)
+
+
 def test_any_number_of_groups_needs_no_shape_beyond_the_ladder():
     sampler = make_sampler(*random_model(intermediate_size=8), slots=16)
     before = engine.decode_chunk.__wrapped__._cache_size(), engine.prefill.__wrapped__._cache_size()
     for groups in (0, 3, 7, 1, 2, 5, 6, 4):
         sampler.generate([Job([3] * (1 + seed), 8, 16, 1.0, seed) for seed in range(groups)])
-    assert engine.decode_chunk.__wrapped__._cache_size() - before[0] <= 3  # 4, 8 and 16 slots
-    assert engine.prefill.__wrapped__._cache_size() - before[1] <= 2
+    assert engine.decode_chunk.__wrapped__._cache_size() - before[0] <= 2  # 8 and 16 slots
+    assert engine.prefill.__wrapped__._cache_size() - before[1] <= 1
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
