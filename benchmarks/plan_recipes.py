@@ -64,7 +64,9 @@ def main() -> None:
             continue
         meshes = [" × ".join(map(str, mesh.values())) for mesh in (plan.mesh, plan.decode_mesh)]
         seconds, hours = (as_text(ends) for ends in (plan.duration.step_seconds, plan.duration.hours))
-        table.append([f"`{name}`", plan.hardware, *meshes, f"{plan.peak / GIB:.1f}", seconds, plan.duration.steps, hours])
+        table.append(
+            [f"`{name}`", plan.hardware, *meshes, f"{plan.peak / GIB:.1f}", seconds, plan.duration.steps, hours]
+        )
     titles = ["update's mesh", "decoding's mesh", "peak GiB a chip", "seconds a step", "steps", "hours"]
     print(tabulate(table, ["recipe", "hardware", *titles], "github", disable_numparse=True))
 
