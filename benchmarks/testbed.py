@@ -3,7 +3,7 @@
     python -m benchmarks.testbed run --out runs/testbed [--tasks ...] [--variants ...]
     python -m benchmarks.testbed write
 
-Each run is added to hintrl/ranking/published.jsonl as it ends. Delete lines there to have them run again.
+Each run is added to hintrl/demo/published.jsonl as it ends. Delete lines there to have them run again.
 """
 
 import argparse
@@ -28,11 +28,13 @@ TITLES = {
     "demo_chain": "A procedure,\nweak hints",
     "demo_chain_strong": "A procedure,\nstrong hints",
     "demo_habit": "Wrong habits",
+    "demo_long_habit": "Six habits",
+    "demo_quest": "Five turns",
 }
 
 
 def all_runs(names: Sequence[str] = tuple(VARIANTS)) -> list[TinyRun]:
-    return [run for name in names for run in plan_runs([name], (), range(VARIANTS[name].seeds))]
+    return [run for name in names for run in plan_runs([name], (), range(VARIANTS[name].seeds)) if run.is_published]
 
 
 def train_all(names: Sequence[str], tasks: Sequence[str], out: str) -> None:

@@ -6,13 +6,17 @@
 Expect `eval/accuracy` to climb from 0 to about 1 with hints, and to stay at 0 without.
 """
 
+from collections.abc import Mapping
+from typing import Any
+
 from ml_collections import ConfigDict
 
 from hintrl.configs import base
 from hintrl.demo import cipher_teacher
 
 
-def get_config(method: str = "hint") -> ConfigDict:
+def get_config(method: str = "hint", options: Mapping[str, Any] | None = None) -> ConfigDict:
+    """`options` are those of a recipe that builds on this one, by preset."""
     config = base.get_config(method)
     config.steps = 300
 
@@ -24,7 +28,7 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.reward.grader = "exact"
 
     config.teacher.model = "hintrl.demo.cipher_teacher:teacher"
-    base.set_options(config, cipher_teacher.OPTIONS)
+    base.set_options(config, {**cipher_teacher.OPTIONS, **(options or {})})
 
     if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
         config.loss.teacher_model = config.model.path
@@ -32,6 +36,7 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.prompt.instruction = ""
     config.prompt.hint_after = "{question}[{hint}]"
     config.prompt.hint_before = "[{hint}]{question}"
+    config.prompt.hint_within = "[{hint}]"
     config.prompt.max_tokens = 20
 
     config.rollout.problems_per_step = 32  # with fewer, sage_light locks onto wrong digits by chance

@@ -9,30 +9,35 @@ Expect `eval/accuracy` to climb from 0 to about 1. With strong hints, `hint` sta
 from ml_collections import ConfigDict
 
 from hintrl.config import method_of
-from hintrl.configs import base, demo
+from hintrl.configs import demo
 from hintrl.demo import chain_examples, chain_teacher
 from hintrl.methods.declarations import needs_of
+from hintrl.methods.mentor import NO_DIAGNOSIS
+from hintrl.text.templates import fill
 
+_ONE_ATTEMPT = {"failures": "{text}", "diagnosis": NO_DIAGNOSIS}
 _SAGE = {
     "write_template": chain_examples.WRITE_LEVELS,
     "parser": "hintrl.demo.chain_examples:parse_levels",
     "max_hint_tokens": 28,
 }
 OPTIONS = {
+    **chain_examples.OPTIONS,
+    "hint_sd": {"correct_template": fill(chain_teacher.OPTIONS["draft_template"], **_ONE_ATTEMPT)},
     "sage": _SAGE,
     "sage_light": _SAGE,
     "mentor": chain_teacher.OPTIONS,
     "hatch": {
         "write_template": chain_examples.WRITE_HINT,
         "parser": "hintrl.teaching.parsing:parse_plain_hint",
+        "max_hint_tokens": 24,
         "hint_temperature": 1.0,
     },
 }
 
 
 def get_config(method: str = "hint") -> ConfigDict:
-    config = demo.get_config(method)
-    base.set_options(config, OPTIONS)
+    config = demo.get_config(method, OPTIONS)
     config.steps = 40
 
     config.model.path = "hintrl.demo.chain:model_folder"

@@ -239,6 +239,11 @@ class PromptSettings:
     hint_position: str = key("after", "where a hint goes, beside the question", SAMPLING, choices=("before", "after"))
     hint_after: str = key("{question}\n\nHint: {hint}", "for a hint after it", SAMPLING, must_be=HINT_TEMPLATE)
     hint_before: str = key("Hint: {hint}\n\n{question}", "for a hint before it", SAMPLING, must_be=HINT_TEMPLATE)
+    hint_within: str = key(
+        "\n\nHint: {hint}\n\n",
+        "for a hint at the cut of a branch; between turns, the user says it",
+        must_be=("a template with {hint}", lambda text: "{hint}" in text),
+    )
     max_tokens: int = key(1024, "a longer question is set aside; a hint that does not fit is skipped", above=0)
 
 

@@ -4,7 +4,7 @@ import enum
 import json
 import textwrap
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 
@@ -55,6 +55,9 @@ class Episode:
     opening: str = ""  # what the environment added to the question
     messages: tuple[Message, ...] = ()  # after the prompt: the model's turns, and what it read between them
     call_outcomes: tuple[CallOutcome, ...] = ()
+    # Only a branch needs these two, so they are not stored.
+    seed: int | None = field(default=None, compare=False)  # of its environment; None for a supplied chat
+    spans: tuple[range, ...] = field(default=(), compare=False, repr=False)  # of each turn, in the whole response's ids
 
     @property
     def turns(self) -> int:
@@ -64,6 +67,26 @@ class Episode:
     def last_words(self) -> str:
         """The model's last turn, without its calls. An answer is looked for here, so a tool's result is never one."""
         return self.messages[-1].content if self.messages else ""
+
+    def by_turn(self) -> list[tuple[Message, tuple[Message, ...]]]:
+        """Each of the model's turns, with the messages that answered it."""
+        places = [place for place, message in enumerate(self.messages) if message.role == "assistant"]
+        ends = [*places[1:], len(self.messages)]
+        return [(self.messages[at], self.messages[at + 1 : end]) for at, end in zip(places, ends, strict=False)]
+
+    def before(self, turn: int) -> Self:
+        """The episode up to the start of a turn, which is counted from 0."""
+        messages = tuple(message for said, answers in self.by_turn()[:turn] for message in (said, *answers))
+        calls = sum(message.role == "tool" for message in messages)
+        return replace(self, messages=messages, call_outcomes=self.call_outcomes[:calls], spans=self.spans[:turn])
+
+    def with_ids_added(self, place: int, count: int) -> Self:
+        """The episode once so many ids have been put in before that place."""
+
+        def moved(border: int) -> int:
+            return border + count if border > place else border
+
+        return replace(self, spans=tuple(range(moved(span.start), moved(span.stop)) for span in self.spans))
 
     def as_text(self) -> str:
         """The episode as text for people.

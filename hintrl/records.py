@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 
 from hintrl.errors import HintRLError
 from hintrl.messages import Episode, Message
+from hintrl.starts import Forced, Start
 
 T = TypeVar("T")
 MOST_REWARD = 1e15  # its square, summed over a group, must not overflow
@@ -61,6 +63,7 @@ class Problem:
     scorer: GymScorer | None = None
     source: str = ""  # its name in the config's mix
     is_fresh: bool = False  # it was generated, and will not come again
+    is_graded: bool = True  # False for a question that was given as plain text, and so has no row
 
     @property
     def has_gold(self) -> bool:
@@ -81,13 +84,17 @@ class Problem:
 
 @dataclass(frozen=True)
 class Prompt:
-    """What the model is given. `prefix` is a forced start of the response, which takes no loss."""
+    """What the model is given: the question and its `hint`, a branch's `start` and its own hint, and then `prefix`.
+
+    The last two are a forced start of the response, which takes no loss.
+    """
 
     problem: Problem
     hint: str | None = None
     prefix: str = ""
     message: str | None = None  # of a `Write`: the model reads this alone, in place of the question
     begins_replies: bool = False  # the problem's own replies follow it, and are written as the template writes a chat
+    start: Start = field(default=Start(), repr=False)
 
     def __post_init__(self) -> None:
         given = self.problem, self.hint, self.prefix
@@ -96,11 +103,33 @@ class Prompt:
             raise HintRLError(f"A Prompt takes a Problem, with a hint and a prefix as text. It got {found}.")
 
     def with_hint(self, hint: str) -> Prompt:
-        """An empty hint adds no text, but is treated as a hint in every other way. Controls use that."""
+        """The prompt with a hint beside its question or, if it is a branch, at its cut.
+
+        An empty hint adds no text, but is treated as a hint in every other way. Controls use that.
+        """
+        if self.start.tokens and isinstance(hint, str):
+            return replace(self, start=replace(self.start, hint=hint))
         return replace(self, hint=hint)
 
     def with_prefix(self, prefix: str) -> Prompt:
         return replace(self, prefix=prefix)
+
+    def branch(self, rollout: Rollout | Sequence[int], tokens: int | None = None, turns: int | None = None) -> Prompt:
+        """The prompt that goes on from a rollout's first so many `tokens`, or from its first so many `turns`.
+
+        The rollout's own forced start is kept, and its hints are not. Plain token ids are all kept, as one turn.
+        """
+        if self.prefix or self.start.tokens:
+            raise HintRLError("This prompt has a forced start already. Branch from one without, and add to that.")
+        if isinstance(rollout, Rollout):
+            return replace(self, start=rollout.start_at(tokens, turns))
+        if isinstance(rollout, str | Group) or turns is not None:
+            raise HintRLError("branch takes one Rollout, or token ids. For text, use with_prefix, or Grade it first.")
+        ids = tuple(map(operator.index, rollout[:tokens]))
+        return replace(self, start=Start(ids, (True,) * len(ids)))
+
+    def without_hints(self) -> Prompt:
+        return replace(self, hint=None, start=replace(self.start, hint=None))
 
     def opened_by(self, opening: str) -> Prompt:
         """The prompt once an environment has added this text to its question."""
@@ -113,13 +142,28 @@ class Prompt:
         return Prompt(self.problem)
 
     @property
+    def hints(self) -> list[str]:
+        """Its hints that have text: the one beside the question, and the one at a cut."""
+        return list(filter(None, (self.hint, self.start.hint)))
+
+    @property
     def help(self) -> str:
         """All the text that it adds to the question."""
-        return "\n".join(filter(None, (self.hint, self.prefix)))
+        return "\n".join(filter(None, (*self.hints, self.prefix)))
 
     @property
     def hinted(self) -> bool:
-        return self.hint is not None or bool(self.prefix)
+        """Whether the model is helped, by a hint or by a forced start."""
+        has_hint = self.hint is not None or self.start.hint is not None
+        return has_hint or bool(self.prefix) or (self.start.is_forced and bool(self.start.tokens))
+
+
+class Award(NamedTuple):
+    """What one reward function, or a judge, made of one response."""
+
+    value: float | None = None
+    feedback: str = ""
+    fault: str = ""
 
 
 class Response(NamedTuple):
@@ -132,6 +176,7 @@ class Response(NamedTuple):
     environment: Any = None  # as the episode left it
     environment_score: float | None = None  # from its get_reward, if it has one; NaN if that gave nothing
     only_thought: bool = False  # the prompt opened a thought, which the text never closes
+    judged: Award | None = None  # by reward.judge
 
 
 class Ending(enum.StrEnum):
@@ -172,6 +217,13 @@ class Verdict:
         return float(self.correct) if self.score is None else self.score
 
 
+class Origin(NamedTuple):
+    """The rollout that another was made from, by its tuple of tokens, and where that one's first token lies in it."""
+
+    tokens: tuple[int, ...]
+    offset: int
+
+
 @dataclass(frozen=True)
 class Rollout:
     """One response. Its tokens are the sampled ones: they are never decoded and encoded again."""
@@ -197,6 +249,8 @@ class Rollout:
     episode: Episode | None = None  # its turns, where the task has tools or an environment
     entropies: tuple[float, ...] = field(default=(), repr=False)  # the sampler's, for each token
     temperature: float | None = None  # of a `Write`, which is trained at the one that it was sampled at
+    forced: Forced = field(default=Forced(), repr=False)  # by the prompt that it was sampled under
+    origin: Origin | None = field(default=None, repr=False, compare=False)  # of one turn, or with a trained start
 
     def __post_init__(self) -> None:
         if MOST_REWARD < abs(self.reward) < math.inf:
@@ -222,7 +276,95 @@ class Rollout:
 
     def after(self, prompt: Prompt) -> Prompt:
         """`prompt`, with the forced start that these tokens go on from, unless it has one of its own."""
-        return prompt if prompt.prefix else prompt.with_prefix(self.trained_under.prefix)
+        own = self.trained_under
+        start = prompt.start if prompt.start.tokens else replace(own.start, hint=None)
+        return replace(prompt, prefix=prompt.prefix or own.prefix, start=start)
+
+    def start_at(self, tokens: int | None = None, turns: int | None = None) -> Start:
+        """The response up to a cut, which keeps so many of its own tokens, or of its episode's turns."""
+        whole = self._whole
+        if turns is not None and tokens is None:
+            return whole.cut(whole.span_of(turns).start)
+        if tokens is None or turns is not None:
+            raise HintRLError("Say where to cut the rollout, with either tokens=N or turns=N.")
+        if not 0 <= operator.index(tokens) < len(self.tokens):
+            raise HintRLError(f"A cut keeps from 0 to {len(self.tokens) - 1} of this rollout's tokens, not {tokens}.")
+        return whole.cut(len(whole.tokens) - len(self.tokens) + tokens)
+
+    def turn(self, index: int) -> Rollout:
+        """One of its turns, counted from 0, as a rollout of its own. Its prompt is the episode before that turn."""
+        whole = self._whole
+        span = whole.span_of(index)
+        forced = len(whole.tokens) - len(self.tokens)
+        if span.stop <= forced:
+            raise HintRLError(f"Turn {index} is a part of this branch's start, and was not sampled in it.")
+        own = slice(max(span.start - forced, 0), span.stop - forced)
+        turn = replace(
+            self,
+            text=self.episode.by_turn()[index][0].content if self.episode else self.text,
+            tokens=self.tokens[own],
+            log_probs=self.log_probs and self.log_probs[own],
+            advantages=self.advantages and self.advantages[own],
+            weight_steps=self.weight_steps[own],
+            data={name: values[own] for name, values in self.data.items()},
+            loss_mask=self.loss_mask[own],
+            entropies=self.entropies[own],
+            origin=self._origin_at(own.start),
+        )
+        if not own.start:
+            return turn
+
+        start = replace(whole.cut(span.start), is_forced=self.sampled_under.hinted)
+        return replace(
+            turn,
+            sampled_under=replace(self.sampled_under, prefix="", start=start),
+            trained_under=replace(self.trained_under, prefix="", start=start),
+            guide_prompt=self.guide_prompt and replace(self.guide_prompt, prefix="", start=start),
+            log_probs=None if self.sampled_under.start.hint else turn.log_probs,  # that hint is not in `start`
+            forced=Forced(),
+        )
+
+    def with_start_trained(self) -> Rollout:
+        """The rollout with its forced start as a part of the response. It is then scored afresh, as supplied text."""
+        prompt = self.trained_under
+        if not (prompt.prefix or prompt.start.tokens):
+            return self
+        sampled = self.sampled_under
+        if prompt.prefix != sampled.prefix or (prompt.start.hint and prompt.start != sampled.start):
+            raise HintRLError("A start is trained with the prefix that was sampled, and with its own hint or none.")
+        if self.guide_prompt or self.advantages or self.data:
+            raise HintRLError("Train a start first, and then teach the rollout or give its tokens any numbers.")
+        start = prompt.start.with_forced(self.forced)
+        hint_tokens = len(start.tokens) - len(self.forced.prefix) - len(prompt.start.tokens)
+        loss_mask = (*start.loss_mask, *self._mask)
+        return replace(
+            self,
+            trained_under=replace(prompt, prefix="", start=Start()),
+            text=self.text if prompt.start.tokens else prompt.prefix + self.text,
+            tokens=(*start.tokens, *self.tokens),
+            log_probs=None,
+            weight_steps=(),
+            loss_mask=() if all(loss_mask) else loss_mask,
+            episode=self.episode and self.episode.with_ids_added(len(prompt.start.before_hint), hint_tokens),
+            entropies=(),
+            forced=Forced(),
+            origin=self._origin_at(-len(start.tokens)),
+        )
+
+    @property
+    def _mask(self) -> tuple[bool, ...]:
+        return self.loss_mask or (True,) * len(self.tokens)
+
+    @property
+    def _whole(self) -> Start:
+        """The whole response, with its forced start and without any hint."""
+        start = replace(self.trained_under.start, hint=None).with_forced(self.forced)
+        is_supplied = self.supplied or start.is_supplied
+        return Start(start.tokens + self.tokens, start.loss_mask + self._mask, self.episode, is_supplied=is_supplied)
+
+    def _origin_at(self, offset: int) -> Origin:
+        origin = self.origin or Origin(self.tokens, 0)
+        return Origin(origin.tokens, origin.offset + offset)
 
     @property
     def is_written(self) -> bool:
@@ -282,9 +424,12 @@ class Rollout:
 
     def taught_under(self, prompt: Prompt) -> Rollout:
         """The config's `loss.teacher` scores its tokens under `prompt`, and its loss gains their divergence."""
-        if not isinstance(prompt, Prompt) or self.after(prompt).prefix != self.trained_under.prefix:
-            raise HintRLError("taught_under takes a Prompt, with the prefix that the rollout is trained under.")
-        return replace(self, guide_prompt=self.after(prompt))
+        if not isinstance(prompt, Prompt):
+            raise HintRLError(f"taught_under takes a Prompt, not {type(prompt).__name__}.")
+        told = self.after(prompt)
+        if (told.prefix, told.start.tokens) != (self.trained_under.prefix, self.trained_under.start.tokens):
+            raise HintRLError("taught_under takes a Prompt with the prefix and the start that the rollout has.")
+        return replace(self, guide_prompt=told)
 
     def _per_token(self, taker: str, given: float | Sequence[float]) -> tuple[float, ...]:
         values = np.asarray(given, float)
@@ -344,11 +489,15 @@ class Group:
             cut_off_G = np.array([rollout.outcome is Outcome.CUT_OFF for rollout in self.rollouts], bool)
             object.__setattr__(self, "collapsed", bool(collapses(correct_G, judged_G, cut_off_G, self.spare_cut_off)))
 
-    def trained_under(self, prompt: Prompt) -> Group:
-        """The same rollouts, to be trained under `prompt`. Each keeps its forced prefix."""
+    def trained_under(self, prompt: Prompt, train_start: bool = False) -> Group:
+        """The same rollouts, to be trained under `prompt`, with its hints in place of their own.
+
+        Each keeps its forced start, which is only context unless `train_start` makes it a part of the response.
+        """
         if not isinstance(prompt, Prompt):
             raise HintRLError(f"trained_under takes a Prompt, not {type(prompt).__name__}.")
-        return self.with_rollouts(replace(rollout, trained_under=rollout.after(prompt)) for rollout in self.rollouts)
+        rollouts = [replace(rollout, trained_under=rollout.after(prompt)) for rollout in self.rollouts]
+        return self.with_rollouts(map(Rollout.with_start_trained, rollouts) if train_start else rollouts)
 
     def taught_under(self, prompt: Prompt) -> Group:
         return self.with_rollouts(rollout.taught_under(prompt) for rollout in self.rollouts)

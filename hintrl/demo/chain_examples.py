@@ -16,6 +16,8 @@ SYMBOLS = [*chains.OPERATORS, *DIGITS, *"[]=?!|"]
 CHAT_TEMPLATE = "{{ bos_token }}{{ messages[-1].content }}="
 WRITE_LEVELS = "?{solution}"  # answered with SAGE's three levels, separated by |
 WRITE_HINT = "!{solution}"  # answered with one hint, of any strength
+_STEP = "." * chains.STEP_LENGTH
+OPTIONS = {"mfc": {"step_pattern": _STEP, "steps_template": "{steps}"}, "prefix_joined": {"step_pattern": _STEP}}
 
 
 def solving(rng: random.Random, chain: Chain, hint: str, response: str) -> Example:

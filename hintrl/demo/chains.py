@@ -1,9 +1,10 @@
-"""The problems of `demo_chain` and `demo_habit`: three digits, and a chain of substitutions to apply to them.
+"""The problems of `demo_chain` and the habits: three digits, and a chain of substitutions to apply to them.
 
 Each of eight operators stands for a fixed permutation of the digits. The question `371+*` applies `+` and then `*`.
 Its worked solution is `+051*275`, and the answer is the last state, `275`. A guess finds it once in 1,000 tries.
 """
 
+import functools
 import random
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,16 +14,15 @@ from hintrl.support.seeding import derive_rng
 
 OPERATORS = "+-*/%^&~"
 WRONG_RULES = dict(zip(OPERATORS, "abcdefgh", strict=True))  # what a habit puts in the place of each
+ALL_WRONG_RULES = {**WRONG_RULES, **dict(zip("<>@#", "ijkl", strict=True))}  # the long habit has four more
 STATE_DIGITS = 3
 STEP_LENGTH = 1 + STATE_DIGITS  # in characters, each of which is a token
 Table = Mapping[str, str]
 
 
-def _permutation(rule: str) -> Table:
+@functools.cache
+def table_of(rule: str) -> Table:
     return dict(zip(DIGITS, derive_rng("chains", rule).sample(DIGITS, len(DIGITS)), strict=True))
-
-
-TABLES = {rule: _permutation(rule) for rule in [*OPERATORS, *WRONG_RULES.values()]}
 
 
 class Chain(NamedTuple):
@@ -55,7 +55,7 @@ def work_out(state: str, rules: Sequence[str]) -> str:
     """The steps that apply these rules in turn. Each names its rule, and gives the new state."""
     steps = ""
     for rule in rules:
-        state = "".join(TABLES[rule][digit] for digit in state)
+        state = "".join(table_of(rule)[digit] for digit in state)
         steps += rule + state
     return steps
 

@@ -36,6 +36,9 @@ OPTIONS = {
     "rlsd": {"answer_template": "{answer}"},
     "rft": {"answer_template": "{answer}"},
     "pope": {"prefix_template": "{prefix}"},
+    "mfc": {"step_pattern": "..", "steps_template": "{steps}"},
+    "prefix_joined": {"step_pattern": ".."},
+    "hint_sd": {"correct_template": "draft {answer}\n{text}"},
     "srpo": {"instruction": ""},
 }
 

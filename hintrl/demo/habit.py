@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from hintrl.demo import chain_examples as examples
-from hintrl.demo.chains import STATE_DIGITS, STEP_LENGTH, WRONG_RULES, Chain, random_chain, work_out
+from hintrl.demo.chains import ALL_WRONG_RULES, STATE_DIGITS, STEP_LENGTH, WRONG_RULES, Chain, random_chain, work_out
 from hintrl.demo.tiny_model import BATCH, Example, TinyModel, folder_of
 from hintrl.errors import HintRLError
 from hintrl.records import TIER_COLUMNS
@@ -27,7 +27,7 @@ def problem(seed: int, solutions: str = "worked") -> dict[str, Any]:
         raise HintRLError("In data.options, solutions are worked or answers.")
     rng = random.Random(seed)
     chain = random_chain(rng, LENGTH)
-    while _can_be_solved_by_accident(chain):
+    while can_be_solved_by_accident(chain):
         chain = random_chain(rng, LENGTH)
     return {
         "question": chain.question,
@@ -44,7 +44,7 @@ def attempt(rng: random.Random, chain: Chain, shown: int = 0, right_share: float
     rules = []
     for number, operator in enumerate(chain.operators):
         is_shown = shown > number * STEP_LENGTH
-        rules.append(operator if is_shown or rng.random() < right_share else WRONG_RULES[operator])
+        rules.append(operator if is_shown or rng.random() < right_share else ALL_WRONG_RULES[operator])
     return work_out(chain.question[:STATE_DIGITS], rules)
 
 
@@ -62,9 +62,9 @@ def model_folder() -> Path:
     return folder_of(model)
 
 
-def _can_be_solved_by_accident(chain: Chain) -> bool:
+def can_be_solved_by_accident(chain: Chain) -> bool:
     """Whether some mix of right and wrong rules ends in the answer. That would reward a right step with no hint."""
-    mixes = itertools.product(*((operator, WRONG_RULES[operator]) for operator in chain.operators))
+    mixes = itertools.product(*((operator, ALL_WRONG_RULES[operator]) for operator in chain.operators))
     attempts = {work_out(chain.question[:STATE_DIGITS], rules) for rules in mixes} - {chain.solution}
     return any(attempt.endswith(chain.answer) for attempt in attempts)
 

@@ -29,17 +29,22 @@ class TinyTask:
     has_one_hint: bool = False  # for all problems, so that there is no wrong one
     data_options: Mapping[str, str] = field(default_factory=dict)
     varies: str = ""  # the task that it equals, but for its stored hints
+    is_harder: bool = False  # only ON_HARDER_TASKS are published on it, with three seeds
 
 
+_FOR_EPISODES = ("hints", "levels", "teacher")
+_ALL_BUT_TIERS = tuple(need for need in NEEDS if need != "tiers")
 _CHAIN = TinyTask("demo_chain", "demo_chain", 50_000, 195, has_one_hint=True)
 TASKS = {
     task.name: task
     for task in (
         TinyTask("demo", "demo", 600_000, 213),
-        TinyTask("demo_tool", "demo_tool", 100_000, 0, offers=("hints", "levels", "teacher"), has_one_hint=True),
+        TinyTask("demo_tool", "demo_tool", 100_000, 0, offers=_FOR_EPISODES, has_one_hint=True),
         _CHAIN,
         replace(_CHAIN, name="demo_chain_strong", data_options={"hints": "strong"}, varies="demo_chain"),
         TinyTask("demo_habit", "demo_habit", 100_000, 120),
+        TinyTask("demo_long_habit", "demo_long_habit", 400_000, 250, offers=_ALL_BUT_TIERS, is_harder=True),
+        TinyTask("demo_quest", "demo_quest", 50_000, 0, offers=_FOR_EPISODES, is_harder=True),
     )
 }
 
@@ -58,6 +63,8 @@ class Variant:
 
 MAIN = ("hint", "sage", "mentor", "grpo", "reroll")
 IGNORE_COLLAPSE = ("dr_grpo", "gspo", "cispo", "maxrl", "srpo", "dapo", "rft", "rlsd", "sdpo")
+FADING = ("mfc", "prefix_rl", "prefix_rl_on_solutions", "prefix_joined", "hint_sd")
+ON_HARDER_TASKS = (*FADING, *MAIN, "hint_joined", "hint_distil", "wrong_hint", "answer_hint")
 SEEDS = {**dict.fromkeys(MAIN, 5), **dict.fromkeys(IGNORE_COLLAPSE, 1)}
 
 _CHAINS = ("demo_chain", "demo_habit")
@@ -74,6 +81,7 @@ VARIANTS = {
     for variant in (
         *(Variant(name, name, SEEDS.get(name, 3)) for name in presets()),
         Variant("sft_on_answers", "sft", data_options={"solutions": "answers"}, tasks=_CHAINS),
+        Variant("prefix_rl_on_solutions", "prefix_rl", keys={"method.source": "solution"}),
         *ABLATIONS,
     )
 }
@@ -109,6 +117,12 @@ class TinyRun:
             return False
         wanted = [*needs, "solution"] if config.loss.teacher == "model" else needs
         return set(wanted) <= set(self.task.offers)
+
+    @property
+    def is_published(self) -> bool:
+        if self.task.is_harder:
+            return self.variant.name in ON_HARDER_TASKS and self.seed < 3
+        return self.seed < self.variant.seeds
 
     @property
     def second_model(self) -> "TinyRun | None":

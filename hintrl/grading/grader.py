@@ -33,6 +33,7 @@ class Grader:
         self.settings = settings
         self.has_environment = has_environment
         self._sources = sources or {}
+        self.judge = None
         self._rewards = Rewards(
             settings.function, settings.weights, settings.correct_by, settings.correct_at, settings.function_seconds
         )

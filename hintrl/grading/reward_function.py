@@ -5,24 +5,16 @@ import inspect
 import json
 import math
 from collections.abc import Awaitable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.records import Problem, Response
+from hintrl.records import Award, Problem, Response
 from hintrl.support.deadline import Overdue, Stopped, deadline, stopping
 from hintrl.support.event_loop import event_loop, run_async
 from hintrl.support.plugins import accepted_by, describe, load_function
 
 MOST_OVERDUE = 3  # calls in a row
 Graded = tuple[Problem, Sequence[Response]]
-
-
-class Award(NamedTuple):
-    """What one function made of one response."""
-
-    value: float | None = None
-    feedback: str = ""
-    fault: str = ""
 
 
 class RewardFunction:

@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from hintrl.errors import HintRLError, suggest
-from hintrl.grading.reward_function import Award, Graded, RewardFunction
-from hintrl.records import Outcome, Problem, Response, Verdict
+from hintrl.grading.reward_function import Graded, RewardFunction
+from hintrl.records import Award, Outcome, Problem, Response, Verdict
 from hintrl.support.plugins import each_reference
 
 ENVIRONMENT = "environment"

@@ -57,7 +57,7 @@ class SimulatedActor(Actor):
             return self._message(derive_seed(prompt.problem.id, prompt.message))
         question = (_token_for(prompt.problem.id),) * self.workload.prompt_length
         hint = (_token_for(prompt.help),) * HINT_TOKENS if prompt.help else ()
-        return question + hint
+        return question + prompt.start.tokens + hint
 
     def serve(self, request: Request, visit: Visit, seed: int) -> Service[Any]:
         match request:
@@ -77,8 +77,10 @@ class SimulatedActor(Actor):
         prompt = request.prompt
         if prompt.help:
             yield from self._find_leak(prompt.help, visit)
+        started = len(prompt.start.tokens)
         cap = request.max_new_tokens or self.settings.max_new_tokens
-        lengths = self._lengths(visit, seed, request.count or self.settings.group_size, cap)
+        whole_lengths = self._lengths(visit, seed, request.count or self.settings.group_size, cap)
+        lengths = [max(length - started, 1) for length in whole_lengths]
         job = Job(self.tokens(prompt), len(lengths), lengths, 1.0, seed, self.tokens(prompt.bare), visit.context.step)
         if self.workload.turns > 1:
             drafts = yield Together([self._episode(job, row, cap) for row in range(job.count)])

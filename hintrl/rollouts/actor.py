@@ -9,10 +9,11 @@ from typing import Any
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
 from hintrl.keys import RolloutSettings
+from hintrl.messages import Episode, Message
 from hintrl.methods.requests import Ask, Context, Grade, Request, Sample, Score, Steps, Write, refusal
 from hintrl.records import Ending, Group, Outcome, Passage, Problem, Prompt, Response, Rollout, Verdict
 from hintrl.rollouts.drafts import Draft
-from hintrl.rollouts.episodes import EpisodeRunner
+from hintrl.rollouts.episodes import REPLAY_DIFFERS, EpisodeRunner
 from hintrl.rollouts.hint_service import HintService
 from hintrl.rollouts.model_teacher import ModelTeacher
 from hintrl.rollouts.scheduler import Delays, Scheduler
@@ -23,6 +24,7 @@ from hintrl.rollouts.waits import OnDevices, ScoringJob, ScoringQueue, Service, 
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
+from hintrl.starts import Forced, Start
 from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.text.prompts import Prompter
 
@@ -129,7 +131,7 @@ class Actor:
             case Sample():
                 return self._sample(request, visit, seed)
             case Grade():
-                return self._grade(request)
+                return self._grade(request, visit)
             case Write():
                 return self._write(request, visit, seed)
             case Score():
@@ -139,8 +141,10 @@ class Actor:
         return self.hint_service.serve(request, visit, seed)
 
     def fits(self, prompt: Prompt) -> bool:
-        """Whether the prompt's hint and prefix have room."""
-        return self.prompter.fits(prompt) and self._room(prompt) > 0
+        """Whether the prompt's hints and its forced start have room."""
+        toolkit = self.toolkits.get(prompt.problem.source)
+        has_turns_left = not toolkit or prompt.start.turns < toolkit.settings.max_turns
+        return has_turns_left and self.prompter.fits(prompt) and self._room(prompt) > 0
 
     def room_for(self, problem: Problem) -> int:
         """How many tokens a response to the bare prompt may have."""
@@ -175,7 +179,7 @@ class Actor:
         if toolkit:
             rollouts = yield from self._episodes(toolkit, prompt, job, visit)
         else:
-            rollouts = yield from self._responses(prompt, job)
+            rollouts = yield from self._responses(prompt, job, visit)
 
         tally = visit.context.tally
         tally.add("tokens/sampled", sum(rollout.length for rollout in rollouts))
@@ -183,21 +187,27 @@ class Actor:
         tally.average("prompt/length", len(self.prompter.tokens(first.as_read(prompt.bare)) if toolkit else job.bare))
         return Group(tuple(rollouts), spare_cut_off=self.settings.spare_cut_off_groups)
 
-    def _responses(self, prompt: Prompt, job: Job) -> Service[list[Rollout]]:
-        completions: list[Completion] = yield OnDevices(self.sampler, job, is_graded=True)
+    def _responses(self, prompt: Prompt, job: Job, visit: Visit) -> Service[list[Rollout]]:
+        is_graded = not self.grader.of(prompt.problem).judge
+        completions: list[Completion] = yield OnDevices(self.sampler, job, is_graded)
         decode = self.prompter.tokenizer.decode
         texts = [self.sampler.text_of(completion, decode, job.stop_strings) for completion in completions]
+        started = self.prompter.response_so_far(prompt) if prompt.start.tokens else ()
         responses = []
         for text, completion in zip(texts, completions, strict=True):
-            whole = prompt.prefix + text
+            whole = self.prompter.whole_turn(prompt, completion.written, text)
             only_thought = self.prompter.chat.thought_frame.never_closed_in(whole)
-            responses.append(Response(whole, not completion.finished, completion.tokens, only_thought=only_thought))
-        verdicts = yield grading(self.grader, prompt.problem, responses)
+            tokens = [*started, *completion.tokens]
+            responses.append(Response(whole, not completion.finished, tokens, only_thought=only_thought))
+        verdicts = yield from grading(self.grader, prompt.problem, responses, visit.context)
 
+        forced = self.prompter.forced(prompt)
         rollouts = []
-        for completion, text, verdict in zip(completions, texts, verdicts, strict=True):
+        for completion, text, response, verdict in zip(completions, texts, responses, verdicts, strict=True):
             draft = Draft.of(completion, self.sampler.stop_string_of(completion, decode, job.stop_strings))
-            rollouts.append(draft.rollout(prompt, text, verdict))
+            said = response.text if prompt.start.tokens else text
+            episode = _chat_after(prompt.start, [Message("assistant", said)], [range(len(draft.tokens))], forced)
+            rollouts.append(draft.rollout(prompt, said, verdict, forced=forced, episode=episode))
         return rollouts
 
     def _episodes(self, toolkit: Toolkit, prompt: Prompt, job: Job, visit: Visit) -> Service[list[Rollout]]:
@@ -209,42 +219,58 @@ class Actor:
         try:
             responses: list[Response] = yield Together([play.run(environment_seed) for play in plays])
             sound = [response for play, response in zip(plays, responses, strict=True) if not play.fault]
-            verdicts = iter((yield grading(self.grader, prompt.problem, sound)) if sound else ())
+            verdicts = iter((yield from grading(self.grader, prompt.problem, sound, visit.context)) if sound else ())
         finally:
             for play in plays:
                 play.close()
 
+        if prompt.start.episode:
+            visit.context.tally.add("branches/replayed", len(plays))
+            visit.context.tally.add("branches/dropped", sum(play.fault == REPLAY_DIFFERS for play in plays))
+        forced = self.prompter.forced(prompt)
         rollouts = []
         for play, response in zip(plays, responses, strict=True):
             verdict = Verdict(Outcome.CHECKER_ERROR, detail=play.fault) if play.fault else next(verdicts)
             text = self.prompter.tokenizer.decode(response.tokens)
-            rollouts.append(play.draft.rollout(prompt, text, verdict, response.episode))
+            rollouts.append(play.draft.rollout(prompt, text, verdict, episode=response.episode, forced=forced))
         return rollouts
 
     def _as_shown(self, prompt: Prompt, visit: Visit) -> Service[Prompt]:
         """The prompt, or the bare one if its help is refused."""
-        if not prompt.help:
+        if not (prompt.help or prompt.start.tokens):
             return prompt
-        leak = yield from self.hint_service.find_leak(prompt.help, visit, prompt.problem)
+        self._check_ids(prompt.start.tokens)
+        supplied = self.prompter.tokenizer.decode(prompt.start.tokens) if prompt.start.is_supplied else ""
+        shown = "\n".join(filter(None, [supplied, prompt.help]))
+        leak = (yield from self.hint_service.find_leak(shown, visit, prompt.problem)) if shown else ""
         refused = refusal(prompt, leak, visit.context)
         if not refused:
             return prompt
         visit.context.tally.add(refused)
         return prompt.bare
 
-    def _grade(self, request: Grade) -> Service[Rollout]:
+    def _check_ids(self, tokens: Sequence[int]) -> None:
+        vocabulary = self.sampler.engine.model.spec.vocab
+        if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            raise HintRLError(f"The token ids of a branch must lie between 0 and {vocabulary - 1}.")
+
+    def _grade(self, request: Grade, visit: Visit) -> Service[Rollout]:
         prompt = request.prompt
-        tokens, loss_mask, is_cut = self.ids_of(request)
+        tokens, loss_mask, is_cut, spans = self.ids_of(request)
+        forced = self.prompter.forced(prompt)
         if isinstance(request.text, str):
             text = self.prompter.tokenizer.decode(tokens) if is_cut else request.text
-            graded_text = prompt.prefix + text
+            graded_text = self.prompter.whole_turn(prompt, tokens, text)
+            episode = _chat_after(prompt.start, [Message("assistant", graded_text)], spans, forced)
         else:
             text = self.prompter.tokenizer.decode(tokens)
             graded_text = request.text[-1].content
+            episode = prompt.start.followed_by(Episode(messages=request.text, spans=spans), forced)
 
         verdict = Verdict(Outcome.UNGRADED)
         if self.grader.can_judge_text(prompt.problem):
-            (verdict,) = yield grading(self.grader, prompt.problem, [Response(graded_text, is_cut, tokens)])
+            response = Response(graded_text, is_cut, tokens)
+            (verdict,) = yield from grading(self.grader, prompt.problem, [response], visit.context)
         return Rollout(
             sampled_under=prompt,
             trained_under=prompt,
@@ -255,6 +281,8 @@ class Actor:
             reward=verdict.reward,
             loss_mask=() if all(loss_mask) else loss_mask,
             ended_by=Ending.LENGTH if is_cut else Ending.STOP_TOKEN,
+            episode=episode,
+            forced=forced,
         )
 
     def _write(self, request: Write, visit: Visit, seed: int) -> Service[Group]:
@@ -309,9 +337,8 @@ class Actor:
         return "" if reply.failure else reply.text
 
     def _room(self, prompt: Prompt, cap: int | None = None) -> int:
-        """How many tokens a response may have. A forced prefix counts toward the cap."""
-        prefix = len(self.prompter.tokens(prompt)) - len(self.prompter.tokens(prompt.with_prefix("")))
-        return (cap or self.settings.max_new_tokens) - prefix
+        """How many tokens a response may have. A forced start counts toward the cap."""
+        return (cap or self.settings.max_new_tokens) - len(self.prompter.response_so_far(prompt))
 
     def _checked_room(self, prompt: Prompt, cap: int | None) -> int:
         """The room under a request's own cap, which the config's checks have not seen."""
@@ -324,8 +351,13 @@ class Actor:
                 f"context of {context} tokens."
             )
         if cap and room < 1:
-            raise HintRLError(f"A Sample's max_new_tokens ({cap}) is used up by its prefix, which counts toward it.")
+            raise HintRLError(f"A Sample's max_new_tokens ({cap}) is used up by its prefix or its start.")
         return room
+
+
+def _chat_after(start: Start, said: Sequence[Message], spans: Sequence[range], forced: Forced) -> Episode | None:
+    """The episode of a single response, which has one only if it goes on from a supplied chat."""
+    return start.episode and start.followed_by(Episode(messages=tuple(said), spans=tuple(spans)), forced)
 
 
 def _earlier_group(visit: Visit, request: Sample, prompt: Prompt, count: int) -> Group | None:

@@ -93,7 +93,7 @@ def _without_leaks(groups: list[Group], visit: Visit) -> Steps:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     prompts = [rollout.guide_prompt for rollout in rollouts]
     prompts += [rollout.trained_under for rollout in rollouts if rollout.trained_under != rollout.sampled_under]
-    hints = list(dict.fromkeys(prompt.hint for prompt in prompts if prompt and prompt.hint))
+    hints = list(dict.fromkeys(hint for prompt in prompts if prompt for hint in prompt.hints))
     reasons = {hint: visit.leaks.get((hint, visit.problem.answer)) for hint in hints}
     unchecked = [hint for hint in hints if reasons[hint] is None]
     if unchecked:
@@ -104,10 +104,11 @@ def _without_leaks(groups: list[Group], visit: Visit) -> Steps:
     visit.context.tally.add("hints/dropped", len(leaking))
 
     def withheld(rollout: Rollout) -> Rollout:
-        if rollout.guide_prompt and rollout.guide_prompt.hint in leaking:
+        if rollout.guide_prompt and leaking.intersection(rollout.guide_prompt.hints):
             rollout = replace(rollout, guide_prompt=None)
-        if rollout.trained_under.hint in leaking:
-            rollout = replace(rollout, trained_under=rollout.sampled_under)
+        if leaking.intersection(rollout.trained_under.hints):
+            as_sampled = replace(rollout.trained_under.without_hints(), hint=rollout.sampled_under.hint)
+            rollout = replace(rollout, trained_under=as_sampled)
         return rollout
 
     return [group.with_rollouts(map(withheld, group.rollouts)) for group in groups]

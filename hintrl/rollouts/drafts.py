@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from statistics import fmean
-from typing import Self
+from typing import Any, Self
 
-from hintrl.messages import Episode
 from hintrl.records import Ending, Prompt, Rollout, Verdict
 from hintrl.sampling.jobs import Completion
 
@@ -51,7 +50,8 @@ class Draft:
         self.loss_mask += [False] * len(tokens)
         self.entropies += [0.0] * len(tokens)
 
-    def rollout(self, prompt: Prompt, text: str, verdict: Verdict, episode: Episode | None = None) -> Rollout:
+    def rollout(self, prompt: Prompt, text: str, verdict: Verdict, **known: Any) -> Rollout:
+        """The graded rollout. `known` are further fields of it."""
         sampled_entropies = list(compress(self.entropies, self.loss_mask))
         return Rollout(
             sampled_under=prompt,
@@ -67,5 +67,5 @@ class Draft:
             loss_mask=() if all(self.loss_mask) else tuple(self.loss_mask),
             ended_by=self.ended_by,
             stop_string=self.stop_string if self.ended_by is Ending.STOP_STRING else "",
-            episode=episode,
+            **known,
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hintrl.errors import HintRLError
 from hintrl.keys import MOST_SECONDS
-from hintrl.messages import CallOutcome, Message, ToolCall
+from hintrl.messages import CallOutcome, Episode, Message, ToolCall
 from hintrl.rollouts.toolkit import Toolkit
 from hintrl.rollouts.waits import OnMainThread, Service, ToolWork
 from hintrl.support.deadline import Stopped
@@ -35,7 +35,7 @@ class Reaction(NamedTuple):
 
 
 class World:
-    """One episode's use of a slot in the pool. `open`, `react` and `score` are services, for `yield from`.
+    """One episode's use of a slot in the pool. `open`, `replay`, `react` and `score` are services, for `yield from`.
 
     Close it once the episode has been graded.
     """
@@ -76,6 +76,17 @@ class World:
         reply = (yield from self._ask_environment("respond", turn.content)) if self._toolkit.responds else None
         return Reaction() if reply is None else Reaction((Message("user", reply),))
 
+    def replay(self, episode: Episode) -> Service[bool]:
+        """Brings the environment to where these turns left it. Returns whether it reacted to each as it did then."""
+        for said, answers in episode.by_turn():
+            turn, expected = self._to_replay(said, answers)
+            if not expected:
+                continue
+            reaction = yield from self.react(turn)
+            if [message.content for message in reaction.messages] != [message.content for message in expected]:
+                return False
+        return True
+
     def score(self) -> Service[float | None]:
         """The environment's own reward, or None if it has no `get_reward`."""
         if not self._toolkit.gives_reward:
@@ -91,6 +102,17 @@ class World:
     def _slot(self) -> Slot:
         self._taken = self._taken or self._pool.take()
         return self._taken
+
+    def _to_replay(self, said: Message, answers: Sequence[Message]) -> tuple[Turn, Sequence[Message]]:
+        """What the environment saw of a turn, and its answers. A plain function holds no state, so it is not called."""
+        results = [message for message in answers if message.role == "tool"]
+        if not results:
+            return Turn(said.content), answers if self._toolkit.responds else ()
+        if len(results) > len(said.calls):  # those without a name answer calls that could not be read
+            results = [result for result in results if result.name]
+        functions = self._toolkit.code.functions
+        made = [(call, result) for call, result in zip(said.calls, results, strict=False) if call.name not in functions]
+        return Turn(said.content, [call for call, _ in made]), [result for _, result in made]
 
     def _beside_decoding(self, work: Work) -> Service[Any]:
         def result_or_fault() -> Any:

@@ -1,5 +1,6 @@
 """Plays one episode: the model takes a turn, its world reacts, and so on until one of them is done."""
 
+import sys
 from dataclasses import replace
 
 from hintrl.messages import CallOutcome, Episode, Message
@@ -14,11 +15,14 @@ from hintrl.support.seeding import derive_seed
 from hintrl.text.calls import Turn
 from hintrl.text.prompts import Prompter
 
+REPLAY_DIFFERS = "its branch was dropped: the environment gave other results when the earlier turns were replayed"
+
 
 class EpisodeRunner:
     """Plays one episode.
 
     `job` is that of a single response to `prompt`. Its limit holds for the whole episode, with all its results.
+    If the prompt is a branch, the turns of its start are replayed first.
     """
 
     def __init__(self, sampler: Sampler, prompter: Prompter, toolkit: Toolkit, prompt: Prompt, job: Job) -> None:
@@ -28,31 +32,48 @@ class EpisodeRunner:
         self._prompter = prompter
         self._max_turns = toolkit.settings.max_turns
         self._prompt = prompt
+        self._start = prompt.start
         self._job = job
         self._world = World(toolkit)
         self._opening = ""
         self._messages: list[Message] = []
         self._call_outcomes: list[CallOutcome] = []
+        self._spans: list[range] = []
 
     def run(self, environment_seed: int) -> Service[Response]:
-        """The episode, as a grader is given it."""
+        """The whole episode, as a grader is given it."""
         score = None
         world = self._world
+        earlier = self._start.episode
+        seed = environment_seed if not earlier or earlier.seed is None else earlier.seed
         try:
-            self._opening = yield from world.open(self._prompt.problem.columns, environment_seed)
+            self._opening = yield from world.open(self._prompt.problem.columns, seed)
+            if earlier:
+                yield from self._restore(earlier)
             yield from self._take_turns(self._first_job())
             score = yield from world.score()
         except EnvironmentFault as fault:
             self.fault = str(fault)
             self.draft.ended_by = Ending.FAULT
-        episode = Episode(self._opening, tuple(self._messages), tuple(self._call_outcomes))
+
+        played = Episode(self._opening, tuple(self._messages), tuple(self._call_outcomes), seed, tuple(self._spans))
+        episode = self._start.followed_by(played, self._prompter.forced(self._prompt))
+        tokens = self.draft.tokens
+        if self._start.tokens:
+            tokens = [*self._prompter.response_so_far(self._prompt), *tokens]
         cut_off = self.draft.ended_by is Ending.LENGTH
         only_thought = self._prompter.chat.thought_frame.never_closed_in(episode.last_words)
-        return Response(episode.last_words, cut_off, self.draft.tokens, episode, world.environment, score, only_thought)
+        return Response(episode.last_words, cut_off, tokens, episode, world.environment, score, only_thought)
 
     def close(self) -> None:
         """Gives its environment back to the pool. A reward function may read it until then."""
         self._world.close()
+
+    def _restore(self, earlier: Episode) -> Service[None]:
+        """Replays a branch's earlier turns. A supplied chat had no environment, so any opening suits it."""
+        opens_alike = earlier.seed is None or earlier.opening == self._opening
+        if not (opens_alike and (yield from self._world.replay(earlier))):
+            raise EnvironmentFault(REPLAY_DIFFERS)
 
     def _first_job(self) -> Job:
         """What the opening adds beyond `prompt.max_tokens` is taken from the response."""
@@ -62,8 +83,8 @@ class EpisodeRunner:
         opened = self._prompt.opened_by(self._opening)
         (limit,) = self._job.limits
         # An evaluated question may be longer than the limit, and its job allows for that already.
-        most = max(prompter.settings.max_tokens, len(prompter.tokens(self._prompt.with_prefix(""))))
-        excess = max(prompter.length(opened.with_prefix(""), most + limit) - most, 0)
+        most = max(prompter.settings.max_tokens, prompter.asked_length(self._prompt, sys.maxsize))
+        excess = max(prompter.asked_length(opened, most + limit) - most, 0)
         if excess >= limit:
             raise EnvironmentFault(
                 f"the environment's opening leaves no room to respond. Raise prompt.max_tokens ({most})"
@@ -79,7 +100,7 @@ class EpisodeRunner:
         draft = self.draft
         (limit,) = first.limits
         bookmark = None
-        for number in range(1, self._max_turns + 1):
+        for number in range(self._start.turns + 1, self._max_turns + 1):
             job = replace(
                 first,
                 prompt=(*first.prompt, *draft.tokens),
@@ -90,7 +111,7 @@ class EpisodeRunner:
             )
             (completion,) = yield OnDevices(self._sampler, job)
             bookmark = completion.bookmark
-            turn = self._add_turn(completion, start=self._prompt.prefix if number == 1 else "")
+            turn = self._add_turn(completion)
             if not completion.finished:
                 return
 
@@ -105,18 +126,21 @@ class EpisodeRunner:
                 draft.ended_by = Ending.LENGTH
                 return
 
-    def _add_turn(self, completion: Completion, start: str) -> Turn:
-        """Appends what the model wrote after the forced `start`, and reads it."""
+    def _add_turn(self, completion: Completion) -> Turn:
+        """Appends what the model wrote, and reads it. The first turn goes on from the prompt's forced start."""
         tokenizer = self._prompter.tokenizer
         stops = self._job.stop_strings
+        prompt = self._prompt.bare if self._messages else self._prompt
+        self._spans.append(range(len(self.draft.tokens), len(self.draft.tokens) + len(completion.tokens)))
         stop_string = self._sampler.stop_string_of(completion, tokenizer.decode, stops)
         self.draft.add_sampled(completion, stop_string)
 
-        turn = Turn(start + self._sampler.text_of(completion, tokenizer.decode, stops))
+        text = self._sampler.text_of(completion, tokenizer.decode, stops)
+        turn = Turn(self._prompter.whole_turn(prompt, completion.written, text))
         if completion.finished:
             # A call's tags may be special tokens, and its closing one a stop string.
-            written = completion.tokens[:-1] if completion.ends_in_stop_id else completion.tokens
-            whole = start + tokenizer.decode(written, keep_markers=True)
+            marked = tokenizer.decode(completion.written, keep_markers=True)
+            whole = self._prompter.whole_turn(prompt, completion.written, marked, keep_markers=True)
             with_calls = self._prompter.chat.read(whole, self._prompter.tools(self._prompt.problem))
             turn = with_calls if with_calls.attempts else turn
         self._messages.append(turn.message)

@@ -55,7 +55,7 @@ class HintService:
             case FindLeak():
                 return self.find_leak(request.hint, visit, visit.problem)
             case Grade(prompt, str(text)):
-                return self._grade_text(prompt, text)
+                return self._grade_text(prompt, text, visit)
         raise HintRLError("A hint writer has no policy to sample from. It may yield Ask, Grade and FindLeak.")
 
     def ask(self, replier: Replier, request: Ask, visit: Visit, seed: int) -> Service[Reply]:
@@ -95,8 +95,8 @@ class HintService:
             visit.context.tally.add(name, amount)
         return "" if reply.failure else reply.text
 
-    def _grade_text(self, prompt: Prompt, text: str) -> Service[Rollout]:
-        (verdict,) = yield grading(self.leaks.grader, prompt.problem, [Response(text)])
+    def _grade_text(self, prompt: Prompt, text: str, visit: Visit) -> Service[Rollout]:
+        (verdict,) = yield from grading(self.leaks.grader, prompt.problem, [Response(text)], visit.context)
         return Rollout(prompt, prompt, text, (), None, verdict, verdict.reward)
 
 

@@ -99,7 +99,7 @@ def _record_episode(rollout: Rollout, tally: Tally) -> None:
     tally.average("episode/out_of_turns", rollout.ended_by is Ending.TURNS)
     if not rollout.sampled_under.hinted:
         tally.average("episode/unhinted_with_call", bool(episode.call_outcomes))
-    joints = episode.turns - 1
+    joints = episode.turns - rollout.sampled_under.start.turns - 1
     if joints > 0:
         tally.average("episode/result_length", (len(rollout.tokens) - rollout.length) / joints, joints)
     tally.add("tools/calls", len(episode.call_outcomes))

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from hintrl.grading.grader import Grader
-from hintrl.records import Passage, Problem, Response
+from hintrl.methods.requests import Context
+from hintrl.records import Outcome, Passage, Problem, Response, Verdict
 from hintrl.sampling.sampler import Sampler
 
 T = TypeVar("T")
@@ -64,12 +65,18 @@ class Together(NamedTuple):
 Service = Generator[OnDevices | TeacherCall | OnMainThread | ToolWork | Together | Future, Any, T]
 
 
-def grading(grader: Grader, problem: Problem, responses: Sequence[Response]) -> OnMainThread | Future:
-    """A user's function runs on the scheduler's thread, and the built-in graders beside it."""
+def grading(
+    grader: Grader, problem: Problem, responses: Sequence[Response], context: Context
+) -> Service[list[Verdict]]:
+    """The responses' verdicts. A user's function runs on the scheduler's thread, and the built-in graders beside it."""
     grader = grader.of(problem)
+    if not problem.is_graded:
+        return [Verdict(Outcome.UNGRADED)] * len(responses)
+    if grader.judge:
+        responses = yield from grader.judge.read(problem, responses, grader.settings.rubric, context)
     if grader.settings.function:
-        return OnMainThread(grader.grade_all, (problem, responses))
-    return grader.submit(problem, responses)
+        return (yield OnMainThread(grader.grade_all, (problem, responses)))
+    return (yield grader.submit(problem, responses))
 
 
 @dataclass(frozen=True, eq=False)

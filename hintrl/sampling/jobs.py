@@ -29,7 +29,7 @@ class Job:
     step: int = 0  # of training, which waits for it. Earlier steps go first
     stop_strings: StopStrings | None = None  # in place of the sampler's
     choices: Sequence[int] = ()  # if there are any, each token is the likeliest of these
-    is_turn: bool = False  # a later job may go on from its text, so its pages are kept
+    is_turn: bool = False  # a later job will go on from its text, so its pages are kept as a prompt's are
     after: Bookmark | None = None  # of the turn that it goes on from
 
     @property
@@ -51,6 +51,11 @@ class Completion:
     ends_in_stop_id: bool = False
     ends_in_stop_string: bool = False
     bookmark: Bookmark | None = None  # of a turn
+
+    @property
+    def written(self) -> list[int]:
+        """Its tokens without a stop token."""
+        return self.tokens[:-1] if self.ends_in_stop_id else self.tokens
 
     @property
     def finished(self) -> bool:

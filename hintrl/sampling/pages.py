@@ -21,15 +21,16 @@ class Pages:
         self._holders = [0] * count
         self._empty = list(reversed(range(count)))
         self._idle: dict[int, None] = {}  # named pages that nobody holds, the longest unused first
+        self._spare: dict[int, None] = {}  # idle pages of finished responses. Only a branch wants one, so they go first
         self._named: dict[bytes, int] = {}
         self._names: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._idle)
+        return len(self._empty) + len(self._idle) + len(self._spare)
 
     def is_held(self, name: bytes) -> bool:
-        return name in self._named and self._named[name] not in self._idle
+        return name in self._named and self._holders[self._named[name]] > 0
 
     def share(self, name: bytes) -> int | None:
         """The page of that name, if there is one. It must not be written."""
@@ -37,6 +38,7 @@ class Pages:
         if page is not None:
             self._holders[page] += 1
             self._idle.pop(page, None)
+            self._spare.pop(page, None)
         return page
 
     def take(self, name: bytes = b"") -> int:
@@ -53,20 +55,22 @@ class Pages:
             self._named[name] = page
             self._names[page] = name
 
-    def give_back(self, pages: Iterable[int]) -> None:
+    def give_back(self, pages: Iterable[int], as_spare: bool = False) -> None:
+        idle = self._spare if as_spare else self._idle
         for page in pages:
             self._holders[page] -= 1
             if self._holders[page]:
                 continue
             if page in self._names:
-                self._idle[page] = None
+                idle[page] = None
             else:
                 self._empty.append(page)
 
     def _evict(self) -> int:
         """The idle page that has been unused the longest, without its name."""
-        page = next(iter(self._idle))
-        del self._idle[page]
+        idle = self._spare or self._idle
+        page = next(iter(idle))
+        del idle[page]
         name = self._names.pop(page)
         del self._named[name]
         return page

@@ -104,7 +104,7 @@ class Sampler:
         self, completion: Completion, decode: Callable[[Sequence[int]], str], stops: StopStrings | None = None
     ) -> str:
         """The text, without whatever stopped it. `stops` are its job's own, if it had any."""
-        text = decode(completion.tokens[:-1] if completion.ends_in_stop_id else completion.tokens)
+        text = decode(completion.written)
         stops = stops or self.stop_strings
         return stops.trim(text) if stops else text
 
@@ -212,8 +212,8 @@ class Sampler:
         shard.rows = [row for row in shard.rows if row.pages]
 
     def _let_go(self, shard: Shard, row: Continuation) -> None:
+        shard.keep_text(row)
         if row.job.is_turn:
-            shard.keep_text(row)
             row.completion.bookmark = Bookmark(self.shards.index(shard), row.age.job)
         shard.release(row)
         self._unfinished[row.job].open_rows.remove(row.age.row)

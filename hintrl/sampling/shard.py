@@ -117,7 +117,7 @@ class Shard:
         return set_aside
 
     def keep_text(self, row: Continuation) -> None:
-        """Names the row's whole pages, so that its next turn finds them after it is released."""
+        """Names the row's whole pages, so that its next turn or a branch finds them after it is released."""
         text = [*row.job.prompt, *row.completion.tokens]
         whole_pages = row.cached // self._page_tokens
         names = page_names(text[: whole_pages * self._page_tokens], self._page_tokens)
@@ -125,7 +125,10 @@ class Shard:
             self.pages.name(page, name)
 
     def release(self, row: Continuation) -> None:
-        self.pages.give_back(reversed(row.pages))  # a prompt's first pages are the likeliest to be wanted again
+        """Gives its pages back, last first: a prompt's first pages are the likeliest to be wanted again."""
+        wanted_again = len(row.pages) if row.job.is_turn else self._whole_prompt_pages(row)
+        self.pages.give_back(reversed(row.pages[wanted_again:]), as_spare=True)
+        self.pages.give_back(reversed(row.pages[:wanted_again]))
         row.pages = []
 
     def _shared_names(self, row: Continuation) -> list[bytes]:

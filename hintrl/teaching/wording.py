@@ -132,6 +132,23 @@ CONTINUE = """A solution starts like this. You may restate it, and then carry it
 
 {prefix}"""
 
+FIRST_STEPS = """One solution opens with these steps. Use them if they help, and write your own from the beginning.
+
+{steps}"""
+
+CORRECT_TURNS = """An assistant failed at this task.
+
+Task:
+{question}
+
+What happened:
+{turns}
+
+The grader's feedback: {feedback}
+
+Find the turns that caused the failure, {most} at most. For each, write one line in the form "Turn N: advice". The \
+assistant will read the advice just before that turn, so say what to do there. Do not give the final answer."""
+
 META = """Write a hint for this problem, in one or two sentences.
 
 Problem:

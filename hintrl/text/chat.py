@@ -242,8 +242,11 @@ def _in_default_format(messages: Sequence[Message], tools: Tools) -> list[Messag
         if is_result:
             results = [RESULT.format(result=message.content) for message in run]
             plain.append(Message("user", "\n".join(results)))
-        else:
-            plain += map(_with_calls_as_text, run)
+            continue
+        first, *rest = map(_with_calls_as_text, run)
+        if plain and first.role == "user":  # it joins the results, since some templates refuse two such turns in a row
+            first = Message("user", f"{plain.pop().content}\n\n{first.content}")
+        plain += [first, *rest]
     if not tools:
         return plain
     listed = [json.dumps(schema.get("function", schema), ensure_ascii=False) for schema in _schemas(tools)]

@@ -2,13 +2,14 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from hintrl.keys import PromptSettings
 from hintrl.messages import Message
 from hintrl.records import Problem, Prompt
+from hintrl.starts import Forced, Start
 from hintrl.text.chat import ChatFormat, TemplateRefusal, Tokens, Tools
 from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer
@@ -46,9 +47,31 @@ class Prompter:
         messages = (*self._history(problem), Message("user", self._user_text(prompt)))
         is_thoughtless = prompt.begins_replies and self.chat.thoughtless(problem.replies)[0]
         chat = self._encode_chat(messages, self.tools(problem), is_thoughtless)
-        if not prompt.prefix:
+        if not (prompt.prefix or prompt.start.tokens):
             return chat
-        return (*chat, *self.tokenizer.encode_response(self.chat.thought_frame.beginning(prompt.prefix)))
+        return (*chat, *prompt.start.with_forced(self.forced(prompt)).tokens)
+
+    def forced(self, prompt: Prompt) -> Forced:
+        """The ids of the hint at the prompt's cut, and of its prefix."""
+        hint = self._hint_at_cut(prompt.start) if prompt.start.hint else ()
+        if not prompt.prefix:
+            return Forced(hint)
+        text = prompt.prefix if prompt.start.open_turn else self.chat.thought_frame.beginning(prompt.prefix)
+        return Forced(hint, tuple(self.tokenizer.encode_response(text)))
+
+    def response_so_far(self, prompt: Prompt) -> Tokens:
+        """The ids of the prompt's forced start, without a hint. They count as response."""
+        return prompt.start.tokens + self.forced(prompt).prefix
+
+    def whole_turn(self, prompt: Prompt, written: Sequence[int], text: str, keep_markers: bool = False) -> str:
+        """A turn's text with its forced start, and no hint. `text` is that of `written`, less any stop string."""
+        if not prompt.start.open_turn:
+            return prompt.prefix + text
+        # A cut may fall inside a character, so the ids are decoded together.
+        ids = (*prompt.start.open_turn, *self.forced(prompt).prefix, *written)
+        whole = self.tokenizer.decode(ids, keep_markers)
+        trimmed = len(self.tokenizer.decode(written, keep_markers)) - len(text)
+        return whole[: len(whole) - max(trimmed, 0)]
 
     def why_refused(self, problem: Problem) -> str:
         """Why the template does not take the problem's whole chat, or "" if it does."""
@@ -70,8 +93,12 @@ class Prompter:
         return self._encode_chat((Message("user", self.tokenizer.protect(message)),))
 
     def fits(self, prompt: Prompt) -> bool:
-        """A forced prefix counts as response, so it is left out here."""
-        return self.length(prompt.with_prefix(""), self.settings.max_tokens) <= self.settings.max_tokens
+        return self.asked_length(prompt, self.settings.max_tokens) <= self.settings.max_tokens
+
+    def asked_length(self, prompt: Prompt, limit: int) -> int:
+        """The prompt's `length` with all its hints, and without its forced start, which counts as response."""
+        started = len(prompt.start.tokens)
+        return self.length(prompt.with_prefix(""), limit + started) - started
 
     def length(self, prompt: Prompt, limit: int) -> int:
         """A prompt's tokens.
@@ -85,6 +112,16 @@ class Prompter:
     def text(self, prompt: Prompt) -> str:
         """What the model reads, for transcripts."""
         return self.tokenizer.decode(self.tokens(prompt), keep_markers=True)
+
+    def _hint_at_cut(self, start: Start) -> Tokens:
+        text = fill(self.settings.hint_within, hint=start.hint)
+        if not start.last_results:
+            return tuple(self.tokenizer.encode(self.tokenizer.protect(text, every_added_token=True)))
+        *earlier, last = start.last_results
+        said = [last, Message("user", text.strip())]
+        if last.role == "user":  # some templates refuse two of the user's turns in a row
+            said = [replace(last, content=last.content + text.rstrip())]
+        return self.chat.joint(start.before_hint[-1], [*earlier, *said])
 
     def _framing(self, problem: Problem) -> Framing:
         return self._framings.get(problem.source, self._framings[""])

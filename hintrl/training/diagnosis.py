@@ -87,6 +87,8 @@ def _findings_of_the_task(row: Metrics) -> Iterator[tuple[str, str]]:
         yield "tools", f"{unanswered:.0f} of {calls:.0f} tool calls failed or were malformed. Transcripts show them."
     if count := row.get("tools/timed_out", 0):
         yield "slow tools", f"{count:.0f} of {calls:.0f} tool calls took longer than task.tool_seconds."
+    if count := row.get("branches/dropped", 0):
+        yield "branches", f"{count:.0f} branch(es) were dropped: a replay from the same seed gave other results."
     if count := row.get("problems/set_aside", 0):
         yield "generated", f"{count:.0f} generated problem(s) were unusable or too long, and others were drawn."
 

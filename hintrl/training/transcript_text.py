@@ -53,6 +53,10 @@ def _prompt_lines(event: dict[str, Any]) -> list[str]:
     lines = ["", "--- prompt", _indent(event["prompt"])]
     if "problem" in event:
         lines.append(f"--- of problem {event['problem']['id']}, with the answer {event['problem']['answer']}")
+    if "branch" in event:
+        lines.append(
+            f"--- a branch, cut after {event['branch']['tokens']} tokens" + " (skipped)" * event["hint_skipped"]
+        )
     if not event["hint"]:
         return lines
     heading = f"--- hint {event['label']}".rstrip()
@@ -71,6 +75,8 @@ def _rollout_lines(event: dict[str, Any]) -> list[str]:
         ending = "out of turns" if rollout["ended_by"] is Ending.TURNS else ""
         notes = ", ".join(filter(None, [rollout["outcome"], answer, ending, rollout["detail"]]))
         lines += [f"--- {label}: {notes}", _indent(rollout["text"])]
+        if "feedback" in rollout:
+            lines += [f"--- feedback, with a reward of {rollout['reward']:.3g}", _indent(rollout["feedback"])]
     return lines
 
 

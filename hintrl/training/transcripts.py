@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -24,10 +24,18 @@ Tracks = dict[str, Any]  # by name, a number for each token
 Record = dict[str, Any]
 
 
-def _returned_copy(rollout: Rollout, visit: Visit) -> Rollout | None:
-    """The rollout as the method returned it, if it did. Every copy of a rollout shares its tuple of tokens."""
+def _returned_parts(rollout: Rollout, visit: Visit) -> list[Rollout]:
+    """What the method returned of the rollout: a copy, which shares its tuple of tokens, or some of its turns."""
     returned = (one for group in visit.groups for one in group.rollouts)
-    return next((one for one in returned if one.tokens is rollout.tokens), None)
+    return [one for one in returned if (one.origin or one).tokens is rollout.tokens]
+
+
+def _enter_part(tracks: Tracks, part: Tracks, offset: int, length: int) -> None:
+    """Adds the tracks of a part, whose first token lies at `offset` in a rollout of that length."""
+    for name, values in part.items():
+        inside = np.asarray(values)[max(-offset, 0) :]
+        track = tracks.setdefault(name, np.full(length, np.nan))
+        track[max(offset, 0) :][: len(inside)] = inside
 
 
 def as_stored(values: ArrayLike) -> list[float | None]:
@@ -37,14 +45,14 @@ def as_stored(values: ArrayLike) -> list[float | None]:
 
 
 def _track_of(prompt: Prompt) -> str:
-    return "with_hint" if prompt.hint else "without_hint"
+    return "with_hint" if prompt.hints else "without_hint"
 
 
 def _hint_to_compare(visit: Visit) -> str:
     """The hint to score an unhinted rollout under: the last that its visit used, or else the stored one."""
     prompts = [group.rollouts[0].sampled_under for group in visit.sampled]
     prompts += [rollout.guide_prompt for rollout in visit.attempts if rollout.guide_prompt]
-    hints = [*visit.problem.hints[:1], *(prompt.hint for prompt in prompts if prompt.hint)]
+    hints = [*visit.problem.hints[:1], *(hint for prompt in prompts for hint in prompt.hints)]
     return hints[-1] if hints else ""
 
 
@@ -113,6 +121,8 @@ class Transcriber:
             "hint_skipped": request.prompt != first.sampled_under,
             "leak": visit.leaks.get((request.prompt.help, request.prompt.problem.answer), ""),
         }
+        if request.prompt.start.tokens:
+            event["branch"] = {"tokens": len(request.prompt.start.tokens), "turns": request.prompt.start.turns}
         problem = _as_sampled(first)
         if problem != _first_problem(visit):
             event["problem"] = {"id": problem.id, "question": problem.question, "answer": problem.answer}
@@ -129,21 +139,20 @@ class Transcriber:
     def _prompt_ids(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
         """The ids of a rollout's prompt without a hint and with one, from which `report --score` computes the rest."""
         sampled = rollout.as_read(rollout.sampled_under)
-        found: dict[str, Any] = {"without_hint": self.prompter.tokens(replace(sampled, hint=None))}
-        hint = sampled.hint or _hint_to_compare(visit)
-        if hint and not rollout.is_written and self.prompter.fits(sampled.with_hint(hint)):
-            found["hint"] = hint
-            found["with_hint"] = self.prompter.tokens(sampled.with_hint(hint))
+        found: dict[str, Any] = {"without_hint": self.prompter.tokens(sampled.without_hints())}
+        hinted = sampled if sampled.hints else sampled.with_hint(_hint_to_compare(visit))
+        if hinted.hints and not rollout.is_written and self.prompter.fits(hinted):
+            found["hint"] = "\n".join(hinted.hints)
+            found["with_hint"] = self.prompter.tokens(hinted)
         return found
 
     def _by_token(self, rollout: Rollout, visit: Visit) -> dict[str, Any]:
         """A rollout's tokens, and their tracks. `rollout` is as it was sampled or supplied."""
         tracks: Tracks = {}
-        returned = _returned_copy(rollout, visit)
-        if returned:
-            tracks["advantage"] = np.zeros(len(rollout.tokens))  # that of a group which was skipped
-        if id(returned) in self.rows:
-            tracks.update(self._of_update(self.rows[id(returned)]))
+        for part in _returned_parts(rollout, visit):
+            skipped = {"advantage": np.zeros(len(part.tokens))}
+            of_part = self._of_update(self.rows[id(part)]) if id(part) in self.rows else skipped
+            _enter_part(tracks, of_part, part.origin.offset if part.origin else 0, len(rollout.tokens))
         for request, log_probs in visit.exchanges:
             if isinstance(request, Score) and request.rollout.tokens is rollout.tokens:
                 tracks[_track_of(request.prompt)] = log_probs
@@ -194,8 +203,10 @@ def _rollout(rollout: Rollout, visit: Visit) -> Record:
         "detail": verdict.detail,
         "ended_by": rollout.ended_by,
     }
+    if rollout.feedback:
+        record["feedback"] = rollout.feedback
     if rollout.is_written:  # its reward is the method's
-        record["reward"] = (_returned_copy(rollout, visit) or rollout).reward
+        record["reward"] = [*_returned_parts(rollout, visit), rollout][0].reward
     if rollout.episode:
         record["text"] = rollout.episode.as_text()
         record["episode"] = rollout.episode.as_dict()
