@@ -12,6 +12,7 @@ from hintrl.version import __version__ as __version__
 _PUBLIC = {
     "hintrl.commands.train": ["train"],
     "hintrl.commands.evaluate": ["evaluate"],
+    "hintrl.commands.chat": ["chat"],
     "hintrl.commands.data": ["read_data"],
     "hintrl.commands.grade": ["grade"],
     "hintrl.commands.hints": ["write_hints"],

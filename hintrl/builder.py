@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,18 +12,27 @@ from ml_collections import ConfigDict
 from hintrl.config import flatten
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.keys import PromptSettings, settings_from
+from hintrl.keys import PromptSettings, TeacherSettings, settings_from
 from hintrl.model import placement
 from hintrl.model.spec import Params
 from hintrl.parallel.layout import Layout
 from hintrl.planning import memory, meshes, self_check
+from hintrl.planning.absent import judges_bytes
 from hintrl.planning.run_spec import RunSpec, actor_settings, check_guide, check_lengths, model_overrides
 from hintrl.records import Problem
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.environment import World
-from hintrl.rollouts.hint_service import HintService, has_local_teacher, leak_check_alone, local_teacher_config
+from hintrl.rollouts.hint_service import (
+    HintService,
+    Replier,
+    is_local_model,
+    leak_check_alone,
+    local_model_config,
+    teacher_of,
+)
+from hintrl.rollouts.judge import judges_of, open_judge
 from hintrl.rollouts.model_teacher import ModelTeacher
-from hintrl.rollouts.tasks import framings_of, toolkits_of
+from hintrl.rollouts.tasks import check_rewards, framings_of, grader_of, toolkits_of
 from hintrl.rollouts.toolkit import Toolkit
 from hintrl.rollouts.waits import ScoringQueue
 from hintrl.sampling.inputs import Paging
@@ -54,7 +63,8 @@ class Builder(RunSpec):
 
     @functools.cached_property
     def teacher(self) -> "Builder | None":
-        return teacher_builder_for(self.config) if has_local_teacher(self.config) else None
+        settings = teacher_of(self.config)
+        return local_builder_for(self.config, settings, "teacher") if is_local_model(settings) else None
 
     def precompiled(self, training: bool, hints: bool = True) -> "Builder":
         """This builder, once its programs are known to compile and to fit. With `hints`, a local teacher's must too."""
@@ -150,14 +160,15 @@ class Builder(RunSpec):
 
     def as_teacher(self, hint_service: HintService) -> HintService:
         """Loads this model's weights, and makes it the teacher."""
+        settings = replace(hint_service.settings, max_prompt_tokens=self.config.prompt.max_tokens)
+        return replace(hint_service, settings=settings, teacher=self.replier("teacher"))
+
+    def replier(self, role: str) -> Replier:
+        """Loads this model's weights, to reply to messages as a teacher or a judge."""
         builder = self.precompiled(training=False)
         sampler = Sampler(builder.engine, builder.paging())
         sampler.use(builder.load_weights())
-        limit = self.config.prompt.max_tokens
-        settings = replace(hint_service.settings, max_prompt_tokens=limit)
-        return replace(
-            hint_service, settings=settings, teacher=ModelTeacher(sampler, self.prompter, limit, is_policy=False).reply
-        )
+        return ModelTeacher(sampler, self.prompter, self.config.prompt.max_tokens, role).reply
 
     def evaluation_actor(self, actor: Actor) -> Actor:
         """The same engine, with evaluation's settings."""
@@ -182,14 +193,33 @@ def builder_for(
     devices = meshes.devices_here()
     kept = meshes.stored_meshes(config, devices, record.get("meshes", {})) if training else None
     builder = _opened(config, devices.layout(kept or meshes.configured_meshes(config, devices)), source, resuming)
+    builder = replace(builder, judges_bytes=judges_bytes(builder, devices))
     if not kept:
         builder = meshes.with_chosen_meshes(builder, devices, training, lambda: builder.teacher)
     return self_check.with_chosen_kernels(builder, record.get("kernels", {}))
 
 
-def teacher_builder_for(config: ConfigDict) -> Builder:
-    source = open_model(config.teacher.model)
-    own_config = local_teacher_config(config, source.spec.context)
+def open_grader(config: ConfigDict) -> Grader:
+    """The config's grader, with its judges. Close it after use."""
+    check_rewards(config)
+
+    def load(settings: TeacherSettings) -> Replier:
+        return local_builder_for(config, settings, "judge").replier("judge")
+
+    with ExitStack() as on_failure:
+        judges = {}
+        for name, settings in judges_of(config).items():
+            judges[name] = open_judge(config, settings, functools.partial(load, settings))
+            on_failure.callback(judges[name].close)
+        grader = grader_of(config, judges)
+        on_failure.pop_all()
+    return grader
+
+
+def local_builder_for(config: ConfigDict, settings: TeacherSettings, role: str) -> Builder:
+    """The local model that those settings name, as the config's teacher or judge."""
+    source = open_model(settings.model)
+    own_config = local_model_config(config, settings, role, source.spec.context)
     devices = meshes.devices_here()
     builder = _opened(own_config, devices.layout(meshes.configured_meshes(own_config, devices)), source, None)
     return self_check.with_chosen_kernels(meshes.with_leanest_mesh(builder, devices), {})

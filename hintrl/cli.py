@@ -18,6 +18,7 @@ COMMANDS = {
     "train": ("train", "Train a model. The same command resumes."),
     "export": ("export", "Write a checkpoint as a Hugging Face model folder."),
     "eval": ("evaluate", "Evaluate without hints. The same command resumes."),
+    "chat": ("chat", "Ask a model a question, with and without a hint, or talk to it."),
     "data": ("read_data", "Print each problem of a file as it is understood."),
     "grade": ("grade", "Grade rows that have an answer and a completion."),
     "hints": ("write_hints", "Have a teacher write hints or solutions for a data set. The same command resumes."),
@@ -86,7 +87,8 @@ def _run(command: str, **arguments: Any) -> int:
         for row in result:
             print(json.dumps(row))
         return 0
-    print(result)
+    if result is not None:
+        print(result)
     if getattr(result, "stopped_by", None):
         return 128 + result.stopped_by
     return int(getattr(result, "has_failed", False))

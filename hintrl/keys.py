@@ -77,6 +77,11 @@ JSON_OBJECT = f"a JSON object of at most {MAX_DEPTH} levels", _is_json_object
 HINT_TEMPLATE = "a template with {question} and {hint}", lambda text: "{question}" in text and "{hint}" in text
 OFF_OR_FROM_ONE = "0 (off) or at least 1", lambda number: number == 0 or number >= 1
 EPISODES = "task.tools or task.environment is set", _plays_episodes
+JUDGED = "reward.judge is set", lambda config: any(x for name, x in config.items() if name.endswith("reward.judge"))
+VARIABLE_NAME = (
+    "the name of an environment variable, in capitals, not a key",
+    re.compile(r"|[A-Z_][A-Z0-9_]*").fullmatch,
+)
 ADAM = "optim.function is unset, since that replaces AdamW", lambda config: not config["optim.function"]
 DISTILS = (
     "loss.teacher and loss.divergence are set",
@@ -307,6 +312,18 @@ class RewardSettings:
         _VERDICT | INHERITED,
         convert=as_references,
     )
+    judge: Function = function_key(
+        "scores responses by a rubric, in place of the grader: a server's URL, a local model, or a function",
+        _VERDICT | INHERITED,
+        must_be=(
+            "an address with no password or query, since the config is stored. "
+            "Put the key in the environment variable that judge.api_key_env names",
+            re.compile(r"(?!https?://).*|https?://[^\s@?#]+").fullmatch,
+        ),
+    )
+    rubric: str = key(
+        "", "what the judge looks for, where a row has no column `rubric`", _VERDICT | INHERITED, only_if=JUDGED
+    )
     weights: Sequence[float] = key(
         (),
         "of those functions, in their sum; unset, each is 1",
@@ -322,13 +339,13 @@ class RewardSettings:
     )
     correct_by: str = key(
         "",
-        "of several rewards, the one that decides what is correct: its name, or environment",
+        "of several rewards, the one that decides what is correct: its name, environment or judge",
         _VERDICT | INHERITED,
         convert=as_reference,
     )
     correct_at: float | None = key(
         None,
-        "that reward, or with no name their weighted sum, is correct from here up; unset, 1",
+        "that reward, or with no name their weighted sum, is correct from here up; unset, 1, or 0.7 for a judge",
         _VERDICT | INHERITED,
         at_least=None,
         above=-math.inf,
@@ -361,10 +378,7 @@ class TeacherSettings:
         "",
         "the variable that holds the server's key; unset, only OpenAI gets one, $OPENAI_API_KEY",
         NEUTRAL,
-        must_be=(
-            "the name of an environment variable, in capitals, not a key",
-            re.compile(r"|[A-Z_][A-Z0-9_]*").fullmatch,
-        ),
+        must_be=VARIABLE_NAME,
     )
     extra_body: str = key(
         "", "is added to each request; ${NAME} is that environment variable", Role.HINTS, must_be=JSON_OBJECT
@@ -384,6 +398,40 @@ class TeacherSettings:
     wait_tokens: int = key(1024, "the batch decodes this far before it waits for a problem's teacher", NEUTRAL)
     slots: int = key(4, "a local model's rows decoded at once, on each shard", NEUTRAL, above=0, at_most=MOST_AT_ONCE)
     thinking: bool = key(False, "a local model's enable_thinking")
+
+
+def _judge_key(default: Any, meaning: str, role: Role = Role.NONE, **rules: Any) -> Any:
+    return key(default, meaning, role, only_if=JUDGED, **rules)
+
+
+@dataclass(frozen=True)
+class JudgeSettings:
+    model: str = _judge_key("", "the server's model; unset, its only one")
+    template: str = _judge_key(
+        "",
+        "replaces the judge's prompt; it may also hold {question}, {reference} and {rubric}",
+        SCORING,
+        must_be=("a template with {response}", lambda text: not text or "{response}" in text),
+    )
+    api_key_env: str = _judge_key("", "as teacher.api_key_env", NEUTRAL, must_be=VARIABLE_NAME)
+    extra_body: str = _judge_key("", "as teacher.extra_body", SCORING, must_be=JSON_OBJECT)
+    max_tokens: int = _judge_key(
+        512, "of a reply. A local model has half of them for its reason", RESUMABLE, at_least=8
+    )
+    thinking_tokens: int = _judge_key(16384, "what a server's model gets beside max_tokens, if it thinks", RESUMABLE)
+    max_prompt_tokens: int = _judge_key(
+        8192, "of a local model; a longer message is a checker error", RESUMABLE, above=0
+    )
+    concurrency: int = _judge_key(
+        16, "calls at once, to a server or a function", NEUTRAL, above=0, at_most=MOST_AT_ONCE
+    )
+    deadline_seconds: float = _judge_key(
+        180.0, "for one call, with its retries", RESUMABLE, above=0, at_most=MOST_SECONDS
+    )
+    retries: int = _judge_key(3, "after a 429, a 5xx or a dropped connection", RESUMABLE)
+    slots: int = _judge_key(
+        16, "a local model's rows decoded at once, on each shard", NEUTRAL, above=0, at_most=MOST_AT_ONCE
+    )
 
 
 @dataclass(frozen=True)
@@ -538,6 +586,7 @@ SECTIONS: dict[str, tuple[Any, Role]] = {
     "prompt": (PromptSettings, Role.EVAL | EXPORTED),
     "rollout": (RolloutSettings, Role.EVAL),
     "reward": (RewardSettings, Role.EVAL | Role.GRADING),
+    "judge": (JudgeSettings, Role.EVAL | INHERITED | Role.GRADING),
     "teacher": (TeacherSettings, Role.NONE),
     "leaks": (LeakSettings, Role.HINTS),
     "loss": (LossSettings, Role.NONE),

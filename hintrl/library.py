@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from hintrl.builder import Builder, builder_for
+from hintrl.builder import Builder, builder_for, open_grader
 from hintrl.checks import check_config
 from hintrl.config import is_recipe, resolve_config, unflatten
 from hintrl.errors import HintRLError
@@ -19,7 +19,6 @@ from hintrl.methods.requests import Grade, Sample
 from hintrl.parallel import hosts
 from hintrl.records import Group, Problem, Prompt, Rollout
 from hintrl.rollouts.actor import Actor
-from hintrl.rollouts.tasks import open_grader
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
 from hintrl.support.tally import Tally
@@ -31,6 +30,8 @@ from hintrl.workdir import checkpoints
 from hintrl.workdir.checkpoints import CheckpointWriter, Progress
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.models import open_model, split_step
+
+Asked = Prompt | Problem | str
 
 
 class Model:
@@ -57,21 +58,24 @@ class Model:
     def sample(
         self,
         state: TrainState,
-        prompts: Iterable[Prompt | Problem],
+        prompts: Iterable[Asked] | str,
         count: int | None = None,
         temperature: float | None = None,
         max_new_tokens: int | None = None,
         seed: int | None = None,
     ) -> list[Group]:
-        """A graded group for each prompt. Unset, the settings are the config's, and each call has a fresh seed."""
+        """A graded group for each prompt. Unset, the settings are the config's, and each call has a fresh seed.
+
+        A plain string is a question without a row, so its rollouts are not graded.
+        """
         given: dict[str, Any] = {"group_size": count, "temperature": temperature, "max_new_tokens": max_new_tokens}
         settings = replace(self._actor.settings, **{name: x for name, x in given.items() if x is not None})
         if min(settings.group_size, settings.max_new_tokens) < 1 or not 0 <= settings.temperature < np.inf:
             raise HintRLError("count and max_new_tokens must be at least 1, and the temperature 0 or more.")
         actor = replace(self._actor, settings=settings)
-        asked = [self._prompt(prompt) for prompt in prompts]
+        asked = [self._prompt(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         for prompt in asked:
-            self._check_context(prompt.with_prefix(""), settings.max_new_tokens)
+            self._check_context(prompt.with_prefix(""), settings.max_new_tokens - len(prompt.start.tokens))
             if not actor.fits(prompt):
                 raise HintRLError(f"Problem {prompt.problem.id}, with its help, passes prompt.max_tokens or the cap.")
         actor.grader.check(prompt.problem for prompt in asked)
@@ -94,7 +98,7 @@ class Model:
 
     @hosts.command
     def score(
-        self, state: TrainState, pairs: Iterable[tuple[Prompt | Problem, Rollout | str | Sequence[int]]]
+        self, state: TrainState, pairs: Iterable[tuple[Asked, Rollout | str | Sequence[int]]]
     ) -> list[np.ndarray]:
         """The log-prob of each token of each (prompt, response), at `rollout.temperature`. Text gets no stop token."""
         tokenized = []
@@ -116,7 +120,7 @@ class Model:
         return [visit.exchanges[0][1] for visit in actor.serve_each(requests, [0])]
 
     @hosts.command
-    def encode(self, prompt: Prompt | Problem) -> list[int]:
+    def encode(self, prompt: Asked) -> list[int]:
         """The token ids of a prompt, as the model reads it."""
         return list(self._builder.prompter.tokens(self._prompt(prompt)))
 
@@ -178,7 +182,9 @@ class Model:
         weakref.finalize(self, self._builder.close)
         return self._builder.actor(grader, paging=self._builder.paging(training=self._trainable))
 
-    def _prompt(self, given: Prompt | Problem) -> Prompt:
+    def _prompt(self, given: Asked) -> Prompt:
+        if isinstance(given, str):
+            return Prompt(Problem.of_text(given))
         return given if isinstance(given, Prompt) else Prompt(given)
 
     def _tokens(self, response: Rollout | str | Sequence[int]) -> tuple[int, ...]:

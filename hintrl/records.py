@@ -6,6 +6,7 @@ import enum
 import itertools
 import math
 import operator
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
@@ -64,6 +65,12 @@ class Problem:
     source: str = ""  # its name in the config's mix
     is_fresh: bool = False  # it was generated, and will not come again
     is_graded: bool = True  # False for a question that was given as plain text, and so has no row
+
+    @classmethod
+    def of_text(cls, question: str, history: Sequence[Message] = ()) -> Problem:
+        """A question that has no row, and so is not graded."""
+        name = textwrap.shorten(question, 40, placeholder="...")
+        return cls(name, question, "", columns={"question": question}, history=tuple(history), is_graded=False)
 
     @property
     def has_gold(self) -> bool:
@@ -215,6 +222,12 @@ class Verdict:
     @property
     def reward(self) -> float:
         return float(self.correct) if self.score is None else self.score
+
+    def as_dict(self) -> dict[str, Any]:
+        """The verdict as it is printed and stored. It has a reward and feedback only where the grader gave them."""
+        given = {"reward": self.score, "feedback": self.feedback or None}
+        always = {"correct": self.correct, "outcome": str(self.outcome), "extracted": self.extracted}
+        return {**always, "detail": self.detail, **{key: x for key, x in given.items() if x is not None}}
 
 
 class Origin(NamedTuple):

@@ -20,7 +20,7 @@ from hintrl.support.options import Role  # noqa: E402
 
 PROJECT = ("setup.py", "pyproject.toml", "README.md", "hintrl", "configs", "launch/constraints.txt")
 # The flags whose values may name a file or a module, beside the config keys that may. Any other's is only text.
-_NAMES_FILES = re.compile(r"--(config|methods|model|tasks|task_config|data_root|teacher|against|like)")
+_NAMES_FILES = re.compile(r"--(config|methods|model|tasks|task_config|data_root|teacher|judge|against|like)")
 _SECRET_FILE = re.compile(
     r".*\.(env|pem|key|p12|pfx|keytab|jks)|_?netrc|pip\.(conf|ini)|id_(rsa|dsa|ecdsa|ed25519)\w*"
     r"|(.*[-_.])?(credentials?|secrets?|tokens?|api[-_]?keys?)(\.(json|txt|ya?ml|toml|ini))?",
@@ -82,9 +82,9 @@ def check_for_keys(words: Sequence[str]) -> None:
     """Refuses arguments that hold a key, since they go into the job's script. No message repeats one."""
     for before, word in zip(["", *words], words, strict=False):
         flag, _, value = word.partition("=") if word.startswith("--") else (before, "", word)
-        if flag == "--config.teacher.extra_body" and _body_holds_key(value):
+        if flag in ("--config.teacher.extra_body", "--config.judge.extra_body") and _body_holds_key(value):
             raise LaunchError(
-                "teacher.extra_body holds what may be a key, which would be written into the job's script. "
+                f"{flag} holds what may be a key, which would be written into the job's script. "
                 "Write ${NAME} in its place, in single quotes, and pass that variable with --secret NAME."
             )
         if credentials.line_with_key(f'{flag}="{value}"'):
@@ -98,7 +98,7 @@ def _body_holds_key(body: str) -> bool:
     try:
         return bool(credentials.secrets_in_json(body))
     except ValueError as error:
-        raise LaunchError("teacher.extra_body must be a JSON object.") from error
+        raise LaunchError("extra_body must be a JSON object.") from error
 
 
 def users_files(command: Sequence[str], extra: Sequence[str]) -> tuple[list[Path], list[Path]]:

@@ -15,7 +15,7 @@ from benchmarks.pages import markdown, write_tables
 from benchmarks.study import design
 from benchmarks.study.run import START, START_WHEN_TOLD, Result
 from hintrl.demo.leaderboard import Table
-from hintrl.evaluation.statistics import Estimate, estimate
+from hintrl.support.estimates import Estimate, estimate
 
 PUBLISHED = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs/study.md"

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
+from hintrl.builder import open_grader
 from hintrl.checks import check_config
 from hintrl.commands.flags import RECIPE, TASK_NAMES, DataRoot, Flag, KeyFlags, TaskConfig, TaskLimit
 from hintrl.config import all_sources, flatten, resolve_config, with_overrides
@@ -27,7 +28,7 @@ from hintrl.keys import has_role, outside_mix, with_role
 from hintrl.parallel import hosts
 from hintrl.records import Outcome, Problem
 from hintrl.rollouts.actor import unanswered
-from hintrl.rollouts.tasks import evaluation_readings, open_grader
+from hintrl.rollouts.tasks import evaluation_readings
 from hintrl.support import storage
 from hintrl.support.credentials import hidden_in_config
 from hintrl.support.logs import log, show_logs
@@ -88,6 +89,8 @@ def evaluate(
     sources = all_sources(resolved)
     configs = {task.name: flatten(sources[task.problems[0].source]) for task in loaded}
     with open_grader(resolved) as grader, closing(evaluator.builder) if evaluator else nullcontext():
+        for judge in grader.judges.values():
+            judge.keep_replies(store.folder, "judge")
         grader.check(problem for task in loaded for problem in task.problems)
         for task in loaded:
             task.set_aside_if(functools.partial(why_unanswerable, grader))
@@ -120,7 +123,7 @@ def _check_arguments(model: storage.Name | None, limit: int, overrides: Mapping[
         raise HintRLError(f"The limit must be 0 (all problems) or more, not {limit}.")
     resolve_config("base", {key: value for key, value in overrides.items() if not key.startswith("method.")})
     for key in overrides:
-        is_read = outside_mix(key).startswith(("reward.", "data.")) if regrade else has_role(key, Role.EVAL)
+        is_read = outside_mix(key).startswith(("reward.", "judge.", "data.")) if regrade else has_role(key, Role.EVAL)
         if key in _TRAINING_ONLY or not is_read:
             instead = f" Set {_TRAINING_ONLY[key]}." if key in _TRAINING_ONLY and not regrade else ""
             raise HintRLError(f"{key} has no effect on {'grading' if regrade else 'an evaluation'}.{instead}")
@@ -164,7 +167,7 @@ def _scores(task: Task, store: Store, grader: Grader, config: Mapping[str, Any],
     if failed:
         warn_of_checker_errors(task.name, failed, repeats * len(groups))
     own = grader.of(problems[0])
-    votes = not (own.settings.function or own.has_environment or any(p.tests or p.scorer for p in problems))
+    votes = own.is_built_in and not any(p.tests or p.scorer for p in problems)
     scores = score_task(problems, groups, _voting(own) if votes else None)
 
     planned["too_long"] = [problem.id for problem in problems if (task.name, problem.id) not in store.done]

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from hintrl.builder import plain_dtype, teacher_builder_for
+from hintrl.builder import local_builder_for, open_grader, plain_dtype
 from hintrl.checks import check_config
 from hintrl.commands.flags import ColumnNames, DataFile, Encoding, Flag, Overrides
 from hintrl.commands.hint_file import HintFile
@@ -20,9 +20,8 @@ from hintrl.keys import with_role
 from hintrl.methods.requests import Context
 from hintrl.parallel import hosts
 from hintrl.records import Problem
-from hintrl.rollouts.hint_service import HintService, has_local_teacher, open_hint_service
+from hintrl.rollouts.hint_service import HintService, is_local_model, open_hint_service, teacher_of
 from hintrl.rollouts.scheduler import Scheduler
-from hintrl.rollouts.tasks import open_grader
 from hintrl.rollouts.visit import Visit
 from hintrl.support import storage
 from hintrl.support.logs import log, progress_bar, show_logs
@@ -109,8 +108,8 @@ def write_hints(
         waiting = [problem for problem in wanted if problem.id not in file.done]
         if waiting:
             file.check_unedited()
-        if waiting and has_local_teacher(config):
-            hint_service = teacher_builder_for(config).as_teacher(hint_service)
+        if waiting and is_local_model(teacher_of(config)):
+            hint_service = local_builder_for(config, teacher_of(config), "teacher").as_teacher(hint_service)
         with storage.Journal(file.done_file, file.done.values()) as journal:
             left = _write(waiting, config, hint_service, file, journal)
 
@@ -139,7 +138,7 @@ def _config(teacher: str, teacher_model: str, kind: str, overrides: Mapping[str,
     if kind == "solution":
         told = {f"method.{name}": config.prompt[name] for name in ("instruction", "code_instruction")}
         config = with_overrides(config, {**told, **overrides})
-    if has_local_teacher(config) and "model.dtype" not in overrides:
+    if is_local_model(teacher_of(config)) and "model.dtype" not in overrides:
         config = with_overrides(config, {"model.dtype": plain_dtype()})
     check_config(config, required="")
     return config
@@ -151,7 +150,7 @@ def _identity(config: ConfigDict, hint_service: HintService) -> Identity:
     if teacher.url:
         keys: list[str] = []
         name = hint_service.served_model
-    elif has_local_teacher(config):
+    elif is_local_model(teacher_of(config)):
         keys = ["teacher.thinking"]
         name = open_model(teacher.model).fingerprint
     else:

@@ -16,6 +16,8 @@ from hintrl.errors import HintRLError
 from hintrl.evaluation.tasks import load_tasks
 from hintrl.keys import with_role
 from hintrl.parallel.slices import SLICES
+from hintrl.rollouts.hint_service import teacher_of
+from hintrl.rollouts.judge import judges_of
 from hintrl.rollouts.toolkit import PYTHON_TOOL
 from hintrl.support import credentials
 from hintrl.support.logs import log, show_logs
@@ -43,7 +45,8 @@ def preflight(tpu: str, arguments: argparse.Namespace) -> dict[str, Any]:
         _plan_all(configs, tpu)
     trackers = sorted({name for config in configs for name in config.trackers.names})
     keys = [f"{name.upper()}_API_KEY" for name in trackers if name != "tensorboard"]
-    for teacher in (config.teacher for config in configs if config.teacher.url):
+    called = [one for config in configs for one in (teacher_of(config), *judges_of(config).values())]
+    for teacher in (one for one in called if one.url):
         variable = credentials.key_variable(teacher.url, teacher.api_key_env)
         keys += [variable] if os.environ.get(variable) else []
         keys += credentials.variables_in(teacher.extra_body)

@@ -9,13 +9,12 @@ from typing import Annotated
 
 from ml_collections import ConfigDict
 
-from hintrl.builder import builder_for
+from hintrl.builder import builder_for, open_grader
 from hintrl.checks import check_config
 from hintrl.commands.flags import Flag, Overrides, Recipe
 from hintrl.config import method_of, resolve_config
 from hintrl.data import writer
 from hintrl.errors import HintRLError
-from hintrl.evaluation.statistics import Estimate, estimate
 from hintrl.methods.requests import Context, Method, Steps
 from hintrl.parallel import hosts
 from hintrl.planning.workload import Workload, measured
@@ -23,9 +22,9 @@ from hintrl.records import Problem
 from hintrl.rollouts.hint_service import open_hint_service
 from hintrl.rollouts.probing import trial
 from hintrl.rollouts.statistics import record_visits
-from hintrl.rollouts.tasks import open_grader
 from hintrl.rollouts.visit import Fate, Visit
 from hintrl.support import storage
+from hintrl.support.estimates import Estimate, estimate
 from hintrl.support.logs import progress_bar, show_logs
 from hintrl.support.tally import Tally
 from hintrl.training.data_loader import DataLoader, ProblemStream

@@ -30,11 +30,11 @@ class Report:
     out: storage.Path
     summary: tables.Table = field(repr=False)
     benchmarks: tables.Table = field(repr=False)
+    rewards: tables.Table = field(repr=False)
 
     def __str__(self) -> str:
-        shown = [
-            tabulate(table, "firstrow", disable_numparse=True) for table in (self.summary, self.benchmarks) if table
-        ]
+        made = filter(None, (self.summary, self.benchmarks, self.rewards))
+        shown = [tabulate(table, "firstrow", disable_numparse=True) for table in made]
         return "\n\n".join([*shown, f"The report is {self.out}."])
 
     def _repr_html_(self) -> str:
@@ -97,18 +97,21 @@ class _ReportWriter:
         labels = [arm.label for arm in arms]
         baseline = self._baseline_among(arms, may_come=bool(refresh_seconds))
         untrained = (read_benchmarks(folder.path / runs.UNTRAINED) for folder in self.folders)
-        cells = tables.benchmark_cells(arms, next(filter(None, untrained), {}), baseline)
+        results = tables.benchmark_results(arms, next(filter(None, untrained), {}))
+        cells = tables.benchmark_cells(arms, results, baseline)
         held_out = tables.held_out_cells(arms, baseline)
         if self.baseline and not any(cell.difference is not None for cell in [*cells, *held_out]):
             log.warning("Nothing is compared with the baseline %s: it and another method need a score.", self.baseline)
 
-        made = Report(self.target.page, tables.summary(arms, held_out, baseline), tables.benchmark_table(cells))
+        summary = tables.summary(arms, held_out, baseline)
+        made = Report(self.target.page, summary, tables.benchmark_table(cells), tables.reward_table(arms, results))
         charts = curves.charts(arms)
         data = {
             "arms": labels,
             "baseline": baseline,
             "summary": made.summary,
             "benchmarks": made.benchmarks,
+            "rewards": made.rewards,
             "diagnoses": [{"run": run.name, "findings": diagnose(run.rows)} for run in found],
             "charts": charts,
             "differences": runs.config_differences(arms),
@@ -120,7 +123,7 @@ class _ReportWriter:
         contents: dict[storage.Path, str | bytes] = {
             target.page: page.render(data),
             target.scores: files.scores_csv(cells or held_out),
-            target.latex: files.latex([made.summary, made.benchmarks]),
+            target.latex: files.latex([made.summary, made.benchmarks, made.rewards]),
             target.curves: files.curves_csv(curves.all_points(arms)),
         }
         if figures != "none":

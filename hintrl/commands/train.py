@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from ml_collections import ConfigDict
 
-from hintrl.builder import Builder, builder_for
+from hintrl.builder import Builder, builder_for, open_grader
 from hintrl.checks import check_config, warn_of_idle_settings
 from hintrl.commands.flags import Flag, Overrides, Recipe
 from hintrl.config import flatten, method_of, resolve_config, unflatten, with_overrides
@@ -19,7 +19,7 @@ from hintrl.planning.phases import shapes_of
 from hintrl.planning.self_check import compile_ahead
 from hintrl.records import Problem
 from hintrl.rollouts.hint_service import open_hint_service
-from hintrl.rollouts.tasks import open_grader, reading_of
+from hintrl.rollouts.tasks import reading_of
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.sampler import Sampler
 from hintrl.support import storage
@@ -77,7 +77,7 @@ def train(
         builder = stack.enter_context(closing(builder_for(config, resuming=folder)))
         builder.check_tasks(problems.all)
         flat = builder.stored_keys
-        inputs = {**builder.fingerprints, **problems.fingerprints}
+        inputs = {**builder.fingerprints, **problems.fingerprints, **grader.fingerprints()}
         served = {"the teacher's model": hint_service.served_model} if hint_service.served_model else {}
         identity = identity_of(flatten(config), {**flat, **inputs, **problems.digests(config), **served})
         if has_trained(folder):

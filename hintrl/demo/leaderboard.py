@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from hintrl.demo.testbed import TASKS, TinyRun, TinyTask
-from hintrl.evaluation.statistics import Accuracies, Estimate, unpaired_difference
+from hintrl.support.estimates import Accuracies, Estimate, unpaired_difference
 from hintrl.training.summary import Summary
 
 FORMAT = 1

@@ -58,7 +58,7 @@ def model_folder() -> Path:
         name="demo-long-habit-model-v1",
         symbols=[*ALL_WRONG_RULES, *ALL_WRONG_RULES.values(), *DIGITS, *"[]="],
         chat_template=examples.CHAT_TEMPLATE,
-        steps=1500,
+        steps=2200,
         widths=(62,),
         examples=lambda rng, step: [_example(rng) for _ in range(BATCH)],
         skill=lambda mistakes: examples.share_right(mistakes, [_by_habit_alone, _from_last_operator]),

@@ -95,7 +95,7 @@ def model_folder() -> Path:
 
 def _episode(rng: random.Random, hinted_share: float) -> Example:
     """Its doors are random, so the model learns nothing of the table."""
-    turns = []
+    turns: list[Exchange] = []
     for signs in ROOMS:
         read = rng.choice(signs)
         door = rng.choice(DIGITS)

@@ -12,6 +12,7 @@ from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
 from hintrl.records import Outcome, Problem
+from hintrl.rollouts.actor import grade_stored
 from hintrl.support.logs import log
 from hintrl.support.seeding import derive_seed
 from hintrl.workdir import migrations
@@ -86,7 +87,7 @@ def _grade_again(task: str, problems: Sequence[Problem], store: Store, grader: G
     if not problems:
         return
     log.info("%s: grading the stored generations of %d problems again.", task, len(problems))
-    graded = grader.grade_all([(p, list(map(response_of, store.done[task, p.id]))) for p in problems])
+    graded = grade_stored(grader, [(p, list(map(response_of, store.done[task, p.id]))) for p in problems])
     for problem, verdicts in zip(problems, graded, strict=True):
         pairs = zip(store.done[task, problem.id], verdicts, strict=True)
         store.done[task, problem.id] = [with_verdict(row, problem, verdict) for row, verdict in pairs]
@@ -97,9 +98,12 @@ def _grading_of(task: Task, grader: Grader, config: Mapping[str, Any]) -> dict[s
     grading = asdict(replace(grader.settings, workers=0))
     del grading["wait_tokens"]  # it is the scheduler's
     grading["answers"] = task.generated or fingerprint(task.problems)
-    code = {
-        key: x for key, x in identity_of({"reward.function": config["reward.function"]}).items() if key.startswith(CODE)
-    }
+    if grader.judge:
+        grading.update(grader.judge.terms)
+    else:
+        del grading["judge"], grading["rubric"]  # so that the verdicts of an evaluation without one stay current
+    functions = {key: config[key] for key in ("reward.function", "reward.judge")}
+    code = {key: x for key, x in identity_of(functions).items() if key.startswith(CODE)}
     return json.loads(json.dumps({**grading, **code}))
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from hintrl.evaluation.statistics import Estimate, average, estimate, majority, pass_at_k
 from hintrl.evaluation.store import Generation
 from hintrl.messages import CallOutcome, Episode
 from hintrl.records import Outcome, Problem
+from hintrl.support.estimates import Estimate, average, estimate, estimate_reward, majority, pass_at_k
 
 FAILURES = (Outcome.CUT_OFF, Outcome.NO_ANSWER, Outcome.TIMED_OUT, Outcome.CHECKER_ERROR)
 
@@ -51,11 +51,21 @@ def score_task(
         "mean_tokens": statistics.fmean(len(row["completion_ids"]) for row in rows),
         "by_problem": {problem.id: count / k for problem, count in zip(problems, hits, strict=True)},
     }
+    scored.update(_about_rewards(problems, groups))
     episodes = [Episode.from_dict(row["episode"]) for row in rows if "episode" in row]
     if episodes:
         scored["episodes"] = _about_episodes(episodes)
     unscored: dict[str, Any] = {"accuracy": None, "scores": {}, "by_level": {}, "by_problem": {}}
     return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
+
+
+def _about_rewards(problems: Sequence[Problem], groups: Sequence[Sequence[Generation]]) -> dict[str, Any]:
+    """The mean reward, if a judge or the user's code gave any. A response that got none is left out."""
+    given = ([row["reward"] for row in group if "reward" in row] for group in groups)
+    by_problem = {problem.id: statistics.fmean(some) for problem, some in zip(problems, given, strict=True) if some}
+    if not by_problem:
+        return {}
+    return {"reward": estimate_reward(list(by_problem.values()))._asdict(), "reward_by_problem": by_problem}
 
 
 def _about_episodes(episodes: Sequence[Episode]) -> dict[str, Any]:
@@ -104,6 +114,9 @@ class Results:
 
 def _remarks(name: str, task: Mapping[str, Any]) -> Iterator[str]:
     of_all = f"of the {task['problems']} problems of {name}"
+    if "reward" in task:
+        mean = Estimate(**task["reward"]).as_text()
+        yield f"The mean reward on {name} is {mean}, over {len(task['reward_by_problem'])} problems."
     if task.get("too_long"):
         yield f"{len(task['too_long'])} {of_all} leave no room for a response, and count as cut off."
     if task.get("trained_on") is not None and task["trained_on_is_complete"]:

@@ -126,14 +126,8 @@ def generations(task: str, problem: Problem, rollouts: Sequence[Rollout]) -> lis
 
 
 def with_verdict(row: Generation, problem: Problem, verdict: Verdict) -> Generation:
-    return {
-        **row,
-        "answer": problem.answer,
-        "correct": verdict.correct,
-        "outcome": str(verdict.outcome),
-        "extracted": verdict.extracted,
-        "detail": verdict.detail,
-    }
+    kept = {key: value for key, value in row.items() if key not in ("reward", "feedback")}
+    return {**kept, "answer": problem.answer, **verdict.as_dict()}
 
 
 def response_of(row: Generation) -> Response:

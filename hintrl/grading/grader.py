@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hintrl.errors import HintRLError
 from hintrl.grading import text
@@ -21,6 +21,9 @@ from hintrl.records import Outcome, Problem, Response, Verdict
 from hintrl.support.logs import log
 from hintrl.text.answers import response_answers
 
+if TYPE_CHECKING:
+    from hintrl.rollouts.judge import Judge
+
 _INTEGER = re.compile(r"-?[1-9][0-9]*|0")
 
 
@@ -28,15 +31,18 @@ class Grader:
     """Gives responses their verdicts. Where sources are mixed, `of` gives the grader of a problem's own source."""
 
     def __init__(
-        self, settings: RewardSettings, has_environment: bool = False, sources: Mapping[str, "Grader"] | None = None
+        self,
+        settings: RewardSettings,
+        has_environment: bool = False,
+        sources: Mapping[str, "Grader"] | None = None,
+        judges: Mapping[str, "Judge"] | None = None,
     ) -> None:
         self.settings = settings
         self.has_environment = has_environment
         self._sources = sources or {}
-        self.judge = None
-        self._rewards = Rewards(
-            settings.function, settings.weights, settings.correct_by, settings.correct_at, settings.function_seconds
-        )
+        self.judges = judges or {}  # the whole run's, by name
+        self.judge = self.judges.get(settings.judge)  # it reads the responses before they come here
+        self._rewards = Rewards(settings)
         self._sandbox = Sandbox(settings.code_seconds, settings.code_memory_mib, settings.unsafe_code)
         workers = settings.workers or min(os.cpu_count() or 1, 16)
         self._checkers = CheckerPool(workers)
@@ -53,15 +59,26 @@ class Grader:
         self.threads.shutdown(cancel_futures=True)
         self._checkers.close()
         self._gym_checkers.close()
+        for judge in self.judges.values():
+            judge.close()
         for grader in self._sources.values():
             grader.close()
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether only the built-in graders decide, by each problem's gold."""
+        return not (self.settings.function or self.settings.judge or self.has_environment)
+
+    def fingerprints(self) -> dict[str, str]:
+        """The fingerprint of each judge, by the key that names it."""
+        by_prefix = {"": self, **{f"mix.{name}.": grader for name, grader in self._sources.items()}}
+        return {f"{prefix}reward.judge": one.judge.fingerprint for prefix, one in by_prefix.items() if one.judge}
 
     def of(self, problem: Problem) -> "Grader":
         return self._sources.get(problem.source, self)
 
     def can_judge(self, problem: Problem) -> bool:
-        grader = self.of(problem)
-        return bool(problem.has_gold or grader.settings.function or grader.has_environment)
+        return problem.has_gold or not self.of(problem).is_built_in
 
     def can_judge_text(self, problem: Problem) -> bool:
         """Whether it can judge supplied text, which no environment has seen."""
@@ -71,12 +88,15 @@ class Grader:
         """Refuses now what could not be graded later."""
         by_grader: dict[Grader, list[Problem]] = {}
         for problem in problems:
-            by_grader.setdefault(self.of(problem), []).append(problem)
+            if problem.is_graded:
+                by_grader.setdefault(self.of(problem), []).append(problem)
         for grader, its_own in by_grader.items():
             grader._check_own(its_own)
 
     def _check_own(self, problems: Sequence[Problem]) -> None:
-        if self.settings.function:
+        if self.judge:
+            self.judge.check(problems, self.settings.rubric)
+        if self.settings.function or self.judge:
             for problem in {tuple(problem.columns): problem for problem in problems}.values():
                 self._rewards.check(problem, self.has_environment)
         elif self.settings.grader == "exact":
@@ -102,7 +122,7 @@ class Grader:
         return [verdicts.result() for verdicts in [self.submit(*group) for group in groups]]
 
     def grade(self, problem: Problem, response: Response) -> Verdict:
-        if response.environment_score is not None:
+        if response.environment_score is not None or response.judged:
             return self._rewards.verdict([], response)
         if response.cut_off:
             return Verdict(Outcome.CUT_OFF)

@@ -30,7 +30,7 @@ def faults_of(grader: Grader, problems: Sequence[Problem], seconds: float = floa
 def why_unanswerable(grader: Grader, problem: Problem) -> str:
     """Why no response could be correct, which is so if the gold rejects itself. "" if one could."""
     grader = grader.of(problem)
-    if not problem.answer or problem.tests or problem.scorer or grader.settings.function or grader.has_environment:
+    if not problem.answer or problem.tests or problem.scorer or not grader.is_built_in:
         return ""
     if problem.answer.isalnum() and not problem.choices:  # most golds, and nothing in one can be misread
         return ""

@@ -1,19 +1,23 @@
 """A run's parts on devices that are not there."""
 
+from dataclasses import replace
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from hintrl.configs.backbones.sizes import SIZES
+from hintrl.keys import TeacherSettings
 from hintrl.model import hub
 from hintrl.model.families import read_spec
 from hintrl.model.hf_config import with_overrides
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.slices import Slice
+from hintrl.planning import memory
 from hintrl.planning.meshes import Devices, absent_devices, configured_meshes, with_chosen_meshes, with_leanest_mesh
 from hintrl.planning.phases import RunShapes, shapes_of
 from hintrl.planning.run_spec import RunSpec, check_guide, check_lengths, model_overrides
-from hintrl.rollouts.hint_service import has_local_teacher, local_teacher_config
+from hintrl.rollouts.hint_service import is_local_model, local_model_config, teacher_of
+from hintrl.rollouts.judge import judges_of
 from hintrl.support import storage
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.models import open_model
@@ -30,7 +34,9 @@ def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShap
         check_guide(config, guide_spec, support)
     layout = devices.layout(configured_meshes(config, devices))
     policy = RunSpec(config, spec, layout, capacity, support, stop_ids=(0,), guide_spec=guide_spec)
-    teacher = _teacher(policy, devices) if has_local_teacher(config) else None
+    policy = replace(policy, judges_bytes=judges_bytes(policy, devices))
+    settings = teacher_of(config)
+    teacher = _local_model(policy, settings, "teacher", devices) if is_local_model(settings) else None
     return shapes_of(with_chosen_meshes(policy, devices, training=True, teacher=lambda: teacher), teacher)
 
 
@@ -38,9 +44,16 @@ def run_on(config: ConfigDict, hardware: Slice) -> RunShapes:
     return absent_run(config, absent_devices(hardware), hardware.chip.memory)
 
 
-def _teacher(policy: RunSpec, devices: Devices) -> RunSpec:
-    spec = _spec(policy.config.teacher.model)
-    config = local_teacher_config(policy.config, spec.context)
+def judges_bytes(policy: RunSpec, devices: Devices) -> float:
+    """What the weights and the KV caches of the run's local judges take on each device."""
+    local = filter(is_local_model, judges_of(policy.config).values())
+    judges = [_local_model(policy, settings, "judge", devices) for settings in local]
+    return sum(memory.sampler_bytes(judge.engine.model, judge.paging()) for judge in judges)
+
+
+def _local_model(policy: RunSpec, settings: TeacherSettings, role: str, devices: Devices) -> RunSpec:
+    spec = _spec(settings.model)
+    config = local_model_config(policy.config, settings, role, spec.context)
     teacher = RunSpec(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
     return with_leanest_mesh(teacher, devices)
 

@@ -20,7 +20,8 @@ from hintrl.planning.rates import Rates
 from hintrl.planning.seconds import Seconds
 from hintrl.planning.simulation import Simulation
 from hintrl.planning.workload import Workload, measured
-from hintrl.rollouts.hint_service import has_function_teacher
+from hintrl.rollouts.hint_service import is_function, teacher_of
+from hintrl.rollouts.judge import judges_of
 from hintrl.support import buckets
 from hintrl.support.plugins import describe
 from hintrl.workdir.files import Workdir
@@ -172,8 +173,10 @@ def _assumptions(workload: Workload, rates: Rates) -> list[str]:
 def _left_out(config: ConfigDict, run: RunShapes, rates: Rates) -> list[str]:
     model = run.rule.policy.model
     left_out = ["compiling, saving and grading"]
-    if config.teacher.url or has_function_teacher(config):
+    if config.teacher.url or is_function(teacher_of(config)):
         left_out.append("waiting for the teacher's server or function")
+    if judges_of(config):
+        left_out.append("judging")
     if _most_turns(config) > 1:
         left_out.append("waiting for tools and environments")
     if model.layout.mesh.size > 1 and not rates.hardware:

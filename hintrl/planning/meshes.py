@@ -163,7 +163,7 @@ def _peak_bytes(run: RunSpec, training: bool, teacher: RunSpec | None) -> float:
     if training:
         return max(phase.resident + phase.estimate for phase in phases(shapes_of(run, teacher)))
     sampler = Sampler(run.engine, run.paging(teacher=teacher))
-    resident = memory.sampler_bytes(sampler.engine.model, sampler.paging)
+    resident = memory.sampler_bytes(sampler.engine.model, sampler.paging) + run.judges_bytes
     if teacher:
         resident += memory.sampler_bytes(teacher.engine.model, teacher.paging())
     return max(phase.resident + phase.estimate for phase in sampling_phases(sampler, resident))

@@ -38,6 +38,7 @@ class RunShapes:
     batcher: Batcher
     sampler: Sampler
     teacher: Sampler | None
+    judges_bytes: float
 
 
 def shapes_of(policy: RunSpec, teacher: RunSpec | None = None) -> RunShapes:
@@ -46,6 +47,7 @@ def shapes_of(policy: RunSpec, teacher: RunSpec | None = None) -> RunShapes:
         batcher=policy.batcher(_no_tokens),
         sampler=Sampler(policy.engine, policy.paging(training=True, teacher=teacher)),
         teacher=Sampler(teacher.engine, teacher.paging()) if teacher else None,
+        judges_bytes=policy.judges_bytes,
     )
 
 
@@ -67,7 +69,7 @@ class Compiled(NamedTuple):
 
 
 def phases(run: RunShapes) -> Iterator[Phase]:
-    always = memory.trainer_bytes(run.rule)
+    always = memory.trainer_bytes(run.rule) + run.judges_bytes
     if run.teacher:
         always += memory.sampler_bytes(run.teacher.engine.model, run.teacher.paging)
 

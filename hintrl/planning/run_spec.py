@@ -66,6 +66,7 @@ class RunSpec:
     support: int
     stop_ids: tuple[int, ...]  # the first ends supplied text
     guide_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
+    judges_bytes: float = field(default=0.0, kw_only=True)  # that local judges take on each device
     kernel_choices: Mapping[str, Chosen] = field(default_factory=dict, kw_only=True)  # from checks on real devices
 
     @property
@@ -174,7 +175,7 @@ class RunSpec:
             taken = memory.bytes_of(memory.abstract_weights(self.engine.model))
         if teacher:
             taken += memory.sampler_bytes(teacher.engine.model, teacher.paging())
-        return taken
+        return taken + self.judges_bytes
 
 
 def actor_settings(config: ConfigDict) -> dict[str, Any]:

@@ -20,6 +20,7 @@ IN_VIEW = re.compile(r"eval/.+/accuracy|mix/.+/reward|(method|loss|rewards)/.+")
 CHARTS = [
     ("Hint-free accuracy", "step", [ACCURACY]),
     ("Hint-free accuracy for the tokens", "tokens sampled", [ACCURACY]),
+    ("Hint-free reward", "step", ["eval/reward", "eval/reward_low", "eval/reward_high"]),
     ("Held-out loss", "step", ["eval/loss"]),
     ("Unhinted and trained reward", "step", ["reward/unhinted", "reward/trained"]),
     ("Collapsed and rescued groups", "step", ["groups/collapsed", "groups/rescued"]),

@@ -95,4 +95,6 @@ class Target:
 def _latex_of_page(content: bytes) -> bytes | None:
     """The LaTeX tables that go with a page, or None if hintrl did not write it."""
     data = page.data_in(content)
-    return storage.as_bytes(latex([data.get("summary", []), data.get("benchmarks", [])])) if data else None
+    return (
+        storage.as_bytes(latex([data.get(name, []) for name in ("summary", "benchmarks", "rewards")])) if data else None
+    )

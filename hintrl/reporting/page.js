@@ -22,6 +22,8 @@ function showTables() {
     $("#diagnoses").append(element("details", {}, element("summary", {}, `${run}: the held-out score has not improved`), list));
   }
   $("#configs").append(data.differences.length ? table([["key", ...data.arms], ...data.differences]) : "They do not.");
+  $("#rewards").hidden = !data.rewards.length;
+  $("#rewards div").append(table(data.rewards));
   if (data.benchmarks.length) {
     $("#benchmarks").hidden = false;
     $("#benchmarks div").append(table(data.benchmarks));

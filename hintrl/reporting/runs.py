@@ -35,6 +35,7 @@ class StoredScore(NamedTuple):
     step: int | str  # or the model's name, if it is no checkpoint
     scoring: Identity
     model: str  # its fingerprint
+    rewards: dict[str, float]  # by problem, where a judge or the user's code gave any
 
 
 def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredScore]:
@@ -57,14 +58,16 @@ def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredS
         if fault:
             log.warning("%s has no score for %s: %s.", file, name, fault)
             continue
-        found[name] = StoredScore(task["by_problem"], step if run_id else 0, _scoring_of(task), model)
+        found[name] = StoredScore(
+            task["by_problem"], step if run_id else 0, _scoring_of(task), model, task.get("reward_by_problem", {})
+        )
     return found
 
 
 def _scoring_of(task: dict[str, Any]) -> Identity:
     grading = task["grading"]
     identity = {_CONFIG_KEYS.get(key, key): x for key, x in task["sampling"].items()}
-    identity |= {key if key.startswith(CODE) else f"reward.{key}": x for key, x in grading.items()}
+    identity |= {key if key.startswith((CODE, "judge.")) else f"reward.{key}": x for key, x in grading.items()}
     identity["data.eval"] = f"{len(task['by_problem'])} of {grading.get('answers')}"
     if "rows" in task:
         identity[EVALUATED_ROWS] = task["rows"]
@@ -227,4 +230,11 @@ def _experiment(run: Run, runs: Sequence[Run]) -> dict[str, Any]:
     versions = [version for other in peers for all_ in other.source.values() for version in all_]
     digest = migrations.common_digest(versions)
     code = {f"{key}'s source": "+".join(dict.fromkeys(x[digest][:8] for x in all_)) for key, all_ in run.source.items()}
-    return {**defining, "model.path": run.inputs["model.path"], "data": f"{derive_seed(*data):016x}"[:8], **code}
+    judges = {key: fingerprint for key, fingerprint in run.inputs.items() if key.endswith("reward.judge")}
+    return {
+        **defining,
+        **judges,
+        "model.path": run.inputs["model.path"],
+        "data": f"{derive_seed(*data):016x}"[:8],
+        **code,
+    }

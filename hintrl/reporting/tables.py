@@ -6,15 +6,16 @@ import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from hintrl.evaluation.statistics import Accuracies, estimate, unpaired_difference
 from hintrl.reporting.runs import UNTRAINED, Arm, StoredScore
+from hintrl.support.estimates import Accuracies, estimate, estimate_reward, over_seeds, unpaired_difference
 from hintrl.support.logs import log
 from hintrl.workdir.identity import Identity, scoring_differences
-from hintrl.workdir.metrics import last_accuracy, last_evaluation
+from hintrl.workdir.metrics import has_graded_rewards, last_accuracy, last_evaluation, reward_in
 
 STEP = "scored at step"
 Table = list[list[str]]  # its header first
 BySeed = dict[int, StoredScore]  # one task's results
+Benchmarks = dict[tuple[str, str], BySeed]  # by arm and task
 
 
 class Cell(NamedTuple):
@@ -56,6 +57,25 @@ def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Tab
     return table
 
 
+def reward_table(arms: Sequence[Arm], results: Benchmarks) -> Table:
+    """The table of mean rewards without hints, with 95% intervals. It is empty unless they say more than accuracies."""
+    rows = []
+    if any(has_graded_rewards(run.rows) for arm in arms for run in arm.runs):
+        for arm in arms:
+            last = [row for run in arm.runs if "eval/reward" in (row := last_evaluation(run.rows))]
+            if last:
+                mean = over_seeds(list(filter(None, map(reward_in, last))))
+                rows.append([arm.label, "held out", mean.as_text(), str(_span(int(row["step"]) for row in last))])
+
+    if any(x.rewards and x.rewards != x.by_problem for by_seed in results.values() for x in by_seed.values()):
+        for (label, task), by_seed in results.items():
+            problems = sorted(set.intersection(*(set(scored.rewards) for scored in by_seed.values())))
+            if problems:
+                mean = estimate_reward([[scored.rewards[name] for name in problems] for scored in by_seed.values()])
+                rows.append([label, task, mean.as_text(), str(_span(scored.step for scored in by_seed.values()))])
+    return [["method", "problems", "mean reward", STEP], *rows] if rows else []
+
+
 def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
     """Training keeps no score for each problem, so the differences are not paired."""
     scored = {arm.label: arm for arm in arms if _held_out(arm)}
@@ -75,16 +95,7 @@ def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
     return cells
 
 
-def benchmark_cells(arms: Sequence[Arm], untrained: Mapping[str, StoredScore], baseline: str) -> list[Cell]:
-    """Evaluations that share a task's name, but not its problems or its settings, count as different tasks."""
-    found = [(UNTRAINED, 0, untrained)]
-    found += [(arm.label, run.config["seed"], run.benchmarks) for arm in arms for run in arm.runs]
-    columns: dict[str, list[Identity]] = {}
-    results: dict[tuple[str, str], BySeed] = {}
-    for label, seed, benchmarks in found:
-        for task, benchmark in benchmarks.items():
-            results.setdefault((label, _column_for(task, benchmark.scoring, columns)), {})[seed] = benchmark
-
+def benchmark_cells(arms: Sequence[Arm], results: Benchmarks, baseline: str) -> list[Cell]:
     started_from = {arm.label: arm.runs[0].inputs["model.path"] for arm in arms}
     cells = []
     for (label, task), own in results.items():
@@ -115,6 +126,18 @@ def benchmark_table(cells: Sequence[Cell]) -> Table:
     texts = {(cell.method, cell.step, cell.task): text(cell) for cell in cells}
     rows = [[method, *(texts.get((method, step, task), "") for task in tasks), str(step)] for method, step in models]
     return [["method", *tasks, STEP], *rows] if rows else []
+
+
+def benchmark_results(arms: Sequence[Arm], untrained: Mapping[str, StoredScore]) -> Benchmarks:
+    """By arm and task. Evaluations that share a task's name, but not its problems or settings, are different tasks."""
+    found = [(UNTRAINED, 0, untrained)]
+    found += [(arm.label, run.config["seed"], run.benchmarks) for arm in arms for run in arm.runs]
+    columns: dict[str, list[Identity]] = {}
+    results: Benchmarks = {}
+    for label, seed, benchmarks in found:
+        for task, benchmark in benchmarks.items():
+            results.setdefault((label, _column_for(task, benchmark.scoring, columns)), {})[seed] = benchmark
+    return results
 
 
 def _are_comparable(arm: Arm, baseline: Arm) -> bool:

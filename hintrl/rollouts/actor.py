@@ -8,6 +8,7 @@ from typing import Any
 
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
+from hintrl.grading.reward_function import Graded
 from hintrl.keys import RolloutSettings
 from hintrl.messages import Episode, Message
 from hintrl.methods.requests import Ask, Context, Grade, Request, Sample, Score, Steps, Write, refusal
@@ -25,6 +26,7 @@ from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.starts import Forced, Start
+from hintrl.support.logs import progress_bar
 from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.text.prompts import Prompter
 
@@ -369,6 +371,23 @@ def _earlier_group(visit: Visit, request: Sample, prompt: Prompt, count: int) ->
         if same_ends and group.rollouts[0].sampled_under == prompt and len(group.rollouts) == count:
             return group
     return None
+
+
+def grade_stored(grader: Grader, groups: Sequence[Graded]) -> list[list[Verdict]]:
+    """The verdicts of responses that were sampled earlier. A judge's calls need a scheduler, but no policy."""
+    if not grader.judge:
+        return grader.grade_all(groups)
+    responses = {Visit(problem, Context(), seed=0): its_own for problem, its_own in groups}
+
+    def serve(request: Request, visit: Visit, seed: int) -> Service[list[Verdict]]:
+        return grading(grader, visit.problem, responses[visit], visit.context)
+
+    def method(problem: Problem, context: Context) -> Steps:
+        return _ask_once(Grade(Prompt(problem), ""), problem, context)
+
+    with progress_bar("judging", len(groups), "problem", leave=False) as bar:
+        Scheduler(serve, 1, on_done=lambda visit: bar.update()).run(method, list(responses))
+    return [visit.exchanges[0][1] for visit in responses]
 
 
 def unanswered(problem: Problem, count: int) -> Group:

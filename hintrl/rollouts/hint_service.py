@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,22 +102,22 @@ class HintService:
 
 def leak_check_alone(config: ConfigDict, grader: Grader) -> HintService:
     """The leak check, with no teacher."""
-    return HintService(
-        LeakCheck(settings_from(LeakSettings, config.leaks), grader), settings_from(TeacherSettings, config.teacher)
-    )
+    return HintService(LeakCheck(settings_from(LeakSettings, config.leaks), grader), teacher_of(config))
 
 
-def has_local_teacher(config: ConfigDict) -> bool:
-    teacher = config.teacher
-    return bool(teacher.model) and not teacher.url and teacher.model != POLICY and not has_function_teacher(config)
+def teacher_of(config: ConfigDict) -> TeacherSettings:
+    return settings_from(TeacherSettings, config.teacher)
 
 
-def has_function_teacher(config: ConfigDict) -> bool:
+def is_local_model(settings: TeacherSettings) -> bool:
+    return bool(settings.model) and not settings.url and settings.model != POLICY and not is_function(settings)
+
+
+def is_function(settings: TeacherSettings) -> bool:
     """A function without parameters is none. It gives a local model's folder, as it may in `model.path`."""
-    teacher = config.teacher
-    if teacher.url or not is_reference(teacher.model):
+    if settings.url or not is_reference(settings.model):
         return False
-    return bool(inspect.signature(load_function(teacher.model, "teacher.model")).parameters)
+    return bool(inspect.signature(load_function(settings.model, "teacher.model or reward.judge")).parameters)
 
 
 def require_teacher(config: ConfigDict) -> None:
@@ -136,29 +136,31 @@ def open_hint_service(config: ConfigDict, grader: Grader) -> Iterator[HintServic
     """
     hint_service = leak_check_alone(config, grader)
     settings = hint_service.settings
-    if not settings.url and not has_function_teacher(config):
+    if not settings.url and not is_function(settings):
         yield hint_service
         return
-    teacher: CalledTeacher
-    if settings.url:
-        from hintrl.teaching.server import ServerTeacher  # slow to import
-
-        teacher = server = ServerTeacher(settings)
-    else:
-        teacher = FunctionTeacher(settings)
+    teacher, served_model = open_called_teacher(settings, "teacher")
     with closing(RememberingTeacher(teacher, migrations.first_name(settings.model))) as called:
-        if settings.url:
-            server.check()
-        yield replace(
-            hint_service, teacher=calling(called), called=called, served_model=server.model if settings.url else ""
-        )
+        yield replace(hint_service, teacher=calling(called), called=called, served_model=served_model)
 
 
-def local_teacher_config(config: ConfigDict, context: int) -> ConfigDict:
-    """The teacher as a model of its own, which shares only the mesh's keys and the dtype with the policy."""
-    teacher = config.teacher
+def open_called_teacher(settings: TeacherSettings, role: str) -> tuple[CalledTeacher, str]:
+    """A server that has answered a first call, with the name of its model; or a function, with ""."""
+    if not settings.url:
+        return FunctionTeacher(settings, role), ""
+    from hintrl.teaching.server import ServerTeacher  # slow to import
+
+    with ExitStack() as on_failure:
+        server = on_failure.enter_context(closing(ServerTeacher(settings, role)))
+        server.check()
+        on_failure.pop_all()
+    return server, server.model
+
+
+def local_model_config(config: ConfigDict, teacher: TeacherSettings, role: str, context: int) -> ConfigDict:
+    """A teacher or a judge as a model of its own, which shares only the mesh's keys and the dtype with the policy."""
     if teacher.max_tokens >= context:
-        raise HintRLError(f"teacher.max_tokens ({teacher.max_tokens}) fills the teacher's context of {context} tokens.")
+        raise HintRLError(f"{role}.max_tokens ({teacher.max_tokens}) fills the {role}'s context of {context} tokens.")
     keys = {
         "model.path": teacher.model,
         "model.dtype": config.model.dtype,

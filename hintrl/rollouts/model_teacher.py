@@ -1,4 +1,4 @@
-"""A teacher on our own sampler: a local model, or the policy."""
+"""A teacher or a judge on our own sampler: a local model, or the policy."""
 
 import json
 import re
@@ -12,7 +12,7 @@ from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.support.seeding import derive_seed
 from hintrl.teaching.parsing import whole_sentences
-from hintrl.teaching.teacher import CUT_OFF, Query, Reply
+from hintrl.teaching.teacher import CUT_OFF, POLICY, Query, Reply
 from hintrl.text import thoughts
 from hintrl.text.prompts import Prompter
 
@@ -28,7 +28,7 @@ class ModelTeacher:
     sampler: Sampler
     prompter: Prompter
     max_prompt_tokens: int
-    is_policy: bool = True
+    role: str = POLICY  # or teacher, or judge
 
     def reply(self, query: Query, step: int) -> Service[Reply]:
         prompt = self.prompter.message_tokens(query.message)
@@ -39,7 +39,8 @@ class ModelTeacher:
         forced = sum(len(self._encode(f'", "{part}": "')) + 2 for part in (*query.keys, *query.choices))
         room = min(query.max_tokens, self.sampler.engine.model.spec.context - len(prompt) - forced)
         if room < 1 or len(prompt) > self.max_prompt_tokens:
-            return Reply(failure=f"the message's {len(prompt)} tokens pass teacher.max_prompt_tokens or the context")
+            section = "judge" if self.role == "judge" else "teacher"
+            return Reply(failure=f"the message's {len(prompt)} tokens pass {section}.max_prompt_tokens or the context")
         job = Job(prompt, 1, room, query.temperature, query.seed, step=step)
         if query.keys:
             reply = yield from self._object(job, query.keys)
@@ -49,7 +50,7 @@ class ModelTeacher:
             reply = yield from self._free(job)
             if frame.prompt_opens:  # so that a thought which never ends is seen to be one
                 reply = replace(reply, text=thoughts.START + reply.text)
-        if not self.is_policy and not self.sampler.busy:  # pages that outlived a step would differ after a resume
+        if self.role != POLICY and not self.sampler.busy:  # pages that outlived a step would differ after a resume
             self.sampler.clear()
         return replace(reply, prompt_tokens=len(prompt))
 

@@ -11,8 +11,8 @@ from hintrl.grading.grader import Grader
 from hintrl.grading.rewards import check_deciding_reward
 from hintrl.grading.sandbox import Sandbox
 from hintrl.keys import RewardSettings, TaskSettings, settings_from
+from hintrl.rollouts.judge import Judge
 from hintrl.rollouts.toolkit import Toolkit
-from hintrl.support.plugins import each_reference
 from hintrl.text.prompts import Framing
 
 SANDBOX_GRACE_SECONDS = 1.0  # so that it is always the tool's own deadline that the model is told of
@@ -26,7 +26,7 @@ def training_data(config: ConfigDict) -> str:
 def reading_of(config: ConfigDict) -> dict[str, Any]:
     """The keywords for `read_named`."""
     has_environment = bool(config.task.environment)
-    is_rewarded = config.reward.function or (has_environment and toolkit_of(config).gives_reward)
+    is_rewarded = config.reward.function or config.reward.judge or (has_environment and toolkit_of(config).gives_reward)
     names = ("columns", "encoding", "answer_kind", "answer_lists", "options", "chats", "supervised")
     keys = {name: config.data[name] for name in names}
     return {**keys, "needs_answer": not is_rewarded, "needs_question": not has_environment}
@@ -61,19 +61,12 @@ def framings_of(config: ConfigDict, toolkits: Mapping[str, Toolkit]) -> dict[str
 def check_rewards(config: ConfigDict) -> None:
     """Refuses rewards of which it is not known when they mean that a response is correct."""
     for name, source in all_sources(config).items():
-        reward = source.reward
-        references = each_reference(reward.function)
         environment_rewards = bool(source.task.environment) and toolkit_of(source).gives_reward
         prefix = f"mix.{name}." if name else ""
-        check_deciding_reward(references, environment_rewards, reward.correct_by, reward.correct_at, prefix)
+        check_deciding_reward(settings_from(RewardSettings, source.reward), environment_rewards, prefix)
 
 
-def open_grader(config: ConfigDict) -> Grader:
-    """The config's grader. Close it after use."""
-    check_rewards(config)
-    sources = {name: _grader_of(source, {}) for name, source in mixed_sources(config).items()}
-    return _grader_of(config, sources)
-
-
-def _grader_of(config: ConfigDict, sources: Mapping[str, Grader]) -> Grader:
-    return Grader(settings_from(RewardSettings, config.reward), bool(config.task.environment), sources)
+def grader_of(config: ConfigDict, judges: Mapping[str, Judge]) -> Grader:
+    """The config's grader, with one for each source of its mix. `judges` are by their names in `reward.judge`."""
+    sources = {name: grader_of(source, judges) for name, source in mixed_sources(config).items()}
+    return Grader(settings_from(RewardSettings, config.reward), bool(config.task.environment), sources, judges)

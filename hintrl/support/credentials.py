@@ -85,7 +85,7 @@ def hidden_in_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted config keys as they may be stored. Of free text, only what very likely holds a key is hidden."""
     stored = dict(config)
     for key, value in config.items():
-        if key == "teacher.extra_body":
+        if key in ("teacher.extra_body", "judge.extra_body"):
             stored[key] = hidden_in_json(value)
         elif not isinstance(value, str):
             continue
@@ -112,7 +112,7 @@ def with_variables(text: str) -> str:
 
     def value_of(match: re.Match[str]) -> str:
         if not os.environ.get(match[1]):
-            raise HintRLError(f"teacher.extra_body needs the environment variable {match[1]}, which is not set.")
+            raise HintRLError(f"extra_body needs the environment variable {match[1]}, which is not set.")
         return json.dumps(os.environ[match[1]])[1:-1]
 
     return _VARIABLE.sub(value_of, text)

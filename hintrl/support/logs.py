@@ -51,9 +51,22 @@ class _Status:
     def end(self, activity: _Activity) -> None:
         with self._lock:
             self.activities.remove(activity)
-            if self._line is not None and not self.activities:
-                self._line.close()
-                self._line = None
+            if not self.activities:
+                self._close_line()
+
+    def swap(self, activities: list[_Activity]) -> list[_Activity]:
+        """Puts these in the place of those under way, which are returned."""
+        with self._lock:
+            under_way = self.activities
+            self.activities = activities
+            self.spoke_at = time.monotonic()
+            self._close_line()
+            return under_way
+
+    def _close_line(self) -> None:
+        if self._line is not None:
+            self._line.close()
+            self._line = None
 
     def _watch(self) -> None:
         while True:
@@ -88,6 +101,16 @@ def activity(what: str, announce: bool = False) -> Iterator[None]:
         yield
     finally:
         _status.end(under_way)
+
+
+@contextmanager
+def no_status() -> Iterator[None]:
+    """Shows only the activities that begin inside the block. It is for waiting on the user."""
+    under_way = _status.swap([])
+    try:
+        yield
+    finally:
+        _status.swap(under_way)
 
 
 def _is_on_screen() -> bool:

@@ -16,15 +16,16 @@ _OFFERED = ("seed", "temperature", "max_tokens")
 
 
 class FunctionTeacher:
-    def __init__(self, settings: TeacherSettings) -> None:
-        self._function = load_function(settings.model, "teacher.model")
+    def __init__(self, settings: TeacherSettings, role: str = "teacher") -> None:
+        self._role = role
+        self._function = load_function(settings.model, f"The {role}")
         self._deadline = settings.deadline_seconds
         signature = inspect.signature(self._function)
         self._keywords = [name for name in _OFFERED if name in signature.parameters]
         try:
             signature.bind("", **dict.fromkeys(self._keywords))
         except TypeError as error:
-            raise HintRLError(f"The teacher {settings.model} must take one message, as text: {error}.") from error
+            raise HintRLError(f"The {role} {settings.model} must take one message, as text: {error}.") from error
         self._closed = threading.Event()
         self._threads = ThreadPoolExecutor(settings.concurrency, thread_name_prefix="hintrl-teacher")
 
@@ -43,7 +44,7 @@ class FunctionTeacher:
         call.start()
         while call.is_alive() and not self._closed.is_set() and time.monotonic() - started < self._deadline:
             call.join(PATIENCE_SECONDS)
-        late = Reply(failure=f"no reply within teacher.deadline_seconds ({self._deadline:g})", unreachable=True)
+        late = Reply(failure=f"no reply within {self._role}.deadline_seconds ({self._deadline:g})", unreachable=True)
         return replace(replies[0] if replies else late, seconds=time.monotonic() - started)
 
     def _call(self, query: Query) -> Reply:

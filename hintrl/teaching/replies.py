@@ -22,6 +22,7 @@ class RememberingTeacher:
         self._file: storage.Path | None = None
         self._journal: storage.Journal | None = None
         self._rows: dict[str, dict] = {}
+        self._is_closed = False
 
     def keep_in(self, file: storage.Path) -> None:
         """Looks for replies in `file` from now on, and adds new ones to it."""
@@ -66,7 +67,9 @@ class RememberingTeacher:
                 self._journal.flush()
 
     def close(self) -> None:
-        self._teacher.close()
+        if not self._is_closed:  # several graders may share a judge
+            self._is_closed = True
+            self._teacher.close()
         self.flush()
 
     def _store(self, key: str, reply: Reply) -> None:

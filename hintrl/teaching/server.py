@@ -1,4 +1,4 @@
-"""A teacher behind an OpenAI-compatible server."""
+"""A teacher or a judge behind an OpenAI-compatible server."""
 
 import asyncio
 import json
@@ -47,9 +47,13 @@ class _Answer(NamedTuple):
 
 
 class ServerTeacher:
-    """Calls run on an event loop of their own, where one that passes its deadline can be cancelled."""
+    """Calls run on an event loop of their own, where one that passes its deadline can be cancelled.
 
-    def __init__(self, settings: TeacherSettings) -> None:
+    `role` is the section of the config that its messages name.
+    """
+
+    def __init__(self, settings: TeacherSettings, role: str = "teacher") -> None:
+        self._role = role
         self._settings = settings
         self.model = settings.model  # unset, `check` asks the server for it
         self._variable = credentials.key_variable(settings.url, settings.api_key_env)
@@ -87,14 +91,15 @@ class ServerTeacher:
         # If that call timed out, it is safer to lose hints that are cut off than to take thoughts for them.
         self._thinks = self._thinks or shows_thinking or reply.unreachable
         if self._thinks:
-            log.info("The teacher thinks, so it gets teacher.thinking_tokens (%d) more.", self._thinking_tokens)
+            role = self._role
+            log.info("The %s thinks, so it gets %s.thinking_tokens (%d) more.", role, role, self._thinking_tokens)
 
     def _adapt(self, failure: str) -> bool:
         """Whether the failure called for a change. OpenAI's reasoning models refuse each of three things in turn."""
         if "max_completion_tokens" in failure and self._length_field == "max_tokens":
             self._length_field = "max_completion_tokens"
         elif "temperature" in failure and self._takes_temperature:
-            log.info("The teacher refuses a temperature, so it uses its own.")
+            log.info("The %s refuses a temperature, so it uses its own.", self._role)
             self._takes_temperature = False
             self._thinks = True
         elif "output limit" in failure and not self._thinks:
@@ -129,7 +134,7 @@ class ServerTeacher:
                 # The client's own timeout is for each read, so a trickle would never trip it.
                 async with asyncio.timeout(self._settings.deadline_seconds):
                     body = await self._post_within_context(query)
-                reply, shows_thinking = _read(self._redact(body), self._thinks)
+                reply, shows_thinking = _read(self._redact(body), self._thinks, self._role)
             except Exception as error:
                 reply = Reply(failure=self._describe(error), unreachable=True)
                 shows_thinking = False
@@ -162,9 +167,9 @@ class ServerTeacher:
         except Exception as error:
             raise self._refusal(self._describe(error)) from None
         if len(names) != 1:
+            key = "teacher.model (--teacher_model)" if self._role == "teacher" else f"{self._role}.model"
             raise HintRLError(
-                f"Name the model with teacher.model (--teacher_model): {self._settings.url} lists {len(names)}, "
-                f"such as {', '.join(names[:5])}."
+                f"Name the model with {key}: {self._settings.url} lists {len(names)}, such as {', '.join(names[:5])}."
             )
         return names[0]
 
@@ -177,7 +182,7 @@ class ServerTeacher:
 
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
-            return f"no reply within teacher.deadline_seconds ({self._settings.deadline_seconds:g})"
+            return f"no reply within {self._role}.deadline_seconds ({self._settings.deadline_seconds:g})"
         cause = self._redact(first_line(error))[:400]
         is_refused = isinstance(error, openai.AuthenticationError | openai.PermissionDeniedError)
         return f"{cause}. {self._about_key()}" if is_refused else cause
@@ -186,7 +191,7 @@ class ServerTeacher:
         if not self._variable:
             return (
                 f"No key was sent: ${credentials.OPENAI_VARIABLE} goes only to OpenAI's own host. Name the variable "
-                "that holds this server's key, with --config.teacher.api_key_env=NAME"
+                f"that holds this server's key, with --config.{self._role}.api_key_env=NAME"
             )
         return f"Its key is read from ${self._variable}, which is {'set' if self._key else 'not set'}"
 
@@ -199,11 +204,11 @@ class ServerTeacher:
 
     def _refusal(self, cause: str) -> HintRLError:
         return HintRLError(
-            f"The teacher at {self._settings.url} cannot be used ({cause}). Its URL usually ends in /v1."
+            f"The {self._role} at {self._settings.url} cannot be used ({cause}). Its URL usually ends in /v1."
         )
 
 
-def _read(body: str, known_to_think: bool) -> _Answer:
+def _read(body: str, known_to_think: bool, role: str) -> _Answer:
     try:
         parsed = json.loads(body)
         choice = parsed["choices"][0]
@@ -225,7 +230,7 @@ def _read(body: str, known_to_think: bool) -> _Answer:
     if finish == "content_filter":
         failure = "it was filtered"
     elif finish == "length" and (known_to_think or shows_thinking) and not thought_ended:
-        failure = f"{SPENT_ON_THINKING}, {reply_tokens} tokens. Raise teacher.thinking_tokens, or the server's context"
+        failure = f"{SPENT_ON_THINKING}, {reply_tokens} tokens. Raise {role}.thinking_tokens, or the server's context"
     elif finish == "length":
-        failure = f"{CUT_OFF} at teacher.max_tokens"
+        failure = f"{CUT_OFF} at {role}.max_tokens"
     return _Answer(Reply(text, failure, prompt_tokens=prompt_tokens, reply_tokens=reply_tokens), shows_thinking)

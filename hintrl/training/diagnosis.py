@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from statistics import fmean
 
 from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader
 from hintrl.rl.spec import LossSpec
 from hintrl.rollouts.visit import Fate, Visit
 from hintrl.support.logs import log
@@ -44,10 +45,13 @@ class Alerts:
                 log.warning("step %d: %s", step, message)
 
 
-def refuse_if_never_judged(visits: Sequence[Visit]) -> None:
+def refuse_if_never_judged(visits: Sequence[Visit], grader: Grader) -> None:
     """A checker that fails on a whole step is broken, and the run would learn nothing."""
     rollouts = [rollout for visit in visits for group in visit.sampled for rollout in group.rollouts]
     if rollouts and not any(rollout.judged for rollout in rollouts):
+        for judge in grader.judges.values():
+            if judge.stored:
+                judge.stored.forget()  # or a resume would be given the same failures
         raise HintRLError(f"The checker failed on every rollout of a step: {rollouts[0].verdict.detail}")
 
 

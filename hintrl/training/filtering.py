@@ -39,7 +39,7 @@ def usable_stream(
     distinct = {_as_shown(problem): problem for problem in stream.problems}
     faults = {key: fault_of(p) for key, p in progress(distinct.items(), "measuring rows", "row")}
     if "correct_solution" in needs and not stream.generator:
-        graded = {key: p for key, p in distinct.items() if p.solution and not faults[key] and grader.can_judge_text(p)}
+        graded = {key: p for key, p in distinct.items() if not faults[key] and _is_graded_at_start(p, grader)}
         faults.update(zip(graded, _faults_of_solutions(list(graded.values()), grader), strict=True))
     kept, _ = audit.without_faults(stream.problems, lambda p: faults[_as_shown(p)], _source_of(stream, config))
     return replace(stream, problems=kept, fault_of=fault_of)
@@ -67,6 +67,11 @@ def _why_too_long(prompter: Prompter, end_token: int, cap: int, needs: Sequence[
     if surely_fits or not supplied_ids(prompter, reference, end_token, cap).is_cut:  # tokenising is the slow part
         return ""
     return f"its solution is longer than rollout.max_new_tokens ({cap})"
+
+
+def _is_graded_at_start(problem: Problem, grader: Grader) -> bool:
+    """Whether its solution is. A judge's calls cost too much for every row, so the method asks when it needs to."""
+    return bool(problem.solution) and grader.can_judge_text(problem) and not grader.of(problem).judge
 
 
 def _faults_of_solutions(problems: Sequence[Problem], grader: Grader) -> list[str]:

@@ -205,7 +205,7 @@ def _fingerprint(parts: Sequence[tuple[Sequence[Problem], str]]) -> str:
 def warn_of_wrong_verdicts(grader: Grader, problems: Sequence[Problem]) -> None:
     """Runs each grader's test of itself, on a sample. A user's reward is never called."""
     for own in dict.fromkeys(map(grader.of, problems)):
-        if own.settings.function or own.has_environment:
+        if not own.is_built_in:
             continue
         its_problems = [problem for problem in problems if grader.of(problem) is own]
         sample = its_problems[:: buckets.ceil_div(len(its_problems), TESTED_ANSWERS)]

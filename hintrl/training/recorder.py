@@ -11,7 +11,7 @@ from hintrl.model.decoder import Decoder
 from hintrl.parallel import slices
 from hintrl.support import storage
 from hintrl.support.logs import log
-from hintrl.workdir.metrics import ALWAYS_LOGGED, Metrics, measured
+from hintrl.workdir.metrics import ALWAYS_LOGGED, Metrics, has_graded_rewards, measured, reward_in
 
 Logged = Mapping[str, float]
 
@@ -171,6 +171,9 @@ class Recorder:
         if "eval/accuracy" in row:
             accuracy = row["eval/accuracy"]
             log.info("step %d: hint-free accuracy %.3f on %d problems", row["step"], accuracy, row["eval/problems"])
+        reward = reward_in(row)
+        if reward and has_graded_rewards([row]):
+            log.info("step %d: hint-free reward %s", row["step"], reward.as_text())
         if "eval/loss" in row:
             log.info("step %d: held-out loss %.3f", row["step"], row["eval/loss"])
         if row.get("eval/loss_too_long"):

@@ -8,7 +8,7 @@ from typing import Any
 from hintrl.rollouts.visit import Fate
 from hintrl.support.storage import Path
 from hintrl.training.diagnosis import diagnose
-from hintrl.workdir.metrics import last_accuracy
+from hintrl.workdir.metrics import has_graded_rewards, last_accuracy, reward_in
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Summary:
     def __str__(self) -> str:
         if not self.step:
             return "Stopped before the first step, so there is nothing to save."
-        lines = [self._ending(), *self._losses(), *self._scores(), *self._counts()]
+        lines = [self._ending(), *self._losses(), *self._scores(), *self._rewards(), *self._counts()]
         if self.diagnosis and not self.stopped_by:
             lines += ["The held-out score did not improve:", *(f"- {finding}" for finding in self.diagnosis)]
         lines.append(f"Checkpoints, metrics.jsonl and transcripts are in {self.workdir}.")
@@ -67,6 +67,12 @@ class Summary:
         when = "" if max(scores) == self.step else f" at step {max(scores)}"
         return [f"Hint-free, held-out accuracy: {scores[min(scores)]:.3f} -> {self.accuracy:.3f}{when}{best}."]
 
+    def _rewards(self) -> list[str]:
+        if not has_graded_rewards(self.metrics):
+            return []
+        means = list(filter(None, map(reward_in, self.metrics)))
+        return [f"Hint-free, held-out reward: {means[0].mean:.3f} -> {means[-1].as_text()}."]
+
     def _counts(self) -> Iterator[str]:
         total = defaultdict(int, self.totals)
         yield (
@@ -80,6 +86,8 @@ class Summary:
         if total["teacher/calls"]:
             trained += f" The teacher wrote {total['teacher/tokens']:,} in {total['teacher/calls']:,} calls."
         yield trained
+        if total["judge/calls"]:
+            yield f"Of {total['judge/calls']:,} calls to the judge, {total['judge/failures']:,} gave no verdict."
         if total["tools/calls"]:
             yield (
                 f"Of {total['tools/calls']:,} tool calls, {total['tools/malformed']:,} were malformed, "

@@ -126,6 +126,7 @@ class Trainer:
         teacher = self.actor.hint_service.called
         if teacher:
             teacher.keep_in(self.workdir.replies / f"{self.progress.step + 1:06}.jsonl")
+        self._keep_verdicts(f"{self.progress.step + 1:06}")
         self.actor.sampler.use(self.state.weights, self.progress.step, tally)
         policy = self.state.rule.policy
         self.actor.scoring.score = functools.partial(score, policy, self.batcher.packer, self.state.weights)
@@ -133,7 +134,7 @@ class Trainer:
         collected = self.collector.collect(self.progress, on_chunk=stop.check)
         self.actor.sampler.release()
         record_visits(collected.visits, tally)
-        refuse_if_never_judged(collected.visits)
+        refuse_if_never_judged(collected.visits, self.actor.grader)
         self._stop_if_teacher_fails(collected.visits, tally.values())
         self.is_sampling = False
         return collected
@@ -185,12 +186,17 @@ class Trainer:
     def evaluate(self, stop: StopRequest) -> Metrics:
         started = time.perf_counter()
         self.is_sampling = True
+        self._keep_verdicts(f"{self.progress.step:06}-eval")
         metrics = held_out_scores(self.state, self.evaluation_actor, self.held_out, self.config.seed, stop.check)
         if self.config.data.supervised:
             metrics.update(held_out_loss(self.state, self.batcher.packer, self.actor, self.held_out))
             metrics.setdefault("eval/problems", sum(map(len, self.held_out.values())))
         self.is_sampling = False
         return {**metrics, "time/eval": time.perf_counter() - started}
+
+    def _keep_verdicts(self, name: str) -> None:
+        for judge in self.actor.grader.judges.values():
+            judge.keep_replies(self.workdir.verdicts, name)
 
     def _learning_rate(self, spent_in_step: Metrics) -> float:
         step = self.progress.step + 1

@@ -54,9 +54,8 @@ def _prompt_lines(event: dict[str, Any]) -> list[str]:
     if "problem" in event:
         lines.append(f"--- of problem {event['problem']['id']}, with the answer {event['problem']['answer']}")
     if "branch" in event:
-        lines.append(
-            f"--- a branch, cut after {event['branch']['tokens']} tokens" + " (skipped)" * event["hint_skipped"]
-        )
+        skipped = " (skipped)" if event["hint_skipped"] else ""
+        lines.append(f"--- a branch, cut after {event['branch']['tokens']} tokens{skipped}")
     if not event["hint"]:
         return lines
     heading = f"--- hint {event['label']}".rstrip()

@@ -13,6 +13,7 @@ from hintrl.records import Group, Outcome, Problem, Rollout
 from hintrl.rollouts.actor import Actor
 from hintrl.rollouts.statistics import CALL_FAILURES, rollouts_of
 from hintrl.rollouts.supplied import Supplied
+from hintrl.support.estimates import Estimate, average, estimate_reward
 from hintrl.support.tally import Tally
 from hintrl.training.packing import Packer
 from hintrl.training.scoring import score
@@ -43,13 +44,17 @@ def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dic
     """
     tally = Tally()
     unscored = set()
+    rewards: dict[str, list[Estimate]] = {}
     for name, groups in sets.items():
         rollouts = rollouts_of(groups)
         errors = [rollout.verdict.detail for rollout in rollouts if not rollout.judged]
         if errors:
             warn_of_checker_errors(name, errors, len(rollouts))
         prefixes = ["eval", f"eval/{name}"] if by_set else ["eval"]
+        reward = _mean_reward(groups)
         for prefix in prefixes:
+            if reward:
+                rewards.setdefault(prefix, []).append(reward)
             if len(errors) == len(rollouts):
                 unscored.add(f"{prefix}/accuracy")
             tally.add(f"{prefix}/problems", len(groups))
@@ -58,7 +63,17 @@ def evaluation_metrics(sets: Mapping[str, Sequence[Group]], by_set: bool) -> dic
             for outcome in FAILURES:
                 tally.average(f"{prefix}/{outcome}", fmean(rollout.outcome is outcome for rollout in rollouts))
             _evaluate_episodes(prefix, rollouts, tally)
+    for prefix, by_its_sets in rewards.items():
+        for suffix, value in zip(("", "_low", "_high"), average(by_its_sets), strict=True):
+            tally.average(f"{prefix}/reward{suffix}", value)
     return {name: value for name, value in tally.values().items() if name not in unscored}
+
+
+def _mean_reward(groups: Sequence[Group]) -> Estimate | None:
+    """The mean over problems, if a judge or the user's code gave rewards. A response that got none is left out."""
+    given = ([rollout.reward for rollout in group.rollouts if rollout.verdict.score is not None] for group in groups)
+    by_problem = [fmean(rewards) for rewards in given if rewards]
+    return estimate_reward(by_problem) if by_problem else None
 
 
 def _evaluate_episodes(prefix: str, rollouts: Sequence[Rollout], tally: Tally) -> None:

@@ -44,6 +44,7 @@ class Workdir:
         self.checkpoints = self.path / "checkpoints"
         self.transcripts = self.path / "transcripts"
         self.replies = self.path / "teacher"
+        self.verdicts = self.path / "judge"
 
     @property
     def holds_run(self) -> bool:

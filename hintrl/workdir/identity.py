@@ -20,13 +20,15 @@ from hintrl.support.code_digest import code_digest
 from hintrl.support.credentials import hidden_in_config
 from hintrl.support.options import Role
 from hintrl.support.plugins import each_reference, is_reference, load_function
+from hintrl.teaching.rubrics import rubric_of
 
 Identity = dict[str, Any]
 Columns = Collection[str] | None  # that the user's code reads; None is all
 CODE = "the code of "
 TRAINED_ROWS = "the rows of data.train"
 EVALUATED_ROWS = "the rows of data.eval"
-JUDGES = ("task.environment", "reward.function")  # the keys of the code that decides a verdict
+RUBRICS = "its rubric"  # among the columns, whichever of them holds it
+JUDGES = ("task.environment", "reward.function", "reward.judge")  # the keys of the code that decides a verdict
 
 
 def identity_of(settings: Mapping[str, Any], inputs: Mapping[str, Any] | None = None) -> Identity:
@@ -71,7 +73,7 @@ def scoring_of(identity: Identity) -> Identity:
     functions = each_reference(terms.get("reward.function", ""))
     deciding = deciding_reward(functions, terms.get("reward.correct_by", ""))
     if deciding is not None and not any(key.startswith("mix.") for key in terms):
-        terms.update({"reward.function": [*functions, ""][deciding], "reward.weights": [], "reward.correct_by": ""})
+        terms.update({"reward.function": [*functions, "", ""][deciding], "reward.weights": [], "reward.correct_by": ""})
     named = {
         CODE + x for value in terms.values() if isinstance(value, str | list) for x in map(str, each_reference(value))
     }
@@ -104,6 +106,9 @@ def columns_read(config: Mapping[str, Any], source: str, keys: Sequence[str]) ->
     """The columns of a source's rows that reach the functions under these keys."""
     columns: set[str] = set()
     for key in keys:
+        if key == "reward.judge":
+            columns.update([RUBRICS] if config.get(f"mix.{source}.{key}", config[key]) else ())
+            continue
         for reference in each_reference(config.get(f"mix.{source}.{key}", config[key])):
             function = load_function(reference, key)
             names: Columns
@@ -133,6 +138,8 @@ def problem_digest(problem: Problem, columns: Columns, with_gold: bool = True) -
 def columns_as_text(problem: Problem, columns: Columns) -> str:
     """The same text for the same values, in whatever order a file has its columns."""
     row = {"solution": problem.solution, **{str(name): value for name, value in problem.columns.items()}}
+    if columns and RUBRICS in columns:
+        row[RUBRICS] = rubric_of(problem, "")
     read = [(name, row[name]) for name in sorted(row) if row[name] is not None and (columns is None or name in columns)]
     return json.dumps(read, default=_as_text)
 

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from hintrl.support.estimates import Estimate
+
 Metrics = dict[str, float]
 
 ALWAYS_LOGGED = (
@@ -14,6 +16,7 @@ SUMMED = (
     *("teacher/tokens", "teacher/calls", "hints/checked", "hints/leaked", "time/step", "time/eval"),
     *("collapsed/all_wrong", "collapsed/mixed", "collapsed/all_right"),
     *("tools/calls", "tools/failed", "tools/malformed", "tools/timed_out"),
+    *("judge/calls", "judge/failures"),
 )
 
 
@@ -40,6 +43,18 @@ def last_evaluation(rows: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
 def last_accuracy(rows: Sequence[Mapping[str, float]]) -> float | None:
     """The accuracy of the latest evaluation, or None if that one has no score."""
     return last_evaluation(rows).get("eval/accuracy")
+
+
+def reward_in(row: Mapping[str, float]) -> Estimate | None:
+    """An evaluation's mean reward with its interval, if it has one."""
+    if "eval/reward" not in row:
+        return None
+    return Estimate(row["eval/reward"], row["eval/reward_low"], row["eval/reward_high"])
+
+
+def has_graded_rewards(rows: Sequence[Mapping[str, float]]) -> bool:
+    """Whether any evaluation's mean reward says more than its accuracy, as it does not if all are 0 or 1."""
+    return any(abs(row["eval/reward"] - row.get("eval/accuracy", 0)) > 1e-9 for row in rows if "eval/reward" in row)
 
 
 @dataclass(frozen=True)

@@ -251,7 +251,7 @@ def current_plan(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 def current_result(task: Mapping[str, Any]) -> dict[str, Any]:
     """A task's entry of `results.json` in today's form. Its `fault` says why its score may not be used, if so."""
-    grading = {"correct_by": "", **task.get("grading", {})}
+    grading = {"correct_by": "", "judge": "", **task.get("grading", {})}
     if "correct_by" not in task.get("grading", {}) and grading.get("correct_at") == 1:
         grading["correct_at"] = None
     fault = ""

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import hintrl
 from hintrl import HintRLError, Outcome, Problem
+from hintrl.builder import open_grader
 from hintrl.checks import check_config
 from hintrl.data.generated import generator_for
 from hintrl.grading.grader import Grader
 from hintrl.keys import RewardSettings
 from hintrl.methods.grpo import grpo
 from hintrl.records import Response
-from hintrl.rollouts.tasks import open_grader
 from hintrl.support.run_state import RunState, merged, snapshot_of
 from hintrl.training.data_loader import DataLoader, ProblemStream
 from hintrl.training.problems import load_problems

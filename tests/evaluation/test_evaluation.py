@@ -13,9 +13,9 @@ from hintrl import HintRLError, Problem, cli
 from hintrl.builder import builder_for
 from hintrl.demo import cipher
 from hintrl.evaluation.scores import score_task
-from hintrl.evaluation.statistics import majority, pass_at_k
 from hintrl.grading.maths import canonical
 from hintrl.records import CodeTests, Prompt
+from hintrl.support.estimates import majority, pass_at_k
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 
 ONE_DEVICE = {"mesh.fsdp": 1, "rollout.slots": 8}

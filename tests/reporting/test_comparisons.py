@@ -12,9 +12,9 @@ from scipy import special
 import hintrl
 from hintrl import Prompt, Sample
 from hintrl.demo import cipher
-from hintrl.evaluation.statistics import estimate
 from hintrl.reporting import curves, runs
 from hintrl.reporting.runs import named_folders
+from hintrl.support.estimates import estimate
 from tests.helpers import SHORT_RUN, read_rows, write_rows
 
 SMALL = {**SHORT_RUN, "steps": 2, "data.eval_limit": 4}

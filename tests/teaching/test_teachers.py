@@ -9,7 +9,7 @@ import pytest
 import hintrl
 from hintrl import HintRLError, cli
 from hintrl.keys import TeacherSettings
-from hintrl.rollouts.hint_service import local_teacher_config
+from hintrl.rollouts.hint_service import local_model_config, teacher_of
 from hintrl.teaching.function import FunctionTeacher
 from hintrl.teaching.server import ServerTeacher
 from hintrl.teaching.teacher import Query
@@ -208,7 +208,7 @@ def test_a_local_model_teaches(rows, tmp_path):
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_local_teacher_thinks_by_its_own_key(thinking):
     config = hintrl.load_config("base", {"teacher.thinking": thinking, "prompt.thinking": not thinking})
-    assert local_teacher_config(config, 4096).prompt.thinking == thinking
+    assert local_model_config(config, teacher_of(config), "teacher", 4096).prompt.thinking == thinking
 
 
 def like_a_reasoning_model(request):

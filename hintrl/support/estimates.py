@@ -15,6 +15,9 @@ class Estimate(NamedTuple):
     low: float
     high: float
 
+    def as_text(self) -> str:
+        return f"{self.mean:.3f} [{self.low:.3f}, {self.high:.3f}]"
+
 
 class Accuracies(NamedTuple):
     """An arm's scores, where those of single problems are not known."""
@@ -47,6 +50,14 @@ def estimate(scores: ArrayLike, baseline: ArrayLike | None = None) -> Estimate:
     return Estimate(mean, min(max(centre - reach, lowest), mean), max(min(centre + reach, 1), mean))
 
 
+def estimate_reward(rewards: ArrayLike) -> Estimate:
+    """`estimate` for rewards on any scale. That is taken to be [0, 1], or else their own range if they pass it."""
+    values = np.asarray(rewards, float)
+    low, high = (0, 1) if 0 <= values.min() <= values.max() <= 1 else (values.min(), values.max())
+    scaled = estimate((values - low) / ((high - low) or 1))
+    return Estimate(*(float(low + (high - low) * bound) for bound in scaled))
+
+
 def unpaired_difference(arm: Accuracies, baseline: Accuracies) -> Estimate:
     """The difference of two mean accuracies. Its reach adds Agresti and Caffo's, for the problems, to Welch's."""
     from scipy import stats  # slow to import
@@ -57,11 +68,18 @@ def unpaired_difference(arm: Accuracies, baseline: Accuracies) -> Estimate:
         centre = (statistics.fmean(by_seed) * problems + 1) / (problems + 2)
         variance += centre * (1 - centre) / (problems + 2)
         centres.append(centre)
-    over_seeds = _over_seeds([np.array(one.by_seed)[:, None] for one in (arm, baseline)])
-    reach = math.hypot(stats.norm.ppf(0.975) * math.sqrt(variance), over_seeds)
+    between = _over_seeds([np.array(one.by_seed)[:, None] for one in (arm, baseline)])
+    reach = math.hypot(stats.norm.ppf(0.975) * math.sqrt(variance), between)
     mean = statistics.fmean(arm.by_seed) - statistics.fmean(baseline.by_seed)
     middle = centres[0] - centres[1]
     return Estimate(mean, min(max(middle - reach, -1), mean), max(min(middle + reach, 1), mean))
+
+
+def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
+    """The mean of several seeds' estimates on the same problems. Their mean reach and Welch's add in squares."""
+    mean, low, high = np.mean(estimates, axis=0).tolist()
+    between = _over_seeds([np.array(estimates)[:, :1]])
+    return Estimate(mean, mean - math.hypot(mean - low, between), mean + math.hypot(high - mean, between))
 
 
 def average(estimates: Sequence[Estimate]) -> Estimate:
