@@ -415,9 +415,7 @@ class JudgeSettings:
     )
     api_key_env: str = _judge_key("", "as teacher.api_key_env", NEUTRAL, must_be=VARIABLE_NAME)
     extra_body: str = _judge_key("", "as teacher.extra_body", SCORING, must_be=JSON_OBJECT)
-    max_tokens: int = _judge_key(
-        512, "of a reply. A local model has half of them for its reason", RESUMABLE, at_least=8
-    )
+    max_tokens: int = _judge_key(512, "of a reply. A local model has half of them for its reason", RESUMABLE, above=0)
     thinking_tokens: int = _judge_key(16384, "what a server's model gets beside max_tokens, if it thinks", RESUMABLE)
     max_prompt_tokens: int = _judge_key(
         8192, "of a local model; a longer message is a checker error", RESUMABLE, above=0

@@ -58,7 +58,7 @@ def pytest_addoption(parser):
 
 
 def is_slow(item):
-    return "tool_model" in item.fixturenames or item.get_closest_marker("slow")
+    return {"tool_model", "quest_model"} & set(item.fixturenames) or item.get_closest_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -121,6 +121,15 @@ def tool_model():
 
     CACHE.mkdir(exist_ok=True)
     with filelock.FileLock(CACHE / "tool-warm-up.lock"):
+        return model_folder()
+
+
+@pytest.fixture(scope="session")
+def quest_model():
+    from hintrl.demo.quest import model_folder
+
+    CACHE.mkdir(exist_ok=True)
+    with filelock.FileLock(CACHE / "quest-warm-up.lock"):
         return model_folder()
 
 

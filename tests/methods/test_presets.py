@@ -48,7 +48,7 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
     monkeypatch.setattr(Trainer, "step", lambda t, s: (setattr(by_phase, "phase", t.progress.step), step(t, s))[1])
     keys = {
         "reward.function": "tests.methods.test_presets:by_phase",
-        **({"method.attempts": 16} if preset == "pope" else {}),
+        **({"method.attempts": 16} if preset in ("pope", "prefix_rl") else {}),
     }
     rows = train(preset, tmp_path, steps=3, **keys).metrics
     assert all(math.isfinite(x) for row in rows for x in row.values())
@@ -56,7 +56,7 @@ def test_a_preset_is_safe_when_all_collapse_or_all_succeed_and_trains_otherwise(
     assert rows[1]["reward/trained"] <= 0
     assert rows[3]["tokens/trained"] > 0
     assert rows[3]["optim/grad_norm"] > 0
-    distils = preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil", "sdar")
+    distils = preset in ("opsd", "sdpo", "rlsd", "distil", "hint_distil", "sdar", "hint_sd")
     assert any("tokens/taught" in row for row in rows) == distils
     if preset == "dapo":
         assert "every group collapsed (40 problems)" in said.text
