@@ -41,8 +41,9 @@ def test_a_step_is_a_line_or_else_a_sentence(solution, expected):
 def test_mfcs_frontier_falls_to_what_is_mastered_and_never_rises(monkeypatch):
     memory = {}
     seen = []
-    for drawn, correct in ((4, 0), (3, 4), (1, 3), (2, 8), (0, 4)):
-        monkeypatch.setattr(random.Random, "randint", lambda _, low, high, drawn=drawn: seen.append(high) or drawn)
+    draws = iter([4, 3, 1, 2, 0])
+    monkeypatch.setattr(random.Random, "randint", lambda _, low, high: seen.append(high) or next(draws))
+    for correct in (0, 4, 3, 8, 4):
         outcomes = [1] * correct + [0] * (8 - correct)
         played = play(mfc_module.mfc, [outcomes], FOUR_STEPS, memory=memory, group_size=8, steps_template="{steps}")
         assert {one.trained_under for one in played.trained} == {played.asked[0].prompt}
@@ -163,7 +164,7 @@ def by_parity(completions):
 
 
 def test_the_manuals_hint_in_mid_rollout_trains_and_resumes_exactly(demo_model, manual, tmp_path):
-    keys = {**SMALL, "steps": 2, "eval.every_steps": 1, "reward.function": by_parity, "rollout.group_size": 4}
+    keys = {**SMALL, "steps": 2, "eval.every_steps": 1, "reward.function": by_parity, "rollout.problems_per_step": 24}
     rows, record = assert_resumes_exactly(f"demo:{manual}:hint_at_doubt", tmp_path, keys)
     assert sum(row["groups/rescued"] for row in rows) > 0
     first, retry = record["events"]

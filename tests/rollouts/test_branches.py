@@ -90,7 +90,7 @@ def assert_sampled_after(folder, prompt, one):
 
 
 def trained_loss(model, state, group):
-    """The mean -log p of the tokens that the update trains, and the state, which an update of rate 0 leaves as it is."""
+    """The mean -log p of the tokens that the update trains, and the state, which a rate of 0 leaves as it is."""
     (batch,) = model.batches(state, [group.with_rollouts(x.as_supervised() for x in group.rollouts)], learning_rate=0.0)
     state, metrics = hintrl.update(state, batch)
     return float(metrics["supervised/loss"]), state
@@ -270,7 +270,7 @@ def test_only_the_chosen_turn_is_taught_and_the_teacher_alone_reads_the_hint(cal
     student, teacher = distributions(turn.trained_under), distributions(told)
     (batch,) = model.batches(state, [hintrl.Group([turn.taught_under(told).with_advantages(0)])])
     assert batch.groups.mask_GT.sum() == len(first.episode.spans[1])
-    expected = (np.exp(teacher) * (teacher - student)).sum(-1).mean()
+    expected = float((np.exp(teacher) * (teacher - student)).sum(-1).mean())
     assert float(hintrl.update(state, batch)[1]["distil/divergence"]) == pytest.approx(expected, rel=0.02)
 
 
