@@ -1,6 +1,6 @@
-"""Prints how often a judge agrees with OpenAI's labels of GPT-3's GSM8K outputs, with the answer and without.
+"""Prints how often a judge agrees with OpenAI's labels of GPT-3's GSM8K outputs.
 
-    python -m benchmarks.judge_agreement DATA_ROOT [--judge HuggingFaceTB/SmolLM3-3B] [--count 64]
+    python -m benchmarks.judge_agreement DATA_ROOT [--judge HuggingFaceTB/SmolLM3-3B] [--count 64] [--no_answers]
 
 It takes one output for each of the first problems, from the four models in turn.
 """
@@ -19,17 +19,22 @@ from hintrl.support.estimates import estimate
 
 MODELS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 RUBRIC = "The final answer, which follows `A:`, is correct. A response with a wrong final answer scores 0."
-HEADER = ["the judge", "agrees, in %", "passes a wrong one", "fails a right one", "no verdict"]
+HEADER = ["agrees, in %", "passes a wrong one", "fails a right one", "no verdict"]
 
 
-def labelled_rows(root: Path, count: int) -> list[dict[str, Any]]:
+def labelled_rows(root: Path, count: int, with_answers: bool) -> list[dict[str, Any]]:
     lines = (root / "model_outputs/gsm8k_example_model_solutions.jsonl").read_text().splitlines()
     rows = []
     for number, problem in enumerate(map(json.loads, lines[:count])):
         output = problem[MODELS[number % len(MODELS)]]
-        answer = problem["ground_truth"].rpartition("A: ")[2]
-        row = {"question": problem["question"], "answer": answer, "completion": output["solution"]}
-        rows.append({"row": row, "is_right": output["is_correct"]})
+        row = {
+            "question": problem["question"],
+            "completion": output["solution"],
+            "label_of_output": output["is_correct"],
+        }
+        if with_answers:
+            row["answer"] = problem["ground_truth"].rpartition("A: ")[2]
+        rows.append(row)
     return rows
 
 
@@ -51,21 +56,17 @@ def main() -> None:
     parser.add_argument("root", type=Path, metavar="DATA_ROOT")
     parser.add_argument("--judge", default="HuggingFaceTB/SmolLM3-3B")
     parser.add_argument("--count", type=int, default=64)
+    parser.add_argument("--no_answers", action="store_true", help="the judge must solve each problem itself")
     parser.add_argument("--out", type=Path, help="a file for the verdicts")
     arguments = parser.parse_args()
 
-    labelled = labelled_rows(arguments.root, arguments.count)
-    told = [one["row"] for one in labelled]
-    untold = [{key: value for key, value in row.items() if key != "answer"} for row in told]
-    verdicts = hintrl.grade([*told, *untold], overrides={"reward.judge": arguments.judge, "reward.rubric": RUBRIC})
+    rows = labelled_rows(arguments.root, arguments.count, not arguments.no_answers)
+    labels = [row.pop("label_of_output") for row in rows]
+    keys = {"reward.judge": arguments.judge, "reward.rubric": RUBRIC, "judge.max_tokens": 256, "judge.slots": 12}
+    verdicts = hintrl.grade(rows, overrides=keys)
     if arguments.out:
         arguments.out.write_text("".join(json.dumps(verdict) + "\n" for verdict in verdicts))
-    labels = [one["is_right"] for one in labelled]
-    table = [
-        ["is given the answer", *agreement(labels, verdicts[: len(told)])],
-        ["is not", *agreement(labels, verdicts[len(told) :])],
-    ]
-    print(tabulate(table, HEADER, "github", disable_numparse=True))
+    print(tabulate([agreement(labels, verdicts)], HEADER, "github", disable_numparse=True))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ def get_config(method: str = "hint", options: Mapping[str, Any] | None = None) -
     config = base.get_config(method)
     config.steps = 300
 
-    config.model.path = "hintrl.demo.warmup:model_folder"
+    set_model(config, "hintrl.demo.warmup:model_folder")
     config.model.dtype = "float32"
     config.model.remat = False
     config.data.train = "hintrl.demo.cipher:train_rows"
@@ -29,9 +29,6 @@ def get_config(method: str = "hint", options: Mapping[str, Any] | None = None) -
 
     config.teacher.model = "hintrl.demo.cipher_teacher:teacher"
     base.set_options(config, {**cipher_teacher.OPTIONS, **(options or {})})
-
-    if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
-        config.loss.teacher_model = config.model.path
 
     config.prompt.instruction = ""
     config.prompt.hint_after = "{question}[{hint}]"
@@ -49,3 +46,9 @@ def get_config(method: str = "hint", options: Mapping[str, Any] | None = None) -
     config.checkpoint.every_steps = 100
     config.transcripts.every_steps = 10
     return config
+
+
+def set_model(config: ConfigDict, path: str) -> None:
+    config.model.path = path
+    if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
+        config.loss.teacher_model = path

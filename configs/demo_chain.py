@@ -40,13 +40,11 @@ def get_config(method: str = "hint") -> ConfigDict:
     config = demo.get_config(method, OPTIONS)
     config.steps = 40
 
-    config.model.path = "hintrl.demo.chain:model_folder"
+    demo.set_model(config, "hintrl.demo.chain:model_folder")
     config.data.train = "hintrl.demo.chain:problem"
     config.data.eval = ""
     config.data.hold_out_cap = 200
     config.reward.function = "hintrl.demo.chains:reward"
-    if config.loss.teacher == "model":
-        config.loss.teacher_model = config.model.path
 
     # It takes minutes to warm up, so only a method that declares the need gets it.
     needs = needs_of(method_of(config), config.method.to_dict())

@@ -8,17 +8,15 @@ Expect `eval/accuracy` to climb from 0 to about 1 with hints, and to stay at 0 w
 
 from ml_collections import ConfigDict
 
-from hintrl.configs import demo_chain
+from hintrl.configs import demo, demo_chain
 
 
 def get_config(method: str = "sage") -> ConfigDict:
     config = demo_chain.get_config(method)
     config.steps = 80
 
-    config.model.path = "hintrl.demo.habit:model_folder"
+    demo.set_model(config, "hintrl.demo.habit:model_folder")
     config.data.train = "hintrl.demo.habit:problem"
-    if config.loss.teacher == "model":
-        config.loss.teacher_model = config.model.path
 
     config.prompt.max_tokens = 24
     config.rollout.max_new_tokens = 16

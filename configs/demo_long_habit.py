@@ -13,9 +13,9 @@ from hintrl.demo import chain_examples, long_habit
 
 def get_config(method: str = "mfc") -> ConfigDict:
     config = demo.get_config(method, {**chain_examples.OPTIONS, **long_habit.OPTIONS})
-    config.steps = 250
+    config.steps = 200
 
-    config.model.path = "hintrl.demo.long_habit:model_folder"
+    demo.set_model(config, "hintrl.demo.long_habit:model_folder")
     config.data.train = "hintrl.demo.long_habit:train_rows"
     config.data.eval = "hintrl.demo.long_habit:eval_rows"
     config.reward.function = "hintrl.demo.chains:reward"
@@ -23,8 +23,6 @@ def get_config(method: str = "mfc") -> ConfigDict:
     config.teacher.model = "hintrl.demo.long_habit:teacher"
     if "stored" in config.method:  # SAGE's levels, which this model cannot write
         config.method.stored = True
-    if config.loss.teacher == "model":
-        config.loss.teacher_model = config.model.path
 
     config.prompt.max_tokens = 40
     config.rollout.problems_per_step = 8

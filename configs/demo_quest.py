@@ -13,9 +13,9 @@ from hintrl.demo import quest
 
 def get_config(method: str = "hint_sd") -> ConfigDict:
     config = demo.get_config(method, quest.OPTIONS)
-    config.steps = 60
+    config.steps = 80
 
-    config.model.path = "hintrl.demo.quest:model_folder"
+    demo.set_model(config, "hintrl.demo.quest:model_folder")
     config.data.train = "hintrl.demo.quest:problem"
     config.data.eval = ""
     config.data.hold_out_cap = 200
@@ -26,8 +26,6 @@ def get_config(method: str = "hint_sd") -> ConfigDict:
     config.teacher.model = "hintrl.demo.quest:teacher"
     if "stored" in config.method:  # SAGE's levels, which this model cannot write
         config.method.stored = True
-    if config.loss.teacher == "model":
-        config.loss.teacher_model = config.model.path
 
     config.prompt.max_tokens = 8
     config.rollout.problems_per_step = 8

@@ -15,7 +15,7 @@ def get_config(method: str = "hint_distil") -> ConfigDict:
     config = demo.get_config(method)
     config.steps = 60
 
-    config.model.path = "hintrl.demo.lookup_warmup:model_folder"
+    demo.set_model(config, "hintrl.demo.lookup_warmup:model_folder")
     config.data.train = "hintrl.demo.lookup:problem"
     config.data.eval = ""
     config.data.hold_out_cap = 200
@@ -25,8 +25,6 @@ def get_config(method: str = "hint_distil") -> ConfigDict:
     config.teacher.model = "hintrl.demo.lookup:teacher"
     if "stored" in config.method:  # SAGE's levels, which this model cannot write
         config.method.stored = True
-    if config.loss.teacher == "model":
-        config.loss.teacher_model = config.model.path
 
     config.rollout.problems_per_step = 16
     config.rollout.max_new_tokens = 24

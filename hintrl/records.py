@@ -13,9 +13,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from hintrl import branches
+from hintrl.branches import Forced, Origin, Start
 from hintrl.errors import HintRLError
 from hintrl.messages import Episode, Message
-from hintrl.starts import Forced, Start
 
 T = TypeVar("T")
 MOST_REWARD = 1e15  # its square, summed over a group, must not overflow
@@ -129,7 +130,7 @@ class Prompt:
         if self.prefix or self.start.tokens:
             raise HintRLError("This prompt has a forced start already. Branch from one without, and add to that.")
         if isinstance(rollout, Rollout):
-            return replace(self, start=rollout.start_at(tokens, turns))
+            return replace(self, start=branches.start_of(rollout, tokens, turns))
         if isinstance(rollout, str | Group) or turns is not None:
             raise HintRLError("branch takes one Rollout, or token ids. For text, use with_prefix, or Grade it first.")
         ids = tuple(map(operator.index, rollout[:tokens]))
@@ -230,13 +231,6 @@ class Verdict:
         return {**always, "detail": self.detail, **{key: x for key, x in given.items() if x is not None}}
 
 
-class Origin(NamedTuple):
-    """The rollout that another was made from, by its tuple of tokens, and where that one's first token lies in it."""
-
-    tokens: tuple[int, ...]
-    offset: int
-
-
 @dataclass(frozen=True)
 class Rollout:
     """One response. Its tokens are the sampled ones: they are never decoded and encoded again."""
@@ -293,91 +287,9 @@ class Rollout:
         start = prompt.start if prompt.start.tokens else replace(own.start, hint=None)
         return replace(prompt, prefix=prompt.prefix or own.prefix, start=start)
 
-    def start_at(self, tokens: int | None = None, turns: int | None = None) -> Start:
-        """The response up to a cut, which keeps so many of its own tokens, or of its episode's turns."""
-        whole = self._whole
-        if turns is not None and tokens is None:
-            return whole.cut(whole.span_of(turns).start)
-        if tokens is None or turns is not None:
-            raise HintRLError("Say where to cut the rollout, with either tokens=N or turns=N.")
-        if not 0 <= operator.index(tokens) < len(self.tokens):
-            raise HintRLError(f"A cut keeps from 0 to {len(self.tokens) - 1} of this rollout's tokens, not {tokens}.")
-        return whole.cut(len(whole.tokens) - len(self.tokens) + tokens)
-
     def turn(self, index: int) -> Rollout:
         """One of its turns, counted from 0, as a rollout of its own. Its prompt is the episode before that turn."""
-        whole = self._whole
-        span = whole.span_of(index)
-        forced = len(whole.tokens) - len(self.tokens)
-        if span.stop <= forced:
-            raise HintRLError(f"Turn {index} is a part of this branch's start, and was not sampled in it.")
-        own = slice(max(span.start - forced, 0), span.stop - forced)
-        turn = replace(
-            self,
-            text=self.episode.by_turn()[index][0].content if self.episode else self.text,
-            tokens=self.tokens[own],
-            log_probs=self.log_probs and self.log_probs[own],
-            advantages=self.advantages and self.advantages[own],
-            weight_steps=self.weight_steps[own],
-            data={name: values[own] for name, values in self.data.items()},
-            loss_mask=self.loss_mask[own],
-            entropies=self.entropies[own],
-            origin=self._origin_at(own.start),
-        )
-        if not own.start:
-            return turn
-
-        start = replace(whole.cut(span.start), is_forced=self.sampled_under.hinted)
-        return replace(
-            turn,
-            sampled_under=replace(self.sampled_under, prefix="", start=start),
-            trained_under=replace(self.trained_under, prefix="", start=start),
-            guide_prompt=self.guide_prompt and replace(self.guide_prompt, prefix="", start=start),
-            log_probs=None if self.sampled_under.start.hint else turn.log_probs,  # that hint is not in `start`
-            forced=Forced(),
-        )
-
-    def with_start_trained(self) -> Rollout:
-        """The rollout with its forced start as a part of the response. It is then scored afresh, as supplied text."""
-        prompt = self.trained_under
-        if not (prompt.prefix or prompt.start.tokens):
-            return self
-        sampled = self.sampled_under
-        if prompt.prefix != sampled.prefix or (prompt.start.hint and prompt.start != sampled.start):
-            raise HintRLError("A start is trained with the prefix that was sampled, and with its own hint or none.")
-        if self.guide_prompt or self.advantages or self.data:
-            raise HintRLError("Train a start first, and then teach the rollout or give its tokens any numbers.")
-        start = prompt.start.with_forced(self.forced)
-        hint_tokens = len(start.tokens) - len(self.forced.prefix) - len(prompt.start.tokens)
-        loss_mask = (*start.loss_mask, *self._mask)
-        return replace(
-            self,
-            trained_under=replace(prompt, prefix="", start=Start()),
-            text=self.text if prompt.start.tokens else prompt.prefix + self.text,
-            tokens=(*start.tokens, *self.tokens),
-            log_probs=None,
-            weight_steps=(),
-            loss_mask=() if all(loss_mask) else loss_mask,
-            episode=self.episode and self.episode.with_ids_added(len(prompt.start.before_hint), hint_tokens),
-            entropies=(),
-            forced=Forced(),
-            origin=self._origin_at(-len(start.tokens)),
-        )
-
-    @property
-    def _mask(self) -> tuple[bool, ...]:
-        return self.loss_mask or (True,) * len(self.tokens)
-
-    @property
-    def _whole(self) -> Start:
-        """The whole response, with its forced start and without any hint."""
-        start = replace(self.trained_under.start, hint=None).with_forced(self.forced)
-        is_supplied = self.supplied or start.is_supplied
-        return Start(start.tokens + self.tokens, start.loss_mask + self._mask, self.episode, is_supplied=is_supplied)
-
-    def _origin_at(self, offset: int) -> Origin:
-        origin = self.origin or Origin(self.tokens, 0)
-        return Origin(origin.tokens, origin.offset + offset)
+        return branches.turn_of(self, index)
 
     @property
     def is_written(self) -> bool:
@@ -510,7 +422,7 @@ class Group:
         if not isinstance(prompt, Prompt):
             raise HintRLError(f"trained_under takes a Prompt, not {type(prompt).__name__}.")
         rollouts = [replace(rollout, trained_under=rollout.after(prompt)) for rollout in self.rollouts]
-        return self.with_rollouts(map(Rollout.with_start_trained, rollouts) if train_start else rollouts)
+        return self.with_rollouts(map(branches.with_start_trained, rollouts) if train_start else rollouts)
 
     def taught_under(self, prompt: Prompt) -> Group:
         return self.with_rollouts(rollout.taught_under(prompt) for rollout in self.rollouts)

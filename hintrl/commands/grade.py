@@ -66,7 +66,7 @@ def _graded(pairs: Pairs, extract: str, unsafe_code: bool) -> list[Verdict]:
 def _judged(pairs: Pairs, overrides: Mapping[str, Any]) -> list[Verdict]:
     from hintrl.builder import open_grader  # these start JAX, which the built-in graders do not need
     from hintrl.checks import check_config
-    from hintrl.rollouts.actor import grade_stored
+    from hintrl.rollouts.judge import grade_stored
 
     config = load_config("base", {"model.dtype": "auto", **overrides})
     check_config(config, required="reward.judge")

@@ -43,7 +43,7 @@ TASKS = {
         _CHAIN,
         replace(_CHAIN, name="demo_chain_strong", data_options={"hints": "strong"}, varies="demo_chain"),
         TinyTask("demo_habit", "demo_habit", 100_000, 120),
-        TinyTask("demo_long_habit", "demo_long_habit", 400_000, 250, offers=_ALL_BUT_TIERS, is_harder=True),
+        TinyTask("demo_long_habit", "demo_long_habit", 300_000, 188, offers=_ALL_BUT_TIERS, is_harder=True),
         TinyTask("demo_quest", "demo_quest", 50_000, 0, offers=_FOR_EPISODES, is_harder=True),
     )
 }

@@ -12,7 +12,7 @@ from hintrl.evaluation.tasks import Task
 from hintrl.grading.grader import Grader
 from hintrl.grading.kinds import kind_of
 from hintrl.records import Outcome, Problem
-from hintrl.rollouts.actor import grade_stored
+from hintrl.rollouts.judge import grade_stored
 from hintrl.support.logs import log
 from hintrl.support.seeding import derive_seed
 from hintrl.workdir import migrations

@@ -6,13 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hintrl.branches import Forced, Start
 from hintrl.errors import HintRLError
 from hintrl.grading.grader import Grader
-from hintrl.grading.reward_function import Graded
 from hintrl.keys import RolloutSettings
 from hintrl.messages import Episode, Message
-from hintrl.methods.requests import Ask, Context, Grade, Request, Sample, Score, Steps, Write, refusal
+from hintrl.methods.requests import Ask, Context, Grade, Request, Sample, Score, Write, refusal
 from hintrl.records import Ending, Group, Outcome, Passage, Problem, Prompt, Response, Rollout, Verdict
+from hintrl.rollouts.caller import ask_once
 from hintrl.rollouts.drafts import Draft
 from hintrl.rollouts.episodes import REPLAY_DIFFERS, EpisodeRunner
 from hintrl.rollouts.hint_service import HintService
@@ -25,8 +26,6 @@ from hintrl.rollouts.waits import OnDevices, ScoringJob, ScoringQueue, Service, 
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
-from hintrl.starts import Forced, Start
-from hintrl.support.logs import progress_bar
 from hintrl.support.seeding import derive_rng, derive_seed
 from hintrl.text.prompts import Prompter
 
@@ -84,7 +83,7 @@ class Actor:
             visits.append(self.visit(problem, [*names, *repeat]))
         self.queue_for_environments(visits, [getattr(request, "count", None) for request in requests])
         for request, visit in zip(requests, visits, strict=True):
-            scheduler.start(functools.partial(_ask_once, request), [visit])
+            scheduler.start(functools.partial(ask_once, request), [visit])
         scheduler.finish(visits, on_chunk)
         return visits
 
@@ -373,30 +372,8 @@ def _earlier_group(visit: Visit, request: Sample, prompt: Prompt, count: int) ->
     return None
 
 
-def grade_stored(grader: Grader, groups: Sequence[Graded]) -> list[list[Verdict]]:
-    """The verdicts of responses that were sampled earlier. A judge's calls need a scheduler, but no policy."""
-    if not grader.judge:
-        return grader.grade_all(groups)
-    responses = {Visit(problem, Context(), seed=0): its_own for problem, its_own in groups}
-
-    def serve(request: Request, visit: Visit, seed: int) -> Service[list[Verdict]]:
-        return grading(grader, visit.problem, responses[visit], visit.context)
-
-    def method(problem: Problem, context: Context) -> Steps:
-        return _ask_once(Grade(Prompt(problem), ""), problem, context)
-
-    with progress_bar("judging", len(groups), "problem", leave=False) as bar:
-        Scheduler(serve, 1, on_done=lambda visit: bar.update()).run(method, list(responses))
-    return [visit.exchanges[0][1] for visit in responses]
-
-
 def unanswered(problem: Problem, count: int) -> Group:
     """The group of a problem whose prompt leaves no room: responses that were cut off before their first token."""
     bare = Prompt(problem)
     verdict = Verdict(Outcome.CUT_OFF, detail="the prompt leaves no room for a response")
     return Group((Rollout(bare, bare, "", (), (), verdict, 0.0, ended_by=Ending.LENGTH),) * count)
-
-
-def _ask_once(request: Request, problem: Problem, context: Context) -> Steps:
-    yield request
-    return []

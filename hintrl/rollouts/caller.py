@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from hintrl.errors import HintRLError
-from hintrl.methods.requests import FindLeak, Method, Request, Steps
-from hintrl.records import Group, Rollout
+from hintrl.methods.requests import Context, FindLeak, Method, Request, Steps
+from hintrl.records import Group, Problem, Rollout
 from hintrl.rollouts.visit import Visit
 from hintrl.support.plugins import users_code
 from hintrl.support.seeding import derive_seed
@@ -86,6 +86,12 @@ class Caller:
             return
         frame = self._steps.gi_frame  # type: ignore[attr-defined]
         raise HintRLError(f"The method, at {frame.f_code.co_filename}, line {frame.f_lineno}, {fault}")
+
+
+def ask_once(request: Request, problem: Problem, context: Context) -> Steps:
+    """A method that makes one request, and trains on nothing."""
+    yield request
+    return []
 
 
 def _without_leaks(groups: list[Group], visit: Visit) -> Steps:

@@ -25,6 +25,7 @@ from hintrl.workdir import migrations
 
 Replier = Callable[[Query, int], Service[Reply]]  # with the step that waits for it
 CHARS_PER_TOKEN = 2  # on the safe side: digits and LaTeX take many tokens
+JUDGE_SLOT_TOKENS = 1024
 
 
 def calling(teacher: RememberingTeacher) -> Replier:
@@ -161,14 +162,18 @@ def local_model_config(config: ConfigDict, teacher: TeacherSettings, role: str, 
     """A teacher or a judge as a model of its own, which shares only the mesh's keys and the dtype with the policy."""
     if teacher.max_tokens >= context:
         raise HintRLError(f"{role}.max_tokens ({teacher.max_tokens}) fills the {role}'s context of {context} tokens.")
+    longest_prompt = min(teacher.max_prompt_tokens, context - teacher.max_tokens)
+    # A judge has many slots, and few of its messages are near the limit. A pool for that many would dwarf its weights.
+    pool_tokens = max(longest_prompt + teacher.max_tokens, JUDGE_SLOT_TOKENS * teacher.slots) if role == "judge" else 0
     keys = {
         "model.path": teacher.model,
         "model.dtype": config.model.dtype,
         "model.attention": config.model.attention,
-        "prompt.max_tokens": min(teacher.max_prompt_tokens, context - teacher.max_tokens),
+        "prompt.max_tokens": longest_prompt,
         "prompt.thinking": teacher.thinking,
         "rollout.max_new_tokens": teacher.max_tokens,
         "rollout.slots": teacher.slots,
+        "rollout.pool_tokens": pool_tokens,
         "rollout.chunk_tokens": config.rollout.chunk_tokens,
         "mesh.fsdp": config.mesh.fsdp,
         "mesh.tensor": config.mesh.tensor,

@@ -8,14 +8,20 @@ from ml_collections import ConfigDict
 
 from hintrl.config import all_sources
 from hintrl.errors import HintRLError
+from hintrl.grading.grader import Grader
+from hintrl.grading.reward_function import Graded
 from hintrl.keys import JudgeSettings, TeacherSettings, settings_from
-from hintrl.methods.requests import Context
-from hintrl.records import Award, Problem, Response
+from hintrl.methods.requests import Context, Grade, Request, Steps
+from hintrl.records import Award, Problem, Prompt, Response, Verdict
+from hintrl.rollouts.caller import ask_once
 from hintrl.rollouts.hint_service import Replier, is_local_model, open_called_teacher
-from hintrl.rollouts.waits import Service, Together
+from hintrl.rollouts.scheduler import Scheduler
+from hintrl.rollouts.visit import Visit
+from hintrl.rollouts.waits import Service, Together, grading
 from hintrl.support import storage
 from hintrl.support.code_digest import code_digest
 from hintrl.support.credentials import hidden_in_json
+from hintrl.support.logs import progress_bar
 from hintrl.support.plugins import load_function
 from hintrl.support.seeding import derive_seed
 from hintrl.teaching.replies import RememberingTeacher
@@ -116,3 +122,20 @@ def open_judge(config: ConfigDict, reached_by: TeacherSettings, load: Callable[[
         return (yield stored.submit(query))  # as a verdict, and not as a teacher's call, which may take any time
 
     return Judge(settings, fingerprint, reply, stored)
+
+
+def grade_stored(grader: Grader, groups: Sequence[Graded]) -> list[list[Verdict]]:
+    """The verdicts of responses that were sampled earlier. A judge's calls need a scheduler, but no policy."""
+    if not grader.judge:
+        return grader.grade_all(groups)
+    responses = {Visit(problem, Context(), seed=0): its_own for problem, its_own in groups}
+
+    def serve(request: Request, visit: Visit, seed: int) -> Service[list[Verdict]]:
+        return grading(grader, visit.problem, responses[visit], visit.context)
+
+    def method(problem: Problem, context: Context) -> Steps:
+        return ask_once(Grade(Prompt(problem), ""), problem, context)
+
+    with progress_bar("judging", len(groups), "problem", leave=False) as bar:
+        Scheduler(serve, 1, on_done=lambda visit: bar.update()).run(method, list(responses))
+    return [visit.exchanges[0][1] for visit in responses]

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from hintrl.branches import Forced, Start
 from hintrl.keys import PromptSettings
 from hintrl.messages import Message
 from hintrl.records import Problem, Prompt
-from hintrl.starts import Forced, Start
 from hintrl.text.chat import ChatFormat, TemplateRefusal, Tokens, Tools
 from hintrl.text.templates import fill
 from hintrl.text.tokenizer import Tokenizer

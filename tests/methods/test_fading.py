@@ -9,13 +9,13 @@ import pytest
 
 import hintrl
 from hintrl import Ask, FindLeak, HintRLError, Prompt, rl
+from hintrl.branches import Forced
 from hintrl.demo import long_habit, quest
 from hintrl.messages import Episode, Message
 from hintrl.methods import mfc as mfc_module
 from hintrl.methods.hint_sd import hint_sd, parse_corrections
 from hintrl.methods.prefix_joined import prefix_joined
 from hintrl.methods.prefix_rl import draw_cuts, prefix_rl
-from hintrl.starts import Forced
 from hintrl.text.steps import openings
 from tests.helpers import LEARNING_SEED, LEARNT, PROBLEM, ROOT, SHORT_RUN, assert_same_run, play, read_rows, rollout
 from tests.manual_check import blocks
