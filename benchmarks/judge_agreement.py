@@ -30,7 +30,7 @@ def labelled_rows(root: Path, count: int, with_answers: bool) -> list[dict[str, 
         row = {
             "question": problem["question"],
             "completion": output["solution"],
-            "label_of_output": output["is_correct"],
+            "is_right": output["is_correct"],
         }
         if with_answers:
             row["answer"] = problem["ground_truth"].rpartition("A: ")[2]
@@ -61,7 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     rows = labelled_rows(arguments.root, arguments.count, not arguments.no_answers)
-    labels = [row.pop("label_of_output") for row in rows]
+    labels = [row.pop("is_right") for row in rows]
     keys = {"reward.judge": arguments.judge, "reward.rubric": RUBRIC, "judge.max_tokens": 256, "judge.slots": 12}
     verdicts = hintrl.grade(rows, overrides=keys)
     if arguments.out:
