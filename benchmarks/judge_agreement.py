@@ -62,7 +62,7 @@ def main() -> None:
 
     rows = labelled_rows(arguments.root, arguments.count, not arguments.no_answers)
     labels = [row.pop("is_right") for row in rows]
-    keys = {"reward.judge": arguments.judge, "reward.rubric": RUBRIC, "judge.max_tokens": 256, "judge.slots": 12}
+    keys = {"reward.judge": arguments.judge, "reward.rubric": RUBRIC, "judge.max_tokens": 224, "judge.slots": 12}
     verdicts = hintrl.grade(rows, overrides=keys)
     if arguments.out:
         arguments.out.write_text("".join(json.dumps(verdict) + "\n" for verdict in verdicts))
