@@ -21,7 +21,7 @@ from hintrl.rollouts.waits import Service, Together, grading
 from hintrl.support import storage
 from hintrl.support.code_digest import code_digest
 from hintrl.support.credentials import hidden_in_json
-from hintrl.support.logs import progress_bar
+from hintrl.support.logs import activity, progress_bar
 from hintrl.support.plugins import load_function
 from hintrl.support.seeding import derive_seed
 from hintrl.teaching.replies import RememberingTeacher
@@ -136,6 +136,6 @@ def grade_stored(grader: Grader, groups: Sequence[Graded]) -> list[list[Verdict]
     def method(problem: Problem, context: Context) -> Steps:
         return ask_once(Grade(Prompt(problem), ""), problem, context)
 
-    with progress_bar("judging", len(groups), "problem", leave=False) as bar:
+    with activity("Judging"), progress_bar("judging", len(groups), "problem", leave=False) as bar:
         Scheduler(serve, 1, on_done=lambda visit: bar.update()).run(method, list(responses))
     return [visit.exchanges[0][1] for visit in responses]

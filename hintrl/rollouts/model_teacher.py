@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from hintrl.errors import HintRLError
 from hintrl.rollouts.waits import OnDevices, Service
-from hintrl.sampling.jobs import Job
+from hintrl.sampling.jobs import Bookmark, Job
 from hintrl.sampling.sampler import Sampler
 from hintrl.sampling.stops import StopStrings
 from hintrl.support.seeding import derive_seed
@@ -55,11 +55,14 @@ class ModelTeacher:
         return replace(reply, prompt_tokens=len(prompt))
 
     def _free(self, job: Job, start: str = "") -> Service[Reply]:
-        """What the model writes after `start`, which is put into its mouth."""
+        return (yield from self._part(job, start))[0]
+
+    def _part(self, job: Job, start: str) -> Service[tuple[Reply, Bookmark | None]]:
+        """What the model writes after `start`, which is put into its mouth, and where a next part may go on."""
         (completion,) = yield OnDevices(self.sampler, replace(job, prompt=(*job.prompt, *self._encode(start))))
         text = self.sampler.text_of(completion, self.prompter.tokenizer.decode, job.stop_strings)
         failure = "" if completion.finished else f"{CUT_OFF} at {job.limits[0]} tokens"
-        return Reply(text, failure, reply_tokens=len(completion.tokens))
+        return Reply(text, failure, reply_tokens=len(completion.tokens)), completion.bookmark
 
     def _object(self, job: Job, keys: Sequence[str]) -> Service[Reply]:
         """A reply that is a JSON object.
@@ -67,13 +70,14 @@ class ModelTeacher:
         We write the JSON, and the model only the text under each key, with an equal share of the tokens.
         """
         stops = StopStrings(VALUE_ENDS, self.prompter.tokenizer.decode)
-        job = replace(job, max_new_tokens=max(job.limits[0] // len(keys), 1), stop_strings=stops)
+        job = replace(job, max_new_tokens=max(job.limits[0] // len(keys), 1), stop_strings=stops, is_turn=True)
+        bookmark = None  # so that a part keeps its place in the queue, and finds the pages of the one before
         text = "{"
         tokens = 0
         shortened = False
         for number, key in enumerate(keys):
             text += f'{", " * bool(number)}{json.dumps(key)}: "'
-            part = yield from self._free(replace(job, seed=derive_seed(job.seed, key)), text)
+            part, bookmark = yield from self._part(replace(job, seed=derive_seed(job.seed, key), after=bookmark), text)
             value = (part.failure and whole_sentences(part.text)) or part.text
             text += _QUOTE.sub(lambda found: found[1] or r"\"", value.strip().rstrip('"\\')) + '"'
             tokens = tokens + part.reply_tokens
