@@ -15,12 +15,12 @@ from statistics import fmean
 from benchmarks.pages import markdown, write_tables
 from hintrl.commands.testbed import plan_runs, train_run
 from hintrl.demo.leaderboard import PUBLISHED, Leaderboard, Table, published, result_of
-from hintrl.demo.testbed import ABLATIONS, TASKS, VARIANTS, TinyRun
+from hintrl.demo.testbed import ABLATIONS, FADING, ON_HARDER_TASKS, TASKS, VARIANTS, TinyRun
 from hintrl.support import storage
 
 ROOT = Path(__file__).parents[1]
 PAGE = ROOT / "docs/testbed.md"
-DRAWN = ("hint_distil", "hint_joined", "hint", "sage", "mentor")
+DRAWN = ("hint_distil", "hint_joined", "hint", "sage", "mentor", "mfc", "hint_sd")
 DRAWN_IN_GREY = ("reroll", "grpo")
 TITLES = {
     "demo": "Facts",
@@ -63,6 +63,16 @@ def ablations(leaderboard: Leaderboard) -> Table:
     return table
 
 
+def harder_tasks(leaderboard: Leaderboard) -> Table:
+    """Every method that is published on them, with its gain over the control."""
+    tasks = [task.name for task in TASKS.values() if task.is_harder]
+    accuracies, gains = (table(ON_HARDER_TASKS, tasks)[1:] for table in (leaderboard.accuracy, leaderboard.gains))
+    rows = [["method", *(title for task in tasks for title in (task, "over `reroll`"))]]
+    for (name, _, *scores), (_, _, *over) in zip(accuracies, gains, strict=True):
+        rows.append([name, *(cell for pair in zip(scores, over, strict=True) for cell in pair)])
+    return rows
+
+
 def learns_anything(leaderboard: Leaderboard, name: str) -> bool:
     by_task = (leaderboard.of(name, task) for task in TASKS)
     return any(fmean(result.accuracy for result in results) >= 0.1 for results in by_task if results)
@@ -71,8 +81,11 @@ def learns_anything(leaderboard: Leaderboard, name: str) -> bool:
 def tables() -> dict[str, str]:
     leaderboard = Leaderboard(published())
     names = [name for name in VARIANTS if VARIANTS[name] not in ABLATIONS]
+    easier = [task.name for task in TASKS.values() if not task.is_harder]
+    shown = [name for name in names if name in FADING or learns_anything(leaderboard, name)]
     return {
-        "accuracy": markdown(leaderboard.accuracy([name for name in names if learns_anything(leaderboard, name)])),
+        "accuracy": markdown(leaderboard.accuracy(shown, easier)),
+        "harder": markdown(harder_tasks(leaderboard)),
         "ablations": markdown(ablations(leaderboard)),
     }
 
@@ -83,10 +96,13 @@ def draw(file: Path) -> None:
 
     leaderboard = Leaderboard(published())
     names = [*DRAWN, *DRAWN_IN_GREY]
-    figure = Figure(figsize=(9.6, 2.9), layout="constrained")
+    figure = Figure(figsize=(11.2, 3.3), layout="constrained")
     for axes, task in zip(figure.subplots(1, len(TASKS), sharey=True), TASKS.values(), strict=True):
         for place, name in enumerate(names):
             scores = [100 * result.accuracy for result in leaderboard.standing_for(name, task)]
+            if not scores:
+                axes.text(4, place, "no run", va="center", color="#9aa4b2", fontsize="x-small")
+                continue
             axes.barh(place, fmean(scores), 0.65, color="#0072b2" if name in DRAWN else "#9aa4b2")
             axes.plot(scores, [place] * len(scores), ".", color="black", markersize=4, clip_on=False)
         axes.set(title=TITLES[task.name], xlim=(0, 100), xticks=(0, 50, 100))

@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from importlib import resources
 from statistics import fmean
 from typing import NamedTuple
@@ -74,9 +74,9 @@ class Leaderboard:
         """Its runs on the task. If the task is a variant that changes nothing for it, those on the original."""
         return self.of(variant, task.name) or self.of(variant, task.varies)
 
-    def accuracy(self, variants: Sequence[str]) -> Table:
+    def accuracy(self, variants: Sequence[str], tasks: Collection[str] = TASKS) -> Table:
         """The table of final accuracies in percent, as the mean over seeds."""
-        return self._table(variants, self.accuracy_of)
+        return self._table(variants, self.accuracy_of, tasks)
 
     def tokens_to_learn(self, variants: Sequence[str]) -> Table:
         """The table of tokens until a task was learnt, in thousands, as the median over seeds.
@@ -86,14 +86,14 @@ class Leaderboard:
         learners = [name for name in variants if any(0 < _tokens_to_learn(self.of(name, x)) < math.inf for x in TASKS)]
         return self._table(learners, self.speed_of)
 
-    def gains(self, variants: Sequence[str]) -> Table:
+    def gains(self, variants: Sequence[str], tasks: Collection[str] = TASKS) -> Table:
         """The table of gains over the control, in points, with 95% intervals."""
 
         def cell(variant: str, task: str) -> str:
             gain = self.gain(variant, task)
             return "{:+z.0f} [{:+z.0f}, {:+z.0f}]".format(*(100 * x for x in gain)) if gain else ""
 
-        return self._table(variants, cell)
+        return self._table(variants, cell, tasks)
 
     def accuracy_of(self, variant: str, task: str) -> str:
         scores = [result.accuracy for result in self.of(variant, task)]
@@ -115,23 +115,26 @@ class Leaderboard:
         control = self.of(CONTROL, TASKS[task].varies or task)  # it reads no hint
         return unpaired_difference(_accuracies(own), _accuracies(control)) if own and control else None
 
-    def _table(self, variants: Sequence[str], cell: Callable[[str, str], str]) -> Table:
-        rows = [["method", "seeds", *TASKS]]
-        for variant in sorted(set(variants) & set(self.variants), key=self._rank):
-            seeds = max(len(self.of(variant, task)) for task in TASKS)
-            rows.append([variant, str(seeds), *(cell(variant, task) for task in TASKS)])
+    def _table(self, variants: Sequence[str], cell: Callable[[str, str], str], tasks: Collection[str] = TASKS) -> Table:
+        rows = [["method", "seeds", *tasks]]
+        for variant in sorted(set(variants) & set(self.variants), key=lambda name: self._rank(name, tasks)):
+            seeds = max(len(self.of(variant, task)) for task in tasks)
+            rows.append([variant, str(seeds), *(cell(variant, task) for task in tasks)])
         return rows
 
-    def _rank(self, variant: str) -> tuple[float, float, str]:
-        """A sort key: its mean accuracy on the tasks that it ran, to 2 points, then the share of budget it needed."""
+    def _rank(self, variant: str, tasks: Collection[str] = TASKS) -> tuple[float, float, str]:
+        """A sort key: its mean accuracy on those tasks, to 2 points, and then the share of the budget that it needed.
+
+        Few methods have run on the harder tasks, so those count only where it has run on no other.
+        """
+        ran = [TASKS[name] for name in tasks if self.standing_for(variant, TASKS[name])]
         accuracies = []
         shares = []
-        for task in TASKS.values():
+        for task in [task for task in ran if not task.is_harder] or ran:
             results = self.standing_for(variant, task)
-            if results:
-                accuracies.append(statistics.fmean(result.accuracy for result in results))
-                shares.append(min(_tokens_to_learn(results) / task.tokens, 1))
-        return -round(50 * statistics.fmean(accuracies)), statistics.fmean(shares), variant
+            accuracies.append(statistics.fmean(result.accuracy for result in results))
+            shares.append(min(_tokens_to_learn(results) / task.tokens, 1))
+        return -round(50 * fmean(accuracies or [0])), fmean(shares or [1]), variant
 
 
 def _accuracies(results: Sequence[RunResult]) -> Accuracies:

@@ -35,9 +35,9 @@ def tasks_of(method):
 
 def test_a_method_runs_where_the_task_has_what_it_needs():
     assert tasks_of("hint") == tasks_of(mine) == list(TASKS)
-    assert tasks_of("grpo") == ["demo", "demo_tool", "demo_chain", "demo_habit"]
-    assert tasks_of("luffy") == tasks_of("distil") == ["demo", "demo_chain", "demo_habit"]
-    assert tasks_of("wrong_hint") == ["demo", "demo_habit"]
+    assert tasks_of("grpo") == ["demo", "demo_tool", "demo_chain", "demo_habit", "demo_long_habit", "demo_quest"]
+    assert tasks_of("luffy") == tasks_of("distil") == ["demo", "demo_chain", "demo_habit", "demo_long_habit"]
+    assert tasks_of("wrong_hint") == ["demo", "demo_habit", "demo_long_habit", "demo_quest"]
     assert tasks_of("sft_on_answers") == ["demo_chain", "demo_habit"]
 
 
@@ -102,12 +102,12 @@ def test_the_tables_of_known_finishes():
         ]
     )
     assert leaderboard.accuracy(["reroll", "good"])[1:] == [
-        ["good", "3", "", "", "", "100", ""],
-        ["reroll", "1", "", "", "0", "", ""],
+        ["good", "3", "", "", "", "100", "", "", ""],
+        ["reroll", "1", "", "", "0", "", "", "", ""],
     ]
     assert leaderboard.accuracy_of("unsteady", "demo_chain") == "50 (0 to 100)"
     assert leaderboard.speed_of("unsteady", "demo_chain") == "never"
-    assert leaderboard.tokens_to_learn(leaderboard.variants)[1:] == [["good", "3", "", "", "", "20", ""]]
+    assert leaderboard.tokens_to_learn(leaderboard.variants)[1:] == [["good", "3", "", "", "", "20", "", "", ""]]
     assert leaderboard.gain("good", "demo_chain_strong").low > 0.95
     assert leaderboard.gain("unsteady", "demo_chain").low < 0
 
