@@ -33,7 +33,6 @@ def get_config(method: str = "hint", options: Mapping[str, Any] | None = None) -
     config.prompt.instruction = ""
     config.prompt.hint_after = "{question}[{hint}]"
     config.prompt.hint_before = "[{hint}]{question}"
-    config.prompt.hint_within = "[{hint}]"
     config.prompt.max_tokens = 20
 
     config.rollout.problems_per_step = 32  # with fewer, sage_light locks onto wrong digits by chance

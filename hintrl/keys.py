@@ -245,9 +245,9 @@ class PromptSettings:
     hint_after: str = key("{question}\n\nHint: {hint}", "for a hint after it", SAMPLING, must_be=HINT_TEMPLATE)
     hint_before: str = key("Hint: {hint}\n\n{question}", "for a hint before it", SAMPLING, must_be=HINT_TEMPLATE)
     hint_within: str = key(
-        "\n\nHint: {hint}\n\n",
-        "for a hint at the cut of a branch; between turns, the user says it",
-        must_be=("a template with {hint}", lambda text: "{hint}" in text),
+        "",
+        "for a hint at the cut of a branch; unset, what hint_after adds to a question",
+        must_be=("a template with {hint}", lambda text: not text or "{hint}" in text),
     )
     max_tokens: int = key(1024, "a longer question is set aside; a hint that does not fit is skipped", above=0)
 

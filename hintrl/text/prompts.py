@@ -114,7 +114,7 @@ class Prompter:
         return self.tokenizer.decode(self.tokens(prompt), keep_markers=True)
 
     def _hint_at_cut(self, start: Start) -> Tokens:
-        text = fill(self.settings.hint_within, hint=start.hint)
+        text = fill(self.settings.hint_within or _added_by(self.settings.hint_after), hint=start.hint)
         if not start.last_results:
             return tuple(self.tokenizer.encode(self.tokenizer.protect(text, every_added_token=True)))
         *earlier, last = start.last_results
@@ -157,3 +157,9 @@ class Prompter:
             if " ".join(text.casefold().split()) not in question
             and not ("\\boxed" in text and _ASKS_FOR_BOX.search(question))
         )
+
+
+def _added_by(template: str) -> str:
+    """The part of a hint's template that is about the hint, set off by the same space on both sides."""
+    part = next(part for part in template.split("{question}") if "{hint}" in part).rstrip()
+    return part + part.removesuffix(part.lstrip())

@@ -28,7 +28,7 @@ from hintrl.teaching import wording
 from hintrl.workdir.earlier_readings import earlier_readings, read_row_as_third_release
 from hintrl.workdir.identity import CODE, checkpoint_in
 
-DEFAULTS_VERSION = 7  # of the recipes and presets that a new run starts with
+DEFAULTS_VERSION = 6  # of the recipes and presets that a new run starts with
 FIXED_SPLIT = 5  # the first version under which the held-out tenth does not follow the run's seed
 WHOLE_PRESETS = 6  # the first under which a preset's function, named as module:function, brings the preset's loss
 REPORT_WRITING_SECONDS = 60  # within which a report's other files followed its page
@@ -76,7 +76,6 @@ CHANGED_DEFAULTS = {
     "mesh.tensor": Change(ANY, 0, since=3),
     "data.chats": Change(False, True, since=4),
     "data.supervised": Change(False, True, since=4),
-    "prompt.hint_within": Change(DEFAULTS["prompt.hint_within"], "[{hint}]", since=7),
 }
 
 

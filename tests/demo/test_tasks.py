@@ -20,7 +20,7 @@ def test_the_answer_is_what_the_tables_give_and_no_level_holds_the_last_step(see
     row = task.problem(seed)
     state = row["question"][:3]
     for operator in row["question"][3:]:
-        state = state.translate(str.maketrans(dict(chains.TABLES[operator])))
+        state = state.translate(str.maketrans(dict(chains.table_of(operator))))
     assert row["answer"] == state == row["solution"][-3:]
     assert chains.reward([row["solution"], state, state + "+"], [state] * 3) == [True, True, False]
     assert not any(row["solution"][-4:] in row[name] for name in ("hint", "level_1", "level_2", "level_3"))

@@ -160,13 +160,14 @@ def assert_resumes_exactly(config, folder, keys):
 
 
 def by_parity(completions):
-    return [sum(str(text).encode()) % 7 == 0 for text in completions]
+    return [sum(str(text).encode()) % 7 / 7 for text in completions]
 
 
 def test_the_manuals_hint_in_mid_rollout_trains_and_resumes_exactly(demo_model, manual, tmp_path):
-    keys = {**SMALL, "steps": 2, "eval.every_steps": 1, "reward.function": by_parity, "rollout.problems_per_step": 24}
+    keys = {**SMALL, "steps": 2, "eval.every_steps": 1, "reward.function": by_parity, "reward.correct_at": 2}
     rows, record = assert_resumes_exactly(f"demo:{manual}:hint_at_doubt", tmp_path, keys)
-    assert sum(row["groups/rescued"] for row in rows) > 0
+    assert rows[2]["groups/collapsed"] == 4
+    assert rows[1]["tokens/trained"] + rows[2]["tokens/trained"] > 0
     first, retry = record["events"]
     kept = "".join(first["rollouts"][0]["by_token"]["texts"][: retry.get("branch", {"tokens": 0})["tokens"]])
     assert all(one["text"].startswith(kept) for one in retry["rollouts"])
