@@ -68,15 +68,15 @@ class Judge:
             return []
         opening = responses[0].episode.opening if responses[0].episode else ""
         asked = replace(problem, question=problem.question + opening)
-        texts = list(map(shown_text, responses))
+        texts = ["" if response.cut_off else shown_text(response) for response in responses]
         distinct = list(dict.fromkeys(texts))
         awards = yield Together([self._award(asked, text, rubric_of(problem, rubric), context) for text in distinct])
         by_text = dict(zip(distinct, awards, strict=True))
         return [response._replace(judged=by_text[text]) for response, text in zip(responses, texts, strict=True)]
 
     def _award(self, problem: Problem, shown: str, rubric: str, context: Context) -> Service[Award]:
-        if not shown:
-            return Award(0.0, "The response is empty.")
+        if not shown:  # a judge passes text that is cut off, and the policy would learn never to stop
+            return Award(0.0, "The response is empty, or was cut off.")
         message = message_for(problem, shown, rubric, self.settings.template)
         query = Query(message, temperature=0.0, max_tokens=self.settings.max_tokens, seed=0, keys=VERDICT_KEYS)
         reply = (yield from self.reply(query, context.step)).cleaned()

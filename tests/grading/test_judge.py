@@ -107,7 +107,7 @@ def test_the_score_is_the_reward_and_a_threshold_decides_what_is_correct():
 
     verdicts = hintrl.grade(rows, overrides={"reward.judge": judge})
     found = [(verdict["outcome"], verdict.get("reward")) for verdict in verdicts]
-    assert found == [("correct", 0.7), ("wrong", 0.6), ("checker_error", None), ("wrong", 0), ("cut_off", 0.7)]
+    assert found == [("correct", 0.7), ("wrong", 0.6), ("checker_error", None), ("wrong", 0), ("cut_off", 0)]
     assert (verdicts[0]["feedback"], "I cannot say." in verdicts[2]["detail"]) == ("Kind.", True)
     assert hintrl.grade(rows[1:2], overrides={"reward.judge": judge, "reward.correct_at": 0.5})[0]["correct"]
 
@@ -161,7 +161,8 @@ def test_a_judged_run_resumes_exactly_at_another_address_and_pays_for_nothing_tw
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 
     for one in read_rows(tmp_path / "whole/transcripts/000001.jsonl")[0]["events"][0]["rollouts"]:
-        assert (one["reward"], one["feedback"]) == (score_of(one["text"]) / 10, f"I read {one['text']}")
+        if one["outcome"] != "cut_off":
+            assert (one["reward"], one["feedback"]) == (score_of(one["text"]) / 10, f"I read {one['text']}")
     row = summary.metrics[-1]
     assert row["eval/reward_low"] < row["eval/reward"] < row["eval/reward_high"]
     assert (row["judge/failures"], row["judge/tokens"]) == (0, 3 * row["judge/calls"])
@@ -183,7 +184,7 @@ def test_an_evaluation_keeps_rewards_and_judges_again_only_what_has_changed(demo
     tasks = write_rows(tmp_path / "words.jsonl", rows)
     out = tmp_path / "out"
     with serve(marking) as server:
-        keys = {"reward.judge": server.url, "mesh.fsdp": 1}
+        keys = {"reward.judge": server.url, "mesh.fsdp": 1, "rollout.max_new_tokens": 24}
         results = hintrl.evaluate(demo_model, [tasks], out, config="demo", overrides=keys)
         rewards = [score_of(row["completion"]) / 10 for row in read_rows(out / "generations.jsonl")]
         assert [row["reward"] for row in read_rows(out / "generations.jsonl")] == rewards
@@ -223,7 +224,8 @@ def test_a_local_judge_is_held_to_the_form_of_a_verdict_and_has_room_in_the_plan
     judge = talker(tmp_path / "judge", ["7"])
     keys = {**SMALL, "steps": 1, "reward.judge": str(judge), "judge.max_tokens": 2, "judge.slots": 8}
     row = hintrl.train("demo:grpo", tmp_path / "run", keys).metrics[-1]
-    assert (row["reward/unhinted"], row["eval/accuracy"], row["judge/failures"]) == (pytest.approx(0.7), 1, 0)
+    assert row["reward/unhinted"] == pytest.approx(0.7 * (1 - row["outcome/cut_off"]))
+    assert (row["outcome/correct"] > 0, row["judge/failures"]) == (True, 0)
     with pytest.raises(HintRLError, match=r"pass judge\.max_prompt_tokens"):
         hintrl.train("demo:grpo", tmp_path / "short", {**keys, "judge.max_prompt_tokens": 16})
 
