@@ -51,6 +51,7 @@ def get_config(method: str = "hint") -> ConfigDict:
     config.teacher.model = "hintrl.demo.chain_teacher:model_folder" if "teacher" in needs else ""
     config.teacher.max_tokens = 32
     config.teacher.slots = 8
+    config.teacher.max_failed_steps = 100  # late in a run, a step may make one call, which this teacher may garble
 
     config.prompt.max_tokens = 32
     config.rollout.problems_per_step = 8

@@ -204,14 +204,14 @@ def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
 
 
 @pytest.mark.long
-def test_the_guides_code_runs_as_written(tmp_path, monkeypatch):
+def test_the_guides_code_runs_as_written(quest_model, tmp_path, monkeypatch):
     docs = Path(__file__).parents[2] / "docs"
     guide = (docs / "own_method.md").read_text()
     (tmp_path / "my_method.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", guide, re.DOTALL)))
     monkeypatch.chdir(tmp_path)
     small = [f"--config.{key}={value}" for key, value in SMALL.items()]
-    for command in re.findall(r"```bash\n(.*?)```", guide, re.DOTALL):
-        assert cli.main([*command.replace("\\\n", "").split()[1:], *small]) == 0
+    for command in "".join(re.findall(r"```bash\n(.*?)```", guide, re.DOTALL)).replace("\\\n", "").splitlines():
+        assert cli.main([*command.split()[1:], *small]) == 0
     first, anchored = (metrics_of(tmp_path / f"runs/{name}") for name in ("persist", "anchored"))
     assert 1 <= first[1]["method/tries"] <= 3
     assert first[1]["groups/rescued"] > 0
