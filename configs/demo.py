@@ -51,3 +51,9 @@ def set_model(config: ConfigDict, path: str) -> None:
     config.model.path = path
     if config.loss.teacher == "model":  # it knows no more than the student: name a trained workdir in its place
         config.loss.teacher_model = path
+
+
+def use_stored_levels(config: ConfigDict) -> None:
+    """Has SAGE read its levels from the rows, for a model that cannot write them."""
+    if "stored" in config.method:
+        config.method.stored = True

@@ -21,8 +21,7 @@ def get_config(method: str = "mfc") -> ConfigDict:
     config.reward.function = "hintrl.demo.chains:reward"
 
     config.teacher.model = "hintrl.demo.long_habit:teacher"
-    if "stored" in config.method:  # SAGE's levels, which this model cannot write
-        config.method.stored = True
+    demo.use_stored_levels(config)
 
     config.prompt.max_tokens = 40
     config.rollout.problems_per_step = 8

@@ -24,8 +24,7 @@ def get_config(method: str = "hint_sd") -> ConfigDict:
     config.task.concurrency = 0  # it is quicker than a message to a worker
 
     config.teacher.model = "hintrl.demo.quest:teacher"
-    if "stored" in config.method:  # SAGE's levels, which this model cannot write
-        config.method.stored = True
+    demo.use_stored_levels(config)
 
     config.prompt.max_tokens = 8
     config.rollout.problems_per_step = 8

@@ -23,8 +23,7 @@ def get_config(method: str = "hint_distil") -> ConfigDict:
     config.task.max_turns = 2
 
     config.teacher.model = "hintrl.demo.lookup:teacher"
-    if "stored" in config.method:  # SAGE's levels, which this model cannot write
-        config.method.stored = True
+    demo.use_stored_levels(config)
 
     config.rollout.problems_per_step = 16
     config.rollout.max_new_tokens = 24

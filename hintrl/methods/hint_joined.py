@@ -2,7 +2,7 @@
 
 from hintrl.methods.declarations import method
 from hintrl.methods.requests import Context, Sample, Steps, admitted
-from hintrl.records import Problem, Prompt
+from hintrl.records import Group, Problem, Prompt
 
 
 @method(needs=["hints"])
@@ -15,11 +15,14 @@ def hint_joined(problem: Problem, context: Context) -> Steps:
     group = yield Sample(bare)
     if not (group.collapsed and problem.hints):
         return [group]
-    hinted = bare.with_hint(problem.hints[0])
-    if not (yield from admitted(hinted, context)):
-        return [group]
+    return (yield from join_retry(group, bare.with_hint(problem.hints[0]), context))
 
+
+def join_retry(group: Group, helped: Prompt, context: Context) -> Steps:
+    """The group with half of it sampled again under `helped`, to be trained bare. Any forced start is trained too."""
+    if not (yield from admitted(helped, context)):
+        return [group]
     retried = context.group_size // 2
-    retry = yield Sample(hinted, retried)
+    retry = yield Sample(helped, retried)
     failures = group.rollouts[: context.group_size - retried]
-    return [group.with_rollouts([*failures, *retry.rollouts]).trained_under(bare)]
+    return [group.with_rollouts([*failures, *retry.rollouts]).trained_under(helped.bare, train_start=True)]

@@ -39,8 +39,9 @@ def mfc(problem: Problem, context: Context) -> Steps:
     if given > 0:
         prompt = prompt.with_hint(fill(options.steps_template, steps=hints[given - 1]))
     group = yield Sample(prompt)
+    was_skipped = prompt.hinted and not group.hinted  # it was too long, so the bare question was sampled
     if group.accuracy >= options.mastered_at:
-        frontier = drawn if group.hinted or given <= 0 else 0  # a hint that was too long was not shown
+        frontier = 0 if was_skipped else drawn
     context.memory["frontier"] = frontier
     context.log("frontier", frontier)
     return [group]

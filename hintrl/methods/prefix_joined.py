@@ -3,7 +3,8 @@
 from types import SimpleNamespace
 
 from hintrl.methods.declarations import method
-from hintrl.methods.requests import Context, Sample, Steps, admitted
+from hintrl.methods.hint_joined import join_retry
+from hintrl.methods.requests import Context, Sample, Steps
 from hintrl.records import Problem, Prompt
 from hintrl.text.steps import check_step_pattern, openings
 
@@ -25,14 +26,9 @@ def prefix_joined(problem: Problem, context: Context) -> Steps:
     """
     bare = Prompt(problem)
     group = yield Sample(bare)
+    if not group.collapsed:
+        return [group]
     starts = openings(problem.solution or "", context.options.step_pattern)
-    if not group.collapsed or len(starts) < 2:  # an only step is the whole solution
+    if len(starts) < 2:  # an only step is the whole solution
         return [group]
-    started = bare.with_prefix(starts[0])
-    if not (yield from admitted(started, context)):
-        return [group]
-
-    retried = context.group_size // 2
-    retry = yield Sample(started, retried)
-    failures = group.rollouts[: context.group_size - retried]
-    return [group.with_rollouts([*failures, *retry.rollouts]).trained_under(bare, train_start=True)]
+    return (yield from join_retry(group, bare.with_prefix(starts[0]), context))
