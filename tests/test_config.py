@@ -1,5 +1,6 @@
 """Configs, and the one clear message that each mistake gets."""
 
+import os
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import hintrl
 from hintrl import cli
 from hintrl.config import flatten
 from hintrl.methods.declarations import presets
-from tests.helpers import start, write_rows
+from tests.helpers import write_rows
 
 RECIPE = """
 from hintrl.configs import demo
@@ -89,8 +90,11 @@ def test_a_mistake_gets_one_message(tmp_path, monkeypatch, capsys, arguments, me
 
 def test_an_unknown_hub_model_gets_one_message_from_a_real_process(tmp_path):
     arguments = ["train", "--config=demo", f"--workdir={tmp_path}", "--config.model.path=nobody/nothing"]
-    process = start(*arguments, env={"HF_HUB_OFFLINE": "1"})
-    _, err = process.communicate()
+    # On a busy machine, a status line would otherwise come first.
+    code = "from hintrl import cli; from hintrl.support import logs; logs.MOST_SILENT_SECONDS = 1e9; exit(cli.main())"
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1"}
+    process = subprocess.run([sys.executable, "-c", code, *arguments], env=environment, capture_output=True, text=True)
+    err = process.stderr
     assert process.returncode == 1
     assert err.startswith("error: The model nobody/nothing")
     assert err.count("\n") == 1

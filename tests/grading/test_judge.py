@@ -96,6 +96,15 @@ def test_the_judge_reads_a_rows_own_rubric_and_its_answer():
     assert "correct answer" not in message_for(LETTER, "Hi.", "")
 
 
+def test_a_template_replaces_the_judges_prompt():
+    seen = []
+    keys = {"reward.judge": lambda message: seen.append(message) or marker(message), "reward.rubric": "Kind."}
+    hintrl.grade(
+        [{"question": "Why?", "completion": "So."}], overrides={**keys, "judge.template": "{rubric}{response}"}
+    )
+    assert [_FENCED.sub(r"|\2", message) for message in seen] == ["Kind.|So."]
+
+
 def test_the_score_is_the_reward_and_a_threshold_decides_what_is_correct():
     replies = {"good": '{"reason": "Kind.", "score": 7}', "poor": '{"score": 6}', "odd": "I cannot say."}
     texts = ["<think>hm</think>good", "poor", "odd", " ", "good"]

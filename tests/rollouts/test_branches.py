@@ -151,6 +151,12 @@ def test_a_trained_prefix_is_the_start_of_the_response_and_its_ratio_is_one(writ
     assert (batch.groups.advantages_GT[0, 1, :24] > 0).all()
 
 
+def test_a_template_words_the_hint_at_a_cut(writer):
+    model, _ = load(writer, prompt__hint_within=" ({hint})")
+    start = BARE.branch([5, 6])
+    assert "".join(model.decode(model.encode(start.with_hint(HINT))[len(model.encode(start)) :])) == f" ({HINT})"
+
+
 def test_a_cut_inside_a_character_is_graded_as_that_character(tmp_path):
     folder = talker(tmp_path, [END])
     model, _ = load(folder)
