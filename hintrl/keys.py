@@ -98,6 +98,9 @@ class RunSettings:
     max_sampled_tokens: int = key(
         0, "the run ends with the step in which it has sampled this many; 0 is no budget", RESUMABLE | Role.BUDGET
     )
+    max_flops: float = key(
+        0.0, "the run ends with the step in which it has spent this many FLOPs; 0 is no budget", RESUMABLE | Role.BUDGET
+    )
     max_hours: float = key(
         0.0, "the run ends once its steps and evaluations have taken this long; 0 is no budget", RESUMABLE | Role.BUDGET
     )
@@ -562,7 +565,7 @@ class CheckpointSettings:
 @dataclass(frozen=True)
 class TranscriptSettings:
     every_steps: int = key(1, "0 writes none")
-    problems: int = key(4, "of each step, those that collapsed first")
+    problems: int = key(4, "of each step: those that collapsed first, and one that did not")
     followed: int = key(2, "further problems of each step, chosen so that the same ones recur throughout the run")
     by_token: bool = key(True, "also keep each token's log-probs, advantage and entropy: about 30 bytes a token")
 

@@ -71,7 +71,7 @@ class Probe:
     @property
     def fates(self) -> dict[str, float]:
         """The shares of the collapsed groups whose hinted retries were `all_wrong`, `mixed` and `all_right`."""
-        return {fate: self.counts[f"collapsed/{fate}"] / max(self.collapsed, 1) for fate in Fate}
+        return {fate: self.counts[f"collapsed/{fate}"] / max(self.collapsed, 1) for fate in ADVICE}
 
     def __str__(self) -> str:
         lines = [f"{self.collapsed:,} of {self.problems:,} groups collapsed ({self.collapsed / self.problems:.0%})."]
@@ -84,7 +84,7 @@ class Probe:
         if self.counts["collapsed/hinted"]:
             shares = "With their hints, {:.0%} stayed all wrong, {:.0%} became mixed and {:.0%} all right."
             lines.append(shares.format(*self.fates.values()))
-            lines.append(ADVICE[max(Fate, key=self.fates.__getitem__)])
+            lines.append(ADVICE[max(ADVICE, key=self.fates.__getitem__)])
         lines.append(", ".join(f"{name} {self.counts.get(name, 0):,.0f}" for name in SHOWN))
         if "episode/turns" in self.counts:
             calls = ", ".join(f"{name} {self.counts[name]:,.0f}" for name in SHOWN_OF_EPISODES)
@@ -153,7 +153,7 @@ def probe(
     record_visits(visits, tally)
     counts = {**tally.values(), "groups/collapsed": len(stuck), "groups/rescued": sum(hinted)}
     fates = [visit.context.memory["fate"] for visit in visits if visit.context.memory["collapsed"]]
-    counts.update({f"collapsed/{fate}": fates.count(fate) for fate in Fate})
+    counts.update({f"collapsed/{fate}": fates.count(fate) for fate in ADVICE})
     counts["collapsed/hinted"] = sum(rate["hinted_pass_rate"] is not None for rate in stuck)
     workload = measured([counts], config.rollout.max_new_tokens)
     margin = max(gain.high - gain.mean, gain.mean - gain.low)

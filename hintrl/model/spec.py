@@ -75,10 +75,14 @@ class ModelSpec:
     def weight_count(self) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights().values())
 
-    @property
+    @functools.cached_property
     def weights_per_token(self) -> int:
         """How many weights a token is multiplied by. The embedding is only looked up."""
         return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
+
+    def forward_flops(self, tokens: int) -> int:
+        """The FLOPs of a forward pass, by the usual count: 2 for each weight and token, without attention."""
+        return 2 * self.weights_per_token * tokens
 
     def weights(self) -> dict[str, Weight]:
         """Every array of the params, as they are trained and stored."""

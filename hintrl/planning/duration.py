@@ -25,6 +25,7 @@ from hintrl.rollouts.judge import judges_of
 from hintrl.support import buckets
 from hintrl.support.plugins import describe
 from hintrl.workdir.files import Workdir
+from hintrl.workdir.metrics import with_total_flops
 
 COLLAPSED = 0.3  # of Qwen2.5-7B's training problems are never solved (SAGE, arXiv 2602.03143)
 TURNS = 3  # a guess at an episode, until a run or a probe has measured one
@@ -50,6 +51,8 @@ class Duration:
     sampling: Seconds  # where the likeliest step's time goes
     update: Seconds
     left_out: list[str]
+    flops: float  # of all steps
+    response_seconds: Range  # that each response adds to an evaluation
 
     def __str__(self) -> str:
         cost = f", which cost {as_text(self.cost)}" if self.cost else ""
@@ -59,6 +62,7 @@ class Duration:
             tabulate(rows, ["seconds a step", *asdict(self.update), "total"], floatfmt=".2f"),
             f"A step takes {as_text(self.step_seconds)} s. With evaluation, {self.steps:,} steps take "
             f"{as_text(self.hours)} hours: {as_text(self.chip_hours)} chip-hours{cost}.",
+            f"They spend {self.flops:.2g} FLOPs.",
             "That is a simulation, which assumes:",
             *(f"- {assumption}" for assumption in self.assumptions),
             "It leaves out:",
@@ -126,11 +130,15 @@ def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rate
     evaluation = Simulation(config, run, workload)
     evaluation.evaluate(held_out)
     evaluation_seconds = sampling_seconds(evaluation.policy.work, run.sampler, rates).total
+    response_seconds = evaluation_seconds / (held_out * config.eval.repeats)
 
     steps = config.steps
     if config.max_sampled_tokens:
         tokens_per_step = max(training.policy.work.sampled / simulated_steps, 1)
         steps = min(steps, math.ceil(config.max_sampled_tokens / tokens_per_step))
+    step_flops = with_total_flops(training.tally.values())["flops/total"] / simulated_steps
+    if config.max_flops and step_flops:
+        steps = min(steps, math.ceil(config.max_flops / step_flops))
     evaluations = 1 + buckets.ceil_div(steps, config.eval.every_steps or steps)
 
     spread = rates.shares.spread
@@ -152,6 +160,8 @@ def duration(config: ConfigDict, run: RunShapes, workload: Workload, rates: Rate
         sampling=sampling,
         update=update,
         left_out=[*_left_out(config, run, rates), *unfollowed],
+        flops=steps * step_flops,
+        response_seconds=(response_seconds / spread, response_seconds * spread),
     )
 
 

@@ -15,6 +15,7 @@ from hintrl.planning.workload import Workload
 from hintrl.records import Group, Passage
 from hintrl.rl.spec import LossSpec
 from hintrl.rollouts.waits import ScoringQueue
+from hintrl.support.tally import Tally
 from hintrl.teaching.teacher import POLICY
 from hintrl.training.collector import Collector, record_step
 from hintrl.training.data_loader import DataLoader, ProblemStream
@@ -43,6 +44,7 @@ class Simulation:
             asks_policy=not config.teacher.url and config.teacher.model in ("", POLICY),
             reply_tokens=config.teacher.max_tokens,
         )
+        self.tally = Tally()  # of the FLOPs
         self._rule = run.rule
         self._batcher = dataclasses.replace(run.batcher, tokens_of=self._actor.tokens)
 
@@ -65,6 +67,8 @@ class Simulation:
                 self._forget_work()
             self.policy.sampler.use({}, progress.step)
             collected = collector.collect(progress, lambda: None)
+            for visit in collected.visits:
+                self.tally.absorb(visit.context.tally)
             self._count_updates(collected.groups, self._config.optim.updates_per_batch, progress.step)
             record_step(progress, collected, 0)
 
@@ -75,6 +79,7 @@ class Simulation:
         dataclasses.replace(self._actor, settings=settings).attempt(stand_in_problems(problems), 0)
 
     def _forget_work(self) -> None:
+        self.tally = Tally()
         self.policy.work = Work()
         if self.teacher:
             self.teacher.work = Work()
@@ -82,7 +87,8 @@ class Simulation:
     def _count_updates(self, groups: Sequence[Group], updates: int, step: int) -> None:
         work = self.policy.work
         scorer = self._count_scoring
-        for packing in self._batcher.packings(self._rule, groups, updates, step, _off_the_first, scorer, scorer):
+        packings = self._batcher.packings(self._rule, groups, updates, step, _off_the_first, scorer, scorer, self.tally)
+        for packing in packings:
             work.trained.add(packing.passes)
             work.scored.add(packing.previews)
             work.taught.add(filter(_is_taught, packing.passes + packing.previews))

@@ -157,6 +157,7 @@ class Scheduler:
         for jobs in self._queues:
             for job, result in jobs.advance():
                 task, wait = self._on_devices.pop(job)
+                jobs.count_flops(job, result, task.caller.visit.context.tally)
                 self._ready.append(_Ready(task, result, self._clock, wait.is_graded))
         self._queues = [jobs for jobs in self._queues if jobs.busy]
 

@@ -20,6 +20,7 @@ class Fate(enum.StrEnum):
     ALL_WRONG = "all_wrong"
     MIXED = "mixed"
     ALL_RIGHT = "all_right"
+    TAUGHT = "taught"  # it stayed all wrong, and was distilled from a teacher's prompt
 
 
 def fate_of(retries: Sequence[Group]) -> Fate:
@@ -70,4 +71,8 @@ class Visit:
     @property
     def fate(self) -> Fate | None:
         """What became of it, if it collapsed: how its retries came out, or else the groups that the method returned."""
-        return fate_of(self.sampled[1:] or self.groups) if self.collapsed else None
+        if not self.collapsed:
+            return None
+        fate = fate_of(self.sampled[1:] or self.groups)
+        is_taught = any(rollout.guide_prompt for rollout in self.attempts)
+        return Fate.TAUGHT if fate is Fate.ALL_WRONG and is_taught else fate

@@ -11,6 +11,7 @@ from hintrl.grading.grader import Grader
 from hintrl.methods.requests import Context
 from hintrl.records import Outcome, Passage, Problem, Response, Verdict
 from hintrl.sampling.sampler import Sampler
+from hintrl.support.tally import Tally
 
 T = TypeVar("T")
 
@@ -27,6 +28,8 @@ class JobQueue(Protocol):
         """The jobs that have ended, each with its result."""
 
     def clear(self) -> None: ...
+
+    def count_flops(self, job: Any, result: Any, tally: Tally) -> None: ...
 
 
 class OnDevices(NamedTuple):
@@ -106,6 +109,9 @@ class ScoringQueue:
 
     def clear(self) -> None:
         self._waiting = []
+
+    def count_flops(self, job: ScoringJob, log_probs: np.ndarray, tally: Tally) -> None:
+        tally.add("flops/scoring", self._sampler.engine.model.spec.forward_flops(job.passage.tokens))
 
     def advance(self) -> list[tuple[ScoringJob, np.ndarray]]:
         """Every job with its log-probs, or none while others of the same step may still join them."""

@@ -14,6 +14,7 @@ class Bookmark(NamedTuple):
 
     shard: int  # that has its pages, until they are needed
     job: int  # its place in the queue
+    tokens: int  # of its text so far
 
 
 @dataclass(frozen=True, eq=False)

@@ -100,6 +100,15 @@ class Sampler:
             results.update(self.advance())
         return list(results.values())
 
+    def count_flops(self, job: Job, completions: Sequence[Completion], tally: Tally) -> None:
+        """Counts a job's prompt once, and each sampled token. A later turn reads only what is new.
+
+        What the prefix cache saves, or a preemption repeats, is left out, so the count is the same on any device.
+        """
+        read = max(len(job.prompt) - (job.after.tokens if job.after else 0), 0)
+        written = sum(len(completion.tokens) for completion in completions)
+        tally.add("flops/sampling", self.engine.model.spec.forward_flops(read + written))
+
     def text_of(
         self, completion: Completion, decode: Callable[[Sequence[int]], str], stops: StopStrings | None = None
     ) -> str:
@@ -214,7 +223,8 @@ class Sampler:
     def _let_go(self, shard: Shard, row: Continuation) -> None:
         shard.keep_text(row)
         if row.job.is_turn:
-            row.completion.bookmark = Bookmark(self.shards.index(shard), row.age.job)
+            text_length = len(row.job.prompt) + len(row.completion.tokens)
+            row.completion.bookmark = Bookmark(self.shards.index(shard), row.age.job, text_length)
         shard.release(row)
         self._unfinished[row.job].open_rows.remove(row.age.row)
 

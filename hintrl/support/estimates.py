@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+ONE_SEED = " (1 seed)"  # follows an interval that says nothing of other seeds
+
 
 class Estimate(NamedTuple):
     mean: float
@@ -42,11 +44,21 @@ def estimate(scores: ArrayLike, baseline: ArrayLike | None = None) -> Estimate:
 
     Each is [problems] or [seeds, problems]. The interval's reach has two parts, which add in squares.
     """
-    arms = [np.atleast_2d(np.asarray(x, float)) for x in (scores, baseline) if x is not None]
-    by_problem = arms[0].mean(0) - (arms[1].mean(0) if baseline is not None else 0)
-    mean, lowest = float(by_problem.mean()), 0 if baseline is None else -1
-    centre, over_problems = _over_problems(by_problem, lowest)
-    reach = math.hypot(over_problems, _over_seeds(arms))
+    return estimate_average([scores], None if baseline is None else [baseline])
+
+
+def estimate_average(tasks: Sequence[ArrayLike], baseline: Sequence[ArrayLike] | None = None) -> Estimate:
+    """`estimate` for the plain mean of several tasks. Their problems are independent, and their seeds are the same."""
+    arms = [[np.atleast_2d(np.asarray(x, float)) for x in arm] for arm in (tasks, baseline) if arm is not None]
+    by_problem = [table.mean(0) for table in arms[0]]
+    lowest = 0
+    if baseline is not None:
+        by_problem = [own - other.mean(0) for own, other in zip(by_problem, arms[1], strict=True)]
+        lowest = -1
+    mean = statistics.fmean(values.mean() for values in by_problem)
+    centres, reaches = zip(*(_over_problems(values, lowest) for values in by_problem), strict=True)
+    centre = statistics.fmean(centres)
+    reach = math.hypot(math.hypot(*reaches) / len(tasks), _over_seeds(arms))
     return Estimate(mean, min(max(centre - reach, lowest), mean), max(min(centre + reach, 1), mean))
 
 
@@ -68,7 +80,7 @@ def unpaired_difference(arm: Accuracies, baseline: Accuracies) -> Estimate:
         centre = (statistics.fmean(by_seed) * problems + 1) / (problems + 2)
         variance += centre * (1 - centre) / (problems + 2)
         centres.append(centre)
-    between = _over_seeds([np.array(one.by_seed)[:, None] for one in (arm, baseline)])
+    between = _over_seeds([[np.array(one.by_seed)[:, None]] for one in (arm, baseline)])
     reach = math.hypot(stats.norm.ppf(0.975) * math.sqrt(variance), between)
     mean = statistics.fmean(arm.by_seed) - statistics.fmean(baseline.by_seed)
     middle = centres[0] - centres[1]
@@ -78,7 +90,7 @@ def unpaired_difference(arm: Accuracies, baseline: Accuracies) -> Estimate:
 def over_seeds(estimates: Sequence[Estimate]) -> Estimate:
     """The mean of several seeds' estimates on the same problems. Their mean reach and Welch's add in squares."""
     mean, low, high = np.mean(estimates, axis=0).tolist()
-    between = _over_seeds([np.array(estimates)[:, :1]])
+    between = _over_seeds([[np.array(estimates)[:, :1]]])
     return Estimate(mean, mean - math.hypot(mean - low, between), mean + math.hypot(high - mean, between))
 
 
@@ -102,15 +114,20 @@ def _over_problems(values: np.ndarray, lowest: int) -> tuple[float, float]:
     return float(centre), float(z * np.sqrt(np.average((padded - centre) ** 2, weights=weights) / weights.sum()))
 
 
-def _over_seeds(arms: Sequence[np.ndarray]) -> float:
-    """Welch's reach for the seeds' means, less the luck on single problems, which the other part holds already."""
+def _over_seeds(arms: Sequence[Sequence[np.ndarray]]) -> float:
+    """Welch's reach for the seeds' means, less the luck on single problems, which the other part holds already.
+
+    An arm is a table of [seeds, problems] for each of its tasks.
+    """
     from scipy import stats
 
     variances, luck, freedom = [], 0.0, []
-    for seeds, problems, arm in ((*arm.shape, arm) for arm in arms if len(arm) > 1):
-        residuals = arm - arm.mean(0) - arm.mean(1, keepdims=True) + arm.mean()
-        luck += (residuals**2).sum() / ((seeds - 1) * max(problems - 1, 1)) / arm.size
-        variances.append(arm.mean(1).var(ddof=1) / seeds)
+    for tables in (arm for arm in arms if len(arm[0]) > 1):
+        seeds = len(tables[0])
+        for table in tables:
+            residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+            luck += (residuals**2).sum() / ((seeds - 1) * max(table.shape[1] - 1, 1)) / table.size / len(tables) ** 2
+        variances.append(np.mean([table.mean(1) for table in tables], axis=0).var(ddof=1) / seeds)
         freedom.append(seeds - 1)
     if (total := sum(variances)) <= max(luck, 1e-12):
         return 0.0

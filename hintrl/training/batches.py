@@ -18,6 +18,7 @@ from hintrl.support.tally import Mean, Tally
 from hintrl.training import rows as row_stages
 from hintrl.training import scoring
 from hintrl.training.packing import Packer, Pass, lay_out, passages_of, real_tokens
+from hintrl.training.policy import Policy
 from hintrl.training.rows import Row, Scorer
 from hintrl.training.state import Rule, TrainState
 from hintrl.training.update import Batch
@@ -49,6 +50,10 @@ class Packing(NamedTuple):
     shape: Shape
     passes: list[Pass]
     previews: list[Pass]  # rows of later passes that the loss of an earlier one depends on
+
+    @property
+    def passages(self) -> list[Passage]:
+        return [passage for bins in self.passes for passage in passages_of(bins)]
 
 
 @dataclass(frozen=True)
@@ -83,7 +88,7 @@ class Batcher:
         rule = state.rule
         policy = functools.partial(scoring.score, rule.policy, self.packer, state.weights)
         initial = functools.partial(scoring.score, rule.policy, self.packer, state.initial)
-        packings = self.packings(rule, groups, updates, step, _earned_advantages, policy, initial)
+        packings = self.packings(rule, groups, updates, step, _earned_advantages, policy, initial, tally)
 
         batches = []
         for packing in packings:
@@ -110,13 +115,23 @@ class Batcher:
         advantages: Advantages,
         policy: Scorer,
         initial: Scorer,
+        tally: Tally,
     ) -> list[Packing]:
-        """The three stages. The last three arguments are all that they need of the devices."""
+        """The three stages, with their FLOPs counted. They need the devices only for `advantages` and the scorers."""
+
+        def counted(scorer: Scorer, passages: Sequence[Passage]) -> Sequence[np.ndarray]:
+            tally.add("flops/scoring", rule.policy.model.spec.forward_flops(real_tokens(passages)))
+            return scorer(passages)
+
         shares = _split(groups, updates)
         rows = [self._select(rule, share, advantages) for share in shares]
+        scorers = (functools.partial(counted, scorer) for scorer in (policy, initial))
         # All batches are scored together, since that leaves less padding.
-        row_stages.score(rule.loss, [row for some in rows for row in some], step, policy, initial)
-        return [self._pack(rule.loss, share, some) for share, some in zip(shares, rows, strict=True)]
+        row_stages.score(rule.loss, [row for some in rows for row in some], step, *scorers)
+        packings = [self._pack(rule.loss, share, some) for share, some in zip(shares, rows, strict=True)]
+        for packing in packings:
+            _count_update_flops(rule.policy, packing.passages, tally)
+        return packings
 
     def _shape_of(self, groups: Sequence[Group]) -> Shape:
         most_rollouts = max(len(group.rollouts) for group in groups)
@@ -248,9 +263,17 @@ def _count(packing: Packing, step: int, tally: Tally) -> None:
         steps = rollout.where_trained(rollout.weight_steps)
         tally.pool("policy/staleness", Mean(step * len(steps) - sum(steps), len(steps)))
 
-    passages = [passage for bins in packing.passes for passage in passages_of(bins)]
     computed = sum(shard_bin.size for bins in packing.passes for shard_bin in bins)
-    tally.pool("update/real_share", Mean(real_tokens(passages), computed))
+    tally.pool("update/real_share", Mean(real_tokens(packing.passages), computed))
+
+
+def _count_update_flops(policy: Policy, passages: Sequence[Passage], tally: Tally) -> None:
+    """Counts an update, and the guide's pass. Padding and recomputation depend on the devices, and are left out."""
+    matmuls = 2 if policy.model.lora else 3  # forward, and the gradients of the inputs and of the weights
+    tally.add("flops/update", matmuls * policy.model.spec.forward_flops(real_tokens(passages)))
+    if policy.guide:
+        taught = [passage._replace(prompt=passage.guide_prompt) for passage in passages if passage.guide_prompt]
+        tally.add("flops/scoring", policy.guide.model.spec.forward_flops(real_tokens(taught)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -183,11 +183,10 @@ class Recorder:
 
 
 def throughput(model: Decoder, metrics: Mapping[str, float]) -> Metrics:
-    """Useful work only: response tokens through the matrices. Prompts, attention, padding and recomputation are not."""
+    """A step's rates of tokens and of FLOPs."""
     sampled = metrics.get("tokens/sampled", 0)
     trained = metrics["tokens/trained"]
-    flops_per_weight = 2 * sampled + (4 if model.lora else 6) * trained
-    flops_per_second = model.spec.weights_per_token * flops_per_weight / metrics["time/step"]
+    flops_per_second = metrics["flops/total"] / metrics["time/step"]
     rates = {
         "time/sampled_tokens_per_second": sampled / metrics["time/sample"],
         "time/trained_tokens_per_second": trained / metrics["time/update"],

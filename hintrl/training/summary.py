@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hintrl.rollouts.visit import Fate
+from hintrl.support.estimates import ONE_SEED
 from hintrl.support.storage import Path
 from hintrl.training.diagnosis import diagnose
-from hintrl.workdir.metrics import has_graded_rewards, last_accuracy, reward_in
+from hintrl.workdir.metrics import counts_flops, has_graded_rewards, last_accuracy, reward_in
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ class Summary:
             how = "Stopped"
         seconds = self.totals.get("time/step", 0)
         tokens = self.totals.get("tokens/sampled", 0)
-        return f"{how} at step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled."
+        flops = f", {self.totals.get('flops/total', 0):.3g} FLOPs" if counts_flops(self.metrics) else ""
+        return f"{how} at step {self.step} of {self.total_steps}: {seconds:,.0f} s, {tokens:,} tokens sampled{flops}."
 
     def _losses(self) -> list[str]:
         losses = [row["eval/loss"] for row in self.metrics if "eval/loss" in row]
@@ -71,14 +73,16 @@ class Summary:
         if not has_graded_rewards(self.metrics):
             return []
         means = list(filter(None, map(reward_in, self.metrics)))
-        return [f"Hint-free, held-out reward: {means[0].mean:.3f} -> {means[-1].as_text()}."]
+        return [f"Hint-free, held-out reward: {means[0].mean:.3f} -> {means[-1].as_text()}{ONE_SEED}."]
 
     def _counts(self) -> Iterator[str]:
         total = defaultdict(int, self.totals)
-        yield (
-            f"{total['groups/collapsed']:,} of {total['groups/problems']:,} groups collapsed, "
-            f"and {total['groups/rescued']:,} of those were rescued."
-        )
+        became = [f"{total['groups/rescued']:,} of those were rescued"]
+        if total["collapsed/taught"]:
+            taught = f"{total['collapsed/taught']:,} of those were taught by distillation"
+            became = [taught, *became] if total["groups/rescued"] else [taught]
+        collapsed = f"{total['groups/collapsed']:,} of {total['groups/problems']:,} groups collapsed"
+        yield f"{collapsed}, and {' and '.join(became)}."
         fates = [total[f"collapsed/{fate}"] for fate in Fate]
         if total["groups/rescued"] and sum(fates) == total["groups/collapsed"]:  # every step counted them
             yield "Of the collapsed, {:,} stayed all wrong, {:,} became mixed and {:,} all right.".format(*fates)

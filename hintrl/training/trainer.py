@@ -36,7 +36,7 @@ from hintrl.training.update import update_and_scores
 from hintrl.training.validation import held_out_loss, held_out_scores
 from hintrl.workdir.checkpoints import CheckpointWriter, Progress
 from hintrl.workdir.files import Workdir
-from hintrl.workdir.metrics import Budget, Metrics, measured, totals_after
+from hintrl.workdir.metrics import Budget, Metrics, counts_flops, measured, totals_after, with_total_flops
 from hintrl.workdir.split import SplitJournal
 
 
@@ -105,7 +105,7 @@ class Trainer:
             collected = self.sample(stop, tally)
         sampled = time.perf_counter()
 
-        learning_rate = self._learning_rate({**tally.values(), "time/step": sampled - started})
+        learning_rate = self._learning_rate({**with_total_flops(tally.values()), "time/step": sampled - started})
         with activity(f"Learning from step {self.progress.step + 1}"):
             rows = self.learn(collected.groups, learning_rate, tally)
         learnt = time.perf_counter()
@@ -114,7 +114,7 @@ class Trainer:
         self._note_progress(collected, tally)
         self._transcribe(collected, rows)
         metrics = {
-            **tally.values(),
+            **with_total_flops(tally.values()),
             "optim/learning_rate": learning_rate,
             "time/sample": sampled - started,
             "time/update": learnt - sampled,
@@ -228,6 +228,8 @@ class Trainer:
                 metrics.update(self.evaluate(stop))
         finally:
             self.progress.totals = totals_after(self.progress.totals, [metrics])
+            if counts_flops(self.recorder.history[:2]):
+                metrics["flops/so_far"] = self.progress.totals["flops/total"]
             row = self.recorder.add(self.progress.step, metrics)
         return row
 

@@ -10,6 +10,8 @@ def as_text(record: dict[str, Any]) -> str:
     state = "collapsed" if record["collapsed"] else "not collapsed"
     if record["rescued"]:
         state = "rescued"
+    if record["fate"] == "taught":
+        state += ", and taught"
     if record["fate"] == "all_right":
         state += ", and the retry is all correct"
     lines = [f"===== step {record['step']}, problem {record['id']}: {state}", f"answer: {record['answer']}"]

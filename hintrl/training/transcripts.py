@@ -57,11 +57,14 @@ def _hint_to_compare(visit: Visit) -> str:
 
 
 def transcribed(visits: Sequence[Visit], settings: TranscriptSettings) -> list[Visit]:
-    """The visits that get a transcript: those in which a hint did most, and then those that are followed.
+    """The visits that get a transcript: those in which a hint did most, a success without one, and those followed.
 
     The followed ones are the first in a fixed order of all problems, so the same few come up in every epoch.
     """
     telling = sorted(visits, key=lambda visit: (not visit.rescued, not visit.collapsed))[: settings.problems]
+    solved = [visit for visit in visits if visit.sampled and visit.sampled[0].accuracy]
+    if solved and len(telling) > 1 and not set(solved) & set(telling):  # else a run would seem never to succeed
+        telling[-1] = solved[0]
     recurring = [visit for visit in visits if not visit.problem.is_fresh]
     followed = sorted(recurring, key=lambda visit: derive_seed("followed", visit.problem.id))[: settings.followed]
     return list(dict.fromkeys([*telling, *followed])) if settings.problems else []
@@ -94,6 +97,7 @@ class Transcriber:
             "collapsed": visit.collapsed,
             "rescued": visit.rescued,
             "fate": visit.fate,
+            "leaked": any(visit.leaks.values()),
             "events": [self._event(request, reply, visit) for request, reply in exchanges],
             "trained": [_trained(rollout) for group in visit.groups for rollout in group.rollouts],
         }

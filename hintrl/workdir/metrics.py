@@ -14,10 +14,11 @@ ALWAYS_LOGGED = (
 SUMMED = (
     *("groups/problems", "groups/collapsed", "groups/rescued", "groups/trained", "tokens/sampled", "tokens/trained"),
     *("teacher/tokens", "teacher/calls", "hints/checked", "hints/leaked", "time/step", "time/eval"),
-    *("collapsed/all_wrong", "collapsed/mixed", "collapsed/all_right"),
+    *("collapsed/all_wrong", "collapsed/mixed", "collapsed/all_right", "collapsed/taught"),
     *("tools/calls", "tools/failed", "tools/malformed", "tools/timed_out"),
-    *("judge/calls", "judge/failures"),
+    *("judge/calls", "judge/failures", "flops/total"),
 )
+FLOP_PARTS = ("flops/sampling", "flops/scoring", "flops/update")
 
 
 def measured(row: Mapping[str, float]) -> Metrics:
@@ -33,6 +34,17 @@ def measured(row: Mapping[str, float]) -> Metrics:
 
 def totals_after(totals: Mapping[str, float], rows: Sequence[Mapping[str, float]]) -> Metrics:
     return {name: totals.get(name, 0) + sum(row.get(name, 0) for row in rows) for name in SUMMED}
+
+
+def with_total_flops(metrics: Mapping[str, float]) -> Metrics:
+    """The metrics with every part of the FLOPs and their sum, as floats: a tracker's integers have only 64 bits."""
+    parts = {name: float(metrics.get(name, 0)) for name in FLOP_PARTS}
+    return {**metrics, **parts, "flops/total": sum(parts.values())}
+
+
+def counts_flops(rows: Sequence[Mapping[str, float]]) -> bool:
+    """Whether every step's FLOPs were counted."""
+    return all("flops/total" in row for row in rows if row["step"])
 
 
 def last_evaluation(rows: Sequence[Mapping[str, float]]) -> Mapping[str, float]:
@@ -64,6 +76,7 @@ class Budget:
     steps: int
     max_sampled_tokens: int = 0
     max_hours: float = 0.0
+    max_flops: float = 0.0
 
     def share(self, step: int, totals: Mapping[str, float]) -> float:
         """The share that is used of whichever limit is nearest, after `step` steps that spent `totals`."""
@@ -73,6 +86,8 @@ class Budget:
             shares.append(totals.get("tokens/sampled", 0) / self.max_sampled_tokens)
         if self.max_hours:
             shares.append(hours / self.max_hours)
+        if self.max_flops:
+            shares.append(totals.get("flops/total", 0) / self.max_flops)
         return max(shares) if step else 0.0
 
     def total_steps(self, step: int, totals: Mapping[str, float]) -> int:

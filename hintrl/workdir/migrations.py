@@ -197,6 +197,14 @@ def problems_learnt_from(row: Mapping[str, float]) -> float:
     return row.get("groups/learnt_from", row.get("groups/trained", 0))
 
 
+def with_taught_groups(row: Mapping[str, float]) -> dict[str, float]:
+    """A row of metrics, in which groups that were taught under a hint no longer count as having stayed all wrong."""
+    if "collapsed/taught" in row or "collapsed/all_wrong" not in row or not row.get("tokens/taught"):
+        return dict(row)
+    taught = min(row["collapsed/all_wrong"], round(row["hints/share"] * row["groups/problems"]))
+    return {**row, "collapsed/taught": taught, "collapsed/all_wrong": row["collapsed/all_wrong"] - taught}
+
+
 def as_fingerprinted_then(
     record: Mapping[str, Any],
     identity: Mapping[str, Any],

@@ -17,7 +17,7 @@ from hintrl.workdir import migrations
 from hintrl.workdir.checkpoints import last_step, saved_steps
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.identity import CODE, Identity, differences, functions_in
-from hintrl.workdir.metrics import Budget, totals_after
+from hintrl.workdir.metrics import Budget, counts_flops, totals_after
 
 MOST_LINES = 40
 Versions = dict[str, list[dict[str, Any]]]  # by config key, oldest first
@@ -83,7 +83,10 @@ def check_within_budget(workdir: Workdir, config: Mapping[str, Any]) -> None:
     budget = with_role(config, Role.BUDGET)
     if not step or with_role(workdir.read_record()["config"], Role.BUDGET) == budget:
         return
-    spent = totals_after({}, [row for row in workdir.read_metrics() if row["step"] < step])
+    rows = workdir.read_metrics()
+    if config["max_flops"] and not counts_flops(rows):
+        raise Outdated(f"{workdir.path} has steps whose FLOPs were not counted.", "max_flops needs a new run.")
+    spent = totals_after({}, [row for row in rows if row["step"] < step])
     if step > config["steps"] or Budget(**budget).share(step - 1, spent) >= 1:
         limits = " or ".join(f"{key}={limit}" for key, limit in budget.items() if limit)
         raise Outdated(

@@ -31,6 +31,7 @@ from hintrl.rl import variants
 from hintrl.rl.objective import group_loss
 from hintrl.rl.terms import Scores
 from hintrl.support.plugins import Passed
+from hintrl.support.tally import Tally
 from hintrl.training import batches
 from hintrl.training.guide import Guide
 from hintrl.training.packing import Packer, lay_out
@@ -84,12 +85,15 @@ def loss_of(preset, rollouts, probabilities, teacher=None, **keys):
     config = hintrl.load_config(f"base:{preset}", {f"loss.{key}": value for key, value in keys.items()})
     settings = loss_spec(config)
     batcher = batches.Batcher(Packer(1, 64, 16), NumberPrompter().tokens, 1, len(rollouts), 4)
-    rule = SimpleNamespace(loss=settings, policy=SimpleNamespace(guide=Guide(random_model()[0], settings)))
+    model = random_model()[0]
+    rule = SimpleNamespace(loss=settings, policy=SimpleNamespace(model=model, guide=Guide(model, settings)))
 
     def as_sampled(pairs):
         return [np.array(rollouts[0].log_probs, np.float32) for _ in pairs]
 
-    (packing,) = batcher.packings(rule, [Group(rollouts)], 1, 0, batches._earned_advantages, as_sampled, as_sampled)
+    (packing,) = batcher.packings(
+        rule, [Group(rollouts)], 1, 0, batches._earned_advantages, as_sampled, as_sampled, Tally()
+    )
     terms = jax.tree.map(lambda x: x[0], batches.terms_of(settings, packing, 0, True))
 
     def table(rows):
