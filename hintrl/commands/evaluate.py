@@ -16,7 +16,7 @@ from hintrl.data.benchmarks import named_sets
 from hintrl.errors import HintRLError
 from hintrl.evaluation.evaluator import Evaluator
 from hintrl.evaluation.regrading import scored_rows, update_verdicts
-from hintrl.evaluation.scores import Results, averages, score_task
+from hintrl.evaluation.scores import Results, averages, lenient_scores, score_task
 from hintrl.evaluation.store import Store, generations
 from hintrl.evaluation.tasks import Task, load_tasks
 from hintrl.grading import text
@@ -167,8 +167,10 @@ def _scores(task: Task, store: Store, grader: Grader, config: Mapping[str, Any],
     if failed:
         warn_of_checker_errors(task.name, failed, repeats * len(groups))
     own = grader.of(problems[0])
-    votes = own.is_built_in and not any(p.tests or p.scorer for p in problems)
-    scores = score_task(problems, groups, _voting(own) if votes else None)
+    extracts = own.is_built_in and not any(p.tests or p.scorer for p in problems)
+    scores = score_task(problems, groups, _voting(own) if extracts else None)
+    if extracts and scores["scores"]:
+        scores.update(lenient_scores(problems, groups, own))
 
     planned["too_long"] = [problem.id for problem in problems if (task.name, problem.id) not in store.done]
     if planned.get("trained_on"):

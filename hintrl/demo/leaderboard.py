@@ -10,7 +10,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from hintrl.demo.testbed import TASKS, TinyRun, TinyTask
-from hintrl.support.estimates import Accuracies, Estimate, unpaired_difference
+from hintrl.support.estimates import ONE_SEED, Accuracies, Estimate, unpaired_difference
 from hintrl.training.summary import Summary
 
 FORMAT = 1
@@ -91,7 +91,10 @@ class Leaderboard:
 
         def cell(variant: str, task: str) -> str:
             gain = self.gain(variant, task)
-            return "{:+z.0f} [{:+z.0f}, {:+z.0f}]".format(*(100 * x for x in gain)) if gain else ""
+            if not gain:
+                return ""
+            mark = ONE_SEED if len(self.of(variant, task)) == 1 else ""
+            return "{:+z.0f} [{:+z.0f}, {:+z.0f}]".format(*(100 * x for x in gain)) + mark
 
         return self._table(variants, cell, tasks)
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from tabulate import tabulate
 
-from hintrl.evaluation.store import Generation
+from hintrl.evaluation.store import Generation, response_of
+from hintrl.grading.grader import Grader
+from hintrl.grading.lenient import is_leniently_correct
 from hintrl.messages import CallOutcome, Episode
 from hintrl.records import Outcome, Problem
 from hintrl.support.estimates import Estimate, average, estimate, estimate_reward, majority, pass_at_k
@@ -59,6 +61,24 @@ def score_task(
     return {**scored, **unscored} if all(row["outcome"] == Outcome.CHECKER_ERROR for row in rows) else scored
 
 
+def lenient_scores(
+    problems: Sequence[Problem], groups: Sequence[Sequence[Generation]], grader: Grader
+) -> dict[str, Any]:
+    """The accuracy if an answer need not be marked. A marked answer that is wrong stays wrong."""
+    unread = {Outcome.NO_ANSWER, Outcome.CUT_OFF}
+    if grader.settings.grader == "exact":  # it takes the whole response for the answer
+        unread.add(Outcome.WRONG)
+
+    def share(problem: Problem, group: Sequence[Generation]) -> float:
+        again = [response_of(row).text for row in group if row["outcome"] in unread]
+        found = sum(is_leniently_correct(grader, problem, said) for said in again)
+        return (sum(row["correct"] for row in group) + found) / len(group)
+
+    shares = list(grader.threads.map(share, problems, groups))
+    by_problem = {problem.id: found for problem, found in zip(problems, shares, strict=True)}
+    return {"lenient": estimate(shares)._asdict(), "lenient_by_problem": by_problem}
+
+
 def _about_rewards(problems: Sequence[Problem], groups: Sequence[Sequence[Generation]]) -> dict[str, Any]:
     """The mean reward, if a judge or the user's code gave any. A response that got none is left out."""
     given = ([row["reward"] for row in group if "reward" in row] for group in groups)
@@ -107,7 +127,7 @@ class Results:
         table = tabulate([row + [""] * (len(header) - len(row)) for row in rows], header, disable_numparse=True)
         lines = [table, "Scores and shares are percentages, with 95% intervals over problems."]
         if self.step is not None:
-            lines.append(f"They are those of step {self.step}.")
+            lines.append(f"They are those of step {self.step}, from 1 seed of training.")
         lines += [line for name, task in self.tasks.items() for line in _remarks(name, task)]
         return "\n".join(lines)
 
@@ -117,6 +137,8 @@ def _remarks(name: str, task: Mapping[str, Any]) -> Iterator[str]:
     if "reward" in task:
         mean = Estimate(**task["reward"]).as_text()
         yield f"The mean reward on {name} is {mean}, over {len(task['reward_by_problem'])} problems."
+    if "lenient" in task and task["lenient"]["mean"] > task["accuracy"] + 1e-9:
+        yield f"Under a lenient extraction of answers, {name} has {_cell(task['lenient'])}."
     if task.get("too_long"):
         yield f"{len(task['too_long'])} {of_all} leave no room for a response, and count as cut off."
     if task.get("trained_on") is not None and task["trained_on_is_complete"]:
