@@ -13,7 +13,10 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
-    packages=[*find_packages(include=["hintrl", "hintrl.*"]), "hintrl.configs", "hintrl.configs.backbones"],
+    packages=[
+        *find_packages(include=["hintrl", "hintrl.*"]),
+        *(f"hintrl.configs{part}" for part in ("", ".backbones", ".experiments")),
+    ],
     package_dir={"hintrl": "hintrl", "hintrl.configs": "configs"},
     package_data={"hintrl": ["py.typed", "reporting/page.*", "demo/published.jsonl"]},
     install_requires=[

@@ -21,6 +21,8 @@ _PUBLIC = {
     "hintrl.commands.plan": ["plan"],
     "hintrl.commands.report": ["report"],
     "hintrl.commands.sweep": ["sweep"],
+    "hintrl.commands.experiment": ["experiment"],
+    "hintrl.commands.download": ["download"],
     "hintrl.commands.testbed": ["testbed"],
     "hintrl.commands.export": ["export"],
     "hintrl.config": ["load_config"],

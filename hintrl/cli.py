@@ -27,6 +27,8 @@ COMMANDS = {
     "plan": ("plan", "Show a job's memory, hours and cost on TPUs or GPUs, without any."),
     "report": ("report", "Compare runs in one HTML page."),
     "sweep": ("sweep", "Train methods x seeds x overrides, and report. The same command resumes."),
+    "experiment": ("experiment", "Go from a paper's data to its table, at equal compute. The same command resumes."),
+    "download": ("download", "Save benchmarks under the data root, for a machine with no network."),
     "testbed": ("testbed", "Rank methods on tiny tasks, among the published results. The same command resumes."),
 }
 
@@ -34,10 +36,10 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     try:
         words = list(sys.argv[1:] if argv is None else argv)
-        if words[:1] in (["plan"], ["preflight"]):
+        if words[:1] in (["plan"], ["preflight"]) or "--dry_run" in words:
             os.environ["JAX_PLATFORMS"] = "cpu"  # a run on this machine may have its accelerator
         if words[:1] == ["preflight"]:
-            return _preflight(words[1], parse(words[2:]))
+            return _preflight(*words[1:])
         show_logs()
         with activity("Importing libraries"):
             arguments = vars(parse(words))
@@ -94,10 +96,15 @@ def _run(command: str, **arguments: Any) -> int:
     return int(getattr(result, "has_failed", False))
 
 
-def _preflight(tpu: str, arguments: argparse.Namespace) -> int:
+def _preflight(tpu: str, *words: str) -> int:
+    """`words` are the job's command, after `--price=X` if there is one."""
     from hintrl.commands.preflight import preflight
 
-    print(json.dumps(preflight(tpu, arguments)))
+    price = None
+    if words[0].startswith("--price="):
+        price = float(words[0].removeprefix("--price="))
+        words = words[1:]
+    print(json.dumps(preflight(tpu, price, parse(words))))
     return 0
 
 

@@ -46,11 +46,12 @@ class Needs:
     settings: Sequence[str] = ()  # as flags: a recipe may name files too
 
 
-def check_job(tpu: str, command: Sequence[str]) -> Needs:
+def check_job(tpu: str, price: float | None, command: Sequence[str]) -> Needs:
     """Loads the config, reads the data and plans the job, with the hintrl that is installed, or else in .venv."""
     installed = all(map(importlib.util.find_spec, ("hintrl", "jax")))
     hintrl = [sys.executable, "-m", "hintrl"] if installed else [str(ROOT / "launch/local.sh")]
-    done = subprocess.run([*hintrl, "preflight", tpu, *command], stdout=subprocess.PIPE, text=True)
+    priced = [] if price is None else [f"--price={price}"]
+    done = subprocess.run([*hintrl, "preflight", tpu, *priced, *command], stdout=subprocess.PIPE, text=True)
     if done.returncode or not done.stdout.endswith("}\n"):
         raise LaunchError("The job did not pass its check, and nothing was rented. --no_check skips the check.")
     return Needs(**json.loads(done.stdout.splitlines()[-1]))
@@ -187,6 +188,6 @@ def named_files(command: Sequence[str]) -> set[Path]:
         if names_files and "://" not in value:
             for piece in (piece for piece in re.split(r"[=:,]", value) if piece.strip("./") and len(piece) < 256):
                 found |= {path for path in (Path(piece), Path(f"{piece.replace('.', '/')}.py")) if path.exists()}
-        if flag not in ("--tasks", "--methods", "--grid", "--against", "--seeds") and word:
+        if flag not in ("--tasks", "--methods", "--grid", "--against", "--seeds", "--arms", "--rates") and word:
             flag = "--tasks"
     return found

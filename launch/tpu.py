@@ -70,8 +70,10 @@ def new_job(arguments: argparse.Namespace, command: list[str]) -> Launch:
     results = re.findall(r"(?:^|\0)--(?:workdir|out)[=\0]([^\0]*)", "\0".join(command))
     if not arguments.keep and (lost := [path for path in results if not path.startswith("gs://")]):
         raise LaunchError(f"{lost[0]} would be deleted with the slice. Use a gs:// path, or pass --keep.")
-    if arguments.slices != 1 and (command[0] != "sweep" or arguments.slices < 1):
-        raise LaunchError("--slices shares the runs of a sweep, among at least one.")
+    if arguments.slices != 1 and (command[0] not in ("sweep", "experiment") or arguments.slices < 1):
+        raise LaunchError("--slices shares the runs of a sweep or an experiment, among at least one.")
+    if arguments.no_check and arguments.price is not None:
+        raise LaunchError("--price is for the estimate that --no_check skips.")
     if arguments.spot and (arguments.reserved or arguments.reservation):
         raise LaunchError("A slice is either spot or reserved.")
     passed = [f"--{name.replace('_', '-')}={value}" for name in VALUED if (value := getattr(arguments, name))]
@@ -88,14 +90,14 @@ def prepare(arguments: argparse.Namespace, command: list[str]) -> list[Launch]:
     """Checks everything, and stores each slice's job. Nothing is rented yet."""
     check_secrets(job := new_job(arguments, command))
     check_for_keys([*command, *(f"--pip={requirement}" for requirement in arguments.pip)])
-    needs = Needs() if arguments.no_check else check_job(job.tpu, command)
+    needs = Needs() if arguments.no_check else check_job(job.tpu, arguments.price, command)
     files, left = users_files([*command, *needs.settings], arguments.file)
     if left:
         say(f"These are hidden or may be secret, and are not shipped: {', '.join(map(str, left))}")
     for name in set(needs.secrets) - set(job.secrets):
         say(f"warning: the job will want ${name}. Pass it with --secret {name}.")
     if (count := arguments.slices) > needs.runs > 0:
-        raise LaunchError(f"The sweep has {needs.runs} run(s), too few for {count} slices.")
+        raise LaunchError(f"The job has {needs.runs} run(s) or arm(s) to share, too few for {count} slices.")
     shares = [(replace(job, name=f"{job.name}-{n}of{count}"), [f"--share={n}/{count}"]) for n in range(1, count + 1)]
     shares = shares if count > 1 else [(job, [])]
     for one, _ in shares:
@@ -203,7 +205,8 @@ def main() -> int:
     run.add_argument("--no_queue", action="store_true", help="create the slice at once, and do not wait in the queue")
     run.add_argument("--keep", action="store_true", help="do not delete the slice at the end")
     run.add_argument("--no_check", action="store_true", help="do not load the config, read the data or plan the job")
-    run.add_argument("--slices", type=int, default=1, metavar="N", help="share a sweep's runs among this many")
+    run.add_argument("--slices", type=int, default=1, metavar="N", help="share the job's runs among this many")
+    run.add_argument("--price", type=float, help="of one chip-hour, to estimate the job's cost")
     run.add_argument("--file", action="append", default=[], help="also ship this file or folder, beside those named")
     run.add_argument("--pip", action="append", default=[], metavar="REQUIREMENT", help="also install this")
     run.add_argument("--secret", action="append", default=[], metavar="NAME", help="pass this environment variable")

@@ -66,6 +66,10 @@ DataRoot = Annotated[storage.Name, Flag("holds the benchmarks; by default $HINT_
 TaskLimit = Annotated[int, Flag("only the first N problems of each task", "N")]
 TaskConfig = Annotated[storage.Name | Mapping[str, Any] | None, Flag("sampling and repeats by task", "FILE.json")]
 Baseline = Annotated[str, Flag("the method that differences are taken from; by default grpo", "METHOD")]
+Share = Annotated[str, Flag("only the Ith of every N runs, for one of N slices", "I/N")]
+DryRun = Annotated[bool, Flag("only check the runs, and list them with their hours; it needs no network")]
+Hardware = Annotated[str, Flag("such as v5e-16, h100-8 or cpu; by default the recipe's", "NAME")]
+Price = Annotated[float | None, Flag("of one chip-hour")]
 Seeds = Annotated[Sequence[int], Flag("one run for each", "SEED", nargs="+", type=int)]
 
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from tabulate import tabulate
 
 from hintrl.checks import check_config
-from hintrl.commands.flags import Flag, Overrides, Recipe
+from hintrl.commands.flags import Flag, Hardware, Overrides, Price, Recipe
 from hintrl.commands.probe import Probe
 from hintrl.config import resolve_config, with_overrides
 from hintrl.errors import HintRLError, first_line, how_to_install
@@ -84,10 +84,10 @@ class Plan:
 
 def plan(
     config: Recipe,
-    hardware: Annotated[str, Flag("such as v5e-16, h100-8 or cpu; by default the recipe's", "NAME")] = "",
+    hardware: Hardware = "",
     overrides: Overrides = None,
     hlo: Annotated[storage.Name, Flag("write the lowered or compiled programs there, as text", "DIR")] = "",
-    price: Annotated[float | None, Flag("of one chip-hour")] = None,
+    price: Price = None,
     like: Annotated[storage.Name | Probe, Flag("take lengths, turns and collapse from this run", "WORKDIR")] = "",
     median_length: Annotated[float | None, Flag("of a response", "TOKENS")] = None,
     prompt_length: Annotated[int | None, Flag("of a question with its chat template", "TOKENS")] = None,

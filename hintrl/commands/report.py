@@ -6,7 +6,7 @@ import math
 import re
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Annotated, Any
 
 from tabulate import tabulate
@@ -14,8 +14,13 @@ from tabulate import tabulate
 from hintrl.commands.flags import Baseline, Flag
 from hintrl.errors import HintRLError, how_to_install, suggest
 from hintrl.parallel import hosts
-from hintrl.reporting import curves, excerpts, files, page, rescoring, runs, tables
+from hintrl.reporting import comparisons, excerpts, files, headline, page, rescoring, runs, tables
+from hintrl.reporting.breakdowns import breakdowns
+from hintrl.reporting.charts import Chart, colour_of
+from hintrl.reporting.curves import Curves, all_points
+from hintrl.reporting.figures import figure
 from hintrl.reporting.files import Target
+from hintrl.reporting.manifest import Manifest, manifest_in
 from hintrl.reporting.runs import Folder, Folders, named_folders, read_benchmarks, workdirs_in
 from hintrl.support import storage
 from hintrl.support.logs import log, show_logs
@@ -28,14 +33,15 @@ class Report:
     """What `report` returns. Printed, it is the tables; in a notebook, it is the page."""
 
     out: storage.Path
-    summary: tables.Table = field(repr=False)
-    benchmarks: tables.Table = field(repr=False)
-    rewards: tables.Table = field(repr=False)
+    result: str  # its opening sentences
+    summary: tables.Rows = field(repr=False)
+    benchmarks: tables.Rows = field(repr=False)
+    rewards: tables.Rows = field(repr=False)
 
     def __str__(self) -> str:
         made = filter(None, (self.summary, self.benchmarks, self.rewards))
-        shown = [tabulate(table, "firstrow", disable_numparse=True) for table in made]
-        return "\n\n".join([*shown, f"The report is {self.out}."])
+        shown = [tabulate(rows, "firstrow", disable_numparse=True) for rows in made]
+        return "\n\n".join([self.result, *shown, f"The report is {self.out}."])
 
     def _repr_html_(self) -> str:
         source = html.escape(self.out.read_bytes().decode())
@@ -94,76 +100,89 @@ class _ReportWriter:
         found = [run for run in runs.find_runs(self.folders) if run.workdir.path not in self.left_out]
         self.target.make_way()
         arms = runs.group_by_seed(found)
-        labels = [arm.label for arm in arms]
-        baseline = self._baseline_among(arms, may_come=bool(refresh_seconds))
+        manifest = manifest_in(self.folders[0].path) if len(self.folders) == 1 else Manifest()
+        baseline = self._baseline_among(arms, manifest.baseline, may_come=bool(refresh_seconds))
         untrained = (read_benchmarks(folder.path / runs.UNTRAINED) for folder in self.folders)
-        results = tables.benchmark_results(arms, next(filter(None, untrained), {}))
-        cells = tables.benchmark_cells(arms, results, baseline)
-        held_out = tables.held_out_cells(arms, baseline)
+        results = comparisons.benchmark_results(arms, next(filter(None, untrained), {}))
+        cells = comparisons.benchmark_cells(arms, results, baseline)
+        held_out = comparisons.held_out_cells(arms, baseline)
         if self.baseline and not any(cell.difference is not None for cell in [*cells, *held_out]):
             log.warning("Nothing is compared with the baseline %s: it and another method need a score.", self.baseline)
 
-        summary = tables.summary(arms, held_out, baseline)
-        made = Report(self.target.page, summary, tables.benchmark_table(cells), tables.reward_table(arms, results))
-        charts = curves.charts(arms)
+        first = [
+            tables.summary(arms, held_out, baseline),
+            tables.benchmarks(cells, baseline, manifest.published),
+            tables.rewards(arms, results),
+        ]
+        detail = [tables.differences(cells, baseline), *breakdowns(arms, results, baseline)]
+        detail.append(tables.learning_rates(self.folders[0].path, manifest.trials))
+        for_paper = [part for part in [*first, *detail] if isinstance(part, tables.Table) and part.rows]
+        curves = Curves(arms)
+        charts = [*curves.charts(), *(part for part in detail if isinstance(part, Chart))]
+        made = Report(self.target.page, headline.result(held_out, cells, baseline), *(table.rows for table in first))
         data = {
-            "arms": labels,
-            "baseline": baseline,
-            "summary": made.summary,
-            "benchmarks": made.benchmarks,
-            "rewards": made.rewards,
-            "diagnoses": [{"run": run.name, "findings": diagnose(run.rows)} for run in found],
-            "charts": charts,
-            "differences": runs.config_differences(arms),
+            "title": manifest.title,
+            "result": made.result,
+            "setting": headline.setting(arms, manifest.task),
+            "arms": [[arm.label, colour_of(arm.label, [x.label for x in arms])] for arm in arms],
+            "tables": [asdict(table) for table in [*for_paper, tables.settings(arms)] if table.rows],
+            "diagnoses": [[arm.name_of(run), diagnose(run.rows)] for arm in arms for run in arm.runs],
+            "charts": [{**vars(chart), "series": list(map(vars, chart.series))} for chart in charts],
+            "smoothing": {"window": curves.window, "span": curves.span},
             "search": self.search,
-            "transcripts": self._transcripts(found, score),
+            "transcripts": self._transcripts(arms, score),
+            "latex": (latex := files.latex(for_paper)),
             "refresh_seconds": refresh_seconds,
         }
         target = self.target
         contents: dict[storage.Path, str | bytes] = {
             target.page: page.render(data),
             target.scores: files.scores_csv(cells or held_out),
-            target.latex: files.latex([made.summary, made.benchmarks, made.rewards]),
-            target.curves: files.curves_csv(curves.all_points(arms)),
+            target.latex: latex,
+            target.curves: files.curves_csv(all_points(arms)),
         }
         if figures != "none":
-            contents.update(self._figures([chart for chart in charts if not chart["section"]], labels, figures))
+            contents.update(self._figures([chart for chart in charts if not chart.section], curves, figures))
         target.outputs.write(contents)
         target.remove_stale_figures(figures, contents)
         return made
 
-    def _baseline_among(self, arms: Sequence[runs.Arm], may_come: bool) -> str:
-        """The label of the arm that differences are taken from. `may_come` says that runs are still being added."""
+    def _baseline_among(self, arms: Sequence[runs.Arm], usual: str, may_come: bool) -> str:
+        """The label of the arm that differences are taken from.
+
+        `usual` is an experiment's own. `may_come` says that runs are still being added.
+        """
         known = [*(arm.label for arm in arms), runs.UNTRAINED]
         if self.baseline and self.baseline not in known and not may_come:
             raise HintRLError(f"No run is labelled {self.baseline}. {suggest(self.baseline, known)}")
-        of_grpo = (arm.label for arm in arms if arm.runs[0].config["method_name"] == "grpo")
-        return self.baseline or next(of_grpo, known[0])
+        of_grpo = (arm.label for arm in arms if [x.config["method_name"] for x in arm.runs[0].stages] == ["grpo"])
+        return self.baseline or (usual if usual in known else next(of_grpo, known[0]))
 
-    def _transcripts(self, found: Sequence[runs.Run], score: str | int | bool) -> list[dict[str, Any]]:
+    def _transcripts(self, arms: Sequence[runs.Arm], score: str | int | bool) -> list[dict[str, Any]]:
+        found = {arm.name_of(run): run for arm in arms for run in arm.runs}
         which = "" if score is True else f"@{score}"
         # Every run's checkpoint is found before any is loaded.
-        checkpoints = [open_checkpoint(f"{run.workdir.path}{which}") if score else None for run in found]
+        checkpoints = [open_checkpoint(f"{run.workdir.path}{which}") if score else None for run in found.values()]
         text_bytes = excerpts.TEXT_BYTES // len(found)
         token_bytes = excerpts.TOKEN_BYTES // len(found) // (2 if score else 1)
         transcripts = []
-        for run, checkpoint in zip(found, checkpoints, strict=True):
+        for (name, run), checkpoint in zip(found.items(), checkpoints, strict=True):
             excerpt = excerpts.excerpt_of(run, text_bytes, token_bytes, self.search)
             if checkpoint:
                 rescoring.add_scores(excerpt, checkpoint)
-            transcripts.append(excerpt.for_page())
+            transcripts.append(excerpt.for_page(name))
         if self.search and not any(transcript["records"] for transcript in transcripts):
             log.warning("No stored transcript holds %r.", self.search)
         return transcripts
 
-    def _figures(self, charts: Sequence[dict[str, Any]], labels: Sequence[str], kind: str) -> dict[storage.Path, bytes]:
+    def _figures(self, charts: Sequence[Chart], curves: Curves, kind: str) -> dict[storage.Path, bytes]:
         if not importlib.util.find_spec("matplotlib"):
             log.warning("No figures were written: they need matplotlib. %s", how_to_install("report"))
             return {}
         figures = {}
         for chart in charts:
-            name = re.sub(r"\W+", "-", chart["title"].lower())
-            figures[self.target.figures / f"{name}.{kind}"] = files.figure(chart, labels, kind)
+            name = re.sub(r"\W+", "-", chart.title.lower())
+            figures[self.target.figures / f"{name}.{kind}"] = figure(chart, curves.window, curves.span, kind)
         return figures
 
 

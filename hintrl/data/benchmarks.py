@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from hintrl.data import hub_sets
 from hintrl.data.generated import GYM_PREFIX, generator_for
 from hintrl.data.reader import Dataset, RowReader, read_dataset
 from hintrl.errors import HintRLError, suggest
@@ -20,33 +21,37 @@ _SUFFIXES = (".jsonl", ".json", ".jsonl.gz", ".parquet", ".csv")
 @dataclass(frozen=True)
 class Benchmark:
     hub: str
+    problems: int  # on the hub, for an estimate without the network
     places: Sequence[str] = ()  # files or folders under the data root, beside those named after it; HINT's first
     in_distribution: bool = True  # maths, which the papers train on
     ids: range | None = None  # the test split, in a file that holds all
 
 
 BENCHMARKS = {
-    "gsm8k": Benchmark("hf:openai/gsm8k:main@test"),
-    "math500": Benchmark("hf:HuggingFaceH4/MATH-500@test", ["MATH-500/test.jsonl"]),
-    "aime24": Benchmark("hf:HuggingFaceH4/aime_2024@train", ["aime24/aime24.jsonl"]),
-    "aime25": Benchmark("hf:math-ai/aime25@test", ["aime25/aime25.jsonl"]),
-    "amc23": Benchmark("hf:math-ai/amc23@test", ["AMC/amc.jsonl"]),
-    "minerva": Benchmark("hf:math-ai/minervamath@test", ["minerva/minerva.jsonl", "minerva_math"]),
+    "gsm8k": Benchmark("hf:openai/gsm8k:main@test", 1319),
+    "math500": Benchmark("hf:HuggingFaceH4/MATH-500@test", 500, ["MATH-500/test.jsonl"]),
+    "aime24": Benchmark("hf:HuggingFaceH4/aime_2024@train", 30, ["aime24/aime24.jsonl"]),
+    "aime25": Benchmark("hf:math-ai/aime25@test", 30, ["aime25/aime25.jsonl"]),
+    "amc23": Benchmark("hf:math-ai/amc23@test", 40, ["AMC/amc.jsonl"]),
+    "minerva": Benchmark("hf:math-ai/minervamath@test", 272, ["minerva/minerva.jsonl", "minerva_math"]),
     "olympiad": Benchmark(
-        "hf:Hothan/OlympiadBench:OE_TO_maths_en_COMP@train", ["olympiad/olympiad.jsonl", "olympiadbench"]
+        "hf:Hothan/OlympiadBench:OE_TO_maths_en_COMP@train", 674, ["olympiad/olympiad.jsonl", "olympiadbench"]
     ),
-    "gaokao": Benchmark("hf:MARIO-Math-Reasoning/Gaokao2023-Math-En@train", ["gaokao2023en"]),
-    "deepmind_math": Benchmark("hf:di-zhang-fdu/DeepMind_Mathematics_QA@train"),
+    "gaokao": Benchmark("hf:MARIO-Math-Reasoning/Gaokao2023-Math-En@train", 385, ["gaokao2023en"]),
+    "deepmind_math": Benchmark("hf:di-zhang-fdu/DeepMind_Mathematics_QA@train", 1000),
     "gpqa_d": Benchmark(
-        "hf:Idavidrein/gpqa:gpqa_diamond@train", ["GPQA-D/gpqa.jsonl", "gpqa/gpqa_diamond.csv", "gpqa_diamond"], False
+        "hf:Idavidrein/gpqa:gpqa_diamond@train",
+        198,
+        ["GPQA-D/gpqa.jsonl", "gpqa/gpqa_diamond.csv", "gpqa_diamond"],
+        False,
     ),
-    "arc_c": Benchmark("hf:allenai/ai2_arc:ARC-Challenge@test", ["ARC_c/arc_c.jsonl", "arc_challenge"], False),
-    "mmlu": Benchmark("hf:cais/mmlu:all@test", (), False),
-    "mmlu_pro": Benchmark("hf:TIGER-Lab/MMLU-Pro@test", ["mmlu_pro/mmlu_pro.jsonl"], False),
-    "humaneval": Benchmark("hf:openai/openai_humaneval@test", (), False),
-    "mbpp": Benchmark("hf:google-research-datasets/mbpp:sanitized@test", (), False, ids=range(11, 511)),
-    "bigcodebench": Benchmark("hf:bigcode/bigcodebench@v0.1.4", (), False),
-    "livecodebench": Benchmark("hf://datasets/livecodebench/code_generation_lite/test.jsonl", (), False),
+    "arc_c": Benchmark("hf:allenai/ai2_arc:ARC-Challenge@test", 1172, ["ARC_c/arc_c.jsonl", "arc_challenge"], False),
+    "mmlu": Benchmark("hf:cais/mmlu:all@test", 14042, (), False),
+    "mmlu_pro": Benchmark("hf:TIGER-Lab/MMLU-Pro@test", 12032, ["mmlu_pro/mmlu_pro.jsonl"], False),
+    "humaneval": Benchmark("hf:openai/openai_humaneval@test", 164, (), False),
+    "mbpp": Benchmark("hf:google-research-datasets/mbpp:sanitized@test", 257, (), False, ids=range(11, 511)),
+    "bigcodebench": Benchmark("hf:bigcode/bigcodebench@v0.1.4", 1140, (), False),
+    "livecodebench": Benchmark("hf://datasets/livecodebench/code_generation_lite/test.jsonl", 400, (), False),
 }
 
 
@@ -85,7 +90,7 @@ def read_named(
             raise HintRLError(f"There is no benchmark or data file {source}. {suggest(source, BENCHMARKS)}")
         return read_dataset(source, columns, encoding, strict_columns, read_row, **how)
     benchmark = BENCHMARKS[source]
-    dataset = read_dataset(_locate(source, root or os.environ.get(ROOT_VARIABLE, "")), read_row=read_row)
+    dataset = read_dataset(_locate(source, root), read_row=read_row)
     if benchmark.ids and all(problem.id.isdecimal() and "task_id" in problem.columns for problem in dataset.problems):
         tested = [problem for problem in dataset.problems if int(problem.id) in benchmark.ids]
         log.info("%s: %d of the file's %d problems are its test split.", source, len(tested), len(dataset.problems))
@@ -93,10 +98,29 @@ def read_named(
     return dataset
 
 
+def needs_network(source: str, root: str) -> bool:
+    """Whether `read_named` would read it from the hub or from a bucket."""
+    if source not in BENCHMARKS or os.path.isfile(source):
+        return storage.is_url(source) or source.startswith(hub_sets.PREFIX)
+    return storage.is_url(data_root(root)) or not file_under(root, source)
+
+
+def data_root(root: str) -> str:
+    return root or os.environ.get(ROOT_VARIABLE, "")
+
+
 def _locate(name: str, root: str) -> str:
+    file = file_under(root, name)
+    if not file and data_root(root):
+        log.warning("%s is not under %s, so it is read from %s.", name, data_root(root), BENCHMARKS[name].hub)
+    return file or BENCHMARKS[name].hub
+
+
+def file_under(root: str, name: str) -> str:
+    """A benchmark's file under the data root, or "" if it has none."""
     benchmark = BENCHMARKS[name]
-    if not root:
-        return benchmark.hub
+    if not (root := data_root(root)):
+        return ""
     if not (folder := storage.locate(root)).is_dir():
         raise HintRLError(f"The data root {root} is not a folder.")
     for place in (*benchmark.places, name):
@@ -109,8 +133,7 @@ def _locate(name: str, root: str) -> str:
             files = [path for suffix in ("", *_SUFFIXES) if (path := folder / f"{place}{suffix}").exists()]
         if files:
             return os.fspath(files[0])
-    log.warning("%s is not under %s, so it is read from %s.", name, root, benchmark.hub)
-    return benchmark.hub
+    return ""
 
 
 def _stem(source: str) -> str:

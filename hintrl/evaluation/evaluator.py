@@ -12,7 +12,7 @@ from hintrl.config import all_sources, flatten, with_overrides
 from hintrl.data.audit import warn_listing
 from hintrl.errors import HintRLError, Outdated
 from hintrl.evaluation.store import Store, generations, mark_unclosed_thoughts
-from hintrl.evaluation.tasks import Task
+from hintrl.evaluation.tasks import Task, check_repeats
 from hintrl.grading.grader import Grader
 from hintrl.keys import with_role
 from hintrl.planning.run_spec import model_overrides
@@ -64,10 +64,7 @@ class Evaluator:
             "top_k": task.settings.get("top_k", config.rollout.top_k),
             "max_new_tokens": cap,
         }
-        if sampling["repeats"] > 1 and not sampling["temperature"]:
-            raise HintRLError(
-                f"{task.name} has {sampling['repeats']} repeats at temperature 0, which would all be equal."
-            )
+        check_repeats(task.name, sampling["repeats"], sampling["temperature"])
         self.builder.check_tasks(problems)
         own = all_sources(config)[task.problems[0].source]
         identity = identity_of(with_role(flatten(own), Role.SAMPLING), {"model": self.source.fingerprint, **sampling})

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -53,7 +53,7 @@ def load_tasks(
     sets = named_sets(entries)
     if not sets:
         raise HintRLError(f"Name at least one task: a file, or one of {', '.join(BENCHMARKS)}.")
-    given = _read_task_file(task_file, [*sets, *BENCHMARKS, "default"])
+    given = settings_by_task(task_file, sets)
     tasks = []
     for name, source in sets.items():
         in_mix = name if name in readings else ""
@@ -61,13 +61,23 @@ def load_tasks(
         dataset = read_named(source, root, generated=limit or GENERATED, **reading)
         audit.report(dataset, has_environment=not reading.get("needs_question", True))
         problems = [replace(problem, source=in_mix) for problem in dataset.problems] if in_mix else dataset.problems
-        settings = {**given.get("default", {}), **given.get(name, {})}
+        settings = given[name]
         if benchmark := BENCHMARKS.get(source) or BENCHMARKS.get(name):
             settings.setdefault("distribution", "in" if benchmark.in_distribution else "out")
         found = os.path.abspath(dataset.source) if os.path.exists(dataset.source) else dataset.source
         readings_of_task = functools.partial(earlier_readings, source, root, **reading)
         tasks.append(Task(name, found, problems, dataset.set_aside, settings, readings_of_task, dataset.generated))
     return tasks
+
+
+def settings_by_task(task_file: storage.Name | Mapping[str, Any] | None, names: Collection[str]) -> dict[str, Any]:
+    given = _read_task_file(task_file, [*names, *BENCHMARKS, "default"])
+    return {name: {**given.get("default", {}), **given.get(name, {})} for name in names}
+
+
+def check_repeats(task: str, repeats: int, temperature: float) -> None:
+    if repeats > 1 and not temperature:
+        raise HintRLError(f"{task} has {repeats} repeats at temperature 0, which would all be equal.")
 
 
 def _read_task_file(file: storage.Name | Mapping[str, Any] | None, names: Sequence[str]) -> Mapping[str, Any]:

@@ -30,6 +30,12 @@ def fetch_config(name: str) -> dict[str, Any]:
         return read_json(Path(huggingface_hub.hf_hub_download(name, "config.json")))
 
 
+def cached_config(name: str) -> dict[str, Any] | None:
+    """The config of a model on the hub, if it was fetched before. It asks no server."""
+    file = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    return read_json(Path(file)) if isinstance(file, str) else None
+
+
 def find_folder(name: str) -> Path:
     if is_hub_id(name):
         read_spec(fetch_config(name))  # an unsupported model is refused before its weights are fetched

@@ -25,9 +25,9 @@ from hintrl.workdir.models import open_model
 
 def absent_run(config: ConfigDict, devices: Devices, capacity: float) -> RunShapes:
     """The parts of a run, with no file of its model but the config."""
-    spec = _spec(config.model.path, *model_overrides(config))
+    spec = spec_of(config.model.path, *model_overrides(config))
     check_lengths(config, spec)
-    guide_spec = _spec(config.loss.teacher_model) if config.loss.teacher == "model" else None
+    guide_spec = spec_of(config.loss.teacher_model) if config.loss.teacher == "model" else None
     # No tokenizer is at hand. One id beyond the support keeps the mask on the logits in the program.
     support = min(spec.vocab, (guide_spec or spec).vocab) - 1
     if guide_spec:
@@ -52,13 +52,26 @@ def judges_bytes(policy: RunSpec, devices: Devices) -> float:
 
 
 def _local_model(policy: RunSpec, settings: TeacherSettings, role: str, devices: Devices) -> RunSpec:
-    spec = _spec(settings.model)
+    spec = spec_of(settings.model)
     config = local_model_config(policy.config, settings, role, spec.context)
     teacher = RunSpec(config, spec, policy.layout, policy.capacity, spec.vocab - 1, stop_ids=(0,))
     return with_leanest_mesh(teacher, devices)
 
 
-def _spec(name: str, *overrides: Any) -> ModelSpec:
+def models_in(config: ConfigDict) -> list[str]:
+    """Every model that a run has on its own devices."""
+    called = [teacher_of(config), *judges_of(config).values()]
+    guides = [config.loss.teacher_model] if config.loss.teacher == "model" else []
+    return [config.model.path, *guides, *(settings.model for settings in called if is_local_model(settings))]
+
+
+def is_at_hand(name: str) -> bool:
+    """Whether `spec_of` knows the model without the network."""
+    return name in SIZES or bool(hub.cached_config(name) if hub.is_hub_id(name) else not storage.is_url(name))
+
+
+def spec_of(name: str, *overrides: Any) -> ModelSpec:
+    """A model's shape, with no file of it but the config."""
     return read_spec(with_overrides(_model_config(name), *overrides))
 
 
@@ -67,7 +80,7 @@ def _model_config(name: str) -> dict[str, Any]:
     if name in SIZES:
         return SIZES[name]
     if hub.is_hub_id(name):
-        return hub.fetch_config(name)
+        return hub.cached_config(name) or hub.fetch_config(name)
     file = storage.locate(name) / "config.json"
     if file.exists() and not Workdir(name).holds_run:
         return storage.read_json(file)

@@ -197,9 +197,11 @@ def model_overrides(config: ConfigDict) -> tuple[int, float, str]:
 def check_lengths(config: ConfigDict, spec: ModelSpec) -> None:
     for key in ("rollout.max_new_tokens", "eval.max_new_tokens"):
         if config.prompt.max_tokens + config[key] > spec.context:
+            room = spec.context - config.prompt.max_tokens
+            advice = f"Lower it with --config.{key}={room}." if room > 0 else "Lower both."
             raise HintRLError(
                 f"prompt.max_tokens ({config.prompt.max_tokens}) + {key} ({config[key]}) is more than the model's "
-                f"context of {spec.context} tokens. Lower one of them, or set model.context or model.rope_scaling."
+                f"context of {spec.context} tokens. {advice}"
             )
 
 

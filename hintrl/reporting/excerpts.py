@@ -10,12 +10,13 @@ from hintrl.reporting.page import embedded
 from hintrl.reporting.runs import Run
 from hintrl.support import storage
 from hintrl.text.templates import cut_middle
+from hintrl.workdir import migrations
 
 # For all of a page's runs together.
 TEXT_BYTES = 8 * 2**20
 TOKEN_BYTES = 6 * 2**20
 LONGEST_TEXT = 3000
-SEARCHED = ("question", "answer", "hint", "text", "message", "reply", "taught_under")
+SEARCHED = ("question", "answer", "hint", "text", "message", "reply", "taught_under", "outcome", "extracted")
 _NOT_SHOWN = ("by_token", "prompt_ids", "episode")  # a rollout's text shows its episode
 Record = dict[str, Any]
 
@@ -37,14 +38,14 @@ class Excerpt(NamedTuple):
     records: list[Record]
     views: list[TokenView]
 
-    def for_page(self) -> Record:
+    def for_page(self, name: str) -> Record:
         """The page needs the tokens' texts, and no ids."""
         for view in self.views:
             view.rollout["by_token"] = {key: value for key, value in view.by_token.items() if key != "ids"}
             if "scored" in view.by_token and "hint" in view.prompt_ids:
                 view.event["scored_hint"] = cut_middle(view.prompt_ids["hint"], LONGEST_TEXT)
         records = sorted(self.records, key=lambda record: record["step"])
-        return {"run": self.run.name, "steps": self.steps, "records": records}
+        return {"run": name, "steps": self.steps, "records": records}
 
 
 def excerpt_of(run: Run, text_bytes: int, token_bytes: int, search: str = "") -> Excerpt:
@@ -73,7 +74,7 @@ def excerpt_of(run: Run, text_bytes: int, token_bytes: int, search: str = "") ->
 
 def _records(files: Sequence[storage.Path], search: str) -> Iterator[Record]:
     for index in _spread(len(files)):
-        for record in storage.read_journal(files[index]):
+        for record in map(migrations.current_transcript, storage.read_journal(files[index])):
             if not search or record["id"] == search or _holds(record, search.casefold()):
                 yield record
 

@@ -1,19 +1,35 @@
-"""A report's files: its CSV, LaTeX and vector figures, which share a folder with the user's own."""
+"""A report's files, with its CSV and its LaTeX. They share a folder with the user's own."""
 
 import csv
 import io
-from collections.abc import Container, Iterable, Mapping, Sequence
+import re
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 from tabulate import tabulate
 
 from hintrl.reporting import page
-from hintrl.reporting.tables import Cell, Table
+from hintrl.reporting.comparisons import Cell
+from hintrl.reporting.tables import Table
 from hintrl.support import storage
 from hintrl.support.outputs import Outputs
 from hintrl.workdir import migrations
 
-DASHES = ("-", "--", ":", "-.", (0, (8, 2)), (0, (8, 2, 1, 2)))
+# The file compiles by itself, and \input takes it into a paper that loads booktabs.
+_LATEX = r"""\expandafter\ifx\csname @nodocument\endcsname\relax
+  \def\hintrlend{}
+\else
+  \documentclass{article}
+  \usepackage[paperwidth=60cm,paperheight=40cm,margin=1cm]{geometry}
+  \usepackage{booktabs}
+  \def\hintrlend{\end{document}}
+  \begin{document}
+\fi
+
+{tables}
+
+\hintrlend
+"""
 
 
 def as_csv(rows: Iterable[Sequence[Any]]) -> str:
@@ -28,8 +44,8 @@ def as_csv(rows: Iterable[Sequence[Any]]) -> str:
 
 def scores_csv(cells: Sequence[Cell]) -> str:
     seeds = sorted({seed for cell in cells for seed in cell.by_seed})
-    header = [*Cell._fields[:-1], *(f"seed_{seed}" for seed in seeds)]
-    return as_csv([header, *([*cell[:-1], *map(cell.by_seed.get, seeds)] for cell in cells)])
+    header = [*Cell._fields[:-2], *(f"seed_{seed}" for seed in seeds)]
+    return as_csv([header, *([*cell[:-2], *map(cell.by_seed.get, seeds)] for cell in cells)])
 
 
 def curves_csv(points: Iterable[Sequence[Any]]) -> str:
@@ -37,37 +53,15 @@ def curves_csv(points: Iterable[Sequence[Any]]) -> str:
 
 
 def latex(tables: Sequence[Table]) -> str:
-    """The tables as LaTeX.
-
-    It needs the booktabs package. After `\\\\`, a row's opening bracket would be read as a length.
-    """
-    made = (tabulate(table, "firstrow", "latex_booktabs", disable_numparse=True) for table in tables if table)
-    return "\n\n".join(made).replace("\n [", "\n {}[") + "\n"
-
-
-def figure(chart: Mapping[str, Any], arms: Sequence[str], kind: str) -> bytes:
-    from matplotlib.figure import Figure  # in the report extra
-
-    axes, handles, labels = (page := Figure(figsize=(4.8, 3.2), layout="constrained")).subplots(), [], []
-    for line in chart["lines"]:
-        colour, dash = f"C{arms.index(line['arm']) % 10}", DASHES[chart["metrics"].index(line["metric"]) % len(DASHES)]
-        y = {
-            name: [float("nan") if x is None else x for x in line[name]]
-            for name in ("mean", "low", "high")
-            if name in line
-        }
-        handles += axes.plot(line["x"], y["mean"], linestyle=dash, color=colour, marker="." if line["dotted"] else "")
-        labels.append(line["arm"] + f": {line['metric']}" * (len(chart["metrics"]) > 1))
-        if "low" in y:
-            axes.fill_between(line["x"], y["low"], y["high"], color=colour, alpha=0.15, linewidth=0)
-    axes.set_xlabel(chart["axis"])
-    axes.set_ylabel(chart["title"], parse_math=False)
-    legend = axes.legend(handles, labels, fontsize="x-small", frameon=False)
-    legend.set_in_layout(False)
-    for text in legend.get_texts():
-        text.set_parse_math(False)
-    page.savefig(sink := io.BytesIO(), format=kind)
-    return sink.getvalue()
+    """The tables as LaTeX, each under a comment with its title and its note."""
+    parts = []
+    for table in tables:
+        body = tabulate(table.rows, "firstrow", "latex_booktabs", disable_numparse=True)
+        body = re.sub(r"\n (?=[\[*])", "\n {}", body)  # \\ would take a row's opening [ or * for its own argument
+        body = re.sub(r"(?<=[ \[])-(?=\d)", "$-$", body)
+        comment = " ".join(f"{table.title}. {table.note}".split())
+        parts.append(f"% {comment}\n\\par\\bigskip\\noindent\n{body}")
+    return _LATEX.replace("{tables}", "\n\n".join(parts))
 
 
 class Target:
@@ -95,6 +89,4 @@ class Target:
 def _latex_of_page(content: bytes) -> bytes | None:
     """The LaTeX tables that go with a page, or None if hintrl did not write it."""
     data = page.data_in(content)
-    return (
-        storage.as_bytes(latex([data.get(name, []) for name in ("summary", "benchmarks", "rewards")])) if data else None
-    )
+    return storage.as_bytes(migrations.latex_of_report(data)) if data else None

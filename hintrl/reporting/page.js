@@ -1,72 +1,63 @@
-// Puts the page together. Text from a model or a user only ever becomes a text node.
-
-function $(selector) {
-  return document.querySelector(selector);
-}
-
-function element(tag, properties, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
-}
-
-function table(rows) {
-  const rowOf = (cells, number) => element("tr", {}, ...cells.map((cell) => element(number ? "td" : "th", {}, cell)));
-  return element("table", {}, ...rows.map(rowOf));
-}
-
-function showTables() {
-  $("#summary").append(table(data.summary));
-  for (const {run, findings} of data.diagnoses.filter((diagnosis) => diagnosis.findings.length)) {
-    const list = element("ul", {}, ...findings.map((finding) => element("li", {}, finding)));
-    $("#diagnoses").append(element("details", {}, element("summary", {}, `${run}: the held-out score has not improved`), list));
-  }
-  $("#configs").append(data.differences.length ? table([["key", ...data.arms], ...data.differences]) : "They do not.");
-  $("#rewards").hidden = !data.rewards.length;
-  $("#rewards div").append(table(data.rewards));
-  if (data.benchmarks.length) {
-    $("#benchmarks").hidden = false;
-    $("#benchmarks div").append(table(data.benchmarks));
-    $("#benchmarks p").append(`Percent correct. In brackets, the difference from ${data.baseline}, with its 95% interval over problems and, where a method has several, seeds. Evaluations with other problems or settings have a column of their own, marked with #.`);
-  }
-}
-
-// What the reader has chosen, which outlasts a reload.
-const CONTROLS = ["#run", "#problem", "#step", "#track", "#outcome", "#search"];
-
-function view() {
-  return {
-    values: CONTROLS.map((control) => $(control).value),
-    hiddenArms: [...hiddenArms],
-    openSections: [...document.querySelectorAll("#sections > details[open] > summary")].map((title) => title.textContent),
-    scrollY,
-  };
-}
-
-function restore({values, openSections, scrollY}) {
-  CONTROLS.forEach((selector, number) => {
-    const control = $(selector);
-    const isOffered = !control.options || [...control.options].some((option) => option.value === values[number]);
-    if (isOffered) control.value = values[number];
-    control.dispatchEvent(new Event(control.options ? "change" : "input"));
-  });
-  for (const section of $("#sections").children) section.open = openSections.includes(section.firstChild.textContent);
-  scrollTo(0, scrollY);
-}
-
-function keepCurrent() {
-  $("#watching").hidden = false;
-  setInterval(() => {
-    if (!$("#watching input").checked) return;
-    history.replaceState(view(), "");
-    location.reload();
-  }, 1000 * data.refresh_seconds);
-}
+// Puts the page together, and shows the tab that the place names.
 
 const data = JSON.parse($("#data").textContent);
-const hiddenArms = new Set(history.state?.hiddenArms);
-showTables();
-showCharts();
-showTranscripts();
-if (history.state) restore(history.state);
-if (data.refresh_seconds) keepCurrent();
+const TABS = ["Result", "Benchmarks", "Hints", "Training", "Transcripts", "Settings"];
+
+function tableSection({title, note: text, rows}) {
+  const node = table(rows);
+  for (const row of node.rows) row.classList.toggle("published", row.cells[0].textContent.startsWith("published: "));
+  return element("section", {className: "table"}, element("h2", {}, title), note(text), element("div", {className: "scrolls"}, node));
+}
+
+function diagnoses() {
+  const found = data.diagnoses.filter(([, findings]) => findings.length);
+  const itemOf = ([run, findings]) => element("li", {}, run, element("ul", {}, ...findings.map((finding) => element("li", {}, finding))));
+  const heading = element("summary", {}, `Why ${found.length === 1 ? "one run has" : `${found.length} runs have`} not improved`);
+  return found.length ? [element("details", {id: "diagnoses"}, heading, element("ul", {}, ...found.map(itemOf)))] : [];
+}
+
+function contentOf(tab) {
+  const tables = data.tables.filter((one) => one.tab === tab).map(tableSection);
+  const charts = chartsOf(tab);
+  return tab === "Result" ? [...tables, ...charts, ...diagnoses()] : [...charts, ...tables];
+}
+
+function build() {
+  $("#title").append(data.title || "hintrl report");
+  $("#result").append(data.result);
+  for (const [name, value] of Object.entries(data.setting)) {
+    $("#setting").append(element("div", {}, element("dt", {}, name), element("dd", {}, value)));
+  }
+  for (const tab of TABS) {
+    const content = contentOf(tab);
+    if (content.length) $("main").append(element("section", {id: tab, className: "tab"}, ...content));
+    if (!$(`#${tab}`)) continue;
+    const onclick = (event) => {
+      event.preventDefault();
+      go({tab}, true);
+    };
+    $("nav").append(element("a", {href: `#tab=${tab}`, onclick}, tab));
+  }
+  buildLegend();
+  buildTranscripts();
+}
+
+function showPlace() {
+  const links = [...$("nav").children];
+  const tab = (links.find((link) => link.textContent === place.get("tab")) ?? links[0]).textContent;
+  for (const link of links) link.ariaCurrent = link.textContent === tab ? "page" : null;
+  for (const section of document.querySelectorAll(".tab")) section.hidden = section.id !== tab;
+  showCharts(tab);
+  if (tab === "Transcripts") showTranscripts();
+}
+
+build();
+showPlace();
+addEventListener("hashchange", () => {
+  place = new URLSearchParams(location.hash.slice(1));
+  showPlace();
+});
+if (data.refresh_seconds) {
+  $("#watching").hidden = false;
+  setInterval(() => $("#watching input").checked && location.reload(), 1000 * data.refresh_seconds);
+}

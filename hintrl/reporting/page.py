@@ -9,7 +9,7 @@ from typing import Any
 from hintrl.errors import HintRLError, how_to_install
 from hintrl.text.templates import fill
 
-SCRIPTS = ("page.charts.js", "page.tokens.js", "page.transcripts.js", "page.js")
+SCRIPTS = ("page.place.js", "page.charts.js", "page.tokens.js", "page.transcripts.js", "page.js")
 
 
 def plotting_library() -> str:
@@ -22,7 +22,9 @@ def plotting_library() -> str:
 
 def render(data: Mapping[str, Any]) -> str:
     script = "\n".join(map(_read, SCRIPTS))
-    return fill(_read("page.html"), data=embedded(data), plotly=plotting_library(), script=script)
+    return fill(
+        _read("page.html"), data=embedded(data), style=_read("page.css"), plotly=plotting_library(), script=script
+    )
 
 
 def data_in(page: bytes) -> dict[str, Any] | None:

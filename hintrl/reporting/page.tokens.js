@@ -32,37 +32,72 @@ function tracksOf(byToken) {
   return found;
 }
 
-function trackTitles(rollouts) {
-  const titles = new Set(rollouts.flatMap((rollout) => rollout.by_token ? tracksOf(rollout.by_token).map((track) => track.title) : []));
-  return [...titles].sort((a, b) => a.startsWith("checkpoint") - b.startsWith("checkpoint"));
+function tracksIn(rollouts) {
+  const tracks = rollouts.flatMap((rollout) => rollout.by_token ? tracksOf(rollout.by_token) : []);
+  const byTitle = new Map(tracks.map(({title, fullest}) => [title, {title, fullest}]));
+  return [...byTitle.values()].sort((a, b) => a.title.startsWith("checkpoint") - b.title.startsWith("checkpoint"));
 }
 
-function tokenSpan(byToken, tracks, shown, number) {
+function tint(value, fullest) {
+  return `rgba(${value < 0 ? "213, 94, 0" : "0, 114, 178"}, ${0.6 * Math.min(Math.abs(value) / fullest, 1)})`;
+}
+
+function showScale(track) {
+  $("#scale").hidden = !track;
+  if (!track) return;
+  const [low, bar, high] = $("#scale").children;
+  low.textContent = `-${track.fullest}`;
+  high.textContent = `+${track.fullest}`;
+  bar.style.background = `linear-gradient(to right, ${tint(-1, 1)}, ${tint(0, 1)}, ${tint(1, 1)})`;
+}
+
+// Just below the token, or above it where the window ends.
+function showBeside(span, rows) {
+  const box = $("#token");
+  box.replaceChildren(table(rows));
+  box.hidden = false;
+  const {left, top, bottom} = span.getClientRects()[0];
+  const fitsBelow = bottom + 6 + box.offsetHeight <= innerHeight;
+  box.style.top = `${fitsBelow ? bottom + 6 : Math.max(top - 6 - box.offsetHeight, 0)}px`;
+  box.style.left = `${Math.max(Math.min(left, innerWidth - box.offsetWidth - 20), 0)}px`;
+}
+
+function tokenSpan(byToken, tracks, shown, number, isTrained) {
   const span = element("span", {className: "token", tabIndex: -1}, byToken.texts[number]);
-  if (byToken.loss_mask && !byToken.loss_mask[number]) {
-    span.className = "context";  // a tool's result, which the model did not write
-    return span;
-  }
-  const value = shown?.values[number] ?? 0;
-  const strength = 0.6 * Math.min(Math.abs(value) / (shown?.fullest ?? 1), 1);
-  span.style.background = `rgba(${value < 0 ? "213, 94, 0" : "0, 114, 178"}, ${strength})`;
+  if (shown && isTrained) span.style.background = tint(shown.values[number] ?? 0, shown.fullest);
   span.onmouseenter = span.onfocus = () => {
-    const rows = tracks.map((track) => [track.title, track.values[number]?.toFixed(3) ?? "not finite"]);
-    $("#token").replaceChildren(table([[`token ${number + 1}`, JSON.stringify(byToken.texts[number])], ...rows]));
+    const numbers = tracks.map((track) => [track.title, track.values[number]?.toFixed(3) ?? "none"]);
+    const heading = [`token ${number + 1}`, JSON.stringify(byToken.texts[number])];
+    showBeside(span, [heading, ...(isTrained ? numbers : [["not trained on", ""]])]);
   };
+  span.onmouseleave = span.onblur = () => $("#token").hidden = true;
   return span;
+}
+
+// A block for each turn, and for what the model was given between two.
+function tokenBlocks(byToken, tracks, shown) {
+  const mask = byToken.loss_mask?.includes(0) ? byToken.loss_mask : null;
+  const blocks = [];
+  let turns = 0;
+  byToken.texts.forEach((_, number) => {
+    const isTrained = !mask || mask[number] === 1;
+    if (!number || mask?.[number] !== mask?.[number - 1]) {
+      const label = isTrained ? `Turn ${++turns}` : `${number ? "Result" : "Given"}, not trained on`;
+      if (mask) blocks.push(element("p", {className: "note turn"}, label));
+      blocks.push(element("pre", {className: isTrained ? "" : "untrained"}));
+    }
+    blocks.at(-1).append(tokenSpan(byToken, tracks, shown, number, isTrained));
+  });
+  return blocks;
 }
 
 // The rollout's text, coloured by the track of that title if one is chosen.
 function rolloutBody(rollout, title) {
-  const plain = element("pre", {}, rollout.text);
-  if (!title) return [plain];
-  if (!rollout.by_token) return [plain, element("p", {className: "note"}, "This page does not hold this rollout's tokens.")];
+  if (!rollout.by_token) return [element("pre", {}, rollout.text), ...(title ? [note("This page does not hold this rollout's tokens.")] : [])];
   const tracks = tracksOf(rollout.by_token);
   const shown = tracks.find((track) => track.title === title);
-  const tokens = element("pre", {onmouseleave: () => $("#token").replaceChildren()});
-  rollout.by_token.texts.forEach((_, number) => tokens.append(tokenSpan(rollout.by_token, tracks, shown, number)));
-  if (shown) return [tokens];
+  const blocks = tokenBlocks(rollout.by_token, tracks, shown);
+  if (shown || !title) return blocks;
   const advice = rollout.by_token.scored ? "" : " hintrl report --score adds the log-probs with and without the hint.";
-  return [tokens, element("p", {className: "note"}, `That was not computed for this rollout.${advice}`)];
+  return [...blocks, note(`That was not computed for this rollout.${advice}`)];
 }

@@ -10,6 +10,7 @@ from hintrl.data.order import CHATS
 from hintrl.errors import HintRLError
 from hintrl.evaluation.store import FORMAT
 from hintrl.keys import has_role
+from hintrl.reporting.manifest import manifest_in
 from hintrl.support import storage
 from hintrl.support.logs import log
 from hintrl.support.options import Role
@@ -36,6 +37,10 @@ class StoredScore(NamedTuple):
     scoring: Identity
     model: str  # its fingerprint
     rewards: dict[str, float]  # by problem, where a judge or the user's code gave any
+    lenient: dict[str, float]  # by problem, where answers are extracted
+    pass_at: dict[int, float]  # by the number of tries
+    by_level: dict[str, float]
+    distribution: str | None  # in or out
 
 
 def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredScore]:
@@ -59,7 +64,19 @@ def read_benchmarks(folder: storage.Path, run_id: str = "") -> dict[str, StoredS
             log.warning("%s has no score for %s: %s.", file, name, fault)
             continue
         found[name] = StoredScore(
-            task["by_problem"], step if run_id else 0, _scoring_of(task), model, task.get("reward_by_problem", {})
+            by_problem=task["by_problem"],
+            step=step if run_id else 0,
+            scoring=_scoring_of(task),
+            model=model,
+            rewards=task.get("reward_by_problem", {}),
+            lenient=task.get("lenient_by_problem", {}),
+            pass_at={
+                int(score.removeprefix("pass@")): x["mean"]
+                for score, x in task.get("scores", {}).items()
+                if score.startswith("pass@")
+            },
+            by_level={level: x["mean"] for level, x in task.get("by_level", {}).items()},
+            distribution=task.get("distribution"),
         )
     return found
 
@@ -86,10 +103,11 @@ def named_folders(given: Folders) -> list[Folder]:
 
 
 def workdirs_in(folder: storage.Path) -> list[Workdir]:
-    """The folder itself if it is one, or else those directly inside it."""
+    """The folder itself if it is one, or else those directly inside it. An experiment's are those that it lists."""
     if Workdir(folder).holds_run:
         return [Workdir(folder)]
     inside = storage.children(folder) if folder.is_dir() else []
+    inside = [folder / name for name in manifest_in(folder).arms] or inside
     return [Workdir(path) for path in inside if path.is_dir() and Workdir(path).holds_run]
 
 
@@ -120,6 +138,20 @@ class Run:
     source: dict[str, Any]  # the versions of the user's code
     identity: Identity
     split_seed: int
+    earlier: list["Run"]  # the stages of an experiment that led up to it
+
+    @property
+    def stages(self) -> list["Run"]:
+        return [*self.earlier, self]
+
+    @property
+    def initial_model(self) -> str:
+        """The fingerprint of the model that its first stage started from."""
+        return self.stages[0].inputs["model.path"]
+
+    def spent(self, metric: str) -> float:
+        """The total of a summed metric, over all stages."""
+        return sum(stage.totals[metric] for stage in self.stages)
 
     @property
     def scoring(self) -> Identity:
@@ -131,6 +163,9 @@ class Run:
 class Arm:
     label: str
     runs: list[Run]
+
+    def name_of(self, run: Run) -> str:
+        return f"{self.label}, seed {run.config['seed']}" if len(self.runs) > 1 else self.label
 
 
 def find_runs(folders: Sequence[Folder]) -> list[Run]:
@@ -148,23 +183,31 @@ def find_runs(folders: Sequence[Folder]) -> list[Run]:
     names = [path.name for path in found]
     runs = []
     for path, (workdir, given_name) in found.items():
-        record = workdir.read_record()
-        rows = workdir.read_metrics()
-        run = Run(
-            name=path.name if names.count(path.name) == 1 else str(workdir.path),
-            given_name=given_name,
-            workdir=workdir,
-            config=record["config"],
-            inputs=record["inputs"],
-            rows=rows,
-            benchmarks=read_benchmarks(path / EVALUATION, record["run_id"]),
-            totals=workdir.totals(rows),
-            source=record["source"],
-            identity=stored_identity(record),
-            split_seed=record["split_seed"],
-        )
-        runs.append(run)
+        manifest = manifest_in(path.parent)
+        stages = [Workdir(path.parent / stage) for stage in manifest.stages.get(path.name, ())]
+        earlier = [_read_run(stage, stage.path.name, "", []) for stage in stages]
+        name = path.name if names.count(path.name) == 1 else str(workdir.path)
+        runs.append(_read_run(workdir, name, given_name or manifest.arms.get(path.name, ""), earlier))
     return runs
+
+
+def _read_run(workdir: Workdir, name: str, given_name: str, earlier: list[Run]) -> Run:
+    record = workdir.read_record()
+    rows = workdir.read_metrics()
+    return Run(
+        name=name,
+        given_name=given_name,
+        workdir=workdir,
+        config=record["config"],
+        inputs=record["inputs"],
+        rows=rows,
+        benchmarks=read_benchmarks(workdir.path / EVALUATION, record["run_id"]),
+        totals=workdir.totals(rows),
+        source=record["source"],
+        identity=stored_identity(record),
+        split_seed=record["split_seed"],
+        earlier=earlier,
+    )
 
 
 def group_by_seed(runs: Sequence[Run]) -> list[Arm]:
@@ -234,7 +277,8 @@ def _experiment(run: Run, runs: Sequence[Run]) -> dict[str, Any]:
     return {
         **defining,
         **judges,
-        "model.path": run.inputs["model.path"],
+        "model.path": run.initial_model,
+        "stages": "+".join(stage.config["method_name"] for stage in run.stages),
         "data": f"{derive_seed(*data):016x}"[:8],
         **code,
     }

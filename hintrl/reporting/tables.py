@@ -1,211 +1,173 @@
-"""The summary of each arm, and the table of arms by benchmarks."""
+"""A report's tables. Every accuracy in them is a percentage."""
 
-import itertools
-import re
+import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from hintrl.reporting.runs import UNTRAINED, Arm, StoredScore
-from hintrl.support.estimates import Accuracies, estimate, estimate_reward, over_seeds, unpaired_difference
-from hintrl.support.logs import log
-from hintrl.workdir.identity import Identity, scoring_differences
+from hintrl.reporting import costs
+from hintrl.reporting.comparisons import AVERAGES, Benchmarks, Cell, span_of, why_unlike
+from hintrl.reporting.runs import UNTRAINED, Arm, config_differences
+from hintrl.support import storage
+from hintrl.support.estimates import ONE_SEED, estimate_reward, over_seeds
+from hintrl.workdir.files import Workdir
 from hintrl.workdir.metrics import has_graded_rewards, last_accuracy, last_evaluation, reward_in
 
 STEP = "scored at step"
-Table = list[list[str]]  # its header first
-BySeed = dict[int, StoredScore]  # one task's results
-Benchmarks = dict[tuple[str, str], BySeed]  # by arm and task
+INTERVAL = "A difference is in points, with its 95% interval over problems and seeds."
+Rows = list[list[str]]  # the header first; none at all if there is nothing to show
 
 
-class Cell(NamedTuple):
-    """A line of the CSV. The difference is from the baseline, if both were evaluated alike."""
+@dataclass(frozen=True)
+class Table:
+    title: str
+    note: str  # explains its terms
+    rows: Rows = field(default_factory=list)
+    tab: str = "Result"  # of the page
 
-    method: str
-    task: str
-    seeds: int
-    problems: int | None
-    accuracy: float
-    difference: float | None
-    low: float | None
-    high: float | None
-    accuracy_low: float | None
-    accuracy_high: float | None
-    seed_std: float | None
-    step: int | str  # of the weights that were scored; a range if the seeds' differ
-    by_seed: Mapping[int, float]
+
+def percent(share: float) -> str:
+    return f"{100 * share:.1f}"
+
+
+def difference(cell: Cell | None) -> str:
+    """A cell's difference from the baseline with its interval, or "" if it has none."""
+    if cell is None or cell.difference is None or cell.low is None or cell.high is None:
+        return ""
+    mark = ONE_SEED if cell.is_of_one_seed else ""
+    return f"{100 * cell.difference:+z.1f} [{100 * cell.low:+z.1f}, {100 * cell.high:+z.1f}]{mark}"
 
 
 def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
-    """The table of each arm's held-out accuracy and cost. It has a column of differences only if there are any."""
-    header = ["method", "seeds", "steps", "hint-free accuracy", "range", "tokens sampled", "teacher's tokens", STEP]
-    scored_at = {cell.method: str(cell.step) for cell in held_out}
-    gains = {cell.method: cell for cell in held_out if cell.difference is not None}
-    table = [[*header, f"over {baseline}"] if gains else header]
-    for arm in arms:
-        steps = min(run.rows[-1]["step"] if run.rows else 0 for run in arm.runs)
-        row = [arm.label, str(len(arm.runs)), f"{steps:,}"]
-        scored = list(_held_out(arm).values())
-        row += [f"{statistics.fmean(scored):.3f}", f"{min(scored):.3f} to {max(scored):.3f}"] if scored else ["", ""]
-        for name in ("tokens/sampled", "teacher/tokens"):
-            row.append(f"{statistics.fmean(run.totals[name] for run in arm.runs):,.0f}")
-        row.append(scored_at.get(arm.label, ""))
-        if gains:
-            gain = gains.get(arm.label)
-            row.append(f"{gain.difference:+.3f} [{gain.low:+.3f}, {gain.high:+.3f}]" if gain else "")
-        table.append(row)
-    return table
+    """The table of each arm's held-out accuracy and cost. A column that would be empty is left out."""
+    cells = {cell.method: cell for cell in held_out}
+    cost = costs.cost_of(arms)
+    reference = next((arm for arm in arms if arm.label == baseline), arms[0])
+    target, reached = costs.costs_to_reach([arm for arm in arms if not why_unlike(arm, reference)], cost)
+
+    def described(arm: Arm) -> dict[str, str]:
+        def spent(metric: str) -> float:
+            return statistics.fmean(run.spent(metric) for run in arm.runs)
+
+        cell = cells.get(arm.label)
+        scores = sorted(cell.by_seed.values()) if cell else []
+        steps = span_of(int(run.rows[-1]["step"]) if run.rows else 0 for run in arm.runs)
+        until = reached.get(arm.label)
+        return {
+            "method": arm.label,
+            "seeds": str(len(arm.runs)),
+            "accuracy (%)": percent(cell.accuracy) if cell else "",
+            "seeds' range": f"{percent(scores[0])} to {percent(scores[-1])}" if len(scores) > 1 else "",
+            f"over {baseline}": difference(cell),
+            f"{cost.name} to reach {target:.0%}": (
+                "" if until is None else cost.as_text(until) if until < math.inf else "not reached"
+            ),
+            "FLOPs in all": cost.as_text(spent(cost.metric)) if cost is costs.FLOPS else "",
+            "tokens sampled": f"{spent('tokens/sampled'):,.0f}",
+            "teacher's tokens": f"{spent('teacher/tokens'):,.0f}" if spent("teacher/tokens") else "",
+            "steps": str(steps),
+            STEP: str(cell.step) if cell and cell.step != steps else "",
+        }
+
+    rows = list(map(described, arms))
+    header = [name for name in rows[0] if any(row[name] for row in rows)]
+    note = "Accuracy is that of each run's latest evaluation, on held-out problems and without hints, as a mean over "
+    note += f"seeds. {INTERVAL} Runs that were not evaluated alike have none."
+    if reached:
+        note += f" {target:.0%} is the highest accuracy that every method that learnt has reached."
+    return Table("Held-out accuracy and cost", note, [header, *([row[name] for name in header] for row in rows)])
 
 
-def reward_table(arms: Sequence[Arm], results: Benchmarks) -> Table:
+def by_task(cells: Sequence[Cell], text: Callable[[Cell], str]) -> Rows:
+    """A row for each method, and a column for each task."""
+    tasks = _tasks_of(cells)
+    texts = {(cell.method, cell.task): text(cell) for cell in cells}
+    methods = dict.fromkeys(cell.method for cell in cells if texts[cell.method, cell.task])
+    rows = [[method, *(texts.get((method, task), "") for task in tasks)] for method in methods]
+    return [["method", *tasks], *rows] if rows else []
+
+
+def benchmarks(cells: Sequence[Cell], baseline: str, published: Mapping[str, Mapping[str, float]]) -> Table:
+    """The table of a paper. Only its averages have their differences, or else its tasks."""
+    tasks = _tasks_of(cells)
+    compared = [task for task in tasks if task in AVERAGES.values()] or tasks
+    compared = [task for task in compared if any(cell.task == task and difference(cell) for cell in cells)]
+    header = ["method"]
+    for task in tasks:
+        header += [task, f"over {baseline}"] if task in compared else [task]
+
+    def row_of(label: str, scores: Mapping[str, str], gains: Mapping[str, str], step: int | str) -> list[str]:
+        row = [label]
+        for task in tasks:
+            row += [scores.get(task, ""), gains.get(task, "")] if task in compared else [scores.get(task, "")]
+        return [*row, str(step)]
+
+    rows = []
+    for method, step in dict.fromkeys((cell.method, cell.step) for cell in cells):
+        own = {cell.task: cell for cell in cells if (cell.method, cell.step) == (method, step)}
+        scores = {task: percent(cell.accuracy) for task, cell in own.items()}
+        rows.append(row_of(method, scores, {task: difference(cell) for task, cell in own.items()}, step))
+    for label, figures in published.items():
+        if figures.keys() & set(tasks):
+            rows.append(row_of(f"published: {label}", {task: f"{x:.1f}" for task, x in figures.items()}, {}, ""))
+
+    note = f"Percent correct without hints, as a mean over seeds. {INTERVAL}"
+    if set(tasks) & set(AVERAGES.values()):
+        note += " Each benchmark counts once in an average. In distribution are those like the training data."
+    if any(" #" in task for task in tasks):
+        note += " An evaluation with other problems or settings has a column of its own, marked with #."
+    return Table("Benchmarks", note, [[*header, STEP], *rows] if rows else [])
+
+
+def differences(cells: Sequence[Cell], baseline: str) -> Table:
+    """The differences on each benchmark, where the table of benchmarks has only those of the averages."""
+    has_averages = any(cell.task in AVERAGES.values() for cell in cells)
+    rows = by_task([cell for cell in cells if cell.task not in AVERAGES.values()], difference) if has_averages else []
+    return Table(f"Differences from {baseline}", INTERVAL, rows, "Benchmarks")
+
+
+def rewards(arms: Sequence[Arm], results: Benchmarks) -> Table:
     """The table of mean rewards without hints, with 95% intervals. It is empty unless they say more than accuracies."""
     rows = []
     if any(has_graded_rewards(run.rows) for arm in arms for run in arm.runs):
         for arm in arms:
             last = [row for run in arm.runs if "eval/reward" in (row := last_evaluation(run.rows))]
             if last:
-                mean = over_seeds(list(filter(None, map(reward_in, last))))
-                rows.append([arm.label, "held out", mean.as_text(), str(_span(int(row["step"]) for row in last))])
+                mean = over_seeds(list(filter(None, map(reward_in, last)))).as_text() + ONE_SEED * (len(last) == 1)
+                rows.append([arm.label, "held out", mean, str(span_of(int(row["step"]) for row in last))])
 
     if any(x.rewards and x.rewards != x.by_problem for by_seed in results.values() for x in by_seed.values()):
         for (label, task), by_seed in results.items():
             problems = sorted(set.intersection(*(set(scored.rewards) for scored in by_seed.values())))
             if problems:
-                mean = estimate_reward([[scored.rewards[name] for name in problems] for scored in by_seed.values()])
-                rows.append([label, task, mean.as_text(), str(_span(scored.step for scored in by_seed.values()))])
-    return [["method", "problems", "mean reward", STEP], *rows] if rows else []
+                table = [[scored.rewards[name] for name in problems] for scored in by_seed.values()]
+                mean = estimate_reward(table).as_text() + ONE_SEED * (len(table) == 1 and label != UNTRAINED)
+                rows.append([label, task, mean, str(span_of(scored.step for scored in by_seed.values()))])
+    note = "The mean reward without hints, with its 95% interval over problems and seeds. "
+    note += "Methods with different rewards are on different scales."
+    return Table("Rewards", note, [["method", "problems", "mean reward", STEP], *rows] if rows else [])
 
 
-def held_out_cells(arms: Sequence[Arm], baseline: str) -> list[Cell]:
-    """Training keeps no score for each problem, so the differences are not paired."""
-    scored = {arm.label: arm for arm in arms if _held_out(arm)}
-    cells = []
-    for label, arm in scored.items():
-        other = None
-        if baseline == UNTRAINED:
-            other = _accuracies_at_start(arm)
-        elif baseline in scored and label != baseline and _are_comparable(arm, scored[baseline]):
-            other = _accuracies(scored[baseline])
-        gain, low, high = unpaired_difference(_accuracies(arm), other) if other else (None, None, None)
-        by_seed = _held_out(arm)
-        mean = statistics.fmean(by_seed.values())
-        step = _span(int(last_evaluation(run.rows)["step"]) for run in arm.runs if run.config["seed"] in by_seed)
-        scores = mean, gain, low, high, None, None, _spread(by_seed)
-        cells.append(Cell(label, "held out", len(by_seed), None, *scores, step, by_seed))
-    return cells
+def learning_rates(folder: storage.Path, trials: Mapping[str, str]) -> Table:
+    """The validation accuracy of each trial of an experiment. `trials` gives the arm of each workdir."""
+    found: dict[str, dict[float, str]] = {}
+    for name, arm in trials.items():
+        workdir = Workdir(folder / name)
+        accuracy = last_accuracy(workdir.read_metrics())
+        if accuracy is not None:
+            found.setdefault(arm, {})[workdir.read_record()["config"]["optim.learning_rate"]] = percent(accuracy)
+    rates = sorted({rate for by_rate in found.values() for rate in by_rate})
+    rows = [[arm, *(by_rate.get(rate, "") for rate in rates)] for arm, by_rate in found.items()]
+    note = "Held-out accuracy in percent, after a shorter trial on a seed of its own. Each method takes its best rate. "
+    note += "The benchmarks have no say."
+    return Table("Learning rates", note, [["method", *(f"{x:g}" for x in rates)], *rows] if rows else [], "Settings")
 
 
-def benchmark_cells(arms: Sequence[Arm], results: Benchmarks, baseline: str) -> list[Cell]:
-    started_from = {arm.label: arm.runs[0].inputs["model.path"] for arm in arms}
-    cells = []
-    for (label, task), own in results.items():
-        other = results.get((baseline, task), {}) if label != baseline else {}
-        if baseline == UNTRAINED and any(x.model not in ("", started_from[label]) for x in other.values()):
-            other = {}  # it is another model, and not this one before its training
-        problems = _shared_problems(own, other)
-        table = _scores(own, problems)
-        gain, least, most = estimate(table, _scores(other, problems)) if other else (None, None, None)
-        mean, low, high = estimate(table)
-        by_seed = dict(zip(own, map(statistics.fmean, table), strict=True)) if label != UNTRAINED else {}
-        step = _span(benchmark.step for benchmark in own.values())
-        scores = mean, gain, least, most, low, high, _spread(by_seed)
-        cells.append(Cell(label, task, len(own), len(problems), *scores, step, by_seed))
-    return cells
+def settings(arms: Sequence[Arm]) -> Table:
+    rows = config_differences(arms)
+    header = ["key", *(arm.label for arm in arms)]
+    return Table("How the configs differ", "Every other key is equal.", [header, *rows] if rows else [], "Settings")
 
 
-def benchmark_table(cells: Sequence[Cell]) -> Table:
-    def text(cell: Cell) -> str:
-        if cell.difference is None or cell.low is None or cell.high is None:
-            return f"{100 * cell.accuracy:.1f}"
-        return (
-            f"{100 * cell.accuracy:.1f} ({100 * cell.difference:+.1f} [{100 * cell.low:+.1f}, {100 * cell.high:+.1f}])"
-        )
-
-    models = dict.fromkeys((cell.method, cell.step) for cell in cells)
-    tasks = dict.fromkeys(cell.task for cell in cells)
-    texts = {(cell.method, cell.step, cell.task): text(cell) for cell in cells}
-    rows = [[method, *(texts.get((method, step, task), "") for task in tasks), str(step)] for method, step in models]
-    return [["method", *tasks, STEP], *rows] if rows else []
-
-
-def benchmark_results(arms: Sequence[Arm], untrained: Mapping[str, StoredScore]) -> Benchmarks:
-    """By arm and task. Evaluations that share a task's name, but not its problems or settings, are different tasks."""
-    found = [(UNTRAINED, 0, untrained)]
-    found += [(arm.label, run.config["seed"], run.benchmarks) for arm in arms for run in arm.runs]
-    columns: dict[str, list[Identity]] = {}
-    results: Benchmarks = {}
-    for label, seed, benchmarks in found:
-        for task, benchmark in benchmarks.items():
-            results.setdefault((label, _column_for(task, benchmark.scoring, columns)), {})[seed] = benchmark
-    return results
-
-
-def _are_comparable(arm: Arm, baseline: Arm) -> bool:
-    """Whether each run of either has a run of the other with the same held-out problems and settings."""
-    for one, other in ((arm, baseline), (baseline, arm)):
-        for run in one.runs:
-            unlike = min((scoring_differences(run.scoring, rival.scoring) for rival in other.runs), key=len)
-            if unlike:
-                log.warning(
-                    "%s is not compared with %s: they were not evaluated alike (%s).",
-                    arm.label,
-                    baseline.label,
-                    unlike[0],
-                )
-                return False
-    return True
-
-
-def _column_for(task: str, scoring: Identity, columns: dict[str, list[Identity]]) -> str:
-    """The first column of the task whose evaluations are like this one, which joins it."""
-    for number in itertools.count(1):
-        name = task if number == 1 else f"{task} #{number}"
-        if name not in columns and number > 1:
-            unlike = next(filter(None, (scoring_differences(other, scoring) for other in columns[task])))
-            log.warning(
-                "The runs were not evaluated alike on %s (%s), so %s stands apart.", task, "; ".join(unlike), name
-            )
-        if not any(scoring_differences(other, scoring) for other in columns.setdefault(name, [])):
-            break
-    columns[name].append(scoring)
-    return name
-
-
-def _span(steps: Iterable[int | str]) -> int | str:
-    distinct = list(dict.fromkeys(steps))
-    if len(distinct) == 1:
-        return distinct[0]
-    numbers = [step for step in distinct if isinstance(step, int)]
-    return f"{min(numbers)} to {max(numbers)}" if numbers == distinct else ", ".join(map(str, distinct))
-
-
-def _held_out(arm: Arm) -> dict[int, float]:
-    return {run.config["seed"]: score for run in arm.runs if (score := last_accuracy(run.rows)) is not None}
-
-
-def _accuracies(arm: Arm) -> Accuracies:
-    return Accuracies(list(_held_out(arm).values()), _problem_count(arm))
-
-
-def _accuracies_at_start(arm: Arm) -> Accuracies | None:
-    rows = [row for run in arm.runs for row in run.rows if row["step"] == 0 and "eval/accuracy" in row]
-    return Accuracies([row["eval/accuracy"] for row in rows], _problem_count(arm)) if rows else None
-
-
-def _problem_count(arm: Arm) -> float:
-    """How many problems of one set would be as precise. Several sets count equally, whatever their sizes."""
-    row = next((row for run in arm.runs for row in run.rows if "eval/problems" in row), {"eval/problems": 1})
-    by_set = [count for name, count in row.items() if re.fullmatch(r"eval/.+/problems", name)]
-    return len(by_set) * statistics.harmonic_mean(by_set) if by_set else row["eval/problems"]
-
-
-def _spread(by_seed: Mapping[int, float]) -> float | None:
-    return statistics.stdev(by_seed.values()) if len(by_seed) > 1 else None
-
-
-def _shared_problems(*arms: BySeed) -> list[str]:
-    return sorted(set.intersection(*(set(scored.by_problem) for arm in arms for scored in arm.values())))
-
-
-def _scores(arm: BySeed, problems: Sequence[str]) -> list[list[float]]:
-    return [[scored.by_problem[name] for name in problems] for scored in arm.values()]
+def _tasks_of(cells: Sequence[Cell]) -> list[str]:
+    return sorted(dict.fromkeys(cell.task for cell in cells), key=lambda task: task in AVERAGES.values())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ml_collections import ConfigDict
 
-from hintrl.config import flatten, method_of, plays_episodes, trained_sources, weight_of
+from hintrl.config import flatten, plays_episodes, trained_sources, weight_of
 from hintrl.data import audit
 from hintrl.data.benchmarks import named_sets, read_named
 from hintrl.data.generated import Generator, GymGenerator, generator_for
@@ -32,7 +32,7 @@ SAMPLED_PROBLEMS = 64  # of a generator, for the checks at the start and for `co
 TESTED_ANSWERS = 64
 TEST_SECONDS = 5
 # What a method may need: the column that holds it, and the kind of `hintrl hints` that writes it.
-_COLUMNS = {
+COLUMNS = {
     "hints": ("abstract_hint", "meta"),
     "solution": ("solution", "solution"),
     "levels": ("level_1 (with level_2 and level_3)", "levels"),
@@ -135,7 +135,7 @@ def load_streams(config: ConfigDict, method: Method, read_row: RowReader | None 
         _read_stream(name, source, weight_of(config, name), read_row)
         for name, source in trained_sources(config).items()
     ]
-    _check_needs(config, method, [problem for stream in streams for problem in stream.problems])
+    check_needs(config, method, [problem for stream in streams for problem in stream.problems])
     return streams
 
 
@@ -213,24 +213,15 @@ def warn_of_wrong_verdicts(grader: Grader, problems: Sequence[Problem]) -> None:
         audit.warn_listing(f"{heading}. {self_test.ADVICE}", self_test.faults_of(own, sample, TEST_SECONDS))
 
 
-def load_all_problems(configs: Sequence[ConfigDict]) -> list[Problem]:
-    """Reads and checks what these runs will, once for those that agree."""
-    deciding = ("data.", "method", "teacher.", "reward.", "task.", "mix.")
-    distinct = {str([x for key, x in flatten(c).items() if key.startswith(deciding)]): c for c in configs}
-    problems: list[Problem] = []
-    for config in distinct.values():
-        problems += load_problems(config, method_of(config)).all
-    return problems
-
-
-def _check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem]) -> None:
+def check_needs(config: ConfigDict, method: Method, problems: Sequence[Problem], coming: Collection[str] = ()) -> None:
+    """Refuses a method that lacks what it needs. `coming` are kinds of `hintrl hints` that are yet to be written."""
     needs = needs_of(method, config.method.to_dict())
     if "single_turn" in needs:  # first, since nothing else is worth supplying then
         _require_single_turn(config)
     for need in needs:
         if need == "teacher":
             require_teacher(config)
-        elif need in _COLUMNS:
+        elif need in COLUMNS and COLUMNS[need][1] not in coming:
             _require_column(config, need, problems)
 
 
@@ -243,7 +234,7 @@ def _require_single_turn(config: ConfigDict) -> None:
 
 
 def _require_column(config: ConfigDict, need: str, problems: Sequence[Problem]) -> None:
-    column, kind = _COLUMNS[need]
+    column, kind = COLUMNS[need]
     lacking = sum(not (getattr(problem, need) or (need == "solution" and problem.replies)) for problem in problems)
     if lacking == len(problems):
         sources = [training_data(source) for source in trained_sources(config).values()]

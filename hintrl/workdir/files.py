@@ -64,8 +64,7 @@ class Workdir:
                 if found:
                     raise HintRLError(f"{self.path} is not a hintrl workdir, and a run would overwrite its {found[0]}.")
                 self.path.mkdir(parents=True, exist_ok=True)
-                lock = locks.lease if storage.is_object_store(self.path) else locks.file_lock
-                check_lock = stack.enter_context(lock(self.path))
+                check_lock = stack.enter_context(locks.lock_of(self.path))
             except HintRLError:
                 raise
             except Exception as error:  # an object store's client has errors of its own

@@ -4,7 +4,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import filelock
 
@@ -16,8 +16,14 @@ BEAT_SECONDS = 5.0
 MISSED_BEATS = 4
 
 
-def _in_use(folder: storage.Path) -> HintRLError:
-    return HintRLError(f"Another run is using {folder}. Stop it, or choose another --workdir.")
+class InUse(HintRLError):
+    def __init__(self, folder: storage.Path) -> None:
+        super().__init__(f"Another run is using {folder}. Stop it, or choose another --workdir.")
+
+
+def lock_of(folder: storage.Path) -> AbstractContextManager[Callable[[], None]]:
+    """The lock that suits the folder. It raises InUse, and gives a function that does so if the lock was lost."""
+    return lease(folder) if storage.is_object_store(folder) else file_lock(folder)
 
 
 @contextmanager
@@ -27,7 +33,7 @@ def file_lock(folder: storage.Path) -> Iterator[Callable[[], None]]:
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout as error:
-        raise _in_use(folder) from error
+        raise InUse(folder) from error
     try:
         yield lambda: None
     finally:
@@ -55,7 +61,7 @@ def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
         for _ in range(MISSED_BEATS):
             time.sleep(BEAT_SECONDS)
             if read() not in (seen, ""):
-                raise _in_use(folder)
+                raise InUse(folder)
 
     def beat() -> None:
         while not ended.wait(BEAT_SECONDS) and not lost.is_set():
@@ -70,7 +76,7 @@ def lease(folder: storage.Path) -> Iterator[Callable[[], None]]:
 
     def check() -> None:
         if lost.is_set():
-            raise _in_use(folder)
+            raise InUse(folder)
 
     file.write_text(f"{owner} {time.time()}")
     heart = threading.Thread(target=beat, name="hintrl-lease", daemon=True)

@@ -11,6 +11,8 @@ import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from tabulate import tabulate
+
 from hintrl.config import flatten
 from hintrl.data.audit import first_question_key
 from hintrl.data.benchmarks import named_sets
@@ -205,6 +207,13 @@ def with_taught_groups(row: Mapping[str, float]) -> dict[str, float]:
     return {**row, "collapsed/taught": taught, "collapsed/all_wrong": row["collapsed/all_wrong"] - taught}
 
 
+def current_transcript(record: Mapping[str, Any]) -> dict[str, Any]:
+    """A problem's transcript, which says whether a hint leaked, and calls a group taught if it was."""
+    is_taught = record.get("fate") == "all_wrong" and any(row.get("taught_under") for row in record["trained"])
+    leaked = any(event.get("leak") for event in record["events"])
+    return {"leaked": leaked, **record, **({"fate": "taught"} if is_taught else {})}
+
+
 def as_fingerprinted_then(
     record: Mapping[str, Any],
     identity: Mapping[str, Any],
@@ -319,6 +328,15 @@ def claim_hint_file(outputs: Outputs, file: storage.Path, content: Callable[[boo
     versions = itertools.zip_longest(found.splitlines(), whole.splitlines(), content(False).splitlines())
     is_unedited = all(line in others for line, *others in versions)
     outputs.claim({file: found if is_unedited else whole})
+
+
+def latex_of_report(data: Mapping[str, Any]) -> str:
+    """The LaTeX file that was written with a page. An earlier page does not hold it, but only its tables."""
+    if "latex" in data:
+        return data["latex"]
+    tables = (data.get(name) for name in ("summary", "benchmarks", "rewards"))
+    made = (tabulate(table, "firstrow", "latex_booktabs", disable_numparse=True) for table in tables if table)
+    return "\n\n".join(made).replace("\n [", "\n {}[") + "\n"
 
 
 def make_way_for_report(
