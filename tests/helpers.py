@@ -203,3 +203,8 @@ def long_except(cases, *short):
 
 def _long(case):
     return pytest.param(*(case if isinstance(case, tuple) else [case]), marks=pytest.mark.long)
+
+
+def column(table, name):
+    """A column of a report's table, by method."""
+    return {row[0]: row[table[0].index(name)] for row in table[1:]}

@@ -13,10 +13,11 @@ def get_config() -> ConfigDict:
     config.title = "Hints against their baselines, on chains of substitutions"
     config.recipe = "demo_chain"
     config.overrides = {
-        "max_flops": 1.5e10,
+        "max_flops": 1e10,
         "data.train": f"{ROWS}:train_rows",
         "teacher.model": f"{ROWS}:teacher",
-        "eval.every_steps": 3,
+        "eval.every_steps": 2,
+        "transcripts.every_steps": 4,
     }
 
     config.select = {"max_pass_rate": 0.5}
@@ -29,10 +30,6 @@ def get_config() -> ConfigDict:
     }
     config.rates = [1e-4, 3e-4]
 
-    config.tasks = [f"chains={ROWS}:test_rows", f"longer={ROWS}:longer_rows"]
-    config.task_config = {
-        "default": {"temperature": 1.0, "repeats": 8, "max_new_tokens": 32},
-        "chains": {"distribution": "in"},
-        "longer": {"distribution": "out"},
-    }
+    config.tasks = [f"chains={ROWS}:test_rows", f"lengths={ROWS}:rows_by_length"]
+    config.task_config = {"default": {"temperature": 1.0, "repeats": 8}}
     return config

@@ -26,7 +26,7 @@ def get_config(recipe: str = "qwen2_5_3b") -> ConfigDict:
     config.select = {"max_pass_rate": 0.5}
     config.write = ["solution", "meta"]
     config.arms = {
-        **{method: method for method in ("grpo", "reroll", "hint", "ghpo", "luffy")},
+        **{method: method for method in ("grpo", "reroll", "hint", "luffy", "ghpo", "questa", "bread")},
         "sft": experiments.SFT,
         "sft_then_grpo": [experiments.SFT, "grpo"],
     }

@@ -17,8 +17,8 @@ FLOPS = {
 SOURCE = "arXiv 2610.13594, at second hand"
 PUBLISHED = {
     "r1_distill_qwen_1_5b": {
-        f"baseline, R1-Distill-Qwen-1.5B ({SOURCE})": {"in distribution": 38.57, "out of distribution": 17.17},
-        f"MENTOR, R1-Distill-Qwen-1.5B ({SOURCE})": {"in distribution": 52.16, "out of distribution": 24.65},
+        f"baseline, R1-Distill-Qwen-1.5B ({SOURCE})": {"in distribution": 38.57},
+        f"MENTOR, R1-Distill-Qwen-1.5B ({SOURCE})": {"in distribution": 52.16},
     },
     "llama3_2_3b_instruct": {
         f"baseline, Llama-3.2-3B-Instruct ({SOURCE})": {"in distribution": 18.57},
@@ -36,7 +36,7 @@ def get_config(recipe: str = "r1_distill_qwen_1_5b") -> ConfigDict:
 
     config.write = ["solution"]
     config.arms = {
-        **{method: method for method in ("grpo", "reroll", "mentor")},
+        **{method: method for method in ("grpo", "reroll", "mentor", "critique_grpo", "srpo")},
         "sft_then_grpo": [experiments.SFT, "grpo"],
     }
     config.rates = experiments.RATES

@@ -119,10 +119,11 @@ class _ReportWriter:
         for_paper = [part for part in [*first, *detail] if isinstance(part, tables.Table) and part.rows]
         curves = Curves(arms)
         charts = [*curves.charts(), *(part for part in detail if isinstance(part, Chart))]
-        made = Report(self.target.page, headline.result(held_out, cells, baseline), *(table.rows for table in first))
+        sentences = headline.result(held_out, cells, baseline)
+        made = Report(self.target.page, "\n".join(sentences), *(table.rows for table in first))
         data = {
             "title": manifest.title,
-            "result": made.result,
+            "result": sentences,
             "setting": headline.setting(arms, manifest.task),
             "arms": [[arm.label, colour_of(arm.label, [x.label for x in arms])] for arm in arms],
             "tables": [asdict(table) for table in [*for_paper, tables.settings(arms)] if table.rows],

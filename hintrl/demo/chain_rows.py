@@ -16,12 +16,12 @@ def train_rows() -> Rows:
 
 
 def test_rows() -> Rows:
+    return _rows("test", [LENGTH] * 64)
+
+
+def rows_by_length() -> Rows:
     """A row's level is the length of its chain."""
-    return _rows("test", [3, 4, LENGTH] * 32)
-
-
-def longer_rows() -> Rows:
-    return _rows("longer", [LENGTH + 1] * 32)
+    return _rows("lengths", [2, 3, 4, LENGTH] * 16)
 
 
 def teacher(message: str) -> str:

@@ -22,7 +22,7 @@ def breakdowns(arms: Sequence[Arm], results: Benchmarks, baseline: str) -> Parts
         note = "The chance that k tries hold a correct one. Training may raise pass@1 and lower pass@k."
         chart = Chart(f"pass@k on {task}", note, TAB, "k", "pass@k (%)", [], is_log_x=True)
         parts += _across(chart, results, task, labels, lambda scored: scored.pass_at)
-        note = "The benchmark's own levels. A higher one is harder."
+        note = "The levels are the benchmark's own."
         chart = Chart(f"Accuracy by level on {task}", note, TAB, "level", "accuracy (%)", [], "bars")
         parts += _across(chart, results, task, labels, lambda scored: scored.by_level)
     return [*parts, *_never_solved(arms, results, baseline), *_lenient(arms, results, baseline)]
@@ -65,11 +65,9 @@ def _never_solved(arms: Sequence[Arm], results: Benchmarks, baseline: str) -> Pa
 
     title = "Problems that the initial model never solved"
     note = "Percent correct on those that it failed in every try. Luck alone solves some of them in fresh tries, "
-    note += (
-        f"so compare the methods with each other. The number of problems is in brackets. Then the gain over {baseline}."
-    )
+    note += f"so compare the methods with each other. In brackets are their number, and the gain over {baseline}."
     counted = [cell._replace(task=f"{cell.task} ({cell.problems:,})") for cell in cells]
-    rows = tables.by_task(counted, lambda cell: f"{tables.percent(cell.accuracy)} {tables.difference(cell)}".strip())
+    rows = tables.by_task(counted, _with_gain)
     labels = [arm.label for arm in arms]
     series = []
     for label in dict.fromkeys(cell.method for cell in cells):
@@ -111,6 +109,11 @@ def _lenient(arms: Sequence[Arm], results: Benchmarks, baseline: str) -> Parts:
     ]
     chart = Chart(title, "The mean over the benchmarks.", TAB, "", f"points over {reference}", series, "bars")
     return [chart, Table(title, note, rows, TAB)]
+
+
+def _with_gain(cell: Cell) -> str:
+    gain = tables.difference(cell)
+    return f"{tables.percent(cell.accuracy)} ({gain})" if gain else tables.percent(cell.accuracy)
 
 
 def _mean_gain(cells: Sequence[Cell], method: str) -> float:

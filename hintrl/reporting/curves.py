@@ -20,6 +20,7 @@ WINDOWS = 20  # about so many windows of smoothing fit in a run
 HINTS_USED = "hints/used/"
 RESCUED_AT = "hints/rescue_rate/"
 UNCOLLAPSED = "groups/uncollapsed"  # computed here
+UNLOGGED = {"step", UNCOLLAPSED}
 # Beside those of NAMED, these are not folded away: each set's and each source's score, and the user's own metrics.
 IN_VIEW = re.compile(r"eval/.+/accuracy|mix/.+/reward|(method|loss|rewards)/.+")
 PERCENTAGES = re.compile(
@@ -47,7 +48,9 @@ NAMED = {
     "episode/turns": Named("Training", "Turns of an episode"),
     "tools/calls": Named("Training", "Tool calls", "In a step."),
     "hints/share": Named("Hints", "Share of problems hinted", "It falls as the model learns to do without."),
-    "problems/never_solved": Named("Hints", "Share of problems never solved", "Without a hint, in training so far."),
+    "problems/never_solved": Named(
+        "Hints", "Share of problems never solved", "Of those trained on, with a hint or without."
+    ),
     "hints/leaked": Named("Hints", "Hints that leaked", "They gave away the answer, or copied the solution."),
     "aapo/affinity": Named("Hints", "Affinity", "AAPO's measure of how near its rollouts are to the policy's own."),
     "writer/reward": Named("Hints", "The hint writer's reward"),
@@ -98,7 +101,7 @@ class Curves:
         self._arms = arms
         self._labels = [arm.label for arm in arms]
         self._rows = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}
-        self._logged = sorted({name for rows in self._rows.values() for row in rows for name in row} - {"step"})
+        self._logged = sorted({name for rows in self._rows.values() for row in rows for name in row} - UNLOGGED)
         points = sum(len(row) for arm in arms for row in self._rows[arm.runs[0].name])
         self.span = max(math.ceil(points / MOST_POINTS), 1)  # steps in a point
         steps = statistics.median_low(len(rows) for rows in self._rows.values())
@@ -186,7 +189,7 @@ def all_points(arms: Sequence[Arm]) -> Iterator[tuple[Any, ...]]:
         for run in arm.runs:
             for tokens, row in zip(costs.spent_by_row(run, costs.TOKENS), _measured_rows(run), strict=True):
                 where = arm.label, run.config["seed"], row["step"], tokens
-                yield from ((*where, name, x) for name, x in row.items() if name not in ("step", UNCOLLAPSED))
+                yield from ((*where, name, x) for name, x in row.items() if name not in UNLOGGED)
 
 
 def _measured_rows(run: Run) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from hintrl.reporting.tables import difference, percent
 from hintrl.workdir.metrics import last_evaluation
 
 
-def result(held_out: Sequence[Cell], benchmarks: Sequence[Cell], baseline: str) -> str:
+def result(held_out: Sequence[Cell], benchmarks: Sequence[Cell], baseline: str) -> list[str]:
     """Which method did best on the held-out problems and on the benchmarks, and whether that is more than noise."""
     sentences = [_best(held_out, "held-out problems", baseline)] if held_out else ["No run has a held-out score."]
     trained = [cell for cell in benchmarks if cell.method != UNTRAINED]
@@ -17,7 +17,7 @@ def result(held_out: Sequence[Cell], benchmarks: Sequence[Cell], baseline: str) 
         where = {AVERAGES[None]: "the benchmarks"}.get(column, f"the benchmarks {column}")
         cells = [cell for cell in trained if cell.task == column]
         sentences.append(_best(cells, where if column in AVERAGES.values() else column, baseline))
-    return " ".join(sentences)
+    return sentences
 
 
 def setting(arms: Sequence[Arm], task: str = "") -> dict[str, str]:

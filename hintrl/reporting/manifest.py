@@ -22,7 +22,8 @@ class Manifest:
     published: dict[str, dict[str, float]] = field(default_factory=dict)  # percentages, by row and column
 
     def write(self, folder: storage.Path) -> None:
-        storage.write_whole(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
+        if manifest_in(folder) != self:  # every share of an experiment has the same to write
+            storage.write_whole(folder / FILE, json.dumps({"format": FORMAT, **asdict(self)}, indent=2) + "\n")
 
 
 def manifest_in(folder: storage.Path) -> Manifest:

@@ -98,7 +98,7 @@ function chartsOf(tab) {
   const sections = Map.groupBy(data.charts.filter((chart) => chart.tab === tab), (chart) => chart.section);
   const parts = sections.has("") ? [gridOf(sections.get(""))] : [];
   if (data.charts.some((chart) => chart.tab === tab && chart.series.some((series) => series.low))) {
-    parts.push(note("A line or a bar is the mean over seeds, and its band or whisker their range. Drag to zoom, and double-click to go back."));
+    parts.push(note("A line or a bar is the mean over seeds, as far as every seed has come, and its band or whisker is their range. Drag to zoom, and double-click to go back."));
   }
   sections.delete("");
   if (sections.size) parts.push(element("h2", {}, "Every other metric"));
@@ -112,7 +112,7 @@ function chartsOf(tab) {
 function buildLegend() {
   for (const [arm, colour] of data.arms) {
     const box = element("input", {type: "checkbox", onchange: () => toggle("hide", arm, !box.checked)});
-    $("#arms").append(element("label", {style: `color: ${colour}; accent-color: currentColor`}, box, arm));
+    $("#arms").append(element("label", {style: `color: ${colour}; accent-color: ${colour}`}, box, arm));
   }
   const {window, span} = data.smoothing;
   const spans = span > 1 ? ` (each point is the mean of ${span} steps)` : "";

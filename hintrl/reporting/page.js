@@ -24,7 +24,8 @@ function contentOf(tab) {
 
 function build() {
   $("#title").append(data.title || "hintrl report");
-  $("#result").append(data.result);
+  $("#result").append(data.result[0]);
+  $("#more").append(...data.result.slice(1));
   for (const [name, value] of Object.entries(data.setting)) {
     $("#setting").append(element("div", {}, element("dt", {}, name), element("dd", {}, value)));
   }

@@ -1,14 +1,14 @@
 // A rollout, token by token. A track is one number for each token.
 
-// Each has its title, and the size at which its colour is fullest. Positive values are blue, and negative ones orange.
+// Each has its title, and the values at which its colours are fullest. Positive values are blue, and negative ones orange.
 const TRACKS = {
-  effect: ["log-prob with the hint, less that without", 3],
-  without_hint: ["log-prob without the hint", 5],
-  with_hint: ["log-prob with the hint", 5],
-  advantage: ["advantage", 2],
-  entropy: ["entropy", 3],
-  teacher: ["the teacher's log-prob", 5],
-  divergence: ["divergence from the teacher", 2],
+  effect: ["log-prob with the hint, less that without", [-3, 3]],
+  without_hint: ["log-prob without the hint", [-5, 0]],
+  with_hint: ["log-prob with the hint", [-5, 0]],
+  advantage: ["advantage", [-2, 2]],
+  entropy: ["entropy", [0, 3]],
+  teacher: ["the teacher's log-prob", [-5, 0]],
+  divergence: ["divergence from the teacher", [0, 2]],
 };
 const SCORED_TITLES = {entropy: "entropy without the hint", divergence: "KL(with the hint ‖ without)"};
 
@@ -39,16 +39,16 @@ function tracksIn(rollouts) {
 }
 
 function tint(value, fullest) {
-  return `rgba(${value < 0 ? "213, 94, 0" : "0, 114, 178"}, ${0.6 * Math.min(Math.abs(value) / fullest, 1)})`;
+  return `rgba(${value < 0 ? "213, 94, 0" : "0, 114, 178"}, ${0.6 * Math.min(Math.abs(value) / Math.max(-fullest[0], fullest[1]), 1)})`;
 }
 
 function showScale(track) {
   $("#scale").hidden = !track;
   if (!track) return;
   const [low, bar, high] = $("#scale").children;
-  low.textContent = `-${track.fullest}`;
-  high.textContent = `+${track.fullest}`;
-  bar.style.background = `linear-gradient(to right, ${tint(-1, 1)}, ${tint(0, 1)}, ${tint(1, 1)})`;
+  [low.textContent, high.textContent] = track.fullest;
+  const stops = [...new Set([track.fullest[0], 0, track.fullest[1]])].map((value) => tint(value, track.fullest));
+  bar.style.background = `linear-gradient(to right, ${stops})`;
 }
 
 // Just below the token, or above it where the window ends.

@@ -144,8 +144,7 @@ def test_a_step_with_nothing_to_measure_is_a_gap(copy_of_run, tmp_path):
     rows[2] = {**{key: x for key, x in rows[2].items() if not key.startswith("aapo/")}, "aapo/affinity": 0}
     write_rows(file, rows)
     arms = runs.group_by_seed(runs.find_runs(named_folders(tmp_path)))
-    lines = [line for chart in curves.charts(arms) for line in chart["lines"]]
-    (affinity,) = (line["mean"] for line in lines if line["metric"] == "aapo/affinity")
+    (affinity,) = (chart.series[0].y for chart in curves.Curves(arms).charts() if "aapo/affinity" in chart.metrics)
     assert affinity == [approx(rows[1]["aapo/affinity"], abs=1e-4), None, approx(rows[3]["aapo/affinity"], abs=1e-4)]
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import hintrl
 from hintrl import HintRLError, Prompt, Sample, cli
-from tests.helpers import SHORT_RUN, read_rows, write_rows
+from tests.helpers import SHORT_RUN, column, read_rows, write_rows
 
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8}
 TASK = "words=hintrl.demo.cipher:eval_rows"
@@ -31,19 +31,21 @@ def swept(demo_model, tmp_path_factory):
     return folder, run_sweep(folder)
 
 
-def visit(browser, file):
+def visit(browser, file, place=""):
     page, trouble = browser.new_page(offline=True), []
     page.on("console", lambda message: message.type == "error" and trouble.append(message.text))
     page.on("pageerror", lambda error: trouble.append(str(error)))
-    page.on("request", lambda request: request.url != f"file://{file}" and trouble.append(request.url))
-    page.goto(f"file://{file}")
+    page.on(
+        "request", lambda request: request.url.partition("#")[0] != f"file://{file}" and trouble.append(request.url)
+    )
+    page.goto(f"file://{file}#{place}")
     return page, trouble
 
 
 def test_a_failed_run_does_not_end_the_sweep_and_the_rest_are_evaluated(swept):
     folder, sweep = swept
     assert ["RuntimeError: a bug (at " in cause for cause in sweep.failed.values()] == [True] * 2
-    assert {row[0]: row[1:3] for row in sweep.report.summary}["mentor"] == ["2", "2"]
+    assert [column(sweep.report.summary, name)["mentor"] for name in ("seeds", "steps")] == ["2", "2"]
     rows = list(csv.DictReader((folder / "report.csv").open()))
     assert [(row["method"], row["seeds"], row["difference"]) for row in rows] == [
         ("untrained", "1", "0.0"),
@@ -63,7 +65,17 @@ def test_a_sweep_resumes_and_extends(swept, tmp_path):
 
 def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
     keys = [f"--config.{key}={value}" for key, value in {**KEYS, "steps": 1}.items()]
-    command = ["sweep", "--config=demo", f"--out={tmp_path}", "--methods", "grpo", "mentor", *keys, "--grid"]
+    command = [
+        "sweep",
+        "--config=demo",
+        f"--out={tmp_path}",
+        "--methods",
+        "grpo",
+        "mentor",
+        "--seeds=0",
+        *keys,
+        "--grid",
+    ]
     assert cli.main([*command, "method.repairs=0,1"]) == 0
     assert "mentor method.repairs=1" in capsys.readouterr().out
     assert len(list(tmp_path.glob("*seed0"))) == 3
@@ -71,23 +83,16 @@ def test_a_grid_varies_only_what_a_method_has(demo_model, tmp_path, capsys):
     assert "No method or loss declares" in capsys.readouterr().err
 
 
-def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept, tmp_path, capsys):
-    command = [
-        "sweep",
-        "--config=demo",
-        f"--out={swept[0]}",
-        "--methods",
-        "grpo",
-        "hint",
-        "--seeds",
-        "0",
-        "1",
-        "--dry_run",
-    ]
-    assert [cli.main([*command, f"--share={n}/3"]) for n in (1, 2, 3, 4)] == [0, 0, 0, 1]
-    listed = ["grpo-seed0: at step 2", "grpo-seed1: at step 2", "hint-seed0: at step 0", "hint-seed1: at step 0"]
-    assert sorted(capsys.readouterr().out.splitlines()) == listed
+def test_shares_of_a_sweep_make_up_its_runs_and_a_dry_run_trains_none(swept):
+    def planned(share):
+        return hintrl.sweep("demo", swept[0], ["grpo", "hint"], overrides=KEYS, share=share, dry_run=True).preview.runs
+
+    steps = sorted((run.name, run.step) for number in (1, 2) for run in planned(f"{number}/2"))
+    assert steps[:4] == [("grpo-seed0", 2), ("grpo-seed1", 2), ("grpo-seed2", 0), ("hint-seed0", 0)]
+    assert len(steps) == 6
     assert not (swept[0] / "hint-seed0").exists()
+    with pytest.raises(HintRLError, match="is written as 2/3"):
+        planned("3/2")
 
 
 def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, browser, tmp_path):
@@ -95,6 +100,7 @@ def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, bro
     file = tmp_path / "runs/mentor-seed0/transcripts/000001.jsonl"
     records = read_rows(file)
     records[0]["question"] = records[0]["events"][0]["rollouts"][0]["text"] = HOSTILE
+    del records[0]["events"][0]["rollouts"][0]["by_token"]
     write_rows(file, records)
     with (tmp_path / "runs/mentor-seed0/metrics.jsonl").open("a") as metrics:
         metrics.write('{"step": 3, "lo')  # a run in progress
@@ -104,16 +110,21 @@ def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, bro
     def lines():
         return page.locator(".plot").first.locator(".scatterlayer .trace").count()
 
-    assert page.locator(".plot .main-svg .scatterlayer").count() >= 8
     assert (drawn := lines())
     page.get_by_label("mentor", exact=True).uncheck()
     assert lines() == drawn - 3
-    page.select_option("#run", "mentor-seed0")
+    page.click("nav >> text=Training")
+    assert page.locator("#Training .plot .main-svg .scatterlayer").count() >= 6
+    page.click("nav >> text=Transcripts")
+    page.select_option("#run", "mentor, seed 0")
     text = page.inner_text("#transcript")
     assert text.count(HOSTILE) == 2
     assert text.index("diagnosis") < text.index("verdict") < text.index("With a hint")
     page.select_option("#problem", index=1)
     assert HOSTILE not in page.inner_text("#transcript")
+    page.fill("#search", "diagnosis")
+    page.locator("#matches li", has_text="Asked for: diagnosis").first.get_by_role("button").click()
+    assert page.inner_text("#transcript .found") == "Asked for: diagnosis"
     assert page.evaluate("window.ran") is None
     page.set_viewport_size({"width": 380, "height": 700})
     page.wait_for_function("document.documentElement.scrollWidth <= 380")
@@ -122,6 +133,8 @@ def test_the_page_draws_offline_its_controls_work_and_text_stays_text(swept, bro
     notebook = browser.new_page(offline=True)
     notebook.set_content(report._repr_html_())
     notebook.frame_locator("iframe").locator(".plot .scatterlayer .trace").first.wait_for(state="attached")
+    notebook.frame_locator("iframe").get_by_role("link", name="Transcripts").click()
+    notebook.frame_locator("iframe").locator(".rollout").first.wait_for()
 
 
 @pytest.mark.long
@@ -143,6 +156,9 @@ def test_twenty_long_runs_stay_under_20_mb(swept, browser, tmp_path):
     page, trouble = visit(browser, out)
     assert out.stat().length < 20e6
     assert page.locator("#arms input").count() == 10
+    page.click("nav >> text=Training")
+    assert "each point is the mean of" in page.inner_text("#smoothing")
+    page.click("nav >> text=Transcripts")
     assert trouble == []
     assert "1950" in page.inner_text("#step")
     assert "of the run's 40" in page.inner_text("#kept")

@@ -143,9 +143,14 @@ def test_a_transcript_shows_the_problem_that_was_sampled(demo_model, tmp_path):
 def test_the_page_shows_a_rollout_token_by_token(run, scored, browser):
     record = read_rows(run / "transcripts/000001.jsonl")[0]
     by_token = record["events"][2]["rollouts"][0]["by_token"]
-    page, trouble = visit(browser, scored.out)
-    assert page.locator(".token").count() == 0
+    page, trouble = visit(browser, scored.out, "tab=Transcripts")
+    page.locator(".token").first.hover()
+    token, box = (page.locator(selector).first.bounding_box() for selector in (".token", "#token"))
+    assert box["x"] == approx(token["x"], abs=1)
+    assert 0 < max(box["y"] - token["y"] - token["height"], token["y"] - box["y"] - box["height"]) < 10
+    assert page.locator("#scale").is_hidden()
     page.select_option("#track", EFFECT)
+    assert page.inner_text("#scale") == "-33"
     tokens = page.locator(".rollout[open]").nth(1).locator(".token")
     assert tokens.all_inner_texts() == by_token["texts"]
     effects = np.subtract(by_token["tracks"]["with_hint"], by_token["tracks"]["without_hint"])
@@ -176,25 +181,26 @@ def test_one_can_search_and_follow_a_problem_and_text_stays_text(run, browser, t
     write_rows(tmp_path / "run/transcripts/000002.jsonl", steps[1])
     report = hintrl.report({HOSTILE: tmp_path / "run"}, tmp_path / "report.html", figures="none")
 
-    page, trouble = visit(browser, report.out)
+    page, trouble = visit(browser, report.out, "tab=Transcripts")
+    assert page.inner_text("#run") == HOSTILE
     page.select_option("#track", "entropy")
     page.fill("#search", "ONERROR")
-    assert "1 rollouts match" in page.inner_text("#matches")
+    assert "Found 1 rollout." in page.inner_text("#matches")
     page.get_by_role("button", name=f"step 2, problem {record['id']}").click()
     page.locator(".token").first.hover()
     assert page.locator(".token").first.inner_text() == HOSTILE
     assert HOSTILE in page.inner_text("#token")
-    assert page.inner_text("#arms") == HOSTILE
+    assert page.text_content("#arms") == HOSTILE
     assert page.locator("#course button").all_inner_texts() == ["1", "2", "3"]
     assert "0 of 8" in page.locator("#course tr").nth(1).inner_text()
     page.locator("#course button").last.click()
-    assert page.input_value("#step").startswith("3: collapsed")
+    assert page.inner_text("#step option:checked").startswith("3: collapsed")
 
     page.fill("#search", "")
     page.select_option("#outcome", "correct")
     events = [event for records in steps for one in records for event in one["events"]]
     correct = sum(one["outcome"] == "correct" for event in events for one in event.get("rollouts", ()))
-    assert page.inner_text("#matches").startswith(f"{correct} rollouts match")
+    assert page.inner_text("#matches").startswith(f"Found {correct} rollouts")
     assert page.evaluate("window.ran") is None
     assert trouble == []
 
@@ -209,7 +215,9 @@ def test_a_small_budget_keeps_the_tokens_of_each_groups_first_rollouts(run):
     (found,) = runs.find_runs(named_folders(run))
     excerpt = excerpts.excerpt_of(found, 10**6, 12_000)
     assert 10_000 < sum(view.size for view in excerpt.views) <= 12_000
-    events = [event for record in excerpt.for_page()["records"] for event in record["events"] if "rollouts" in event]
+    events = [
+        event for record in excerpt.for_page("run")["records"] for event in record["events"] if "rollouts" in event
+    ]
     assert sum("by_token" in event["rollouts"][0] for event in events) > len(events) / 2
     assert not any("by_token" in event["rollouts"][7] for event in events if event["hint"] is None)
 
@@ -217,12 +225,12 @@ def test_a_small_budget_keeps_the_tokens_of_each_groups_first_rollouts(run):
 def test_every_metric_is_charted_and_a_users_own_is_in_view(run, scored, browser):
     logged = {name for row in read_rows(run / "metrics.jsonl") for name in row} - {"step"}
     assert {name for chart in data_of(scored.out)["charts"] for name in chart["metrics"]} == logged
-    page, trouble = visit(browser, scored.out)
-    titles = page.locator("#charts h3").all_inner_texts()
+    page, trouble = visit(browser, scored.out, "tab=Training")
+    titles = page.locator("#Training > .charts h3").all_inner_texts()
     assert {"method/my_own", "Gradient norm", "Response length", "Outcomes"} <= set(titles)
-    assert page.locator("#sections .trace").count() == 0
-    page.locator("#sections summary", has_text="sampler").click()
-    page.locator("#sections .trace").first.wait_for(state="attached")
+    assert page.locator(".section .trace").count() == 0
+    page.locator(".section summary", has_text="sampler").click()
+    page.locator(".section .trace").first.wait_for(state="attached")
     assert trouble == []
 
 
@@ -244,12 +252,12 @@ def test_runs_take_names_and_a_baseline_needs_no_tasks(run, tmp_path, monkeypatc
     command = ["report", "--out=report.html", "--figures=none"]
     assert cli.main([*command, "ours=a", "ours=b", "old=steps=3", "--baseline=old"]) == 0
     # Agresti and Caffo: 181/202 - 81/202, and 1.96 sqrt((0.896 x 0.104 + 0.401 x 0.599) / 202).
-    assert "+0.500 [+0.415, +0.575]" in capsys.readouterr().out
+    assert "+50.0 [+41.5, +57.5] (1 seed)" in capsys.readouterr().out
     ours, old = csv.DictReader((tmp_path / "report.csv").open())
     assert (ours["method"], ours["seeds"], ours["difference"], old["difference"]) == ("ours", "2", "0.5", "")
 
     assert cli.main([*command, "steps=3", "--baseline=untrained"]) == 0
-    assert "+0.400 [" in capsys.readouterr().out
+    assert "+40.0 [" in capsys.readouterr().out
     assert cli.main([*command, "alone=a", "--baseline=alone"]) == 0
     assert "Nothing is compared with the baseline alone" in said.text
 
@@ -269,19 +277,11 @@ def test_a_watched_page_follows_the_run_and_keeps_the_readers_place(run, browser
         shutil.copytree(run, tmp_path / "copy")
         (tmp_path / "copy").rename(tmp_path / "run")
         wait_until(out.exists, process)
-        page, _ = visit(browser, out)
-        page.wait_for_function(  # at once, since the page may reload at any time
-            """() => {
-                const track = document.querySelector("#track");
-                if (!track?.options.length) return false;
-                track.value = "entropy";
-                return true;
-            }"""
-        )
+        page, _ = visit(browser, out, "tab=Transcripts&track=entropy")
         with (tmp_path / "run/metrics.jsonl").open("a") as metrics:
             metrics.write(json.dumps({"step": 4, "eval/accuracy": 0.625, "eval/problems": 8}) + "\n")
-        page.locator("#summary", has_text="0.625").wait_for()
-        page.locator(".token").first.wait_for()
+        page.locator("#result", has_text="62.5%").wait_for()
+        page.locator("#scale").wait_for()
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
     finally:

@@ -153,7 +153,7 @@ def test_a_resume_refuses_a_change_to_a_column_that_is_read_and_no_other(edit, f
 
 def test_a_sweep_leaves_out_a_run_of_edited_code_or_of_a_larger_budget(edit):
     def sweep(**keys):
-        return hintrl.sweep("demo", "sweep", ["grpo", "mine.py:tried"], overrides={**SMALL, **keys})
+        return hintrl.sweep("demo", "sweep", ["grpo", "mine.py:tried"], [0], overrides={**SMALL, **keys})
 
     assert len(sweep(steps=2).report.summary) == 3
     edit("mine.py", "BONUS = 0", "BONUS = 10")
@@ -246,7 +246,9 @@ def test_a_report_keeps_no_figure_of_runs_that_it_no_longer_has(model, tmp_path)
 
 def test_a_run_has_no_gain_over_an_untrained_model_that_it_did_not_start_from(model):
     grid = {"model.path": ["hintrl.demo.warmup:model_folder", str(model)]}
-    hintrl.sweep("demo:grpo", "sweep", grid=grid, overrides=SMALL, tasks=["test.jsonl"], baseline="untrained")
+    hintrl.sweep(
+        "demo:grpo", "sweep", seeds=[0], grid=grid, overrides=SMALL, tasks=["test.jsonl"], baseline="untrained"
+    )
     with open("sweep/report.csv") as file:
         assert sorted(bool(row["difference"]) for row in csv.DictReader(file)) == [False, False, True]
 
