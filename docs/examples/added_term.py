@@ -14,7 +14,7 @@ def keep_exploring(group: rl.LossInputs) -> tuple:
 
 def main(out: str = "runs/added_term", overrides: dict | None = None) -> None:
     keys = {"steps": 100, "loss.function": keep_exploring, **(overrides or {})}
-    print(hintrl.sweep("demo:hint", out, grid={"loss.options.weight": [0.0, 0.1]}, overrides=keys))
+    print(hintrl.sweep("demo:hint", out, seeds=[0], grid={"loss.options.weight": [0.0, 0.1]}, overrides=keys))
 
 
 if __name__ == "__main__":
