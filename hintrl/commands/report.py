@@ -119,7 +119,7 @@ class _ReportWriter:
         for_paper = [part for part in [*first, *detail] if isinstance(part, tables.Table) and part.rows]
         curves = Curves(arms)
         charts = [*curves.charts(), *(part for part in detail if isinstance(part, Chart))]
-        sentences = headline.result(held_out, cells, baseline)
+        sentences = headline.result(arms, held_out, cells, baseline)
         made = Report(self.target.page, "\n".join(sentences), *(table.rows for table in first))
         data = {
             "title": manifest.title,

@@ -99,6 +99,7 @@ class Curves:
 
     def __init__(self, arms: Sequence[Arm]) -> None:
         self._arms = arms
+        self._x_label = "step of the last stage" if any(arm.runs[0].earlier for arm in arms) else "step"
         self._labels = [arm.label for arm in arms]
         self._rows = {run.name: list(_measured_rows(run)) for arm in arms for run in arm.runs}
         self._logged = sorted({name for rows in self._rows.values() for row in rows for name in row} - UNLOGGED)
@@ -141,7 +142,7 @@ class Curves:
             title=named.title,
             note=named.note,
             tab=named.tab,
-            x_label="step",
+            x_label=self._x_label,
             y_label="%" if is_percentage else "",
             series=list(filter(None, series)),
             metrics=[name],
@@ -159,7 +160,8 @@ class Curves:
                 if part and any(part.y):
                     series.append(replace(part, name=label, colour=colour, low=None, high=None))
         named = stack.named
-        return Chart(named.title, named.note, named.tab, "step", f"% of {stack.of_what}", series, "stack", [], "", True)
+        y_label = f"% of {stack.of_what}"
+        return Chart(named.title, named.note, named.tab, self._x_label, y_label, series, "stack", is_smoothed=True)
 
     def _series(self, arm: Arm, name: str, scale: float, absent: float) -> Series | None:
         curves = [self._points(self._rows[run.name], name, absent) for run in arm.runs]

@@ -2,15 +2,20 @@
 
 from collections.abc import Iterable, Sequence
 
-from hintrl.reporting.comparisons import AVERAGES, Cell
+from hintrl.reporting.comparisons import AVERAGES, Cell, held_out_cells
 from hintrl.reporting.runs import UNTRAINED, Arm, Run
 from hintrl.reporting.tables import difference, percent
 from hintrl.workdir.metrics import last_evaluation
 
 
-def result(held_out: Sequence[Cell], benchmarks: Sequence[Cell], baseline: str) -> list[str]:
+def result(arms: Sequence[Arm], held_out: Sequence[Cell], benchmarks: Sequence[Cell], baseline: str) -> list[str]:
     """Which method did best on the held-out problems and on the benchmarks, and whether that is more than noise."""
-    sentences = [_best(held_out, "held-out problems", baseline)] if held_out else ["No run has a held-out score."]
+    if len(held_out) == 1:
+        sentences = [_best(held_out_cells(arms, UNTRAINED), "held-out problems", UNTRAINED)]
+    elif held_out:
+        sentences = [_best(held_out, "held-out problems", baseline)]
+    else:
+        sentences = ["No run has a held-out score."]
     trained = [cell for cell in benchmarks if cell.method != UNTRAINED]
     if trained:
         column = next((cell.task for cell in trained if cell.task in AVERAGES.values()), trained[0].task)
@@ -42,9 +47,12 @@ def _best(cells: Sequence[Cell], where: str, baseline: str) -> str:
         return f"On {where}, no method does better than {baseline}, which has {percent(best.accuracy)}% without hints."
     level = [cell.method for cell in compared if percent(cell.accuracy) == percent(best.accuracy) and cell is not best]
     tied = f" It ties with {' and '.join(level)}." if level else ""
-    noise = ", which may be noise" if best.low is not None and best.low <= 0 else ""
+    noise = (
+        ", which may be noise" if best.low is not None and best.high is not None and best.low <= 0 <= best.high else ""
+    )
     score = f"{best.method} has {percent(best.accuracy)}% without hints"
-    gain = f"{difference(best)} points over {baseline}{noise}"
+    other = "the untrained model" if baseline == UNTRAINED else baseline
+    gain = f"{difference(best)} points over {other}{noise}"
     return f"On {where}, {score}: {gain}.{tied}"
 
 

@@ -113,7 +113,9 @@ def benchmarks(cells: Sequence[Cell], baseline: str, published: Mapping[str, Map
 
     note = f"Percent correct without hints, as a mean over seeds. {INTERVAL}"
     if set(tasks) & set(AVERAGES.values()):
-        note += " Each benchmark counts once in an average. In distribution are those like the training data."
+        note += " Each benchmark counts once in an average."
+    if AVERAGES["in"] in tasks:
+        note += " Those in distribution are like the training data."
     if any(" #" in task for task in tasks):
         note += " An evaluation with other problems or settings has a column of its own, marked with #."
     return Table("Benchmarks", note, [[*header, STEP], *rows] if rows else [])
