@@ -134,6 +134,7 @@ def turn_of(rollout: Rollout, index: int) -> Rollout:
         loss_mask=rollout.loss_mask[own],
         entropies=rollout.entropies[own],
         origin=_origin_at(rollout, own.start),
+        routes=None if rollout.routes is None else rollout.routes[: own.stop - len(rollout.tokens) or None],
     )
     if not own.start:
         return turn
@@ -177,6 +178,7 @@ def with_start_trained(rollout: Rollout) -> Rollout:
         loss_mask=() if all(loss_mask) else loss_mask,
         episode=rollout.episode and rollout.episode.with_ids_added(len(prompt.start.before_hint), added_by_hint),
         entropies=(),
+        routes=None,
         forced=Forced(),
         origin=_origin_at(rollout, -len(start.tokens)),
     )

@@ -131,14 +131,22 @@ class Builder(RunSpec):
         if self.model.lora:
             checkpoints.write_frozen(workdir.frozen, state.initial)
 
-    def actor(self, grader: Grader, hint_service: HintService | None = None, paging: Paging | None = None) -> Actor:
-        """Without `hint_service` it has no teacher. With it, it also gets the config's teacher that needs a device."""
+    def actor(
+        self,
+        grader: Grader,
+        hint_service: HintService | None = None,
+        paging: Paging | None = None,
+        training: bool = False,
+    ) -> Actor:
+        """Without `hint_service` it has no teacher. With it, it also gets the config's teacher that needs a device.
+
+        For `training`, its rollouts keep their routes.
+        """
         config = self.config
         strings = self.config.rollout.stop_strings
         paging = paging or self.paging(teacher=self.teacher if hint_service else None)
-        sampler = Sampler(
-            self.engine, paging, StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
-        )
+        stops = StopStrings(strings, self.prompter.tokenizer.decode) if strings else None
+        sampler = Sampler(self.engine, paging, stops, keeps_routes=training and config.loss.replay_routes)
         if hint_service is None:
             hint_service = leak_check_alone(config, grader)
         elif self.teacher:

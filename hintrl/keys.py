@@ -126,7 +126,7 @@ class ModelSettings:
     )
     attention: str = key(
         "auto",
-        "the kernels: this device's, plain JAX, a TPU's or a GPU's",
+        "the kernels, for experts too: this device's, plain JAX, a TPU's or a GPU's",
         NEUTRAL,
         choices=("auto", "plain", "splash", "cudnn"),
     )
@@ -467,6 +467,7 @@ class LossSettings:
     log_entropy: bool = key(False, "log the entropy as HINT does: under the trained prompt, at temperature 1", NEUTRAL)
     mask_cut_off: bool = key(False, "responses that were cut off take no loss")
     rescore: bool = key(False, "take old log-probs from a pass of the trainer, not from the sampler")
+    replay_routes: bool = key(True, "with experts, a token goes to those that it went to for its old log-prob")
     hinted_old_log_probs: str = key(
         "rescored",
         "of a rollout sampled with a hint and trained without: rescored under the bare prompt, or the sampler's",

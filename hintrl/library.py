@@ -180,7 +180,8 @@ class Model:
         grader = open_grader(self.config)
         weakref.finalize(self, grader.close)
         weakref.finalize(self, self._builder.close)
-        return self._builder.actor(grader, paging=self._builder.paging(training=self._trainable))
+        paging = self._builder.paging(training=self._trainable)
+        return self._builder.actor(grader, paging=paging, training=self._trainable)
 
     def _prompt(self, given: Asked) -> Prompt:
         if isinstance(given, str):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import hashlib
 import itertools
 import math
 import operator
@@ -258,6 +259,8 @@ class Rollout:
     temperature: float | None = None  # of a `Write`, which is trained at the one that it was sampled at
     forced: Forced = field(default=Forced(), repr=False)  # by the prompt that it was sampled under
     origin: Origin | None = field(default=None, repr=False, compare=False)  # of one turn, or with a trained start
+    # The experts that the sampler chose for each token of its prompt and of its own, but the last.
+    routes: np.ndarray | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if MOST_REWARD < abs(self.reward) < math.inf:
@@ -374,6 +377,19 @@ class Passage(NamedTuple):
     cell: int = 0  # its tokens' scores go to a flat table, from here on
     guide_prompt: tuple[int, ...] = ()  # if it is taught
     temperature: float | None = None  # unset, it is the policy's
+    routes: Any = None  # to replay, for each token but the last
+    variant: bytes = b""  # a digest of the prompt's routes
+
+    def with_routes(self, routes: np.ndarray | None) -> Passage:
+        if routes is None:
+            return self
+        digest = hashlib.blake2b(routes[: len(self.prompt) - 1].tobytes(), digest_size=16).digest()
+        return self._replace(routes=routes, variant=digest)
+
+    @property
+    def opening(self) -> tuple[tuple[int, ...], bytes]:
+        """Equal for passages that can share their prompt in a buffer."""
+        return self.prompt, self.variant
 
     @property
     def tokens(self) -> int:

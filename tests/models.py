@@ -37,6 +37,11 @@ GEMMA = {
     **{"head_dim": 16, "query_pre_attn_scalar": 12, "sliding_window": 40, "pad_token_id": None},
     **{"layer_types": ["sliding_attention", "full_attention"], "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+QWEN3_MOE = {**EXPERTS, "num_hidden_layers": 3, "mlp_only_layers": [1], "head_dim": 16}
+QWEN3_5_MOE = {**QWEN3_5, **EXPERTS, "shared_expert_intermediate_size": 16}
+OLMO3 = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"], "pad_token_id": None}
+OLMO3["rope_scaling"] = YARN
 SMOLLM3 = {"no_rope_layer_interval": 2, "pad_token_id": None}
 
 
@@ -59,16 +64,18 @@ def byte_tokenizer(template=CHATML, special=("<|im_start|>", "<|im_end|>"), plai
     )
 
 
-def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float32", **config):
+def save_reference_model(folder, family="Llama", shard_size="1GB", dtype="float32", edit=None, **config):
     """A random model that transformers builds and saves, with norms and biases that are not at their defaults."""
     import torch
     import transformers
 
     torch.manual_seed(0)
-    kind = f"{family}Text" if family in ("Gemma3", "Qwen3_5") else family
+    kind = f"{family}Text" if family in ("Gemma3", "Qwen3_5", "Qwen3_5Moe") else family
     config = getattr(transformers, f"{kind}Config")(**{**SIZES, "bos_token_id": None, "eos_token_id": 301, **config})
     model = getattr(transformers, f"{family}ForCausalLM")(config)
     disturb(model)
+    if edit:
+        edit(model)
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder
@@ -93,7 +100,7 @@ def save_model_that_sees_images(folder, family, **text_fields):
     disturb(model)
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
-    if family == "Qwen3_5":
+    if family != "Gemma3":
         weights = folder / "model.safetensors"
         tensors = {name: tensor.clone() for name, tensor in load_file(weights).items()}
         save_file({**tensors, "mtp.layers.0.mlp.up_proj.weight": torch.ones(2, 2)}, weights, {"format": "pt"})

@@ -27,6 +27,7 @@ from hintrl.workdir.files import Workdir
 from hintrl.workdir.models import SETTINGS_FILE, SETTINGS_FORMAT, ModelSource, open_checkpoint, split_of, split_step
 from hintrl.workdir.split import write_exported_split
 
+WITH_IMAGES = "model.language_model"  # the module that holds the layers of a model that also sees images
 _BASE_WRITTEN = (
     "%s So the adapter's base is exported too, as %s. If you move it, change base_model_name_or_path in "
     "adapter_config.json."
@@ -120,10 +121,11 @@ def _loadable_base(source: ModelSource) -> Base:
         raise NoBaseError(f"The run changed the RoPE of {name}, and an adapter cannot say so.")
     # For a causal model, transformers loads all of a Gemma 3 that sees images, but only the text part of a Qwen3.5.
     if config["model_type"] == "gemma3":
-        return Base(name, "model.language_model")
+        return Base(name, (WITH_IMAGES,))
     if sees_images(config) and source.spec.tied_head and not config["text_config"].get("tie_word_embeddings"):
         raise NoBaseError(f"{name} ties its head outside text_config, so PEFT would load it with a random head.")
-    return Base(name)
+    # vLLM loads all of it, and silently ignores keys that name the text part alone. Each ignores the other's keys.
+    return Base(name, ("model", WITH_IMAGES)) if sees_images(config) else Base(name)
 
 
 def _config_in(folder: pathlib.Path, fingerprint: str | None) -> Config:

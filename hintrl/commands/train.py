@@ -95,7 +95,7 @@ def train(
 
         builder = builder.precompiled(training=True)
         paging, pool = _paging(builder, folder)
-        actor = builder.actor(grader, hint_service, paging)
+        actor = builder.actor(grader, hint_service, paging, training=True)
         state, progress, history = _starting_point(builder, folder)
         origin = _origin(folder, config, {key: x for key, x in identity.items() if key not in flat}, progress)
         run = TrackedRun(

@@ -14,25 +14,29 @@ from hintrl.model.attention import views
 from hintrl.model.attention.interface import RESIDUALS, PackedKernel, PagedKernel
 from hintrl.model.attention.plain import PlainPacked, PlainPaged
 from hintrl.model.attention.views import Cache, CacheSizes, View
+from hintrl.model.grouped.kernels import GroupedKernel, TileLoop
 from hintrl.model.lora import Lora
 from hintrl.model.matmul import full_precision, looked_up, matmul
+from hintrl.model.parts.experts import Experts
 from hintrl.model.parts.layer import Layer, Prepared
 from hintrl.model.parts.weight import MATMULS, LayerWeights
 from hintrl.model.recurrence.packed import Order
+from hintrl.model.routes import ROUTES, Routing
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, is_in_layer, name_in_layer, unstacked
 from hintrl.model.stacks import accumulating, share_of
 from hintrl.parallel.layout import Layout
 
 Caches = tuple[Cache, ...]  # one for each layer
 Carried = tuple[jax.Array, Params]  # from layer to layer: the stream, and the stacks' taps
-# (a layer's arrays, the stream, its cache) -> the stream and the cache after it
-LayerFunction = Callable[[Params, jax.Array, Cache], tuple[jax.Array, Cache]]
+Routes = Any  # [B, T, R]: the routers' own choices, or None in a dense model
+# (a layer's arrays, the stream, its cache, its routing) -> the stream, the cache and the routes after it
+LayerFunction = Callable[[Params, jax.Array, Cache, Routing | None], tuple[jax.Array, Cache, Routes]]
 
 # What a rematerialised layer keeps from its forward pass, beside its input.
 REMAT_POLICIES = {
-    "nothing": None,
-    "attention": jax.checkpoint_policies.save_only_these_names(RESIDUALS),
-    "products": jax.checkpoint_policies.save_only_these_names(RESIDUALS, MATMULS),
+    "nothing": jax.checkpoint_policies.save_only_these_names(ROUTES),
+    "attention": jax.checkpoint_policies.save_only_these_names(ROUTES, RESIDUALS),
+    "products": jax.checkpoint_policies.save_only_these_names(ROUTES, RESIDUALS, MATMULS),
 }
 
 
@@ -51,6 +55,7 @@ class Decoder(nn.Module):
     lora: Lora | None = None  # adapters apply where the params have them; without them it is the initial model
     packed_kernel: PackedKernel = PlainPacked()
     paged_kernel: PagedKernel = PlainPaged()
+    grouped_kernel: GroupedKernel = TileLoop()
 
     @nn.compact
     def __call__(self, tokens_BT: jax.Array, mask_BT: jax.Array | None = None) -> jax.Array:
@@ -65,12 +70,15 @@ class Decoder(nn.Module):
             for name, weight in {**self.spec.weights(), **adapters}.items():
                 self.param(name, weight.initial)
         with self.precision():
-            hidden_BTD = self._read(tokens_BT, views.Whole(mask_BT))
+            hidden_BTD, _ = self._read(tokens_BT, views.Whole(mask_BT), Routing(mask_BT))
             return self.logits(self.head(), hidden_BTD)
 
-    def read_packed(self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any, order: Order) -> jax.Array:
-        """Hidden states [B, T, D] of packed buffers. `places` are from the packed kernel's `lay_out`."""
-        return self._read(tokens_BT, views.Packed(self.layout, self.packed_kernel, positions_BT, places, order))
+    def read_packed(
+        self, tokens_BT: jax.Array, positions_BT: jax.Array, places: Any, order: Order, routing: Routing
+    ) -> tuple[jax.Array, Routes]:
+        """Hidden states [B, T, D] of packed buffers, and routes. `places` are from the packed kernel's `lay_out`."""
+        view = views.Packed(self.layout, self.packed_kernel, positions_BT, places, order)
+        return self._read(tokens_BT, view, routing)
 
     def read_paged(
         self,
@@ -80,14 +88,16 @@ class Decoder(nn.Module):
         caches: Caches,
         page_tokens: int,
         entry_BN: jax.Array | None = None,
-    ) -> tuple[jax.Array, Caches]:
-        """Hidden states [B, N * T, D] of tokens that continue the text in their pages, and the caches with them in.
+        routing: Routing | None = None,
+    ) -> tuple[jax.Array, Caches, Routes]:
+        """Hidden states [B, N * T, D] of tokens that continue the text in their pages, the caches, and routes.
 
         It takes the params that `placement` makes. The layers are unrolled, and each has arrays of its own, since a
         slice of a stacked weight or pool would be copied for every token.
         """
         view = views.Paged(self.layout, self.paged_kernel, positions_BNT, table_BNM, page_tokens, entry_BN)
-        return self._unroll_layers(tokens_BNT.reshape(len(tokens_BNT), -1), view, caches)
+        routing = routing or Routing(view.positions_BT >= 0)
+        return self._unroll_layers(tokens_BNT.reshape(len(tokens_BNT), -1), view, caches, routing)
 
     def head(self) -> jax.Array:
         name = "embed" if self.spec.tied_head else "head"
@@ -141,24 +151,32 @@ class Decoder(nn.Module):
     def _has_sampling_form(self) -> bool:
         return any(map(is_in_layer, self.variables.get("params", ())))
 
-    def _read(self, tokens_BT: jax.Array, view: View) -> jax.Array:
-        """Hidden states, from the weights in either form: stacked for training, or layer by layer for sampling."""
-        if self._has_sampling_form():
-            return self._unroll_layers(tokens_BT, view, (None,) * self.spec.depth)[0]
-        return self._scan_layers(tokens_BT, view)
+    def _read(self, tokens_BT: jax.Array, view: View, routing: Routing) -> tuple[jax.Array, Routes]:
+        """Hidden states and routes, from the weights in either form: stacked, or layer by layer for sampling."""
+        if not self._has_sampling_form():
+            return self._scan_layers(tokens_BT, view, routing)
+        hidden_BTD, _, live_BTR = self._unroll_layers(tokens_BT, view, (None,) * self.spec.depth, routing)
+        return hidden_BTD, live_BTR
 
-    def _unroll_layers(self, tokens_BT: jax.Array, view: View, caches: Caches) -> tuple[jax.Array, Caches]:
+    def _unroll_layers(
+        self, tokens_BT: jax.Array, view: View, caches: Caches, routing: Routing
+    ) -> tuple[jax.Array, Caches, Routes]:
         # Under `jit`, layers that are alike are traced once.
         functions = {layer: jax.jit(function) for layer, function in self._layer_functions(view).items()}
         x_BTD = self._embed(tokens_BT)
         written = []
+        chosen: list[jax.Array] = []
         for number, layer in enumerate(self.spec.layers):
-            x_BTD, cache = functions[layer](self._arrays_under(name_in_layer(STACKED, number)), x_BTD, caches[number])
+            arrays = self._arrays_under(name_in_layer(STACKED, number))
+            own_routing = routing.in_layer(len(chosen), layer.mlp.chosen) if isinstance(layer.mlp, Experts) else None
+            x_BTD, cache, live_BTK = functions[layer](arrays, x_BTD, caches[number], own_routing)
             written.append(cache)
-        return self._final_norm(x_BTD), tuple(written)
+            if own_routing:
+                chosen.append(live_BTK)
+        return self._final_norm(x_BTD), tuple(written), jnp.concatenate(chosen, axis=-1) if chosen else None
 
-    def _scan_layers(self, tokens_BT: jax.Array, view: View) -> jax.Array:
-        """Hidden states, from stacked weights. The layers' pattern is compiled once, and scanned.
+    def _scan_layers(self, tokens_BT: jax.Array, view: View, routing: Routing) -> tuple[jax.Array, Routes]:
+        """Hidden states and routes, from stacked weights. The layers' pattern is compiled once, and scanned.
 
         If the module is bound with "gradients" of some stacks, the backward pass adds to those.
         """
@@ -167,32 +185,49 @@ class Decoder(nn.Module):
         period = self.spec.period
         turns, layers_left = divmod(self.spec.depth, period)
 
-        def run_layer(number: int, stacks: Params, turn: jax.Array, carried: Carried) -> Carried:
-            """The layer of that number in the pattern, in that turn of the pattern."""
+        def place_among(layers: Iterable[int], number: int, turn: jax.Array) -> jax.Array | None:
+            """The place among `layers` of the one with that number in that turn of the pattern, if it is one."""
+            in_pattern = [other for other in layers if other < period]
+            return turn * len(in_pattern) + in_pattern.index(number) if number in in_pattern else None
+
+        def run_layer(
+            number: int, stacks: Params, turn: jax.Array, carried: Carried, own_routing: Routing | None
+        ) -> tuple[Carried, Routes]:
             x_BTD, taps = carried[0], dict(carried[1])
             arrays = {}
             for name, stack in stacks.items():
-                in_pattern = [other for other in self.weight(STACKED + name).layers if other < period]
-                if number in in_pattern:
-                    place = turn * len(in_pattern) + in_pattern.index(number)
+                place = place_among(self.weight(STACKED + name).layers, number, turn)
+                if place is not None:
                     arrays[name], taps[name] = share_of(stack, taps[name], place)
-            x_BTD, _ = functions[self.spec.layers[number]](arrays, x_BTD, None)
-            return x_BTD, taps
+            x_BTD, _, live_BTK = functions[self.spec.layers[number]](arrays, x_BTD, None, own_routing)
+            return (x_BTD, taps), live_BTK
 
         if self.remat:
             alone = period == 1  # in a scan's body, where XLA cannot undo the rematerialisation
             policy = REMAT_POLICIES[self.remat_policy]
             run_layer = jax.checkpoint(run_layer, prevent_cse=not alone, policy=policy, static_argnums=(0,))
 
-        def run_pattern(layers: int, turn: jax.Array, carried: Carried) -> Carried:
-            for number in range(layers):
-                carried = run_layer(number, stacks, turn, carried)
-            return carried
+        shape = self.spec.route_shape
 
-        carried = jax.lax.fori_loop(0, turns, functools.partial(run_pattern, period), (self._embed(tokens_BT), stacks))
-        x_BTD, taps = run_pattern(layers_left, jnp.int32(turns), carried)
+        def run_pattern(layers: int, turn: jax.Array, so_far: tuple[Carried, Routes]) -> tuple[Carried, Routes]:
+            carried, live_BTR = so_far
+            for number in range(layers):
+                place = place_among(self.spec.mixtures, number, turn)
+                if place is None or not shape:
+                    carried, _ = run_layer(number, stacks, turn, carried, None)
+                    continue
+                carried, live_BTK = run_layer(number, stacks, turn, carried, routing.in_layer(place, shape.chosen))
+                live_BTR = jax.lax.dynamic_update_slice_in_dim(live_BTR, live_BTK, place * shape.chosen, axis=2)
+            return carried, live_BTR
+
+        no_routes = None
+        if shape:
+            no_routes = self.layout.constrain(jnp.zeros((*tokens_BT.shape, shape.width), shape.dtype), "batch")
+        start = (self._embed(tokens_BT), stacks), no_routes
+        so_far = jax.lax.fori_loop(0, turns, functools.partial(run_pattern, period), start)
+        (x_BTD, taps), live_BTR = run_pattern(layers_left, jnp.int32(turns), so_far)
         earlier = self._arrays_under(STACKED, "gradients")
-        return self._final_norm(accumulating(x_BTD, {name: taps[name] for name in earlier}, earlier))
+        return self._final_norm(accumulating(x_BTD, {name: taps[name] for name in earlier}, earlier)), live_BTR
 
     def _layer_functions(self, view: View) -> dict[Layer, LayerFunction]:
         """A function for each kind of layer, with all that follows from the view worked out once."""
@@ -201,11 +236,11 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def _run_layer(
-        self, layer: Layer, prepared: Prepared, arrays: Params, x_BTD: jax.Array, cache: Cache
-    ) -> tuple[jax.Array, Cache]:
+        self, layer: Layer, prepared: Prepared, arrays: Params, x_BTD: jax.Array, cache: Cache, routing: Routing | None
+    ) -> tuple[jax.Array, Cache, Routes]:
         arrays = {name: self._ready(STACKED + name, array) for name, array in arrays.items()}
-        weights = LayerWeights(arrays, self.layout, self.lora.scale if self.lora else 0.0)
-        return layer(weights, self.layout.constrain(x_BTD, "batch"), prepared, cache)
+        weights = LayerWeights(arrays, self.layout, self.lora.scale if self.lora else 0.0, self.grouped_kernel)
+        return layer(weights, self.layout.constrain(x_BTD, "batch"), prepared, cache, routing)
 
     @nn.nowrap
     def _ready(self, name: str, array: jax.Array) -> jax.Array:

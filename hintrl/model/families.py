@@ -13,6 +13,7 @@ from hintrl.model.attention.interface import Heads
 from hintrl.model.hf_config import Config, rope_of, text_config
 from hintrl.model.parts.attention import Attention
 from hintrl.model.parts.delta_net import DeltaNet
+from hintrl.model.parts.experts import Experts
 from hintrl.model.parts.layer import Layer, Mixer
 from hintrl.model.parts.mlp import Mlp
 from hintrl.model.parts.norm import Norm
@@ -102,7 +103,27 @@ def _qwen(config: Config, full: Attention) -> ModelSpec:
     return _model(config, [_layer(config, mixers[kind]) for kind in kinds])
 
 
-def _qwen3_5(config: Config) -> ModelSpec:
+def _qwen3_moe(config: Config) -> ModelSpec:
+    """Qwen3, with experts in most layers. A window, if it has one, is in all."""
+    window = config["sliding_window"] if config.get("use_sliding_window") else 0
+    mixer = replace(_with_head_norms(_attention(config), _norm(config)), window=window or 0)
+    dense_layers = config.get("mlp_only_layers") or ()
+    layers = []
+    for number in range(config["num_hidden_layers"]):
+        if number in dense_layers or not _expert_count(config) or (number + 1) % config["decoder_sparse_step"]:
+            layers.append(_layer(config, mixer))
+        else:
+            layers.append(Layer(_norm(config), mixer, _experts(config, bool(config.get("norm_topk_prob")))))
+    return _model(config, layers)
+
+
+def _qwen3_5_moe(config: Config) -> ModelSpec:
+    """Qwen3.5, with experts in every layer, and a shared one beside them."""
+    shared = Mlp(config["hidden_size"], config["shared_expert_intermediate_size"])
+    return _qwen3_5(config, replace(_experts(config, normalises=True), shared=shared))
+
+
+def _qwen3_5(config: Config, experts: Experts | None = None) -> ModelSpec:
     """Three layers in four are Gated DeltaNet. The fourth is gated attention. Its norms multiply by 1 + w."""
     norm = replace(_norm(config), offset=1.0)
     rope = replace(rope_of(config), share=config["partial_rotary_factor"])
@@ -122,7 +143,21 @@ def _qwen3_5(config: Config) -> ModelSpec:
     )
     if FULL not in kinds:
         raise HintRLError(f"The model's layer_types has no {FULL}, and hintrl needs one such layer.")
-    return _model(config, [replace(_layer(config, mixers[kind]), norm=norm) for kind in kinds])
+    mlp = experts or Mlp(config["hidden_size"], config["intermediate_size"])
+    return _model(config, [Layer(norm, mixers[kind], mlp) for kind in kinds])
+
+
+def _olmo3(config: Config) -> ModelSpec:
+    """Its norms follow each part, and those of queries and keys span all heads. Layers with a window scale no RoPE."""
+    norm = _norm(config)
+    full = _attention(config)
+    K, Q, H = full.heads
+    full = replace(full, q_norm=replace(norm, width=K * Q * H), k_norm=replace(norm, width=K * H))
+    local_rope = Rope(float(config["rope_local_base_freq"]))
+    mixers = {FULL: full, SLIDING: replace(full, window=config["sliding_window"] or 0, rope=local_rope)}
+    kinds = _layer_types(config, list(mixers), lambda number: SLIDING if (number + 1) % 4 else FULL)
+    layers = [replace(_layer(config, mixers[kind]), input_norms=False, output_norms=True) for kind in kinds]
+    return _model(config, layers)
 
 
 def _gemma3(config: Config) -> ModelSpec:
@@ -149,7 +184,10 @@ FAMILIES = {
     "smollm3": Family("SmolLM3ForCausalLM", _smollm3),
     "qwen2": Family("Qwen2ForCausalLM", _qwen2),
     "qwen3": Family("Qwen3ForCausalLM", _qwen3),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", _qwen3_moe),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", _qwen3_5, implements=("partial_rotary_factor",)),
+    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", _qwen3_5_moe, implements=("partial_rotary_factor",)),
+    "olmo3": Family("Olmo3ForCausalLM", _olmo3),
     "gemma3_text": Family("Gemma3ForCausalLM", _gemma3, "hidden_activation", "gelu_pytorch_tanh"),
 }
 
@@ -181,7 +219,21 @@ def _layer(config: Config, mixer: Mixer) -> Layer:
 
 
 def _with_head_norms(mixer: Attention, like: Norm) -> Attention:
-    return replace(mixer, qk_norm=replace(like, width=mixer.heads.width))
+    norm = replace(like, width=mixer.heads.width)
+    return replace(mixer, q_norm=norm, k_norm=norm)
+
+
+def _experts(config: Config, normalises: bool) -> Experts:
+    count = _expert_count(config)
+    chosen = config["num_experts_per_tok"]
+    if not 0 < chosen <= count:
+        raise HintRLError(f"The model's num_experts_per_tok is {chosen}, and it has {count} experts.")
+    return Experts(config["hidden_size"], config["moe_intermediate_size"], count, chosen, normalises)
+
+
+def _expert_count(config: Config) -> int:
+    """transformers 5 saves Qwen3's under another name than it was published with."""
+    return config["num_local_experts" if "num_local_experts" in config else "num_experts"]
 
 
 def _layer_types(config: Config, known: Sequence[str], by_default: Callable[[int], str]) -> list[str]:

@@ -22,6 +22,9 @@ class LanguageModel(NamedTuple):
 LANGUAGE_MODELS = {
     "gemma3": LanguageModel("gemma3_text", "Gemma3ForCausalLM", ("eos_token_id", "quantization_config")),
     "qwen3_5": LanguageModel("qwen3_5_text", "Qwen3_5ForCausalLM", ("tie_word_embeddings", "quantization_config")),
+    "qwen3_5_moe": LanguageModel(
+        "qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", ("tie_word_embeddings", "quantization_config")
+    ),
 }
 
 # What transformers takes where a config is silent. Gemma's published ones leave much out.
@@ -41,6 +44,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "linear_num_key_heads": 16,
         "linear_num_value_heads": 32,
     },
+    "qwen3_moe": {"num_key_value_heads": 4, "sliding_window": 4096, "decoder_sparse_step": 1},
+    "olmo3": {"rms_norm_eps": 1e-5, "sliding_window": 4096, "rope_theta": 5e5, "rope_local_base_freq": 5e5},
     "smollm3": {"num_key_value_heads": 4, "rope_theta": 2e6, "no_rope_layer_interval": 4, "tie_word_embeddings": True},
     "gemma3_text": {
         "vocab_size": 262_208,
@@ -56,6 +61,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "rope_local_base_freq": 1e4,
     },
 }
+DEFAULTS["qwen3_5_moe_text"] = {**DEFAULTS["qwen3_5_text"], "num_key_value_heads": 2}
 
 
 def sees_images(config: Config) -> bool:
@@ -72,7 +78,8 @@ def text_config(config: Config) -> dict[str, Any]:
         local = rope["sliding_attention"]
         if _kind(local) != "default":
             raise HintRLError("The model's config.json scales RoPE in its sliding layers, which is not supported.")
-        older["rope_local_base_freq"] = local.get("rope_theta", 1e4)
+        if "rope_theta" in local:
+            older["rope_local_base_freq"] = local["rope_theta"]
         rope = dict(rope.get("full_attention") or {})
     for key in ("rope_theta", "partial_rotary_factor"):
         value = rope.pop(key, None)
@@ -96,6 +103,9 @@ def for_export(config: Config) -> dict[str, Any]:
     """The config with RoPE in both spellings. transformers 4 would miss version 5's, and take a base of 10,000."""
     scaling = config["rope_scaling"] or {}
     rope = {**scaling, "rope_type": _kind(scaling), "rope_theta": config.get("rope_theta") or 10_000.0}
+    if config["model_type"] == "olmo3":
+        local = {"rope_type": "default", "rope_theta": config["rope_local_base_freq"]}
+        return {**config, "rope_parameters": {"full_attention": rope, "sliding_attention": local}}
     return dict(config) if config["model_type"] == "gemma3_text" else {**config, "rope_parameters": rope}
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,12 +10,15 @@ import numpy as np
 
 from hintrl.model.parts.attention import Attention
 from hintrl.model.parts.delta_net import DeltaNet
+from hintrl.model.parts.experts import Experts
 from hintrl.model.parts.layer import Layer
 
 OUTSIDE_LAYERS = {"embed": "model.embed_tokens.weight", "final_norm": "model.norm.weight", "head": "lm_head.weight"}
+# A checkpoint may hold all of a layer's experts in these two tensors, in place of three for each.
+FUSED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 Index = tuple[slice, ...]  # of a shard, with a start and a stop for every axis
-Tensors = dict[str, Any]  # one layer's, by the end of their names. Only what is sliced is read
+Tensors = Mapping[str, Any]  # one layer's, by the end of their names. Only what is sliced is read
 
 
 @dataclass(frozen=True)
@@ -90,7 +94,35 @@ class HeadsAsRows:
         return {name: np.concatenate(own) if len(own) > 1 else own[0] for name, own in by_name.items()}
 
 
-Stored = AsItIs | Stacked | HeadsAsColumns | HeadsAsRows
+@dataclass(frozen=True)
+class ByExpert:
+    """Our first axis counts the experts. Each has the rows of its tensors with these names, one after another."""
+
+    names: tuple[str, ...]
+
+    def read(self, tensors: Tensors, index: Index) -> np.ndarray:
+        experts, rows, columns = index
+
+        def of_expert(number: int) -> np.ndarray:
+            if len(self.names) == 1:
+                return tensors[expert_tensor(number, self.names[0])][rows, columns]
+            return np.concatenate([tensors[expert_tensor(number, name)][:, columns] for name in self.names])[rows]
+
+        return np.stack([of_expert(number) for number in range(experts.start, experts.stop)])
+
+    def split(self, weight: np.ndarray) -> dict[str, np.ndarray]:
+        return {
+            expert_tensor(number, name): part
+            for number, matrix in enumerate(weight)
+            for name, part in zip(self.names, np.split(matrix, len(self.names)), strict=True)
+        }
+
+
+Stored = AsItIs | Stacked | HeadsAsColumns | HeadsAsRows | ByExpert
+
+
+def expert_tensor(number: int, name: str) -> str:
+    return f"mlp.experts.{number}.{name}.weight"
 
 
 def shape_of(index: Index) -> list[int]:
@@ -102,13 +134,18 @@ def stored_as(layer: Layer) -> dict[str, Stored]:
     mixer = _of_attention(layer.mixer) if isinstance(layer.mixer, Attention) else _of_delta_net(layer.mixer)
     # Gemma has four norms in a layer, and its `post_attention_layernorm` is not Llama's.
     before_mlp = "pre_feedforward_layernorm" if layer.output_norms else "post_attention_layernorm"
+    mlp = "mlp.shared_expert" if isinstance(layer.mlp, Experts) else "mlp"
     return {
         "attention_norm": AsItIs("input_layernorm.weight"),
         **mixer,
         "attention_out_norm": AsItIs("post_attention_layernorm.weight"),
         "mlp_norm": AsItIs(f"{before_mlp}.weight"),
-        "gate_up": Stacked(("mlp.gate_proj.weight", "mlp.up_proj.weight")),
-        "down": AsItIs("mlp.down_proj.weight"),
+        "gate_up": Stacked((f"{mlp}.gate_proj.weight", f"{mlp}.up_proj.weight")),
+        "down": AsItIs(f"{mlp}.down_proj.weight"),
+        "router": AsItIs("mlp.gate.weight"),
+        "experts_gate_up": ByExpert(FUSED_EXPERTS["gate_up_proj"]),
+        "experts_down": ByExpert(FUSED_EXPERTS["down_proj"]),
+        "shared_gate": AsItIs("mlp.shared_expert_gate.weight"),
         "mlp_out_norm": AsItIs("post_feedforward_layernorm.weight"),
     }
 

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from hintrl.model.attention.interface import Heads
 from hintrl.model.parts.attention import Attention
 from hintrl.model.parts.delta_net import DeltaNet
+from hintrl.model.parts.experts import Experts
 from hintrl.model.parts.layer import Layer
 from hintrl.model.parts.norm import Norm
 from hintrl.model.parts.weight import Params as Params
 from hintrl.model.parts.weight import Weight as Weight
+from hintrl.model.routes import RouteShape
 
 STACKED = "layer_"  # starts the name of an array that holds one weight of every layer that has it, such as `layer_qkv`
 
@@ -57,6 +59,17 @@ class ModelSpec:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, DeltaNet)]
 
     @property
+    def mixtures(self) -> dict[int, Experts]:
+        """The MLPs that are mixtures of experts, by their layers' numbers. They are all alike."""
+        return {number: layer.mlp for number, layer in enumerate(self.layers) if isinstance(layer.mlp, Experts)}
+
+    @functools.cached_property
+    def route_shape(self) -> RouteShape | None:
+        """None for a dense model."""
+        mixtures = list(self.mixtures.values())
+        return RouteShape(len(mixtures), mixtures[0].chosen, mixtures[0].count) if mixtures else None
+
+    @property
     def heads(self) -> Heads:
         """The heads of the attention layers."""
         return self.attentions[0].heads
@@ -77,8 +90,9 @@ class ModelSpec:
 
     @functools.cached_property
     def weights_per_token(self) -> int:
-        """How many weights a token is multiplied by. The embedding is only looked up."""
-        return self.weight_count - (0 if self.tied_head else self.vocab * self.width)
+        """How many weights a token is multiplied by. The embedding is only looked up, and most experts are idle."""
+        idle = sum(3 * x.width * x.hidden_width * (x.count - x.chosen) for x in self.mixtures.values())
+        return self.weight_count - idle - (0 if self.tied_head else self.vocab * self.width)
 
     def forward_flops(self, tokens: int) -> int:
         """The FLOPs of a forward pass, by the usual count: 2 for each weight and token, without attention."""
@@ -95,6 +109,10 @@ class ModelSpec:
     def matrices(self) -> dict[str, Weight]:
         """The layers' matrices."""
         return {name: weight for name, weight in self.weights().items() if weight.inputs}
+
+    def adapted(self) -> dict[str, Weight]:
+        """The matrices that LoRA adapts, which are all but the routers'."""
+        return {name: weight for name, weight in self.matrices().items() if weight.is_adapted}
 
     @functools.cached_property
     def _stacks(self) -> dict[str, Weight]:

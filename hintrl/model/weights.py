@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hintrl.errors import HintRLError, first_line
-from hintrl.model.hf_names import OUTSIDE_LAYERS, Index, Stored, shape_of, stored_as
+from hintrl.model.hf_names import FUSED_EXPERTS, OUTSIDE_LAYERS, Index, Stored, expert_tensor, shape_of, stored_as
 from hintrl.model.spec import STACKED, ModelSpec, Params, Weight, name_in_layer, unstacked
 from hintrl.parallel.layout import Layout
 
@@ -44,8 +44,38 @@ def has_own_head(folder: Path) -> bool:
         return not np.array_equal(tensors[OUTSIDE_LAYERS["head"]][:], tensors[OUTSIDE_LAYERS["embed"]][:])
 
 
+class _OfExpert(NamedTuple):
+    """One expert's tensor, as a part of the rows of a fused one. It is sliced as a tensor of its own is."""
+
+    fused: Any
+    expert: int
+    rows: range
+
+    def get_shape(self) -> list[int]:
+        return [len(self.rows), self.fused.get_shape()[2]]
+
+    def __getitem__(self, index: Any) -> np.ndarray:  # type: ignore[override]
+        rows = self.rows[index[0]]
+        return self.fused[self.expert : self.expert + 1, rows.start : rows.stop, index[1]][0]
+
+
+def _unfused(name: str, tensor: Any) -> dict[str, Any]:
+    """The tensor by its name or, if it holds all of a layer's experts, its parts by theirs."""
+    layer, _, kind = name.partition("mlp.experts.")
+    if kind not in FUSED_EXPERTS or len(tensor.get_shape()) != 3:
+        return {name: tensor}
+    experts, rows, _ = tensor.get_shape()
+    each = rows // len(FUSED_EXPERTS[kind])
+    return {
+        layer + expert_tensor(number, part): _OfExpert(tensor, number, range(place * each, (place + 1) * each))
+        for number in range(experts)
+        for place, part in enumerate(FUSED_EXPERTS[kind])
+    }
+
+
 @contextmanager
-def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
+def _tensors(folder: Path, prefix: str = "") -> Iterator[dict[str, Any]]:
+    """The tensors whose names have that prefix, by the rest of their names. None is read until it is sliced."""
     with ExitStack() as open_files:
         tensors = {}
         for path in weight_files(folder):
@@ -53,7 +83,10 @@ def _tensors(folder: Path) -> Iterator[dict[str, Any]]:
                 file = open_files.enter_context(safe_open(path, framework="numpy"))
             except SafetensorError as error:
                 raise HintRLError(f"{path} is damaged ({first_line(error)}).") from error
-            tensors.update({_BESIDE_IMAGES.sub("", x): file.get_slice(x) for x in file.keys()})  # noqa: SIM118
+            for key in file.keys():  # noqa: SIM118
+                name = _BESIDE_IMAGES.sub("", key) if "language_model" in key else key
+                if name.startswith(prefix):
+                    tensors.update(_unfused(name.removeprefix(prefix), file.get_slice(key)))
         yield tensors
 
 
@@ -67,22 +100,21 @@ def load_params(
     with _tensors(folder) as tensors:
         _check_shapes(folder, spec, tensors)
 
-    def load(weight: Weight, read: Callable[[Mapping[str, Any], Index], np.ndarray]) -> jax.Array:
+    def load(weight: Weight, read: Callable[[Index], np.ndarray]) -> jax.Array:
         def shard(index: Any) -> np.ndarray:
             bounded = tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, weight.shape, strict=True))
-            return read(tensors, bounded).astype(jnp.dtype(dtype), copy=False)
+            return read(bounded).astype(jnp.dtype(dtype), copy=False)
 
-        with _tensors(folder) as tensors:  # anew, since what was read of a mapped file stays in memory
-            return jax.make_array_from_callback(weight.shape, layout.sharding(weight.axes, weight.shape), shard)
+        return jax.make_array_from_callback(weight.shape, layout.sharding(weight.axes, weight.shape), shard)
 
     params = {}
     for name, weight in spec.weights().items():
         if by_layer and weight.layers:
             for number in weight.layers:
-                read_layer = functools.partial(_read_layer, spec, name, number)
+                read_layer = functools.partial(_read_layer, folder, spec, name, number)
                 params[name_in_layer(name, number)] = load(unstacked(weight), read_layer)
         else:
-            params[name] = load(weight, functools.partial(_read_weight, spec, name, dtype))
+            params[name] = load(weight, functools.partial(_read_weight, folder, spec, name, dtype))
     return params
 
 
@@ -121,19 +153,20 @@ def save_tensors(tensors: dict[str, np.ndarray], file: Path) -> None:
     file.chmod(mode)
 
 
-def _read_weight(spec: ModelSpec, name: str, dtype: str, tensors: Mapping[str, Any], index: Index) -> np.ndarray:
+def _read_weight(folder: Path, spec: ModelSpec, name: str, dtype: str, index: Index) -> np.ndarray:
     if name in OUTSIDE_LAYERS:
-        return tensors[OUTSIDE_LAYERS[name]][index]
+        with _tensors(folder) as tensors:
+            return tensors[OUTSIDE_LAYERS[name]][index]
     shard = np.empty(shape_of(index), jnp.dtype(dtype))
     for place, number in enumerate(spec.weights()[name].layers):
-        shard[place] = _read_layer(spec, name, number, tensors, index[1:])
+        shard[place] = _read_layer(folder, spec, name, number, index[1:])
     return shard
 
 
-def _read_layer(spec: ModelSpec, name: str, number: int, tensors: Mapping[str, Any], index: Index) -> np.ndarray:
-    prefix = f"model.layers.{number}."
-    own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-    return _stored(spec, name, number).read(own, index)
+def _read_layer(folder: Path, spec: ModelSpec, name: str, number: int, index: Index) -> np.ndarray:
+    # The files are opened anew, since what was read of a mapped file stays in memory.
+    with _tensors(folder, f"model.layers.{number}.") as tensors:
+        return _stored(spec, name, number).read(tensors, index)
 
 
 def _stored(spec: ModelSpec, name: str, number: int) -> Stored:

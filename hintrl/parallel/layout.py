@@ -22,7 +22,7 @@ Axes = Sequence[str | None]
 
 MESH_AXES = ("fsdp", "either", "tensor")
 AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
-SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp")
+SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp", "expert")
 
 
 class MeshShape(NamedTuple):

@@ -84,7 +84,7 @@ class CountingEngine(Engine):
     def prefill(self, prefills: Prefills) -> None:
         self.work.prefills[prefills.pieces.bare_U[0].size] += 1
 
-    def decode(self, slots: Slots) -> Decoded:
+    def decode(self, slots: Slots, with_routes: bool = False) -> Decoded:
         gained_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
         step_C11 = np.arange(gained_BS.max())[:, None, None]
         needed_CBS = np.where(step_C11 < gained_BS, slots.position_BS + 1 + step_C11, 0)

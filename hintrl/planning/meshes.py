@@ -1,5 +1,6 @@
 """Which meshes a job's update and decoding get: those that the config sets, else those that the plan finds best."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
@@ -8,6 +9,7 @@ import jax
 from ml_collections import ConfigDict
 
 from hintrl.errors import HintRLError
+from hintrl.model.parts.experts import Experts
 from hintrl.model.spec import ModelSpec
 from hintrl.parallel.layout import Layout, absent_layout, make_layout
 from hintrl.parallel.slices import GPUS_PER_MACHINE, SLICES, Slice, slice_of
@@ -149,7 +151,9 @@ def _ranked_meshes(spec: ModelSpec, devices: int, training: bool) -> list[list[M
     A `tensor` that does not divide the key/value heads comes last: it replicates attention's weights, and its many
     small pools fill unevenly.
     """
-    tensors = [n for n in range(1, MOST_TENSOR + 1) if devices % n == 0 and spec.layers[0].mlp.hidden_width % n == 0]
+    split = (layer.mlp.count if isinstance(layer.mlp, Experts) else layer.mlp.hidden_width for layer in spec.layers)
+    most = math.gcd(devices, *split)
+    tensors = [n for n in range(1, MOST_TENSOR + 1) if most % n == 0]
     ranks: dict[tuple[bool, int], list[Meshes]] = {}
     for decode_tensor in tensors:
         is_beyond_heads = spec.heads.kv % decode_tensor > 0

@@ -115,7 +115,7 @@ def every_shape(run: RunShapes, samples: bool) -> Iterator[Phase]:
 def _prefill_phase(sampler: Sampler, resident: float, weights: dict[str, Any] | None, pages: int) -> Phase:
     paging = sampler.paging
     model = engine.sized_for(sampler.engine.model, np.full((1, pages), paging.table_width()))
-    arguments = model, *_params_and_caches(sampler, weights), prefills_of(paging, pages, [])
+    arguments = model, *_params_and_caches(sampler, weights), prefills_of(paging, pages, [], model.spec.route_shape)
     return Phase("prefill", resident, memory.prefill_bytes(model, paging), _jitted(engine.prefill), arguments)
 
 
@@ -186,7 +186,7 @@ def _one_pass(run: RunShapes, tokens: int) -> tuple[Any, ...]:
     terms = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), terms)
     one = Bin(tokens, batcher.packer.kernel)
     one.take(Passage((0,), (0,), 0, (0,) if guide else ()))
-    buffers = lay_out([one] * batcher.packer.shards)
+    buffers = lay_out([one] * batcher.packer.shards, rule.replayed)
     table = rule.policy.blank_scores(terms.old_log_probs_GT)
     guide_params = guide and guide.weights(weights, memory.abstract_weights(rule.policy.model), memory.own_guide(rule))
     return rule, weights, rule.optimizer.abstract_params(), table, terms, buffers, guide_params

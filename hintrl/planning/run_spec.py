@@ -14,6 +14,8 @@ from hintrl.model.attention import views
 from hintrl.model.attention.autotune import Chosen
 from hintrl.model.attention.kernels import Kernels, usual_kernels
 from hintrl.model.decoder import Decoder
+from hintrl.model.grouped.choice import grouped_kernel_for
+from hintrl.model.grouped.kernels import GroupedKernel
 from hintrl.model.lora import Lora
 from hintrl.model.matmul import fastest_dtype
 from hintrl.model.spec import ModelSpec
@@ -68,6 +70,7 @@ class RunSpec:
     guide_spec: ModelSpec | None = field(default=None, kw_only=True)  # of loss.teacher_model
     judges_bytes: float = field(default=0.0, kw_only=True)  # that local judges take on each device
     kernel_choices: Mapping[str, Chosen] = field(default_factory=dict, kw_only=True)  # from checks on real devices
+    grouped_kernel: GroupedKernel | None = field(default=None, kw_only=True)  # in place of one that failed its check
 
     @property
     def model(self) -> Decoder:
@@ -94,6 +97,7 @@ class RunSpec:
             lora=settings_from(Lora, self.config.lora) if self.config.lora.rank else None,
             packed_kernel=self.kernels.packed,
             paged_kernel=self.kernels.paged,
+            grouped_kernel=self.grouped_kernel or grouped_kernel_for(self.config.model.attention, self.layout.platform),
         )
 
     @property

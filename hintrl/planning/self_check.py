@@ -13,6 +13,8 @@ from hintrl.model.attention import views
 from hintrl.model.attention.autotune import Attempt, choose_kernel, describe_device, fall_back
 from hintrl.model.attention.kernels import plain_kernels
 from hintrl.model.attention.trials import PackedTrial, PagedTrial, Trial
+from hintrl.model.grouped.choice import fault_of
+from hintrl.model.grouped.kernels import GroupedKernel, TileLoop
 from hintrl.parallel.allocators import return_freed_memory
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.slices import GIB
@@ -47,7 +49,26 @@ def with_chosen_kernels(run: B, stored: Mapping[str, Any]) -> B:
     for role, usual in run.kernels._asdict().items():
         if usual != getattr(plain, role):
             choices[role] = choose_kernel(usual, _trials(run, role), stored.get(role))
-    return replace(run, kernel_choices=choices)
+    return replace(run, kernel_choices=choices, grouped_kernel=_checked_grouped_kernel(run))
+
+
+def _checked_grouped_kernel(run: RunSpec) -> GroupedKernel:
+    """The experts' kernel, or the plain one if it fails at their sizes."""
+    kernel = run.model.grouped_kernel
+    plain = TileLoop(run.layout.platform)
+    mixtures = {one for spec in filter(None, (run.spec, run.guide_spec)) for one in spec.mixtures.values()}
+    for experts in mixtures if kernel != plain else ():
+        fault = fault_of(kernel, run.layout.platform, run.dtype, 2 * experts.hidden_width, experts.width)
+        if fault:
+            log.warning(
+                "The experts' kernel %s fails on %s (%s), so they run in plain JAX, which is far slower. Please report "
+                "this line.",
+                kernel,
+                describe_device(),
+                fault,
+            )
+            return plain
+    return kernel
 
 
 def precompiled(run: B, training: bool, teacher: RunSpec | None = None) -> B:

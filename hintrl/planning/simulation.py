@@ -20,6 +20,7 @@ from hintrl.teaching.teacher import POLICY
 from hintrl.training.collector import Collector, record_step
 from hintrl.training.data_loader import DataLoader, ProblemStream
 from hintrl.training.packing import Pass, passages_of
+from hintrl.training.rows import Scored
 from hintrl.workdir.checkpoints import Progress
 from hintrl.workdir.metrics import Budget
 
@@ -45,7 +46,8 @@ class Simulation:
             reply_tokens=config.teacher.max_tokens,
         )
         self.tally = Tally()  # of the FLOPs
-        self._rule = run.rule
+        # Its rollouts have no routes, and would all be scored again for them.
+        self._rule = dataclasses.replace(run.rule, loss=dataclasses.replace(run.rule.loss, replay_routes=False))
         self._batcher = dataclasses.replace(run.batcher, tokens_of=self._actor.tokens)
 
     def train(self, method: Method, steps: int, seed: int = 0) -> None:
@@ -86,7 +88,10 @@ class Simulation:
 
     def _count_updates(self, groups: Sequence[Group], updates: int, step: int) -> None:
         work = self.policy.work
-        scorer = self._count_scoring
+
+        def scorer(passages: Sequence[Passage]) -> list[Scored]:
+            return list(map(Scored, self._count_scoring(passages)))
+
         packings = self._batcher.packings(self._rule, groups, updates, step, _off_the_first, scorer, scorer, self.tally)
         for packing in packings:
             work.trained.add(packing.passes)

@@ -6,6 +6,8 @@ from itertools import compress
 from statistics import fmean
 from typing import Any, Self
 
+import numpy as np
+
 from hintrl.records import Ending, Prompt, Rollout, Verdict
 from hintrl.sampling.jobs import Completion
 
@@ -19,6 +21,7 @@ class Draft:
     entropies: list[float] = field(default_factory=list)
     ended_by: Ending = Ending.LENGTH
     stop_string: str = ""
+    routes: np.ndarray | None = None
 
     @classmethod
     def of(cls, completion: Completion, stop_string: str = "") -> Self:
@@ -34,6 +37,7 @@ class Draft:
         self.weight_steps += completion.weight_steps
         self.loss_mask += [True] * len(completion.tokens)
         self.entropies += completion.entropies
+        self.routes = completion.routes  # a turn's cover all that came before it
         self.stop_string = stop_string
         if completion.ends_in_stop_string:
             self.ended_by = Ending.STOP_STRING
@@ -65,6 +69,7 @@ class Draft:
             entropies=tuple(self.entropies),
             weight_steps=tuple(self.weight_steps),
             loss_mask=() if all(self.loss_mask) else tuple(self.loss_mask),
+            routes=self.routes,
             ended_by=self.ended_by,
             stop_string=self.stop_string if self.ended_by is Ending.STOP_STRING else "",
             **known,

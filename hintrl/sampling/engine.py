@@ -14,9 +14,10 @@ import numpy as np
 from hintrl.model import placement
 from hintrl.model.attention import views
 from hintrl.model.attention.views import Cache
-from hintrl.model.decoder import Caches, Decoder
+from hintrl.model.decoder import Caches, Decoder, Routes
 from hintrl.model.recurrence.cached import States
 from hintrl.model.recurrence.views import seated, stored
+from hintrl.model.routes import Routing
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.layout import Layout
@@ -37,6 +38,7 @@ class DecodeRule:
 class Decoded(NamedTuple):
     gained_BS: Any  # how many tokens each slot gained
     chosen_CBS: Choice
+    routes_CBSR: Any = None  # of the token that was fed at each step, in a model with experts
 
 
 class Engine:
@@ -57,18 +59,20 @@ class Engine:
         if pages:
             self._caches = empty_caches(self.model, pages, page_tokens, slots)
 
-    def prefill(self, prefills: Prefills) -> None:
+    def prefill(self, prefills: Prefills) -> Routes:
+        """Gives the routes [B, N, U, R] that the pages were computed with. They stay on the devices until read."""
         model = sized_for(self.model, buckets.ceil_div(prefills.end_BN, self._page_tokens))
-        self._caches = prefill(model, self.params, self._caches, prefills)
+        self._caches, routes_BNUR = prefill(model, self.params, self._caches, prefills)
+        return routes_BNUR
 
     def copy(self, source_BC: Any, target_BC: Any) -> None:
         self._caches = copy_pages(self.model, self._caches, source_BC, target_BC)
 
-    def decode(self, slots: Slots) -> Decoded:
+    def decode(self, slots: Slots, with_routes: bool = False) -> Decoded:
         steps_BS = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
         model = sized_for(self.model, buckets.ceil_div(slots.position_BS + steps_BS, self._page_tokens))
         self._caches, decoded = decode_chunk(model, self.rule, self._page_tokens, self.params, self._caches, slots)
-        return jax.device_get(decoded)
+        return jax.device_get(decoded if with_routes else decoded._replace(routes_CBSR=None))
 
 
 def sized_for(model: Decoder, pages_BN: np.ndarray) -> Decoder:
@@ -86,18 +90,24 @@ def empty_caches(model: Decoder, pages: int, page_tokens: int, slots: int) -> Ca
 
 @everywhere
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=2)
-def prefill(model: Decoder, params: Params, caches: Caches, prefills: Prefills) -> Caches:
-    """The caches, with a page written for each of the prefills."""
+def prefill(model: Decoder, params: Params, caches: Caches, prefills: Prefills) -> tuple[Caches, Routes]:
+    """The caches, with a page written for each of the prefills, and those pages' routes."""
     tokens_BNU = splice(prefills.pieces)
     page_tokens = tokens_BNU.shape[-1]
     positions_BNU = prefills.start_BN[..., None] + jnp.arange(page_tokens)
     positions_BNU = jnp.where(positions_BNU < prefills.end_BN[..., None], positions_BNU, -1)
     bound = model.bind({"params": params})
+    routing = None
+    if model.spec.route_shape:
+        is_given_BNU = jnp.arange(page_tokens) < prefills.given_BN[..., None]
+        by_page = positions_BNU >= 0, is_given_BNU, prefills.routes_BNUR
+        routing = Routing(*(jax.lax.collapse(x_BNU, 1, 3) for x_BNU in by_page))
     with model.precision():
-        _, caches = bound.read_paged(
-            tokens_BNU, positions_BNU, prefills.table_BNM, caches, page_tokens, prefills.entry_BN
+        _, caches, live_BTR = bound.read_paged(
+            tokens_BNU, positions_BNU, prefills.table_BNM, caches, page_tokens, prefills.entry_BN, routing
         )
-    return _placed(model, caches)
+    routes_BNUR = model.layout.constrain(routing.taken(live_BTR).reshape(*tokens_BNU.shape, -1)) if routing else None
+    return _placed(model, caches), routes_BNUR
 
 
 @everywhere
@@ -132,22 +142,26 @@ def decode_chunk(
     def one_token(loop: _Loop) -> _Loop:
         position_BS = model.layout.constrain(jnp.where(loop.live_BS, slots.position_BS + loop.step, -1), "batch")
         bound = model.bind({"params": params})
-        hidden_BSD, caches = bound.read_paged(
+        hidden_BSD, caches, routes_BSR = bound.read_paged(
             loop.token_BS[..., None], position_BS[..., None], slots.table_BSM, loop.caches, page_tokens
         )
         logits_SV = model.logits(bound.head(), hidden_BSD.reshape(position_BS.size, -1))
         choice_BS = _choose_for(model.layout, slots, loop.step, rule, logits_SV)
 
-        chosen_CBS = jax.tree.map(lambda past, new: past.at[loop.step].set(new), loop.decoded.chosen_CBS, choice_BS)
+        so_far = loop.decoded.chosen_CBS, loop.decoded.routes_CBSR
+        by_step = jax.tree.map(lambda past, new: past.at[loop.step].set(new), so_far, (choice_BS, routes_BSR))
         gained_BS = loop.decoded.gained_BS + loop.live_BS
         stopped_BS = jnp.isin(choice_BS.token, jnp.array(rule.stop_ids, jnp.int32))
         has_room_BS = slots.written_BS + gained_BS < slots.limit_BS
         live_BS = loop.live_BS & ~stopped_BS & has_room_BS
-        return _Loop(loop.step + 1, caches, live_BS, choice_BS.token, Decoded(gained_BS, chosen_CBS))
+        return _Loop(loop.step + 1, caches, live_BS, choice_BS.token, Decoded(gained_BS, *by_step))
 
     shape = rule.chunk, *slots.token_BS.shape
     nothing_CBS = Choice(token=jnp.zeros(shape, jnp.int32), log_prob=jnp.zeros(shape), entropy=jnp.zeros(shape))
     nothing = Decoded(jnp.zeros_like(slots.token_BS), nothing_CBS)
+    if routes := model.spec.route_shape:
+        no_routes_CBSR = model.layout.constrain(jnp.zeros((*shape, routes.width), routes.dtype), None, "batch")
+        nothing = nothing._replace(routes_CBSR=no_routes_CBSR)
     start = _Loop(
         jnp.int32(0), _with_states_by_slot(model.layout, caches, slots), slots.limit_BS > 0, slots.token_BS, nothing
     )

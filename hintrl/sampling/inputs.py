@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hintrl.methods.requests import MOST_CHOICES
+from hintrl.model.routes import RouteShape
 from hintrl.sampling import splice
 from hintrl.sampling.shard import Continuation, Copy, Prefill
 from hintrl.support import buckets
@@ -61,6 +62,8 @@ class Prefills(NamedTuple):
     end_BN: Any
     table_BNM: Any
     entry_BN: Any  # for its row's recurrent state
+    given_BN: Any = None  # how many of its first tokens have their routes given, in a model with experts
+    routes_BNUR: Any = None
 
 
 class Slots(NamedTuple):
@@ -77,7 +80,9 @@ class Slots(NamedTuple):
     entry_BS: Any  # that holds its recurrent state
 
 
-def prefills_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Prefill]]) -> Prefills:
+def prefills_of(
+    paging: Paging, width: int, by_shard: Sequence[Sequence[Prefill]], shape: RouteShape | None
+) -> Prefills:
     def zeros(*more_axes: int) -> np.ndarray:
         return np.zeros((paging.shards, width, *more_axes), np.int32)
 
@@ -85,8 +90,17 @@ def prefills_of(paging: Paging, width: int, by_shard: Sequence[Sequence[Prefill]
     pieces = splice.Pieces(zeros(paging.page_tokens), zeros(paging.page_tokens), zeros(), zeros())
     table_BNM = zeros(paging.table_width(most_pages))
     prefills = Prefills(pieces, start_BN=zeros(), end_BN=zeros(), table_BNM=table_BNM, entry_BN=zeros())
+    if shape:
+        prefills = prefills._replace(
+            given_BN=zeros(), routes_BNUR=shape.zeros(paging.shards, width, paging.page_tokens)
+        )
     for shard, pages in enumerate(by_shard):
         for place, page in enumerate(pages):
+            earlier = page.row.routes_so_far()
+            if earlier is not None:  # its log-probs so far came under these
+                given = earlier[page.start : page.end]
+                prefills.given_BN[shard, place] = len(given)
+                prefills.routes_BNUR[shard, place, : len(given)] = given
             prefills.start_BN[shard, place] = page.start
             prefills.end_BN[shard, place] = page.end
             prefills.entry_BN[shard, place] = page.row.entry

@@ -15,6 +15,8 @@ class Bookmark(NamedTuple):
     shard: int  # that has its pages, until they are needed
     job: int  # its place in the queue
     tokens: int  # of its text so far
+    routes: np.ndarray | None = None  # of that text, which a later turn replays if it has to prefill any of it
+    weight_step: int = 0  # of the weights that chose those
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,6 +54,7 @@ class Completion:
     ends_in_stop_id: bool = False
     ends_in_stop_string: bool = False
     bookmark: Bookmark | None = None  # of a turn
+    routes: np.ndarray | None = field(default=None, compare=False)  # of the prompt's tokens and its own, but the last
 
     @property
     def written(self) -> list[int]:

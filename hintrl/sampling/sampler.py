@@ -4,6 +4,9 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
+from hintrl.model.decoder import Routes
 from hintrl.model.spec import Params
 from hintrl.sampling import inputs, splice
 from hintrl.sampling.engine import Engine
@@ -11,7 +14,7 @@ from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Bookmark, Completion, Job
 from hintrl.sampling.next_token import Choice
 from hintrl.sampling.pages import page_names
-from hintrl.sampling.shard import Age, Continuation, RecurrentShard, Shard
+from hintrl.sampling.shard import Age, Continuation, Prefill, RecurrentShard, Shard
 from hintrl.sampling.stops import StopStrings
 from hintrl.support import buckets
 from hintrl.support.seeding import derive_seed
@@ -31,7 +34,10 @@ class Sampler:
     `submit` jobs at any time, and call `advance` while it is `busy`. Give it params to `use` first.
     """
 
-    def __init__(self, engine: Engine, paging: Paging, stop_strings: StopStrings | None = None) -> None:
+    def __init__(
+        self, engine: Engine, paging: Paging, stop_strings: StopStrings | None = None, keeps_routes: bool = False
+    ) -> None:
+        self.keeps_routes = keeps_routes and bool(engine.model.spec.route_shape)  # for the update to replay
         self.engine = engine
         self.paging = paging
         self.stop_strings = stop_strings
@@ -51,6 +57,8 @@ class Sampler:
     def use(self, params: Params, step: int = 0, tally: Tally | None = None) -> None:
         """Takes weights that have had `step` steps. Unfinished rows go on with them."""
         self.free_pool()
+        for row in self.waiting:
+            row.routes = []  # they were other weights' choice
         self.engine.use(params)
         self._weight_step = step
         self.tally = tally or Tally()
@@ -79,6 +87,9 @@ class Sampler:
         for index, limit in enumerate(job.limits):
             key = divmod(derive_seed(job.seed, index), 2**32)
             rows.append(Continuation(Age(job.step, place, index), job, names, seams, limit, key))
+        if job.after and job.after.routes is not None and job.after.weight_step == self._weight_step:
+            for row in rows:
+                row.routes = [job.after.routes]
         self._submitted += 1
         self._unfinished[job] = _Unfinished([row.completion for row in rows], set(range(job.count)))
         self._wait(rows)
@@ -186,49 +197,68 @@ class Sampler:
 
     def _prefill(self) -> None:
         most_pages = max(len(shard.prefills) for shard in self.shards)
+        dispatched = []
         for start in range(0, most_pages, self.paging.prefill_pages):
             width = self.paging.prefill_width(most_pages - start)
             pages = [shard.prefills[start : start + width] for shard in self.shards]
-            self.engine.prefill(inputs.prefills_of(self.paging, width, pages))
+            prefills = inputs.prefills_of(self.paging, width, pages, self.engine.model.spec.route_shape)
+            dispatched.append((pages, self.engine.prefill(prefills)))
 
         most_copies = max(len(shard.copies) for shard in self.shards)
         for start in range(0, most_copies, inputs.COPIES_AT_ONCE):
             copies = [shard.copies[start : start + inputs.COPIES_AT_ONCE] for shard in self.shards]
             self.engine.copy(*inputs.copies_of(copies))
 
+        if self.keeps_routes:
+            self._note_routes(dispatched)
         for shard in self.shards:
             shard.prefilled()
+
+    def _note_routes(self, dispatched: Sequence[tuple[list[list[Prefill]], Routes]]) -> None:
+        for pages_by_shard, routes_BNUR in dispatched:
+            for shard, pages, routes_NUR in zip(self.shards, pages_by_shard, np.asarray(routes_BNUR), strict=True):
+                for page, routes_UR in zip(pages, routes_NUR, strict=False):
+                    shard.routes[page.table[page.start // self.paging.page_tokens]] = routes_UR.copy()
+        for shard in self.shards:
+            shard.complete_routes()
 
     def _decode(self) -> None:
         rows_by_shard = [shard.rows for shard in self.shards]
         width = self.paging.decode_width(max(map(len, rows_by_shard)))
-        gained_BS, chosen_CBS = self.engine.decode(inputs.slots_of(self.paging, width, rows_by_shard))
+        slots = inputs.slots_of(self.paging, width, rows_by_shard)
+        gained_BS, chosen_CBS, routes_CBSR = self.engine.decode(slots, self.keeps_routes)
         steps = int(gained_BS.max())
         self.tally.average("sampler/live_share", gained_BS.mean() / steps, steps * gained_BS.size)
         for number, shard in enumerate(self.shards):
             self.tally.average("sampler/pool_share", 1 - shard.pages.available / shard.pages.count, steps)
             chosen_SC = Choice(*(x_CBS[:, number, : len(shard.rows)].T.tolist() for x_CBS in chosen_CBS))
-            self._take_in(shard, gained_BS[number].tolist(), chosen_SC)
+            routes_CSR = routes_CBSR[:, number] if self.keeps_routes else None
+            self._take_in(shard, gained_BS[number].tolist(), chosen_SC, routes_CSR)
 
-    def _take_in(self, shard: Shard, gained_S: list[int], chosen_SC: Choice) -> None:
+    def _take_in(self, shard: Shard, gained_S: list[int], chosen_SC: Choice, routes_CSR: np.ndarray | None) -> None:
         """Adds a chunk to the shard's rows, and lets go of those that have ended."""
         for slot, row in enumerate(shard.rows):
             row.entry = slot  # decoding has moved its state there
             tokens = chosen_SC.token[slot][: gained_S[slot]]
-            self._extend(row, tokens, chosen_SC.log_prob[slot], chosen_SC.entropy[slot])
+            kept = self._extend(row, tokens, chosen_SC.log_prob[slot], chosen_SC.entropy[slot])
+            if routes_CSR is not None:
+                row.routes.append(routes_CSR[:kept, slot].copy())
             if row.is_done:
                 self._let_go(shard, row)
         shard.rows = [row for row in shard.rows if row.pages]
 
     def _let_go(self, shard: Shard, row: Continuation) -> None:
         shard.keep_text(row)
+        completion = row.completion
+        completion.routes = row.routes_so_far()
         if row.job.is_turn:
-            text_length = len(row.job.prompt) + len(row.completion.tokens)
-            row.completion.bookmark = Bookmark(self.shards.index(shard), row.age.job, text_length)
+            place = self.shards.index(shard), row.age.job
+            completion.bookmark = Bookmark(*place, row.cached + 1, completion.routes, self._weight_step)
         shard.release(row)
         self._unfinished[row.job].open_rows.remove(row.age.row)
 
-    def _extend(self, row: Continuation, tokens: list[int], log_probs: list[float], entropies: list[float]) -> None:
+    def _extend(self, row: Continuation, tokens: list[int], log_probs: list[float], entropies: list[float]) -> int:
+        """Adds the tokens up to any stop string, and gives their number."""
         completion = row.completion
         before = len(completion.tokens)
         completion.tokens += tokens
@@ -242,3 +272,4 @@ class Sampler:
         completion.entropies += entropies[:kept]
         completion.weight_steps += [self._weight_step] * kept
         completion.ends_in_stop_id = completion.tokens[-1] in self.engine.rule.stop_ids
+        return kept

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from hintrl.sampling.jobs import Completion, Job
 from hintrl.sampling.pages import Pages, page_names
 from hintrl.sampling.splice import Seams
@@ -32,11 +34,17 @@ class Continuation:
     completion: Completion = field(compare=False, default_factory=Completion)
     pages: list[int] = field(compare=False, default_factory=list)
     entry: int = field(compare=False, default=0)  # where its state is, in each recurrent layer's cache
+    routes: list[np.ndarray] = field(compare=False, default_factory=list)  # of its cached tokens, in pieces
 
     @property
     def cached(self) -> int:
         """Tokens in its pages: all but the last, which is fed next."""
         return len(self.job.prompt) + len(self.completion.tokens) - 1
+
+    def routes_so_far(self) -> np.ndarray | None:
+        if len(self.routes) > 1:
+            self.routes = [np.concatenate(self.routes)]
+        return self.routes[0] if self.routes else None
 
     @property
     def last_token(self) -> int:
@@ -75,6 +83,7 @@ class Shard:
         self.rows: list[Continuation] = []
         self.prefills: list[Prefill] = []  # to be done before the next chunk, in this order
         self.copies: list[Copy] = []  # and then these
+        self.routes: dict[int, np.ndarray] = {}  # that each page was computed with, if the sampler keeps routes
         self._page_tokens = page_tokens
         self._chunk_tokens = chunk_tokens
 
@@ -102,6 +111,16 @@ class Shard:
         self.prefills = []
         self.copies = []
 
+    def complete_routes(self) -> None:
+        """Gives the rows that were just admitted the routes of the pages that they found, or had prefilled."""
+        self.routes.update({copy.target: self.routes[copy.source] for copy in self.copies})
+        for row in self.rows:
+            known = sum(map(len, row.routes))
+            if known < row.cached:
+                first, within = divmod(known, self._page_tokens)
+                pages = row.pages[first : buckets.ceil_div(row.cached, self._page_tokens)]
+                row.routes.append(np.concatenate([self.routes[page] for page in pages])[within:][: row.cached - known])
+
     def grow(self) -> list[Continuation]:
         """Gives every row pages for its next chunk, oldest first. Returns the youngest, if they had to give way."""
         self.rows.sort()
@@ -123,6 +142,10 @@ class Shard:
         names = page_names(text[: whole_pages * self._page_tokens], self._page_tokens)
         for page, name in zip(row.pages, names, strict=False):
             self.pages.name(page, name)
+        routes = row.routes_so_far()
+        if routes is not None:
+            for number, page in enumerate(row.pages[:whole_pages]):
+                self.routes[page] = routes[number * self._page_tokens :][: self._page_tokens]
 
     def release(self, row: Continuation) -> None:
         """Gives its pages back, last first: a prompt's first pages are the likeliest to be wanted again."""

@@ -19,7 +19,7 @@ from hintrl.training import rows as row_stages
 from hintrl.training import scoring
 from hintrl.training.packing import Packer, Pass, lay_out, passages_of, real_tokens
 from hintrl.training.policy import Policy
-from hintrl.training.rows import Row, Scorer
+from hintrl.training.rows import Row, Scored, Scorer
 from hintrl.training.state import Rule, TrainState
 from hintrl.training.update import Batch
 
@@ -86,8 +86,8 @@ class Batcher:
         `step` is how many steps `state` has had. A token that earlier weights sampled is stale.
         """
         rule = state.rule
-        policy = functools.partial(scoring.score, rule.policy, self.packer, state.weights)
-        initial = functools.partial(scoring.score, rule.policy, self.packer, state.initial)
+        policy = functools.partial(scoring.score_rows, rule.policy, self.packer, state.weights, bool(rule.replayed))
+        initial = functools.partial(scoring.score_rows, rule.policy, self.packer, state.initial, False)
         packings = self.packings(rule, groups, updates, step, _earned_advantages, policy, initial, tally)
 
         batches = []
@@ -97,8 +97,8 @@ class Batcher:
             guide = rule.policy.guide
             batch = Batch(
                 groups=terms_of(rule.loss, packing, step, is_first),
-                passes=tuple(map(lay_out, packing.passes)),
-                previews=tuple(map(lay_out, packing.previews)),
+                passes=tuple(lay_out(bins, rule.replayed) for bins in packing.passes),
+                previews=tuple(lay_out(bins, rule.replayed) for bins in packing.previews),
                 learning_rate=learning_rate,
                 guide_rate=guide.rate_after(step + 1) if guide and is_last else 0.0,
             )
@@ -119,15 +119,17 @@ class Batcher:
     ) -> list[Packing]:
         """The three stages, with their FLOPs counted. They need the devices only for `advantages` and the scorers."""
 
-        def counted(scorer: Scorer, passages: Sequence[Passage]) -> Sequence[np.ndarray]:
+        def counted(scorer: Scorer, passages: Sequence[Passage]) -> Sequence[Scored]:
             tally.add("flops/scoring", rule.policy.model.spec.forward_flops(real_tokens(passages)))
             return scorer(passages)
 
         shares = _split(groups, updates)
         rows = [self._select(rule, share, advantages) for share in shares]
-        scorers = (functools.partial(counted, scorer) for scorer in (policy, initial))
+        by_policy, by_initial = (functools.partial(counted, scorer) for scorer in (policy, initial))
         # All batches are scored together, since that leaves less padding.
-        row_stages.score(rule.loss, [row for some in rows for row in some], step, *scorers)
+        row_stages.score(
+            rule.loss, [row for some in rows for row in some], step, by_policy, by_initial, bool(rule.replayed)
+        )
         packings = [self._pack(rule.loss, share, some) for share, some in zip(shares, rows, strict=True)]
         for packing in packings:
             _count_update_flops(rule.policy, packing.passages, tally)
@@ -163,6 +165,7 @@ class Batcher:
             Passage(row.prompt, row.tokens, shape.first_cell(row), row.guide_prompt, row.rollout.temperature)
             for row in rows
         ]
+        passages = [passage.with_routes(row.routes) for passage, row in zip(passages, rows, strict=True)]
         passes = self.packer.pack(passages)
         previews = self.packer.pack(_needed_early(loss, groups, shape, passes))
         return Packing(groups, rows, shape, passes, previews)

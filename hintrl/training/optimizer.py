@@ -129,7 +129,9 @@ class Optimizer:
 
 
 def _flattened(weight: Weight) -> Weight:
-    """A matrix as [out, in], and any other weight as a vector."""
+    """A matrix as [out, in], and any other weight as a vector. The experts' matrices stay [expert, out, in]."""
+    if weight.is_by_expert:
+        return Weight(weight.shape, weight.axes)
     outputs = len(weight.shape) - weight.inputs
     sides = [slice(outputs), slice(outputs, None)] if weight.inputs else [slice(None)]
     shape = tuple(math.prod(weight.shape[side]) for side in sides)
@@ -147,4 +149,5 @@ def initial_state(optimizer: Optimizer, params: Params) -> Any:
 @functools.partial(jax.jit, static_argnums=0)
 def initial_adapters(model: Decoder, seed: int) -> Params:
     assert model.lora
-    return jax.lax.with_sharding_constraint(model.lora.initial(model.spec, seed), model.layout.sharding())
+    adapters = model.lora.initial(model.spec, seed)
+    return jax.lax.with_sharding_constraint(adapters, model.shardings(adapters))

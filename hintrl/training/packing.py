@@ -1,7 +1,7 @@
 """Sequence packing: shares responses out among buffers of a fixed size, each prompt once, and lays them out."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,13 +10,14 @@ import numpy as np
 from hintrl.model.attention.interface import Footprint, PackedKernel, Span
 from hintrl.model.attention.plain import PlainPacked
 from hintrl.model.recurrence.packed import Order, reading_order
+from hintrl.model.routes import RouteShape, Routing
 from hintrl.records import Passage
 from hintrl.support import buckets
 
 PASSES_IN_VIEW = 2  # a pass is filled from so many passes' worth of the longest waiting passages, and of the shortest
 MOST_SIZES = 3
 NO_CELL = np.iinfo(np.int32).max
-PromptOf = Callable[[Passage], tuple[int, ...]]
+PromptOf = Callable[[Passage], tuple[tuple[int, ...], bytes]]  # with what else its sharers must have in common
 
 
 @dataclass
@@ -27,14 +28,14 @@ class Bin:
     kernel: PackedKernel
     footprint: Footprint = field(default_factory=Footprint)
     used: int = 0
-    by_prompt: dict[tuple[int, ...], list[Passage]] = field(default_factory=dict)
+    by_prompt: dict[Hashable, list[Passage]] = field(default_factory=dict)
     guide_used: int = 0
     guide_prompts: set[tuple[int, ...]] = field(default_factory=set)
 
     def take(self, passage: Passage) -> bool:
         """Adds the passage, if it fits both buffers and the attention kernel. Returns whether it did."""
         used = self.used + len(passage.response)
-        if passage.prompt not in self.by_prompt:
+        if passage.opening not in self.by_prompt:
             used += len(passage.prompt) - 1
         guide_used = self.guide_used + len(passage.response)
         if passage.guide_prompt and passage.guide_prompt not in self.guide_prompts:
@@ -43,7 +44,7 @@ class Bin:
         if max(used, guide_used) > self.size or not self.kernel.holds(self.size, footprint):
             return False
 
-        self.by_prompt.setdefault(passage.prompt, []).append(passage)
+        self.by_prompt.setdefault(passage.opening, []).append(passage)
         self.guide_prompts.add(passage.guide_prompt)
         self.used = used
         self.guide_used = guide_used
@@ -157,7 +158,7 @@ def _fill(bins: Pass, passages: Sequence[Passage]) -> list[Passage]:
     left = []
     for passage in passages:
         with_room = [shard_bin for shard_bin in bins if shard_bin.used + len(passage.response) <= shard_bin.size]
-        with_room.sort(key=lambda shard_bin: (passage.prompt not in shard_bin.by_prompt, shard_bin.used))
+        with_room.sort(key=lambda shard_bin: (passage.opening not in shard_bin.by_prompt, shard_bin.used))
         if not any(shard_bin.take(passage) for shard_bin in with_room):
             left.append(passage)
     return left
@@ -179,6 +180,7 @@ class Inputs(NamedTuple):
     positions_BT: Any
     places: Any  # of the rows, in the form that the attention kernel takes
     order: Order
+    routing: Routing
 
 
 class Buffers(NamedTuple):
@@ -191,8 +193,11 @@ class Buffers(NamedTuple):
     temperatures_BT: Any = None  # only where a response has its own; 0 stands for the policy's
 
 
-def lay_out(bins: Pass) -> Buffers:
-    """A pass as the arrays that the model reads. Responses come first, end to end, then prompts, then padding."""
+def lay_out(bins: Pass, replayed: RouteShape | None = None) -> Buffers:
+    """A pass as the arrays that the model reads. Responses come first, end to end, then prompts, then padding.
+
+    With `replayed`, the passages' routes are given to it.
+    """
     shape = len(bins), bins[0].size
     targets_BT = np.zeros(shape, np.int32)
     cells_BT = np.full(shape, NO_CELL, np.int32)
@@ -205,7 +210,7 @@ def lay_out(bins: Pass) -> Buffers:
             temperatures_BT[shard, own] = passage.temperature or 0
     is_taught = any(passage.guide_prompt for passage in passages_of(bins))
     return Buffers(
-        inputs=_inputs(bins, _student_prompt),
+        inputs=_inputs(bins, _student_prompt, replayed),
         targets_BT=targets_BT,
         cells_BT=cells_BT,
         guide_inputs=_inputs(bins, _guide_prompt) if is_taught else None,
@@ -213,43 +218,57 @@ def lay_out(bins: Pass) -> Buffers:
     )
 
 
-def _inputs(bins: Pass, prompt_of: PromptOf) -> Inputs:
+def _inputs(bins: Pass, prompt_of: PromptOf, replayed: RouteShape | None = None) -> Inputs:
     """A response without a prompt leaves its place as padding."""
     size = bins[0].size
     tokens_BT = np.zeros((len(bins), size), np.int32)
     positions_BT = np.zeros((len(bins), size), np.int32)
+    routing = Routing(np.zeros(tokens_BT.shape, bool))
+    if replayed:
+        routing = Routing(routing.is_real_BT, np.zeros(tokens_BT.shape, bool), replayed.zeros(*tokens_BT.shape))
     spans_by_shard: list[list[Span]] = [[] for _ in bins]
     for shard, shard_bin in enumerate(bins):
         for passage, span in _spans(shard_bin, prompt_of):
-            text = np.concatenate([prompt_of(passage), passage.response])
+            text = np.concatenate([prompt_of(passage)[0], passage.response])
             span.write(tokens_BT[shard], text[:-1])
             span.write(positions_BT[shard], np.arange(span.length))
+            span.write(routing.is_real_BT[shard], np.ones(span.length, bool))
+            if replayed and passage.routes is not None:
+                span.write(routing.is_given_BT[shard], np.ones(span.length, bool))
+                span.write(routing.given_BTR[shard], passage.routes)
             spans_by_shard[shard].append(span)
     places = bins[0].kernel.lay_out(size, spans_by_shard)
-    return Inputs(tokens_BT, positions_BT, places, reading_order(size, spans_by_shard))
+    return Inputs(tokens_BT, positions_BT, places, reading_order(size, spans_by_shard), routing)
 
 
 def _spans(shard_bin: Bin, prompt_of: PromptOf) -> Iterator[tuple[Passage, Span]]:
     """Where each passage that has a prompt lies. Its own tokens start with the prompt's last."""
     passages = list(passages_of([shard_bin]))
-    prompts: dict[tuple[int, ...], range] = {}
+    prompts: dict[Hashable, range] = {}
     next_response = 0
     next_prompt = sum(len(passage.response) for passage in passages)
     for passage in passages:
         own = range(next_response, next_response + len(passage.response))
         next_response = own.stop
-        prompt = prompt_of(passage)
+        opening = prompt, _ = prompt_of(passage)
         if not prompt:
             continue
-        if prompt not in prompts:
-            prompts[prompt] = range(next_prompt, next_prompt + len(prompt) - 1)
-            next_prompt = prompts[prompt].stop
-        yield passage, Span(prompts[prompt], own)
+        if opening not in prompts:
+            prompts[opening] = range(next_prompt, next_prompt + len(prompt) - 1)
+            next_prompt = prompts[opening].stop
+        yield passage, Span(prompts[opening], own)
 
 
-def _student_prompt(passage: Passage) -> tuple[int, ...]:
-    return passage.prompt
+def routes_in(bins: Pass, routes_BTR: np.ndarray) -> Iterator[tuple[Passage, np.ndarray]]:
+    """Each passage with its part of a pass's routes."""
+    for shard_bin, routes_TR in zip(bins, routes_BTR, strict=True):
+        for passage, span in _spans(shard_bin, _student_prompt):
+            yield passage, np.concatenate([routes_TR[part.start : part.stop] for part in (span.prompt, span.own)])
 
 
-def _guide_prompt(passage: Passage) -> tuple[int, ...]:
-    return passage.guide_prompt
+def _student_prompt(passage: Passage) -> tuple[tuple[int, ...], bytes]:
+    return passage.opening
+
+
+def _guide_prompt(passage: Passage) -> tuple[tuple[int, ...], bytes]:
+    return passage.guide_prompt, b""

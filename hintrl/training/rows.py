@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,14 @@ from hintrl.rl.terms import Scores
 
 STALE_WEIGHT_CAP = 2.0
 Ids = tuple[int, ...]
-Scorer = Callable[[Sequence[Passage]], Sequence[np.ndarray]]  # for each, the log-probs of its response's tokens
+
+
+class Scored(NamedTuple):
+    log_probs: np.ndarray  # of a response's tokens
+    routes: np.ndarray | None = None  # of the pass that gave them, for its prompt too
+
+
+Scorer = Callable[[Sequence[Passage]], Sequence[Scored]]
 
 
 @dataclass(eq=False)
@@ -35,7 +43,16 @@ class Row:
     old_log_probs: np.ndarray = field(init=False)  # the importance ratio's base; 0 in a row that takes no ratio
     reference_log_probs: np.ndarray = field(init=False)  # 0 unless the loss reads them
     gap_weights: np.ndarray = field(init=False)
+    routes: np.ndarray | None = (
+        None  # that gave its old log-probs, if those are under the prompt that it is trained under
+    )
     scores: Scores | None = None  # of its tokens in its update, if a transcript needs them
+
+    @property
+    def sampled_routes(self) -> np.ndarray | None:
+        """The sampler's routes, unless a method has made another text of the rollout."""
+        routes = self.rollout.routes
+        return routes if routes is not None and len(routes) == len(self.sampled_prompt) + len(self.tokens) - 1 else None
 
     @property
     def changes_prompt(self) -> bool:
@@ -127,9 +144,13 @@ def _advantages(loss: LossSpec, rollout: Rollout, earned: float) -> np.ndarray:
     return np.array(rollout.advantages, np.float32)
 
 
-def score(loss: LossSpec, rows: Sequence[Row], step: int, policy: Scorer, initial: Scorer) -> None:
-    """Fills in the rows' log-probs, from `policy`, whose weights have had `step` steps, and the `initial` model."""
-    plans = [(row, *_rescoring(loss, row, step)) for row in rows]
+def score(loss: LossSpec, rows: Sequence[Row], step: int, policy: Scorer, initial: Scorer, replays: bool) -> None:
+    """Fills in the rows' log-probs, from `policy`, whose weights have had `step` steps, and the `initial` model.
+
+    If the update `replays` routes, a row gets those of the pass that gave its old log-probs, so that its ratio starts
+    at 1. Routes from under another prompt belong to other hidden states, so without its own a row is routed afresh.
+    """
+    plans = [(row, *_rescoring(loss, row, step, replays)) for row in rows]
     wanted = [(old_under, row) for row, old_under, _ in plans if old_under]
     wanted += [(row.sampled_prompt, row) for row, _, gap_cap in plans if gap_cap]
     by_policy = _scored(policy, wanted)
@@ -141,16 +162,19 @@ def score(loss: LossSpec, rows: Sequence[Row], step: int, policy: Scorer, initia
         sampler = zeros if rollout.log_probs is None else np.fromiter(rollout.log_probs, np.float32, len(zeros))
         row.sampler_log_probs = sampler
         row.old_log_probs = sampler if rollout.takes_ratio else zeros
+        routes = row.sampled_routes
         if old_under:
-            row.old_log_probs = by_policy[old_under, row]
+            row.old_log_probs, routes = by_policy[old_under, row]
+        if replays and rollout.takes_ratio and (old_under or row.sampled_prompt) == row.prompt:
+            row.routes = routes
         row.gap_weights = zeros + 1
         if gap_cap:
-            log_gap = np.where(row.loss_mask, by_policy[row.sampled_prompt, row] - sampler, 0)
+            log_gap = np.where(row.loss_mask, by_policy[row.sampled_prompt, row].log_probs - sampler, 0)
             row.gap_weights = np.exp(np.minimum(log_gap, np.log(gap_cap)))
-        row.reference_log_probs = by_initial.get((row.prompt, row), zeros)
+        row.reference_log_probs = by_initial.get((row.prompt, row), Scored(zeros)).log_probs
 
 
-def _rescoring(loss: LossSpec, row: Row, step: int) -> tuple[Ids, float]:
+def _rescoring(loss: LossSpec, row: Row, step: int, replays: bool) -> tuple[Ids, float]:
     """The prompt to score old log-probs under, and the cap of the importance weight between sampler and trainer.
 
     The prompt is empty where the sampler's log-probs are the right ones, and the cap is 0 where there is no weight.
@@ -164,12 +188,13 @@ def _rescoring(loss: LossSpec, row: Row, step: int) -> tuple[Ids, float]:
     gap_cap = loss.gap_weight_cap or (STALE_WEIGHT_CAP if rollout.is_stale_at(step) else 0.0)
     if row.changes_prompt and loss.hinted_old_log_probs == "rescored":
         return row.prompt, gap_cap
-    if gap_cap or loss.rescore:
+    lacks_routes = replays and not row.changes_prompt and row.sampled_routes is None
+    if gap_cap or loss.rescore or lacks_routes:
         return row.sampled_prompt, gap_cap
     return (), 0.0
 
 
-def _scored(scorer: Scorer, wanted: Sequence[tuple[Ids, Row]]) -> dict[tuple[Ids, Row], np.ndarray]:
+def _scored(scorer: Scorer, wanted: Sequence[tuple[Ids, Row]]) -> dict[tuple[Ids, Row], Scored]:
     """Log-probs for each (prompt, row). Rows with equal tokens are scored once."""
 
     def key_of(prompt: Ids, row: Row) -> tuple[object, ...]:

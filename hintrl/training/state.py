@@ -7,6 +7,7 @@ import jax
 
 from hintrl.errors import HintRLError
 from hintrl.model.decoder import Decoder
+from hintrl.model.routes import RouteShape
 from hintrl.model.spec import Params
 from hintrl.parallel.hosts import everywhere
 from hintrl.rl.spec import LossSpec
@@ -27,6 +28,11 @@ class Rule:
     policy: Policy
     loss: LossSpec
     optimizer: Optimizer
+
+    @property
+    def replayed(self) -> RouteShape | None:
+        """The shape of a token's routes, if the update replays them."""
+        return self.policy.model.spec.route_shape if self.loss.replay_routes else None
 
 
 @jax.tree_util.register_dataclass

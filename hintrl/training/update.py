@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from hintrl.model.decoder import Routes
+from hintrl.model.routes import RouteCounts
 from hintrl.model.spec import STACKED, Params
 from hintrl.parallel.hosts import command, everywhere
 from hintrl.rl.objective import group_loss
@@ -52,10 +54,12 @@ def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict
 
     grads, table = _start(rule, groups.old_log_probs_GT)
     for buffers in batch.previews:
-        scores = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, guide_params)
+        scores, _ = score_buffers(rule.policy, weights, buffers, rule.loss.needs_entropy, guide_params, False)
         table = _preview(rule, table, buffers.cells_BT, scores)
+    routed = None
     for buffers in batch.passes:
-        grads, table = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
+        grads, table, counts = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
+        routed = _sum_of(routed, counts) if routed else counts
 
     before = _middle_layer(state.params)
     params, optimizer_state, norm = apply_gradient(
@@ -66,7 +70,8 @@ def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict
         state = replace(state, guide=follow(model, state.guide, params, batch.guide_rate))
     change = _relative_change(rule, before, params)
     of_optimizer = {"optim/grad_norm": Mean(norm, 1), "optim/weight_change": Mean(change, 1)}
-    return state, {**_measure(rule, table, groups), **of_optimizer}, table
+    of_routes = _measure_routes(rule, routed) if routed else {}
+    return state, {**_measure(rule, table, groups), **of_optimizer, **of_routes}, table
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(2, 3))
@@ -78,23 +83,27 @@ def add_gradient(
     groups: Terms,
     buffers: Buffers,
     guide_params: Params | None = None,
-) -> tuple[Params, Scores]:
-    """Gradient accumulation: `grads` with one pass's share added, and the table with its scores.
+) -> tuple[Params, Scores, RouteCounts | None]:
+    """Gradient accumulation: `grads` with one pass's share added, the table with its scores, and its routes' counts.
 
     The weights that `grads` lacks are frozen.
     """
     model = rule.policy.model
 
-    def loss(trained: Params) -> tuple[jax.Array, Scores]:
+    def loss(trained: Params) -> tuple[jax.Array, tuple[Scores, Routes]]:
         params = {**weights, **trained}
-        scores = read_buffers(rule.policy, params, buffers, rule.loss.needs_entropy, guide_params, gradients=grads)
+        scores, live_BTR = read_buffers(
+            rule.policy, params, buffers, rule.loss.needs_entropy, guide_params, gradients=grads
+        )
         filled = _fill(rule, table, buffers.cells_BT, scores)
-        return _batch_loss(rule, filled, groups)[0], filled
+        return _batch_loss(rule, filled, groups)[0], (filled, live_BTR)
 
     with model.precision():
-        new_grads, table = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
+        new_grads, (table, live_BTR) = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
     grads = {name: new if name.startswith(STACKED) else grads[name] + new for name, new in new_grads.items()}
-    return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table
+    shape = model.spec.route_shape
+    counts = jax.tree.map(model.layout.constrain, shape.counts(buffers.inputs.routing, live_BTR)) if shape else None
+    return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table, counts
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=(1, 2))
@@ -149,4 +158,21 @@ def _start(rule: Rule, old_log_probs_PGT: jax.Array) -> tuple[Params, Scores]:
 def _measure(rule: Rule, table: Scores, groups: Terms) -> dict[str, Mean]:
     loss, metrics = _batch_loss(rule, table, groups)
     metrics["loss"] = Mean(loss, jnp.ones(()))
+    return jax.tree.map(rule.policy.model.layout.constrain, metrics)
+
+
+@jax.jit
+def _sum_of(first: RouteCounts, second: RouteCounts) -> RouteCounts:
+    return jax.tree.map(jnp.add, first, second)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _measure_routes(rule: Rule, counts: RouteCounts) -> dict[str, Mean]:
+    load_LE = counts.load_LE
+    one = jnp.ones(())
+    metrics = {
+        "experts/changed_routes": Mean(counts.changed, counts.replayed),
+        "experts/peak_load": Mean((load_LE.max(-1) / load_LE.mean(-1)).mean(), one),
+        "experts/idle_share": Mean((load_LE == 0).mean(), one),
+    }
     return jax.tree.map(rule.policy.model.layout.constrain, metrics)

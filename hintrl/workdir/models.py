@@ -99,8 +99,9 @@ class ModelSource:
             return self.read_trained(layout, dtype)
         params = self.read_frozen(layout, dtype)
         adapters = self.read_trained(layout)
-        for name in self.spec.matrices():
-            weight = merged(self.lora, dtype, params[name], adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"])
+        for name, matrix in self.spec.adapted().items():
+            pair = adapters[f"{name}_lora_a"], adapters[f"{name}_lora_b"]
+            weight = merged(self.lora, dtype, matrix.is_by_expert, params[name], *pair)
             params[name] = jax.device_put(weight, params[name].sharding)
         return params
 

@@ -8,7 +8,10 @@ import pytest
 import hintrl
 from tests.models import (
     GEMMA,
+    OLMO3,
     QWEN3_5,
+    QWEN3_5_MOE,
+    QWEN3_MOE,
     SMOLLM3,
     YARN,
     plain_logits,
@@ -43,7 +46,13 @@ def assert_peft_gives_our_logits(tmp_path, base, **keys):
     np.testing.assert_allclose(reference_logits(merged, TOKENS)[..., :SUPPORT], ours, atol=1e-3)
 
 
-@pytest.mark.parametrize("family, fields", [("Qwen3", {"head_dim": 8}), ("SmolLM3", SMOLLM3), ("Qwen3_5", QWEN3_5)])
+@pytest.mark.parametrize(
+    "family, fields",
+    [
+        *[("Qwen3", {"head_dim": 8}), ("SmolLM3", SMOLLM3), ("Qwen3_5", QWEN3_5)],
+        *[("Qwen3Moe", QWEN3_MOE), ("Qwen3_5Moe", QWEN3_5_MOE), ("Olmo3", OLMO3)],
+    ],
+)
 def test_an_adapter_names_the_model_that_it_was_trained_on(tmp_path, family, fields):
     assert_peft_gives_our_logits(tmp_path, save_reference_model(tmp_path / "model", family, **fields))
     assert not (tmp_path / "adapter/base").exists()
@@ -57,6 +66,18 @@ def test_the_adapter_of_a_model_that_also_sees_images(tmp_path, family, fields, 
     save_model_that_sees_images(tmp_path / "model", family, **fields)
     assert_peft_gives_our_logits(tmp_path, tmp_path / "model")
     assert (tmp_path / "adapter/base").exists() == needs_a_base
+
+
+@pytest.mark.parametrize("family, fields", [("Qwen3_5", QWEN3_5), ("Qwen3_5Moe", QWEN3_5_MOE)])
+def test_an_adapter_of_qwen3_5_also_has_the_keys_of_the_whole_model_as_vllm_needs(tmp_path, family, fields):
+    """vLLM maps model.language_model. to its own modules, as transformers' whole model has them, and ignores model."""
+    import peft
+    import torch
+
+    whole = save_model_that_sees_images(tmp_path / "model", family, **fields, tie_word_embeddings=True)
+    assert_peft_gives_our_logits(tmp_path, tmp_path / "model")
+    found = peft.PeftModel.from_pretrained(whole, tmp_path / "adapter")(torch.tensor(TOKENS)).logits.detach()
+    np.testing.assert_allclose(found, reference_logits(tmp_path / "merged", TOKENS), atol=1e-3)
 
 
 def test_an_adapter_that_was_trained_from_a_workdir_comes_with_its_base(tmp_path, said):

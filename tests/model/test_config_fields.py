@@ -8,7 +8,7 @@ import pytest
 
 from hintrl import HintRLError
 from hintrl.model.families import FAMILIES, FIXED, read_spec
-from tests.models import QWEN3_5, SIZES, disturb
+from tests.models import QWEN3_5, QWEN3_5_MOE, QWEN3_MOE, SIZES, disturb
 
 pytestmark = pytest.mark.slow
 
@@ -19,6 +19,9 @@ OWN_FIELDS = {
     "qwen2": {**WINDOWS, "use_sliding_window": True},
     "qwen3": {**WINDOWS, "use_sliding_window": True},
     "qwen3_5_text": QWEN3_5,
+    "qwen3_moe": {**QWEN3_MOE, "mlp_only_layers": [0], "sliding_window": 5, "use_sliding_window": True},
+    "qwen3_5_moe_text": QWEN3_5_MOE,
+    "olmo3": WINDOWS,
     "gemma3_text": WINDOWS,
 }
 FOR_AN_EMPTY_FIELD = [True, False, 3, 0.5]

@@ -143,7 +143,7 @@ def test_the_packed_gradient_equals_transformers(reference, family, fsdp, tensor
     buffers = lay_out(loads)
 
     def total(params):
-        scores = read_buffers(Policy(model, 1.0, BUFFER), params, buffers, with_entropy=False)
+        scores, _ = read_buffers(Policy(model, 1.0, BUFFER), params, buffers, with_entropy=False)
         return scores.log_probs.mean(where=buffers.cells_BT != NO_CELL)
 
     value, gradient = jax.jit(jax.value_and_grad(total))(params)

@@ -51,7 +51,7 @@ class TextEngine(SimpleNamespace):
                     (shard, source_BC[shard, number], offset)
                 )
 
-    def decode(self, slots):
+    def decode(self, slots, with_routes):
         gained = np.minimum(slots.limit_BS - slots.written_BS, self.rule.chunk)
         tokens, written = np.zeros((self.rule.chunk, *gained.shape), int), {}
         for at in np.ndindex(gained.shape):

@@ -36,6 +36,7 @@ from hintrl.training import batches
 from hintrl.training.guide import Guide
 from hintrl.training.packing import Packer, lay_out
 from hintrl.training.policy import Policy
+from hintrl.training.rows import Scored
 from hintrl.training.scoring import read_buffers
 from tests.helpers import (
     BARE,
@@ -86,10 +87,12 @@ def loss_of(preset, rollouts, probabilities, teacher=None, **keys):
     settings = loss_spec(config)
     batcher = batches.Batcher(Packer(1, 64, 16), NumberPrompter().tokens, 1, len(rollouts), 4)
     model = random_model()[0]
-    rule = SimpleNamespace(loss=settings, policy=SimpleNamespace(model=model, guide=Guide(model, settings)))
+    rule = SimpleNamespace(
+        loss=settings, replayed=None, policy=SimpleNamespace(model=model, guide=Guide(model, settings))
+    )
 
     def as_sampled(pairs):
-        return [np.array(rollouts[0].log_probs, np.float32) for _ in pairs]
+        return [Scored(np.array(rollouts[0].log_probs, np.float32)) for _ in pairs]
 
     (packing,) = batcher.packings(
         rule, [Group(rollouts)], 1, 0, batches._earned_advantages, as_sampled, as_sampled, Tally()
@@ -242,7 +245,7 @@ def test_the_divergence_never_holds_a_buffers_logits():
     (loads,) = Packer(1, 2048, 2048).pack([Passage((1,), (2,) * 2000, 0, (1, 3))])
 
     def loss(weights, teacher, buffers):
-        return read_buffers(policy, weights, buffers, False, teacher).divergence.sum()
+        return read_buffers(policy, weights, buffers, False, teacher)[0].divergence.sum()
 
     compiled = jax.jit(jax.grad(loss)).lower(params, params, lay_out(loads)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 2048 * 152_000 * 4 / 4

@@ -102,7 +102,7 @@ def test_sampler_policy_and_reference_agree_on_the_temperature():
     group = sample_group(make_sampler(model, params, stop_ids=(0,)), Prompt(Problem("p", "0", "0")), [1, 0], 0, 0.5)
     state = make_state(model, params, temperature=0.5, kl_weight=0.1, initial=params)
     (batch,) = make_batches(state, [group])
-    trained = score_buffers(state.rule.policy, params, batch.passes[0], False).log_probs[0, 0]
+    trained = score_buffers(state.rule.policy, params, batch.passes[0], False, None, False)[0].log_probs[0, 0]
     found = batch.groups.sampler_log_probs_GT[0, 0, 0], trained, batch.groups.reference_log_probs_GT[0, 0, 0]
     assert [*map(float, found)] == approx([-0.0181] * 3, abs=1e-4)
 

@@ -28,7 +28,8 @@ class Attention:
     window: int = 0  # how many tokens a query sees, its own included; 0 is all
     qkv_bias: bool = False
     out_bias: bool = False
-    qk_norm: Norm | None = None
+    q_norm: Norm | None = None  # of each head, or of all together if it is as wide as they are
+    k_norm: Norm | None = None
     query_scale: float = 1.0  # beside the usual H ** -0.5
     gated: bool = False  # each query comes with a vector, by whose sigmoid its output is multiplied
 
@@ -49,9 +50,9 @@ class Attention:
             weights["qkv_bias"] = Weight((K, vectors, H), ("kv_heads",), fill=0)
         if self.out_bias:
             weights["out_bias"] = Weight((self.width,), fill=0)
-        if self.qk_norm:
-            weights["q_norm"] = self.qk_norm.weight
-            weights["k_norm"] = self.qk_norm.weight
+        if self.q_norm and self.k_norm:
+            weights["q_norm"] = self.q_norm.weight
+            weights["k_norm"] = self.k_norm.weight
         return weights
 
     def cache(self, sizes: CacheSizes) -> Cache:
@@ -69,9 +70,9 @@ class Attention:
         split = self.query_vectors
         queries, k_BTK1H, v_BTK1H = fusion.split(weights.times("qkv", x_BTD), (split, split + 1), 3)
         q_BTKQH = queries[:, :, :, ::2] if self.gated else queries
-        if self.qk_norm:
-            q_BTKQH = self.qk_norm(weights["q_norm"], q_BTKQH)
-            k_BTK1H = self.qk_norm(weights["k_norm"], k_BTK1H)
+        if self.q_norm and self.k_norm:
+            q_BTKQH = _normed(self.q_norm, weights["q_norm"], q_BTKQH)
+            k_BTK1H = _normed(self.k_norm, weights["k_norm"], k_BTK1H)
         q_BTKQH *= self.query_scale
         if prepared.rotation:
             q_BTKQH = rotate(q_BTKQH, prepared.rotation)
@@ -80,3 +81,9 @@ class Attention:
         if self.gated:
             attended_BTKQH *= jax.nn.sigmoid(queries[:, :, :, 1::2])
         return weights.times("out", attended_BTKQH.astype(x_BTD.dtype)), cache
+
+
+def _normed(norm: Norm, scale: jax.Array, x_BTKQH: jax.Array) -> jax.Array:
+    if norm.width == x_BTKQH.shape[-1]:
+        return norm(scale, x_BTKQH)
+    return norm(scale, x_BTKQH.reshape(*x_BTKQH.shape[:2], -1)).reshape(x_BTKQH.shape)

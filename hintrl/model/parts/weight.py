@@ -6,11 +6,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from hintrl.model.grouped.kernels import GroupedKernel
 from hintrl.model.matmul import kept_as, matmul
 from hintrl.parallel.layout import Layout
 
 Params = dict[str, jax.Array]
 INITIAL_STD = 0.02  # as in transformers
+EXPERT = "expert"  # the logical axis of a weight that holds a matrix for each
 MATMULS = "matmul"  # the name by which a rematerialisation policy keeps them
 
 
@@ -20,6 +22,11 @@ class Weight(NamedTuple):
     inputs: int = 0  # a matrix is [out, in], and this many of its last axes are the input's
     layers: tuple[int, ...] = ()  # the numbers of those that its first axis counts, if it is a stack
     fill: float | None = None  # what a new model has in each entry; None is random
+    is_adapted: bool = True  # by LoRA, if it is a matrix
+
+    @property
+    def is_by_expert(self) -> bool:
+        return EXPERT in self.axes
 
     def initial(self, key: jax.Array) -> jax.Array:
         """The weight of a new model, in float32."""
@@ -35,6 +42,7 @@ class LayerWeights:
     arrays: Params
     layout: Layout
     lora_scale: float
+    grouped: GroupedKernel
 
     def __getitem__(self, name: str) -> jax.Array:
         return self.arrays[name]
