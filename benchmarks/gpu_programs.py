@@ -47,6 +47,7 @@ class Case(NamedTuple):
 CASES = {
     "gpu": Case("gpu", "h100-1", cached_tokens=370),
     "qwen2_5_7b_h100": Case("qwen2_5_7b_h100", "h100-8", {"rollout.slots": 256}),
+    "qwen3_30b_a3b_h100": Case("qwen3_30b_a3b_h100", "h100-8"),
     "3B on one card": Case("qwen2_5_3b", "h100-1"),
     "LoRA": Case("qwen2_5_7b", "h100-2", {"lora.rank": 16}),
     "Gemma 3 4B": Case("qwen3_4b", "h100-8", {"model.path": GEMMA_3_4B}),
@@ -58,7 +59,7 @@ CASES = {
     **{
         name: Case(name, "h100-1" if name.startswith("colab") else "h100-8")
         for name in recipes()
-        if hintrl.load_config(name).tpu.startswith("v")
+        if hintrl.load_config(name).tpu.startswith("v") and name != "qwen3_30b_a3b"  # it needs more cards
     },
 }
 
@@ -79,6 +80,7 @@ class Measured(NamedTuple):
     planned_kernels: int
     bytes_over_minimum: float | None
     update_shares: tuple[float, float]
+    flops_over_needed: float  # of the update's matmuls
 
     def cells(self) -> list[str]:
         return [
@@ -86,6 +88,7 @@ class Measured(NamedTuple):
             f"{self.kernels:.0f} ({self.planned_kernels})",
             f"{self.bytes_over_minimum:.2f}" if self.bytes_over_minimum else "",
             "{:.0%} to {:.0%}".format(*self.update_shares),
+            f"{self.flops_over_needed:.2f}",
         ]
 
 
@@ -136,9 +139,22 @@ def update_shares(run: RunShapes, text: str, hardware: Slice) -> tuple[float, fl
 
     seconds = cost_of(program, hardware, buckets.ceil_div(tokens, run.rule.policy.logit_chunk), cudnn).seconds
     on_links = traffic.seconds(traffic.of_update_pass(model, tokens), hardware)
-    flops = (4 if model.lora else 6) * model.spec.weights_per_token * tokens / model.layout.shape.tensor
-    at_peak = flops / hardware.chip.flops
+    at_peak = needed_flops(run) / hardware.chip.flops
     return at_peak / (seconds + on_links), at_peak / seconds
+
+
+def needed_flops(run: RunShapes) -> float:
+    """The model FLOPs of a full buffer on one device. Of a token's experts, only those that it chooses count."""
+    model = run.rule.policy.model
+    tokens = run.batcher.packer.sizes[-1]
+    return (4 if model.lora else 6) * model.spec.weights_per_token * tokens / model.layout.shape.tensor
+
+
+def compiled_flops(run: RunShapes, text: str) -> float:
+    """The FLOPs of the update's matmuls, without attention."""
+    program = Program(text)
+    chunks = buckets.ceil_div(run.batcher.packer.sizes[-1], run.rule.policy.logit_chunk)
+    return sum(times * program.flops(kernel) for kernel, times in program.runs(chunks))
 
 
 def measure(name: str, scratch: Path) -> Measured:
@@ -161,6 +177,7 @@ def measure(name: str, scratch: Path) -> Measured:
         planned_kernels=Timer(run.sampler.engine.model, rates_of(hardware)).decode_kernels,
         bytes_over_minimum=bytes_over_minimum,
         update_shares=update_shares(run, texts["update"], hardware),
+        flops_over_needed=compiled_flops(run, texts["update"]) / needed_flops(run),
     )
 
 
@@ -174,6 +191,7 @@ def main() -> None:
         for fault in found.faults:
             print(f"{name}: {fault}", flush=True)
     titles = ["peak GiB (the plan)", "kernels a token (the plan)", "bytes over the minimum", "the update's share"]
+    titles.append("its FLOPs over those needed")
     print(tabulate(rows, ["case", "hardware", *titles], "github", disable_numparse=True))
 
 

@@ -109,7 +109,7 @@ def _arrays_in(text: str) -> list[Array]:
 
 
 def _share_written(update: Instruction) -> float:
-    return min(update.operands[_NEW_PART[update.opcode]].bytes / update.bytes, 1)
+    return min(update.operands[_NEW_PART[update.opcode]].results[0].size / update.results[0].size, 1)
 
 
 def _shares_read(body: list[Instruction]) -> dict[str, float]:
@@ -123,12 +123,16 @@ def _shares_read(body: list[Instruction]) -> dict[str, float]:
             elif place == 0 and reader.opcode in _NEW_PART:
                 share = 0.0
             elif place == 0 and reader.opcode in _PARTIAL_READS:
-                share *= reader.bytes / operand.bytes
+                share *= reader.results[0].size / operand.results[0].size
             shares[operand.name] = min(shares[operand.name] + share, 1)
     return shares
 
 
 def _matmul_flops(instruction: Instruction) -> float:
+    """Those of a grouped kernel are for every tile that it has room for, of which it skips the unused."""
+    if re.search(r'\bname = "grouped_(times|outer)"', instruction.attributes):
+        left, right = (operand.results[0] for operand in instruction.operands[1:])
+        return 2 * left.size * (instruction.results[0] if len(right.shape) == 3 else right).shape[1]
     contracted = re.search(r"lhs_contracting_dim\w*\W+([\d,\"]+)", instruction.attributes)
     if not contracted:
         return 0

@@ -38,7 +38,7 @@ def _stack_copies(run: RunShapes, update: Program) -> Iterator[str]:
     model = run.rule.policy.model
     turns = model.spec.depth // model.spec.period
     forbidden = set()
-    for name, weight in model.spec.matrices().items():
+    for name, weight in model.spec.adapted().items():
         layers, *share = model.shardings([name])[name].shard_shape(weight.shape)
         each_turn = sum(number < model.spec.period for number in weight.layers)
         counts = [(layers,), (turns,), (turns * each_turn,), (turns, each_turn)]

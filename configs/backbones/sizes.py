@@ -27,6 +27,10 @@ SIZES = {
     "Qwen/Qwen2.5-Math-7B": _sizes("qwen2", 3584, 18944, 28, 28, 4, 128, 152064, 4096, tied=False),
     "Qwen/Qwen3-4B": _sizes("qwen3", 2560, 9728, 36, 32, 8, 128, 151936, 40960, tied=True),
     "Qwen/Qwen3-32B": _sizes("qwen3", 5120, 25600, 64, 64, 8, 128, 151936, 40960, tied=False),
+    "Qwen/Qwen3-30B-A3B": {
+        **_sizes("qwen3_moe", 2048, 6144, 48, 32, 4, 128, 151936, 40960, tied=False),
+        **{"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    },
     "Qwen/Qwen3.5-0.8B": _qwen3_5(1024, 3584, 24, 8, 2, value_heads=16),
     "Qwen/Qwen3.5-4B": _qwen3_5(2560, 9216, 32, 16, 4, value_heads=32),
     "meta-llama/Llama-3.2-3B-Instruct": _sizes("llama", 3072, 8192, 28, 24, 8, 128, 128256, 131072, tied=True),
@@ -42,6 +46,7 @@ MEDIAN_LENGTHS = {
     "Qwen/Qwen2.5-7B-Instruct": 900,
     "Qwen/Qwen2.5-Math-7B": 700,
     "Qwen/Qwen3-4B": 2400,
+    "Qwen/Qwen3-30B-A3B": 2400,  # assumed: Qwen3-4B's
     "Qwen/Qwen3.5-0.8B": 250,  # assumed: Qwen2.5-0.5B's, on the same data
     "Qwen/Qwen3.5-4B": 2400,  # assumed: Qwen3-4B's
     "meta-llama/Llama-3.2-3B-Instruct": 900,

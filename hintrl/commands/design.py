@@ -37,7 +37,7 @@ class Stage(NamedTuple):
     keys: Mapping[str, Any]
 
 
-class Attempt(NamedTuple):
+class ArmRun(NamedTuple):
     """An arm with one seed and one learning rate."""
 
     arm: str
@@ -94,16 +94,16 @@ class Design:
                 raise HintRLError(f"The arm {arm} sets {key}, which all arms share. Set it in the overrides.")
         return [Stage(part.pop("method"), share, part) for part, share in zip(parts, shares, strict=True)]
 
-    def trials(self, arm: str) -> list[Attempt]:
+    def trials(self, arm: str) -> list[ArmRun]:
         """The shorter runs that choose an arm's rate. There are none if there is nothing to choose."""
         is_open = len(self.rates) > 1 and any(RATE not in stage.keys for stage in self.stages(arm))
-        return [Attempt(arm, TRIAL_SEED, rate, is_trial=True) for rate in self.rates if is_open]
+        return [ArmRun(arm, TRIAL_SEED, rate, is_trial=True) for rate in self.rates if is_open]
 
-    def runs(self) -> list[Attempt]:
+    def runs(self) -> list[ArmRun]:
         """Every arm's first seed comes before any second, so that an unfinished experiment compares them all."""
-        return [Attempt(arm, seed, next(iter(self.rates), None)) for seed in self.seeds for arm in self.arms]
+        return [ArmRun(arm, seed, next(iter(self.rates), None)) for seed in self.seeds for arm in self.arms]
 
-    def configs(self, attempt: Attempt) -> dict[str, ConfigDict]:
+    def configs(self, attempt: ArmRun) -> dict[str, ConfigDict]:
         """The config of each stage, by its workdir. Each still names the initial model, and the data as it is given."""
         stages = self.stages(attempt.arm)
         names = [f"stages/{attempt.name}-{number}" for number in range(1, len(stages))]
@@ -126,7 +126,7 @@ class Design:
         configs = [config for attempt in attempts for config in self.configs(attempt).values()]
         check_declared(list(self.overrides), configs)
 
-    def _config(self, attempt: Attempt, stage: Stage) -> ConfigDict:
+    def _config(self, attempt: ArmRun, stage: Stage) -> ConfigDict:
         rate = {} if attempt.rate is None else {RATE: attempt.rate}
         keys = {**self.overrides, **rate, **stage.keys, "seed": attempt.seed}
         config = config_of_run(self.recipe, stage.method, keys)

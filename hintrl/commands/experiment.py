@@ -9,11 +9,11 @@ from typing import Annotated, Any
 from ml_collections import ConfigDict
 
 from hintrl.commands import flags
-from hintrl.commands.design import Attempt, Design, load_design
+from hintrl.commands.design import ArmRun, Design, load_design
 from hintrl.commands.flags import Flag
 from hintrl.commands.preparation import check_preparation, has_rows, prepare
 from hintrl.commands.preview import Benchmarking, Inspector, inspector_for
-from hintrl.commands.runner import Runner, Sweep, dry_run_of, is_first, own_share
+from hintrl.commands.runner import Sweep, SweepRunner, dry_run_of, is_first, own_share
 from hintrl.config import flatten, with_overrides
 from hintrl.errors import HintRLError
 from hintrl.keys import with_role
@@ -64,7 +64,7 @@ def experiment(
         preview = inspector.preview(out, configs, dict.fromkeys(evaluated, responses), hardware, price)
         return dry_run_of(preview, out, configs)
 
-    runner = Runner(storage.locate(out), benchmarking, design.overrides)
+    runner = SweepRunner(storage.locate(out), benchmarking, design.overrides)
     if is_first(share):
         runner.evaluate_untrained(design.shared)
     data = prepare(design, runner.folder / "data", inspector.benchmarked)
@@ -77,14 +77,14 @@ def experiment(
     return runner.finish(baseline="")
 
 
-def shared_out(design: Design) -> list[list[Attempt]]:
+def shared_out(design: Design) -> list[list[ArmRun]]:
     """What slices share: single runs, or whole arms where trials must first choose their rates."""
     if any(map(design.trials, design.arms)):
         return [[run for run in design.runs() if run.arm == arm] for arm in design.arms]
     return [[run] for run in design.runs()]
 
 
-def all_configs(design: Design, runs: Sequence[Attempt]) -> dict[str, ConfigDict]:
+def all_configs(design: Design, runs: Sequence[ArmRun]) -> dict[str, ConfigDict]:
     """The config of every stage of the runs, and of their arms' trials, by workdir."""
     trials = [trial for arm in dict.fromkeys(run.arm for run in runs) for trial in design.trials(arm)]
     return {name: config for attempt in [*trials, *runs] for name, config in design.configs(attempt).items()}
@@ -130,7 +130,7 @@ class _Arms:
     """Takes an experiment's arms through their trials and stages."""
 
     design: Design
-    runner: Runner
+    runner: SweepRunner
     data: Mapping[str, Any]  # the keys that name the prepared rows
     rates: dict[str, float | None] = field(default_factory=dict)  # by arm, once its trials have run
 
@@ -148,7 +148,7 @@ class _Arms:
                     runner.leave_out(attempt.name, why)
             self._follow_stages(configs)
 
-    def train_and_evaluate(self, run: Attempt) -> None:
+    def train_and_evaluate(self, run: ArmRun) -> None:
         if self.design.trials(run.arm):
             if run.arm not in self.rates:
                 self.rates[run.arm] = self._best_rate(run.arm)
@@ -173,7 +173,7 @@ class _Arms:
         log.info("%s takes the learning rate %g.", arm, best)
         return best
 
-    def _train(self, attempt: Attempt) -> Summary | None:
+    def _train(self, attempt: ArmRun) -> Summary | None:
         configs = self._configs(attempt)
         summary = None
         for name, config in configs.items():
@@ -188,7 +188,7 @@ class _Arms:
         if self.runner.outdated & configs.keys():
             self.runner.outdated.add(list(configs)[-1])
 
-    def _configs(self, attempt: Attempt) -> dict[str, ConfigDict]:
+    def _configs(self, attempt: ArmRun) -> dict[str, ConfigDict]:
         """The stages as they are trained: on the prepared rows, and each from the weights of the one before."""
         configs = {}
         keys = dict(self.data)

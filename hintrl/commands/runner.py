@@ -50,7 +50,7 @@ class Sweep:
 
 
 @dataclass
-class Runner:
+class SweepRunner:
     """A run is named by its workdir within `folder`. One that fails is noted, and does not end the rest."""
 
     folder: storage.Path
@@ -127,7 +127,7 @@ def dry_run_of(preview: Preview, out: storage.Name, configs: Mapping[str, Config
     """The result of a dry run, with the stored runs that are outdated."""
     if storage.is_url(out):
         return Sweep(None, {}, preview=preview)
-    runner = Runner(storage.locate(out), Benchmarking(), {})
+    runner = SweepRunner(storage.locate(out), Benchmarking(), {})
     runner.find_outdated(configs)
     return Sweep(None, runner.failed, preview=preview)
 

@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 from hintrl.commands import flags
 from hintrl.commands.flags import RECIPE, TASK_NAMES, Flag, GridAction
 from hintrl.commands.preview import Benchmarking, inspector_for
-from hintrl.commands.runner import Runner, Sweep, check_declared, config_of_run, dry_run_of, is_first, own_share
+from hintrl.commands.runner import Sweep, SweepRunner, check_declared, config_of_run, dry_run_of, is_first, own_share
 from hintrl.config import flatten
 from hintrl.errors import HintRLError
 from hintrl.methods.requests import Method
@@ -61,7 +61,7 @@ def sweep(
         preview = inspector.preview(out, own, dict.fromkeys(evaluated, responses), hardware, price)
         return dry_run_of(preview, out, own)
 
-    runner = Runner(storage.locate(out), benchmarking, overrides or {})
+    runner = SweepRunner(storage.locate(out), benchmarking, overrides or {})
     runner.find_outdated(configs)  # also those of other shares, since the report has them all
     if tasks and is_first(share):
         if len({one.model.path for one in configs.values()}) > 1:

@@ -33,7 +33,7 @@ class Lora(LoraSettings):
         return Weight((self.rank, *inputs), inputs=matrix.inputs), Weight((*outputs, self.rank), inputs=1, fill=0)
 
     def _of_experts(self, matrices: Weight) -> tuple[Weight, Weight]:
-        """Each is split by `fsdp` along its long side, as a matrix is along `embed`."""
+        """They are sharded as the matrices are, with their long side for `embed`."""
         experts, outputs, inputs = matrices.shape
         a = Weight((experts, self.rank, inputs), (EXPERT, None, "embed"), inputs=1)
         return a, Weight((experts, outputs, self.rank), (EXPERT, "embed", None), inputs=1, fill=0)

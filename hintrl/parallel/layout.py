@@ -22,7 +22,7 @@ Axes = Sequence[str | None]
 
 MESH_AXES = ("fsdp", "either", "tensor")
 AXIS_TYPES = (AxisType.Auto,) * len(MESH_AXES)
-SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp", "expert")
+SPLIT_BY_TENSOR = ("vocab", "kv_heads", "mlp", "own_experts")
 
 
 class MeshShape(NamedTuple):
@@ -78,9 +78,10 @@ class Layout:
         return jax.lax.with_sharding_constraint(array, self.sharding(axes, array.shape))
 
     def gathered(self, weight: jax.Array, axes: Axes) -> jax.Array:
-        """The weight, whole along `embed`. Left to choose, XLA may move the activations, or move it before its cast."""
+        """The weight, split by `tensor` alone. Otherwise XLA may move the activations, or move it before its cast."""
         weight = self.constrain(weight, *axes)
-        return self.constrain(weight, *(None if axis == "embed" else axis for axis in axes))
+        whole: dict[str | None, str | None] = {"embed": None, "expert": "own_experts"}
+        return self.constrain(weight, *(whole.get(axis, axis) for axis in axes))
 
     def row_major(self, share: jax.Array, axes: Axes) -> jax.Array:
         """A layer's share of a stack, in the stack's order. A GPU would transpose the stack to suit the all-gather."""
@@ -94,7 +95,7 @@ class Layout:
 
     def toward_decoding(self, weight: jax.Array, axes: Axes) -> jax.Array:
         """A weight of the update, split by decoding's `tensor` too. Without this step, XLA gathers all of it first."""
-        if self.mesh.shape["either"] == 1:
+        if self.mesh.shape["either"] == 1 or self._deals_out_experts(dict(zip(axes, weight.shape, strict=False))):
             return weight
         weight = replace(self, decoding=False).constrain(weight, *axes)
         split_by_fsdp = ["batch" if axis == "embed" else axis for axis in axes]
@@ -109,8 +110,11 @@ class Layout:
     def _mesh_axes_for(self, axis: str | None, sizes: dict[str | None, int]) -> tuple[str, ...]:
         if axis in SPLIT_BY_TENSOR:
             return self._tensor_axes
+        deals_out_experts = not self.decoding and self._deals_out_experts(sizes)
+        if axis == "expert":  # in this order, the update and decoding each gather neighbouring experts
+            return MESH_AXES[::-1] if deals_out_experts else self._tensor_axes
         if axis == "embed":  # in decoding, weights are whole along it, so that no token has to gather them
-            return () if self.decoding else self._fsdp_axes
+            return () if self.decoding or deals_out_experts else self._fsdp_axes
         if axis not in ("batch", "rows"):
             return ()
         # `tensor` splits `rows` too, and the batch of key/value heads that are too few for it.
@@ -118,6 +122,10 @@ class Layout:
         if wants_all and sizes[axis] % self.mesh.size == 0:
             return self._fsdp_axes + self._tensor_axes
         return self._fsdp_axes
+
+    def _deals_out_experts(self, sizes: dict[str | None, int]) -> bool:
+        """Whether each device stores whole experts. Gathered along `embed`, they would have to be transposed."""
+        return "expert" in sizes and sizes["expert"] % self.mesh.size == 0
 
     @property
     def _device(self) -> Any:

@@ -191,6 +191,8 @@ def _left_out(config: ConfigDict, run: RunShapes, rates: Rates) -> list[str]:
         left_out.append("waiting for tools and environments")
     if model.layout.mesh.size > 1 and not rates.hardware:
         left_out.append("communication, since the links between these devices are not known")
+    if model.spec.mixtures:
+        left_out.append("uneven loads and padding among the experts: all are taken to be equally likely")
     if any(model.spec.windows):
         left_out.append("what sliding windows save: every layer is taken to read all of its cache")
     return left_out

@@ -10,6 +10,7 @@ import numpy as np
 from hintrl.model import placement
 from hintrl.model.attention import views
 from hintrl.model.decoder import Caches, Decoder
+from hintrl.model.parts.experts import Experts
 from hintrl.model.parts.layer import Layer
 from hintrl.model.recurrence.cached import States
 from hintrl.model.recurrence.packed import CHUNK
@@ -21,6 +22,7 @@ from hintrl.training.state import Rule
 USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
 SMALLEST_CPU_POOL = 2**28
 FEWEST_FITTED_SLOTS = 4
+ROWS_AROUND_EXPERTS = 1  # copies of a token for each of its experts that are alive at once
 SEATING_SHARE = 0.5  # decoding at less than full width works on a copy of so many of the recurrent states, at most
 
 
@@ -134,7 +136,8 @@ def update_bytes(rule: Rule, batcher: Batcher) -> float:
     one_layer = bytes_a_number * (tokens * _layer_width(model) + gathered) + 2 * _one_layer_bytes(model)
     one_layer += _packed_states_bytes(model, tokens)
     groups = 48 * batcher.groups * batcher.group_size * batcher.max_new_tokens
-    return _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups
+    routes = rule.replayed.zeros(1).nbytes * tokens * (batcher.packer.shards + 2) if rule.replayed else 0
+    return _kept_bytes(model, tokens) + max(one_layer, _head_bytes(rule, tokens)) + groups + routes
 
 
 def _kept_bytes(model: Decoder, tokens: int) -> float:
@@ -186,11 +189,15 @@ def _attended_width(model: Decoder) -> float:
 def _layer_width(model: Decoder) -> float:
     """The most numbers that a layer's matmuls give for one token, on one device."""
 
-    def split_by_tensor(layer: Layer) -> int:
-        widening = [weight for weight in layer.weights().values() if weight.inputs and weight.axes[-1] == "embed"]
-        return sum(math.prod(weight.shape[:-1]) for weight in widening)
+    def on_device(layer: Layer) -> float:
+        matrices = [weight for weight in layer.weights().values() if weight.inputs and not weight.is_by_expert]
+        widening = sum(math.prod(weight.shape[:-1]) for weight in matrices if weight.axes[-1] == "embed")
+        in_experts = 0.0
+        if isinstance(layer.mlp, Experts):  # a device has room for all choices, since all might be its own experts
+            in_experts = layer.mlp.chosen * (2 * layer.mlp.hidden_width + ROWS_AROUND_EXPERTS * layer.mlp.width)
+        return widening / model.layout.shape.tensor + in_experts
 
-    return model.spec.width + max(map(split_by_tensor, set(model.spec.layers))) / model.layout.shape.tensor
+    return model.spec.width + max(map(on_device, set(model.spec.layers)))
 
 
 def _one_layer_bytes(model: Decoder) -> float:

@@ -21,6 +21,7 @@ FUSED_KERNELS = 5
 LISTED_PAGES_KERNELS = 28
 RECURRENCE_KERNELS = 8
 ADAPTER_KERNELS = 4
+ROUTING_KERNELS = 20
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Timer:
         """One token for each row, without reading the KV cache."""
         return Seconds(
             matmuls=rows * self._token_flops / self.rates.decode_flops,
-            weights=self.bytes_multiplied / self.rates.weight_bytes,
+            weights=(self.bytes_multiplied - self._idle_bytes(rows)) / self.rates.weight_bytes,
             cache=STATE_PASSES * self._state_bytes(rows) / self.rates.cache_bytes,
             communication=self._on_links(traffic.of_decode_step(self.model, rows)),
             launches=self.decode_kernels * self.rates.shares.launch_seconds,
@@ -69,9 +70,9 @@ class Timer:
         in_attention = LISTED_PAGES_KERNELS if lists_pages else FUSED_KERNELS
         in_mixers = len(spec.attentions) * in_attention + len(spec.recurrences) * RECURRENCE_KERNELS
         in_sums = spec.depth * TENSOR_KERNELS if model.layout.shape.tensor > 1 else 0
-        in_adapters = ADAPTER_KERNELS * sum(len(one.layers) for one in spec.matrices().values()) if model.lora else 0
+        in_adapters = ADAPTER_KERNELS * sum(len(one.layers) for one in spec.adapted().values()) if model.lora else 0
         weights = sum(len(layer.weights()) for layer in spec.layers)
-        return SAMPLING_KERNELS + weights + in_mixers + in_sums + in_adapters
+        return SAMPLING_KERNELS + weights + in_mixers + in_sums + in_adapters + len(spec.mixtures) * ROUTING_KERNELS
 
     def cache_reads(self, tokens: float) -> Seconds:
         """The seconds to read so many cached tokens from one device's pools."""
@@ -121,6 +122,16 @@ class Timer:
     def move(self) -> Seconds:
         """The seconds to move the weights from the update's mesh to decoding's."""
         return Seconds(communication=self._on_links(traffic.of_move(self.model)))
+
+    def _idle_bytes(self, rows: float) -> float:
+        """The bytes of the experts that none of so many rows chooses, if all are equally likely."""
+        shape = self.model.spec.route_shape
+        return self._expert_bytes * (1 - shape.chosen / shape.experts) ** rows if shape else 0.0
+
+    @functools.cached_property
+    def _expert_bytes(self) -> float:
+        weights = memory.abstract_weights(self.model)
+        return memory.bytes_of([array for name, array in weights.items() if self.model.weight(name).is_by_expert])
 
     def _state_bytes(self, rows: float) -> float:
         """The bytes of so many rows' recurrent states, on one device."""

@@ -57,7 +57,11 @@ def of_update_pass(model: Decoder, tokens: int) -> list[Collective]:
     recomputes_mixer = model.remat and model.remat_policy != "products"
     backward = [_sums_of_stream(model, tokens, (2 + recomputes_mixer) * model.spec.depth + 1)]
     if model.lora:
-        adapters = sum(math.prod(weight.shape) for weight in model.trained_weights().values())
+        sizes = [(weight.is_by_expert, math.prod(weight.shape)) for weight in model.trained_weights().values()]
+        adapters = sum(size for is_by_expert, size in sizes if not is_by_expert)
+        of_experts = sum(size for is_by_expert, size in sizes if is_by_expert) / tensor
+        if of_experts:
+            backward.append(Collective(3, of_experts * _item_bytes(model), fsdp, tensor))  # two gathers and a scatter
         backward += _weights_moved(model, layer_times=1, head_times=0)
         backward.append(Collective(1, adapters * _item_bytes(model), fsdp * tensor, rounds=2))
     else:
@@ -115,7 +119,7 @@ def _switched(collective: Collective, hardware: Slice) -> tuple[float, float]:
 
 
 def _sums_of_stream(model: Decoder, tokens: float, calls: int) -> Collective:
-    """A mixer and an MLP each end in an all-reduce over `tensor`, as does the embedding."""
+    """A mixer and an MLP, or its experts, each end in an all-reduce over `tensor`, as does the embedding."""
     return Collective(calls, _stream_bytes(model, tokens), model.layout.shape.tensor, rounds=2)
 
 

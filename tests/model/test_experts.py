@@ -113,7 +113,7 @@ def test_the_packed_gradient_equals_transformers(reference, family, fsdp, tensor
     if model.spec.mixtures:
         load = model.spec.route_shape.counts(buffers.inputs.routing, live).load_LE[0]
         assert load[:2].tolist() == [buffers.inputs.routing.is_real_BT.sum(), 0]
-        assert params["layer_experts_down"].addressable_shards[0].data.shape[1:] == (8 // tensor, 32 // fsdp, 24)
+        assert params["layer_experts_down"].addressable_shards[0].data.shape[1:] == (8 // (fsdp * tensor), 32, 24)
 
 
 def test_fused_and_separate_experts_load_alike_also_in_shards(tmp_path):

@@ -26,6 +26,7 @@ SIZES = {
 KEYS = {"prompt.max_tokens": 128, "rollout.max_new_tokens": 2048, "rollout.slots": 48, "optim.buffer_tokens": 4096}
 TWO_KINDS = ["sliding_attention", "full_attention"]
 GEMMA = {"model_type": "gemma3_text", "num_hidden_layers": 7, "sliding_window": 512, "layer_types": (TWO_KINDS * 4)[:7]}
+EXPERTS = {"model_type": "qwen3_moe", "num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
 # The hardware, the method, and what differs in the model and in the config.
 CASES = {
     "eight H100s": ("h100-8", "grpo", {}, {}),
@@ -33,6 +34,7 @@ CASES = {
     "LoRA": ("h100-2", "grpo", {}, {"lora.rank": 8}),
     "Gemma, whose pattern leaves a layer over": ("h100-8", "grpo", GEMMA, {}),
     "Qwen3.5": ("h100-2", "grpo", {"model_type": "qwen3_5_text", "num_hidden_layers": 4, "head_dim": 256}, {}),
+    "experts": ("h100-8", "grpo", EXPERTS, {}),
     "distillation on 32 cards": ("h100-32", "hint_distil", {}, {}),
 }
 
@@ -61,6 +63,9 @@ def test_no_program_gathers_logits_or_copies_the_cache_or_a_weight(plug_in, tmp_
     assert faults_in(run_on(config, find_slice(hardware)), texts) == []
     assert ("mosaic_gpu" in texts["decode"]) == hardware.startswith("h100")
     assert "__cudnn$fmha" in texts["update"]
+    if case == "experts":  # three passes, and most of a fourth that is recomputed
+        run = run_on(config, find_slice(hardware))
+        assert 1 < gpu_programs.compiled_flops(run, texts["update"]) / gpu_programs.needed_flops(run) < 1.3 * 4 / 3
     loops = [line for line in texts["prefill"].splitlines() if " while(" in line]
     assert [line for line in loops if "known_trip_count" not in line] == []
 

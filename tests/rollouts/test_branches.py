@@ -277,7 +277,8 @@ def test_only_the_chosen_turn_is_taught_and_the_teacher_alone_reads_the_hint(cal
     (batch,) = model.batches(state, [hintrl.Group([turn.taught_under(told).with_advantages(0)])])
     assert batch.groups.mask_GT.sum() == len(first.episode.spans[1])
     expected = float((np.exp(teacher) * (teacher - student)).sum(-1).mean())
-    assert float(hintrl.update(state, batch)[1]["distil/divergence"]) == pytest.approx(expected, rel=0.02)
+    assert expected > 3e-7  # a random model barely heeds its prompt, so float32's rounding shows
+    assert float(hintrl.update(state, batch)[1]["distil/divergence"]) == pytest.approx(expected, abs=1.5e-7)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=1, max_size=5), st.data())

@@ -215,7 +215,8 @@ def test_a_report_pairs_only_the_same_problems_and_names_each_scores_step(tmp_pa
         ("test #2", False, "1"),
     ]
     summary = hintrl.report("runs/reroll", "one.html", figures="none").summary
-    assert dict(zip(*summary, strict=True))["scored at step"] == "3"
+    assert dict(zip(*summary, strict=True))["steps"] == "3"
+    assert "scored at step" not in summary[0]  # it is shown only where it is not the last
 
 
 @pytest.mark.parametrize("name", ["paper.tex", "paper.csv", "paper.html", "paper-curves.csv"])
@@ -237,7 +238,7 @@ def test_a_report_replaces_no_file_of_the_users_and_none_that_they_edited(model,
 def test_a_report_keeps_no_figure_of_runs_that_it_no_longer_has(model, tmp_path):
     hintrl.train("demo:hint", "hinted", SMALL)
     hintrl.report("hinted", "report.html", figures="svg")
-    stale = tmp_path / "report-figures/leaks.svg"
+    stale = tmp_path / "report-figures/hints-that-leaked.svg"
     assert stale.exists()
     (own := stale.with_name("mine.svg")).write_text("Mine.")
     hintrl.report(model, "report.html", figures="svg")

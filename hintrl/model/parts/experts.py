@@ -71,7 +71,7 @@ class Experts:
         layout = weights.layout
         arrays = {name: array for name, array in weights.arrays.items() if name.startswith("experts_")}
         by_shard = layout.sharding(("batch",), x_BTD.shape).spec
-        by_expert = layout.sharding((EXPERT,), (self.count,)).spec
+        by_expert = layout.sharding(("own_experts",), (self.count,)).spec
 
         def on_device(arrays: Params, ids_E: jax.Array, *tokens: jax.Array) -> jax.Array:
             x_ND, expert_NK, w_NK = (x.reshape(-1, x.shape[-1]) for x in tokens)

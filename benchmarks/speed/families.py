@@ -1,8 +1,9 @@
-"""Sampling and the update at Qwen3.5-0.8B's sizes, with random weights, in hintrl and in transformers.
+"""Sampling and the update of a newer family, with random weights, in hintrl and in transformers.
 
-    python benchmarks/speed/qwen3_5.py runs/qwen3_5
+    python benchmarks/speed/families.py qwen3_5 runs/qwen3_5
+    python benchmarks/speed/families.py qwen3_moe runs/qwen3_moe
 
-The work is the real step of workload.py. Each side runs in a process of its own, which needs up to 22 GiB.
+The work is the real step of workload.py. Each side runs in a process of its own, which for Qwen3.5 needs 22 GiB.
 """
 
 import argparse
@@ -18,10 +19,20 @@ import workload as w
 
 from hintrl.configs.backbones.sizes import SIZES
 
-CONFIG = SIZES["Qwen/Qwen3.5-0.8B"]
-PROMPTS = [random.Random(n).choices(range(1, CONFIG["vocab_size"]), k=w.PROMPT_TOKENS) for n in range(w.PROMPTS)]
+CONFIGS = {
+    "qwen3_5": SIZES["Qwen/Qwen3.5-0.8B"],
+    # Qwen3-30B-A3B, cut down to 0.35B weights.
+    "qwen3_moe": {
+        **SIZES["Qwen/Qwen3-30B-A3B"],
+        **{"hidden_size": 768, "num_hidden_layers": 8, "num_attention_heads": 12, "head_dim": 64},
+        **{"num_experts": 64, "moe_intermediate_size": 256, "vocab_size": 49152, "tie_word_embeddings": True},
+    },
+}
+TOKENS = range(1, 49152)
+PROMPTS = [random.Random(n).choices(TOKENS, k=w.PROMPT_TOKENS) for n in range(w.PROMPTS)]
 LENGTHS = w.by_group(w.real_lengths())
 ROWS = [(prompt, length) for prompt, lengths in zip(PROMPTS, LENGTHS, strict=True) for length in lengths]
+RESPONSES = [random.Random(-n - 1).choices(TOKENS, k=w.REAL_CAP) for n in range(len(ROWS))]  # to be cut to length
 
 
 def save_model(options: argparse.Namespace) -> None:
@@ -31,7 +42,7 @@ def save_model(options: argparse.Namespace) -> None:
     import transformers
 
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(**CONFIG)
+    config = transformers.AutoConfig.for_model(**CONFIGS[options.family])
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(options.folder)
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"t{n}": n for n in range(config.vocab_size)}, "t0"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
@@ -67,7 +78,7 @@ def hintrl_sampling(options: argparse.Namespace) -> None:
     from hintrl.sampling.sampler import Sampler
 
     parts = our_parts(options)
-    sampler = Sampler(parts.engine, parts.paging())
+    sampler = Sampler(parts.engine, parts.paging(), keeps_routes=True)
     sampler.use(parts.load_weights())
 
     def sample() -> None:
@@ -82,9 +93,10 @@ def hintrl_sampling(options: argparse.Namespace) -> None:
 def hintrl_update(options: argparse.Namespace) -> None:
     import jax
 
-    from hintrl.records import Group, Outcome, Problem, Prompt, Rollout, Verdict
+    from hintrl.records import Group, Outcome, Passage, Problem, Prompt, Rollout, Verdict
     from hintrl.support.tally import Tally
     from hintrl.training.optimizer import initial_state
+    from hintrl.training.scoring import score_rows
     from hintrl.training.state import TrainState
     from hintrl.training.update import update
 
@@ -94,26 +106,42 @@ def hintrl_update(options: argparse.Namespace) -> None:
     batcher = parts.batcher(lambda prompt: tuple(PROMPTS[int(prompt.problem.id)]))
 
     def group(number: int) -> Group:
+        """With log-probs and routes, as a sampler would have left them."""
         prompt = Prompt(Problem(str(number), "", ""))
-        rows = enumerate(LENGTHS[number])
+        responses = [tuple(RESPONSES[number * w.GROUP + row][:n]) for row, n in enumerate(LENGTHS[number])]
+        passages = [Passage(tuple(PROMPTS[number]), response) for response in responses]
+        scored = score_rows(parts.policy, parts.packer, params, bool(parts.rule.replayed), passages)
         verdict = Verdict(Outcome.WRONG)
-        return Group(tuple(Rollout(prompt, prompt, "", (9,) * n, (-12.0,) * n, verdict, row % 2) for row, n in rows))
+        return Group(
+            tuple(
+                Rollout(prompt, prompt, "", tokens, tuple(log_probs), verdict, row % 2, routes=routes)
+                for row, (tokens, (log_probs, routes)) in enumerate(zip(responses, scored, strict=True))
+            )
+        )
+
+    groups = [group(number) for number in range(w.PROMPTS)]
 
     def step() -> None:
         nonlocal state
-        (batch,) = batcher.batches(state, [group(number) for number in range(w.PROMPTS)], 1, w.LEARNING_RATE, Tally())
+        (batch,) = batcher.batches(state, groups, 1, w.LEARNING_RATE, Tally())
         state, _ = jax.block_until_ready(update(state, batch))
 
     timed("warm-up", step, 1)
     timed("hintrl_update", step, options.repeats)
 
 
+def their_model(options: argparse.Namespace, dtype: str) -> Any:
+    import transformers
+
+    keys = {"experts_implementation": options.experts} if options.family == "qwen3_moe" else {}
+    return transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=dtype, **keys)
+
+
 def transformers_sampling(options: argparse.Namespace) -> None:
     """A batch goes on until its longest row ends."""
     import torch
-    import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=options.dtype)
+    model = their_model(options, options.dtype)
 
     def sample() -> None:
         for start in range(0, len(ROWS), options.sampled_rows):
@@ -127,20 +155,20 @@ def transformers_sampling(options: argparse.Namespace) -> None:
 def transformers_update(options: argparse.Namespace) -> None:
     """Rows of like length go together, nothing is recomputed, and only responses get logits."""
     import torch
-    import transformers
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(options.folder, dtype=torch.float32).train()
+    model = their_model(options, "float32").train()
     optimizer = torch.optim.AdamW(model.parameters(), w.LEARNING_RATE, fused=True)
-    by_length = sorted(ROWS, key=lambda row: row[1])
+    by_length = sorted(((*row, said) for row, said in zip(ROWS, RESPONSES, strict=True)), key=lambda row: row[1])
 
     def step() -> None:
         for start in range(0, len(by_length), options.trained_rows):
-            prompts, lengths = zip(*by_length[start : start + options.trained_rows], strict=True)
+            prompts, lengths, responses = zip(*by_length[start : start + options.trained_rows], strict=True)
             longest = max(lengths)
-            tokens = torch.tensor([prompt + [9] * (longest - 1) for prompt in prompts])
+            targets = torch.tensor(responses)[:, :longest]
+            tokens = torch.cat([torch.tensor(prompts), targets[:, :-1]], dim=1)
             with torch.autocast("cpu", torch.bfloat16, enabled=options.dtype == "bfloat16"):
                 logits = model(tokens, logits_to_keep=longest, use_cache=False).logits
-            log_probs = logits.float().log_softmax(-1)[..., 9]
+            log_probs = logits.float().log_softmax(-1).gather(-1, targets[..., None])[..., 0]
             log_probs[torch.arange(longest) < torch.tensor(lengths)[:, None]].sum().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -157,6 +185,7 @@ TASKS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("family", choices=CONFIGS)
     parser.add_argument("folder", type=Path, help="for the random model")
     parser.add_argument("--only", choices=TASKS)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
@@ -164,6 +193,7 @@ def main() -> None:
     parser.add_argument("--buffer_tokens", type=int, default=1216, help="that hintrl trains at once")
     parser.add_argument("--sampled_rows", type=int, default=32, help="that transformers samples at once")
     parser.add_argument("--trained_rows", type=int, default=4, help="that transformers trains at once")
+    parser.add_argument("--experts", default="grouped_mm", help="transformers' implementation of them")
     options = parser.parse_args()
     if options.only:
         TASKS[options.only](options)
