@@ -28,6 +28,7 @@ CONFIGS = {
         **{"num_experts": 64, "moe_intermediate_size": 256, "vocab_size": 49152, "tie_word_embeddings": True},
     },
 }
+BUFFER_TOKENS = {"qwen3_5": 1216, "qwen3_moe": 2368}  # the step's 2,306 tokens, in two passes or in one
 TOKENS = range(1, 49152)
 PROMPTS = [random.Random(n).choices(TOKENS, k=w.PROMPT_TOKENS) for n in range(w.PROMPTS)]
 LENGTHS = w.by_group(w.real_lengths())
@@ -190,11 +191,12 @@ def main() -> None:
     parser.add_argument("--only", choices=TASKS)
     parser.add_argument("--dtype", choices=["bfloat16", "float32"], default="bfloat16")
     parser.add_argument("--repeats", type=int, default=1)
-    parser.add_argument("--buffer_tokens", type=int, default=1216, help="that hintrl trains at once")
+    parser.add_argument("--buffer_tokens", type=int, help="that hintrl trains at once")
     parser.add_argument("--sampled_rows", type=int, default=32, help="that transformers samples at once")
     parser.add_argument("--trained_rows", type=int, default=4, help="that transformers trains at once")
     parser.add_argument("--experts", default="grouped_mm", help="transformers' implementation of them")
     options = parser.parse_args()
+    options.buffer_tokens = options.buffer_tokens or BUFFER_TOKENS[options.family]
     if options.only:
         TASKS[options.only](options)
         return

@@ -54,7 +54,8 @@ class Optimizer:
         """New params, the new state, and the gradient's norm before clipping."""
         norm = optax.tree.norm(grads)
         if self.max_grad_norm:
-            grads, _ = optax.clip_by_global_norm(self.max_grad_norm).update(grads, optax.EmptyState())
+            # optax's clipping divides, and XLA then writes a second copy of the gradient.
+            grads = optax.tree.scale(self.max_grad_norm / jnp.maximum(norm, self.max_grad_norm), grads)
         changes, new_state = self._transformation(learning_rate).update(self._view(grads), state, self._view(params))
         new_params = optax.apply_updates(params, self._stacked(changes))
         params = optax.tree.where(jnp.isfinite(norm), new_params, params)

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import jax
 import jax.numpy as jnp
 
+from hintrl.model.fusion import computed_once
 from hintrl.model.grouped.tiles import Tiles
 from hintrl.model.matmul import stored_dtype
 from hintrl.support import buckets
@@ -54,32 +55,33 @@ class TileLoop:
 
     def times(self, x_RI: jax.Array, matrices: jax.Array, tiles: Tiles, axis: int) -> jax.Array:
         dtype = x_RI.dtype
-        x_JTI = self._stored(x_RI).reshape(len(tiles.expert_J), tiles.size, -1)
-        matrices = self._stored(matrices)
+        x_JTI = x_RI.reshape(len(tiles.expert_J), tiles.size, -1)
 
         def add_tile(tile: jax.Array, y_JTO: jax.Array) -> jax.Array:
-            y_TO = _dot(x_JTI[tile].view(dtype), matrices[tiles.expert_J[tile]].view(dtype), 1, axis - 1)
-            return jax.lax.dynamic_update_index_in_dim(y_JTO, self._stored(y_TO.astype(dtype)), tile, 0)
+            y_TO = _dot(self._entry(x_JTI, tile), self._entry(matrices, tiles.expert_J[tile]), 1, axis - 1)
+            return jax.lax.dynamic_update_index_in_dim(y_JTO, y_TO.astype(dtype).view(y_JTO.dtype), tile, 0)
 
-        y_JTO = jnp.zeros((*x_JTI.shape[:2], matrices.shape[3 - axis]), x_JTI.dtype)
+        y_JTO = jnp.zeros((*x_JTI.shape[:2], matrices.shape[3 - axis]), stored_dtype(self.platform, dtype))
         y_JTO = jax.lax.fori_loop(0, tiles.rows_E.sum() // tiles.size, add_tile, y_JTO)
         return y_JTO.view(dtype).reshape(len(x_RI), -1)
 
     def outer(self, y_RO: jax.Array, x_RI: jax.Array, tiles: Tiles) -> jax.Array:
         dtype = x_RI.dtype
-        y_JTO, x_JTI = (self._stored(rows).reshape(len(tiles.expert_J), tiles.size, -1) for rows in (y_RO, x_RI))
+        y_JTO, x_JTI = (rows.reshape(len(tiles.expert_J), tiles.size, -1) for rows in (y_RO, x_RI))
 
         def add_tile(tile: jax.Array, sum_OI: jax.Array) -> jax.Array:
-            return sum_OI + _dot(y_JTO[tile].view(dtype), x_JTI[tile].view(dtype), 0, 0)
+            return sum_OI + _dot(self._entry(y_JTO, tile), self._entry(x_JTI, tile), 0, 0)
 
         def of_expert(ends: jax.Array) -> jax.Array:
-            zeros_OI = jnp.zeros((y_RO.shape[1], x_RI.shape[1]))
-            return self._stored(jax.lax.fori_loop(ends[0], ends[1], add_tile, zeros_OI).astype(dtype))
+            sum_OI = jax.lax.fori_loop(ends[0], ends[1], add_tile, jnp.zeros((y_RO.shape[1], x_RI.shape[1])))
+            return sum_OI.astype(dtype).view(stored_dtype(self.platform, dtype))
 
         return jax.lax.map(of_expert, tile_ranges(tiles)).view(dtype)
 
-    def _stored(self, array: jax.Array) -> jax.Array:
-        return array.view(stored_dtype(self.platform, array.dtype))
+    def _entry(self, array: jax.Array, index: jax.Array) -> jax.Array:
+        """`array[index]`, read as its bits. Outside a call, XLA would turn all of the array into bits first."""
+        bits = stored_dtype(self.platform, array.dtype)
+        return computed_once(lambda array, index: array.view(bits)[index].view(array.dtype), array, index)
 
 
 @dataclass(frozen=True)
