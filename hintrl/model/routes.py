@@ -55,16 +55,15 @@ class RouteShape(NamedTuple):
     def zeros(self, *tokens: int) -> np.ndarray:
         return np.zeros((*tokens, self.width), self.dtype)
 
-    def counts(self, routing: Routing, live_BTR: jax.Array) -> RouteCounts:
-        """The counts of one pass, from the routers' own choices."""
+    def counts(self, routing: Routing, live_BTR: jax.Array, is_counted_BT: jax.Array) -> RouteCounts:
+        """The counts of some tokens of a pass, from the routers' own choices."""
+        is_replayed_BT = is_counted_BT & (False if routing.is_given_BT is None else routing.is_given_BT)
         live_BTLK = live_BTR.reshape(*live_BTR.shape[:2], self.layers, self.chosen)
         taken_BTLK = routing.taken(live_BTR).reshape(live_BTLK.shape)
         is_kept_BTL = (taken_BTLK[..., None] == live_BTLK[..., None, :]).any(-1).all(-1)
         is_to_BTLKE = taken_BTLK[..., None] == jnp.arange(self.experts, dtype=self.dtype)
         return RouteCounts(
-            replayed=jnp.zeros(())
-            if routing.is_given_BT is None
-            else self.layers * routing.is_given_BT.sum(dtype=float),
-            changed=(~is_kept_BTL).sum(dtype=float),
-            load_LE=(is_to_BTLKE & routing.is_real_BT[:, :, None, None, None]).sum((0, 1, 3), dtype=float),
+            replayed=self.layers * is_replayed_BT.sum(dtype=float),
+            changed=(~is_kept_BTL & is_replayed_BT[..., None]).sum(dtype=float),
+            load_LE=(is_to_BTLKE & is_counted_BT[:, :, None, None, None]).sum((0, 1, 3), dtype=float),
         )

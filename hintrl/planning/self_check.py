@@ -15,6 +15,7 @@ from hintrl.model.attention.kernels import plain_kernels
 from hintrl.model.attention.trials import PackedTrial, PagedTrial, Trial
 from hintrl.model.grouped.choice import fault_of
 from hintrl.model.grouped.kernels import GroupedKernel, TileLoop
+from hintrl.model.parts.experts import Experts
 from hintrl.parallel.allocators import return_freed_memory
 from hintrl.parallel.hosts import everywhere
 from hintrl.parallel.slices import GIB
@@ -55,20 +56,28 @@ def with_chosen_kernels(run: B, stored: Mapping[str, Any]) -> B:
 def _checked_grouped_kernel(run: RunSpec) -> GroupedKernel:
     """The experts' kernel, or the plain one if it fails at their sizes."""
     kernel = run.model.grouped_kernel
-    plain = TileLoop(run.layout.platform)
-    mixtures = {one for spec in filter(None, (run.spec, run.guide_spec)) for one in spec.mixtures.values()}
-    for experts in mixtures if kernel != plain else ():
-        fault = fault_of(kernel, run.layout.platform, run.dtype, 2 * experts.hidden_width, experts.width)
-        if fault:
-            log.warning(
-                "The experts' kernel %s fails on %s (%s), so they run in plain JAX, which is far slower. Please report "
-                "this line.",
-                kernel,
-                describe_device(),
-                fault,
-            )
-            return plain
+    for experts in _mixtures_with_a_kernel(run):
+        if fault := fault_of(kernel, run.layout.platform, run.dtype, 2 * experts.hidden_width, experts.width):
+            return _plain_grouped_kernel(run, fault)
     return kernel
+
+
+def _mixtures_with_a_kernel(run: RunSpec) -> set[Experts]:
+    """The kinds of experts in the policy and its guide, unless they run in plain JAX."""
+    if isinstance(run.model.grouped_kernel, TileLoop):
+        return set()
+    return {one for spec in filter(None, (run.spec, run.guide_spec)) for one in spec.mixtures.values()}
+
+
+def _plain_grouped_kernel(run: RunSpec, fault: str) -> GroupedKernel:
+    log.warning(
+        "The experts' kernel %s fails on %s (%s), so they run in plain JAX, which is far slower. Please report this "
+        "line.",
+        run.model.grouped_kernel,
+        describe_device(),
+        fault,
+    )
+    return TileLoop(run.layout.platform)
 
 
 def precompiled(run: B, training: bool, teacher: RunSpec | None = None) -> B:
@@ -163,9 +172,12 @@ def _compile_all(job: RunShapes | Sampler) -> list[Precompiled]:
 
 
 def _without_kernel_of(run: B, program: Precompiled) -> B:
+    """The run without the program's attention kernel or, if that is already plain, without the experts'."""
     role = KERNEL_OF_PHASE.get(program.name, "")
     chosen = run.kernel_choices.get(role)
     if not chosen or chosen.kernel in plain_kernels(run.layout.platform):
+        if role and _mixtures_with_a_kernel(run):
+            return replace(run, grouped_kernel=_plain_grouped_kernel(run, program.fault))
         raise HintRLError(f"The {program.name} program does not compile on {describe_device()} ({program.fault}).")
     failed = Attempt(chosen.kernel, fault=f"failed in the {program.name} program ({program.fault})")
     replaced = fall_back(replace(chosen, attempts=(*chosen.attempts, failed)), _trials(run, role))

@@ -17,7 +17,7 @@ from hintrl.rl.terms import Scores, Terms
 from hintrl.support.tally import Mean
 from hintrl.training.guide import follow
 from hintrl.training.optimizer import Optimizer
-from hintrl.training.packing import Buffers
+from hintrl.training.packing import NO_CELL, Buffers
 from hintrl.training.scoring import read_buffers, score_buffers
 from hintrl.training.state import Rule, TrainState
 
@@ -101,8 +101,10 @@ def add_gradient(
     with model.precision():
         new_grads, (table, live_BTR) = jax.grad(loss, has_aux=True)({name: weights[name] for name in grads})
     grads = {name: new if name.startswith(STACKED) else grads[name] + new for name, new in new_grads.items()}
-    shape = model.spec.route_shape
-    counts = jax.tree.map(model.layout.constrain, shape.counts(buffers.inputs.routing, live_BTR)) if shape else None
+    counts = None
+    if shape := model.spec.route_shape:  # of responses alone, since packing decides how often a prompt is read
+        counts = shape.counts(buffers.inputs.routing, live_BTR, buffers.cells_BT != NO_CELL)
+        counts = jax.tree.map(model.layout.constrain, counts)
     return jax.lax.with_sharding_constraint(grads, model.shardings(grads)), table, counts
 
 

@@ -68,6 +68,7 @@ def test_the_adapter_of_a_model_that_also_sees_images(tmp_path, family, fields, 
     assert (tmp_path / "adapter/base").exists() == needs_a_base
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # those for the other class
 @pytest.mark.parametrize("family, fields", [("Qwen3_5", QWEN3_5), ("Qwen3_5Moe", QWEN3_5_MOE)])
 def test_an_adapter_of_qwen3_5_also_has_the_keys_of_the_whole_model_as_vllm_needs(tmp_path, family, fields):
     """vLLM maps model.language_model. to its own modules, as transformers' whole model has them, and ignores model."""

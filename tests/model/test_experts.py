@@ -111,7 +111,7 @@ def test_the_packed_gradient_equals_transformers(reference, family, fsdp, tensor
         assert largest > 0, name
         np.testing.assert_allclose(ours[name], weight.grad, atol=1e-3 * largest, err_msg=name)
     if model.spec.mixtures:
-        load = model.spec.route_shape.counts(buffers.inputs.routing, live).load_LE[0]
+        load = model.spec.route_shape.counts(buffers.inputs.routing, live, buffers.inputs.routing.is_real_BT).load_LE[0]
         assert load[:2].tolist() == [buffers.inputs.routing.is_real_BT.sum(), 0]
         assert params["layer_experts_down"].addressable_shards[0].data.shape[1:] == (8 // (fsdp * tensor), 32, 24)
 

@@ -1,5 +1,6 @@
 """Two real processes on loopback, with two devices each. The update and decoding have different meshes."""
 
+import json
 import os
 import re
 import signal
@@ -15,7 +16,9 @@ import hintrl
 from hintrl.parallel.hosts import _bind_address
 from hintrl.workdir.checkpoints import saved_steps
 from tests.helpers import ROOT, SHORT_RUN, long_except, metrics_of, read_rows, steps_logged, wait_until, weights_of
+from tests.models import QWEN3_MOE
 from tests.rollouts import mixed
+from tests.training.test_routes import keys_of_a_run
 
 # A large epsilon keeps Adam from blowing a rounding up into a whole step.
 KEYS = {**SHORT_RUN, "steps": 2, "rollout.problems_per_step": 4, "data.eval_limit": 8, "optim.epsilon": 1e-4}
@@ -153,6 +156,19 @@ for steps in (2, 4):
         assert process.returncode == 0, err
     one = hintrl.train(mixed.CONFIG, tmp_path / "one", {**KEYS, **keys})
     assert one.metrics[-1]["method/length"] > one.metrics[1]["method/length"]
+    assert_close(tmp_path / "two", one.workdir)
+
+
+@pytest.mark.long
+def test_on_two_hosts_a_mixture_of_experts_equals_one_on_one(hosts, tmp_path):
+    keys = {**keys_of_a_run(tmp_path, "Qwen3Moe", QWEN3_MOE), "steps": 2, "optim.epsilon": 1e-4}
+    mesh = {"mesh.fsdp": 4, "mesh.tensor": 1, "mesh.decode_tensor": 2}
+    spelt = json.dumps({**keys, **mesh}, default=str)
+    for process in hosts(f"import json\nhintrl.train('base:hint_joined', '../two', json.loads({spelt!r}))"):
+        _, err = process.communicate(timeout=500)
+        assert process.returncode == 0, err
+    one = hintrl.train("base:hint_joined", tmp_path / "one", keys)
+    assert one.metrics[-1]["optim/weight_change"] > 0
     assert_close(tmp_path / "two", one.workdir)
 
 

@@ -15,11 +15,13 @@ from hintrl.model.attention.gpu import Cudnn, PageList
 from hintrl.model.attention.interface import Heads
 from hintrl.model.attention.tpu import Splash
 from hintrl.model.attention.trials import PackedTrial, PagedTrial
+from hintrl.model.grouped.gpu import Triton
+from hintrl.model.grouped.kernels import TileLoop
 from hintrl.parallel import allocators, compilations
 from hintrl.planning import memory, self_check
 from hintrl.workdir.models import ModelSource
 from tests.helpers import SHORT_RUN
-from tests.models import reference_logits
+from tests.models import QWEN3_MOE, reference_logits, save_reference_model
 from tests.planning.failing_kernels import Dying, Hanging
 
 pytestmark = pytest.mark.slow
@@ -79,6 +81,23 @@ def test_a_kernel_that_fails_only_in_the_real_program_is_replaced_too(demo_model
     used = assert_right_log_probs(demo_model)
     assert (type(used.packed), type(used.paged)) == (plain.PlainPacked, PageList)
     assert "failed in the update program (AssertionError: no room in scalar memory" in warnings_in(said)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("passes_its_trial", [False, True])
+def test_a_kernel_for_experts_that_fails_is_replaced(tmp_path, monkeypatch, said, passes_its_trial):
+    def raises(*_):
+        raise NotImplementedError("too little shared memory")
+
+    monkeypatch.setattr(Triton, "outer", raises)
+    monkeypatch.setattr(Triton, "times", TileLoop().times)
+    if passes_its_trial:
+        monkeypatch.setattr(self_check, "fault_of", lambda *_: "")
+    folder = save_reference_model(tmp_path / "model", "Qwen3Moe", **QWEN3_MOE)
+    keys = {"model.path": folder, "model.attention": "cudnn", "prompt.max_tokens": 32, "rollout.max_new_tokens": 8}
+    model, _ = hintrl.load_model("base", {**keys, "rollout.slots": 4, "mesh.fsdp": 1})
+    assert model._builder.model.grouped_kernel == TileLoop()
+    assert re.search("The experts' kernel .*too little shared memory", warnings_in(said))
 
 
 @pytest.mark.parametrize(

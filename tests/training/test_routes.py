@@ -215,20 +215,21 @@ RUNS = {
 def test_a_run_logs_its_routes_and_resumes_exactly(case, tmp_path):
     family, fields, method, keys = RUNS[case]
     keys = {**keys_of_a_run(tmp_path, family, fields), **keys, "checkpoint.every_steps": 1}
-    run = hintrl.train(f"base:{method}", tmp_path / "whole", keys)
-    for row in run.metrics[1:]:
-        assert row["experts/changed_routes"] < 0.01
-        assert 1 < row["experts/peak_load"] <= 8 / 3
-        assert row["optim/weight_change"] > 0
 
     def fail(row):
         if row["step"] == 2:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        hintrl.train(f"base:{method}", tmp_path / "resumed", keys, on_step=fail)
-    hintrl.train(f"base:{method}", tmp_path / "resumed", keys)
-    assert_same_run(tmp_path / "whole", tmp_path / "resumed")
+    # Under look-ahead, a resume samples the rows in flight again, so it equals only another resume.
+    for name in ("first", "second") if case == "look-ahead" else ("second",):
+        with pytest.raises(KeyboardInterrupt):
+            hintrl.train(f"base:{method}", tmp_path / name, keys, on_step=fail)
+    for name in ("first", "second"):
+        for row in hintrl.train(f"base:{method}", tmp_path / name, keys).metrics[1:]:
+            assert row["experts/changed_routes"] < 0.01
+            assert 1 < row["experts/peak_load"] <= 8 / 3
+            assert row["optim/weight_change"] > 0
+    assert_same_run(tmp_path / "first", tmp_path / "second")
 
 
 def test_episodes_their_turns_and_their_branches_replay_the_samplers_routes(tmp_path, monkeypatch):
