@@ -136,6 +136,6 @@ def _matmul_flops(instruction: Instruction) -> float:
     contracted = re.search(r"lhs_contracting_dim\w*\W+([\d,\"]+)", instruction.attributes)
     if not contracted:
         return 0
-    left = instruction.operands[0].results[0].shape
-    inner = math.prod(left[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
+    left = instruction.operands[0].results[0]
+    inner = math.prod(left.shape[int(axis)] for axis in re.findall(r"\d+", contracted[1]))
     return 2 * inner * instruction.results[0].size
