@@ -90,8 +90,8 @@ def test_real_configs_give_transformers_weight_count(shared_data, name):
 def test_no_matrix_is_read_whole_when_it_is_sharded(tmp_path, monkeypatch):
     source, read, sizes = open_model(str(save_reference_model(tmp_path))), weights._read_weight, {}
 
-    def spy(spec, name, *rest):
-        shard = read(spec, name, *rest)
+    def spy(folder, spec, name, *rest):
+        shard = read(folder, spec, name, *rest)
         sizes[name] = max(shard.size, sizes.get(name, 0))
         return shard
 

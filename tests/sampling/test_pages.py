@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hintrl.sampling.engine import DecodeRule
+from hintrl.sampling.engine import Decoded, DecodeRule
 from hintrl.sampling.inputs import Paging
 from hintrl.sampling.jobs import Job
 from hintrl.sampling.next_token import Choice
@@ -23,7 +23,7 @@ def following(text):
 class TextEngine(SimpleNamespace):
     """A cell holds the whole text up to its token, as keys and values do. So any stray write changes a result."""
 
-    model = SimpleNamespace(spec=SimpleNamespace(recurrences=()))
+    model = SimpleNamespace(spec=SimpleNamespace(recurrences=(), route_shape=None))
 
     def use(self, params):
         pass
@@ -59,7 +59,7 @@ class TextEngine(SimpleNamespace):
             for step, position in enumerate(range(slots.position_BS[at], slots.position_BS[at] + gained[at])):
                 assert written.setdefault((at[0], slots.table_BSM[at][position // PAGE]), at) == at
                 token = tokens[step, *at] = following(self.write(at[0], slots.table_BSM[at], position, token))
-        return gained, Choice(tokens, tokens, tokens)
+        return Decoded(gained, Choice(tokens, tokens, tokens))
 
 
 prompts = st.lists(st.integers(1, 2), min_size=1, max_size=11)

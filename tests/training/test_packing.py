@@ -34,7 +34,7 @@ def test_every_response_is_packed_once_and_sees_just_its_prompt_and_its_past(gro
     for loads in passes:
         buffers = lay_out(loads)
         for shard, load in enumerate(loads):
-            (tokens, positions, sight, _), targets, cells, *_ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
+            (tokens, positions, sight, *_), targets, cells, *_ = jax.tree.map(lambda x, shard=shard: x[shard], buffers)
             assert np.diff(cells == NO_CELL).sum() <= 1
             assert (cells[0] != NO_CELL) == bool(load.used)
             for prompt, response, cell, *_ in passages_of([load]):
@@ -65,10 +65,10 @@ def test_shards_get_equal_work_in_the_last_pass_too():
 
 @pytest.mark.parametrize("name", [name for name in recipes() if hintrl.load_config(name).tpu not in ("", "v5e-1")])
 def test_padding_is_little_more_than_the_last_pass_leaves_on_every_pod_recipe(name):
-    """Over 32 shards an update is under two buffers long, so its last one counts for much."""
+    """Over 32 shards an update is under two buffers long, so its last one counts for much. Over 64 it is one."""
     config = hintrl.load_config(name)
     real, computed = np.sum([pack_update(config, seed) for seed in range(2)], axis=0)
-    assert real / computed >= (0.8 if config.tpu.endswith("-32") else 0.9)
+    assert real / computed >= {"32": 0.8, "64": 0.75}.get(config.tpu.partition("-")[2], 0.9)
 
 
 def test_attention_lists_just_the_blocks_that_hold_something_visible():
