@@ -22,7 +22,6 @@ from hintrl.training.state import Rule
 USABLE = 0.85  # of a device's memory, which the pool may fill. The rest is for fragmentation and for error here
 SMALLEST_CPU_POOL = 2**28
 FEWEST_FITTED_SLOTS = 4
-ROWS_AROUND_EXPERTS = 1  # copies of a token for each of its experts that are alive at once
 SEATING_SHARE = 0.5  # decoding at less than full width works on a copy of so many of the recurrent states, at most
 
 
@@ -194,7 +193,7 @@ def _layer_width(model: Decoder) -> float:
         widening = sum(math.prod(weight.shape[:-1]) for weight in matrices if weight.axes[-1] == "embed")
         in_experts = 0.0
         if isinstance(layer.mlp, Experts):  # a device has room for all choices, since all might be its own experts
-            in_experts = layer.mlp.chosen * (2 * layer.mlp.hidden_width + ROWS_AROUND_EXPERTS * layer.mlp.width)
+            in_experts = layer.mlp.chosen * (2 * layer.mlp.hidden_width + layer.mlp.width)
         return widening / model.layout.shape.tensor + in_experts
 
     return model.spec.width + max(map(on_device, set(model.spec.layers)))

@@ -13,8 +13,13 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 # Venues reject Type 3 fonts. A user's text is no formula.
-STYLE: Any = {"pdf.fonttype": 42, "text.parse_math": False, "font.size": 9, "axes.spines.top": False}
-STYLE["axes.spines.right"] = False
+STYLE: Any = {
+    "pdf.fonttype": 42,
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
 PANELS_IN_A_ROW = 3
 
 

@@ -43,9 +43,8 @@ class Row:
     old_log_probs: np.ndarray = field(init=False)  # the importance ratio's base; 0 in a row that takes no ratio
     reference_log_probs: np.ndarray = field(init=False)  # 0 unless the loss reads them
     gap_weights: np.ndarray = field(init=False)
-    routes: np.ndarray | None = (
-        None  # that gave its old log-probs, if those are under the prompt that it is trained under
-    )
+    # The routes that gave its old log-probs, if those are under the prompt that it is trained under.
+    routes: np.ndarray | None = None
     scores: Scores | None = None  # of its tokens in its update, if a transcript needs them
 
     @property

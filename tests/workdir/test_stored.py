@@ -60,7 +60,8 @@ def test_damaged_metrics_get_a_warning_and_true_totals(finished, run, said, dama
     file = run / "metrics.jsonl"
     file.write_text("".join(damage(file.read_text().splitlines(keepends=True))))
     tokens = sum(row["tokens/sampled"] for row in finished.metrics)
-    assert f"{tokens:,}" in hintrl.report(run, run / "report.html", figures="none").summary[1]
+    header, row = hintrl.report(run, run / "report.html", figures="none").summary
+    assert row[header.index("tokens sampled")] == f"{tokens:,}"
     said.clear()
     longer = hintrl.train("demo:hint", run, {**KEYS, "steps": 5})
     assert "of its steps, from step 2 on" in said.text
