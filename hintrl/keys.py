@@ -302,9 +302,9 @@ class RewardSettings:
     )
     extract: str = key(
         "boxed",
-        "where the answer is: in a box or after ####, or failing those the last number",
+        "where the answer is: in a box or after ####, or failing those after “the answer is”, or the last number",
         _VERDICT | EXPORTED,
-        choices=("boxed", "last_number"),
+        choices=("boxed", "stated", "last_number"),
     )
     timeout_seconds: float = key(
         5.0, "the limit for checking one maths answer", RESUMABLE, above=0, at_most=MOST_SECONDS

@@ -23,7 +23,7 @@ Pairs = Sequence[tuple[Problem, Response]]
 
 def grade(
     source: Annotated[storage.Name | Iterable[Mapping[str, Any]], Flag("JSON lines, or -", "FILE", positional=True)],
-    extract: Annotated[str, Flag("where the answer is", "boxed|last_number")] = "boxed",
+    extract: Annotated[str, Flag("where the answer is", "boxed|stated|last_number")] = "boxed",
     unsafe_code: Annotated[bool, Flag("where the sandbox does not work, run code without it")] = False,
     answer_kind: AnswerKind = "auto",
     answer_lists: AnswerLists = "auto",

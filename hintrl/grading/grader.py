@@ -141,14 +141,14 @@ class Grader:
             if not (answer := said.strip()):
                 return Verdict(Outcome.NO_ANSWER)
             return Verdict(Outcome.CORRECT if answer == problem.answer else Outcome.WRONG, answer)
-        last_number = self.settings.extract == "last_number"
+        extract = self.settings.extract
         if problem.scorer:
-            return grade_gym(self._gym_checkers, problem, said, last_number, self.settings.timeout_seconds)
+            return grade_gym(self._gym_checkers, problem, said, extract, self.settings.timeout_seconds)
         kind = kind_of(problem)
         if kind == "choice":
             return grade_choice(problem, said)
 
-        answers = [] if problem.tests else response_answers(said, problem.asked, last_number)
+        answers = [] if problem.tests else response_answers(said, problem.asked, extract)
         extracted = ", ".join(dict.fromkeys(answers)) or None
         try:
             if problem.tests:

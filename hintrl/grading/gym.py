@@ -16,11 +16,11 @@ def gym_checkers(sandbox: Sandbox, size: int) -> CheckerPool:
     return CheckerPool(size, lambda: sandbox.start_worker(_WORKER, "reasoning_gym"))
 
 
-def grade_gym(checkers: CheckerPool, problem: Problem, text: str, last_number: bool, seconds: float) -> Verdict:
+def grade_gym(checkers: CheckerPool, problem: Problem, text: str, extract: str, seconds: float) -> Verdict:
     """The answer is in `<answer>` tags, as reasoning-gym's own prompts ask, or else where we look for any."""
     assert problem.scorer
     asked = f"<answer> {problem.question}"  # so that tags come first, whatever the question says
-    extracted = ", ".join(dict.fromkeys(response_answers(text, asked, last_number)))
+    extracted = ", ".join(dict.fromkeys(response_answers(text, asked, extract)))
     if not extracted:
         return Verdict(Outcome.NO_ANSWER)
     entry = base64.b64encode(pickle.dumps(dict(problem.columns))).decode()  # JSON would lose its tuples and sets

@@ -31,7 +31,7 @@ def is_leniently_correct(grader: Grader, problem: Problem, said: str) -> bool:
 def _guesses(problem: Problem, said: str) -> list[str]:
     """The last option that is named, or the last number, if there is one."""
     if not problem.choices:
-        return response_answers(said, last_number=True)
+        return response_answers(said, extract="last_number")
     named = (match[1] or match[2] for match in _LABEL.finditer(said))
     return [label.upper() for label in named if label.upper() in dict(problem.choices)][-1:]
 

@@ -36,6 +36,9 @@ _NAME = re.compile(
 )
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _NUMBER_LIST = re.compile(rf"\[?{_NUMBER}(?: ?, ?{_NUMBER})*\]?")
+_OPERAND = rf"[(\s]*{_NUMBER}[)\s]*"
+_ARITHMETIC = re.compile(rf"{_OPERAND}(?:(?:[-+*]|\\times|\\cdot|\\div){_OPERAND})+")
+_OPERATION = re.compile(r"\d[)}\s]*[-+*/^!]|\\(?:frac|binom|sqrt|times|cdot|div|log)")
 _WITH_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?(?:\\mathbb ?\{R\}|R) ?)?(?:\\middle\||\||\\mid\b|:)(.*)\\\}")
 
@@ -44,8 +47,8 @@ def matches(golds: Sequence[str], answers: Sequence[str], question: str = "") ->
     """Several answers are one if they are equal. Otherwise they are a list, which a hedge fails."""
     distinct: list[str] = []
     for answer in answers:
-        if not any(equal(earlier, answer) for earlier in distinct):
-            distinct.append(answer)
+        same = next((place for place, earlier in enumerate(distinct) if equal(earlier, answer)), len(distinct))
+        distinct[same : same + 1] = [answer]  # a later spelling is the more finished
     return any(_answers_question(gold, " , ".join(distinct), question) for gold in golds)
 
 
@@ -55,6 +58,8 @@ def _answers_question(gold: str, answer: str, question: str) -> bool:
     answers = _items(answer)
     if len(golds) == len(answers) == 1:
         name, value = _named(answers[0])
+        if _is_unfinished(golds[0], value, question):
+            return False
         is_asked_for = name and "=" not in gold and asks_for_expression(question, name)
         return equal(gold, value if is_asked_for else answer)
     gold_names = {_named(item)[0] for item in golds} - {""}
@@ -67,6 +72,18 @@ def _answers_question(gold: str, answer: str, question: str) -> bool:
     elif len(answers) == 1 and re.fullmatch(r"(?:\\left)?[(\[].*[)\]]", answers[0]):
         answers = _items(re.sub(r"^(?:\\left)?.|(?:\\right)?.$", "", answers[0]))
     return len(golds) == len(answers) and all(map(equal, golds, answers))
+
+
+def _is_unfinished(gold: str, answer: str, question: str) -> bool:
+    """Whether an answer leaves to the checker the calculation of a plain number, as `59 + 8` does for `67`.
+
+    Else a model could earn its reward by copying the question.
+    """
+    if not re.fullmatch(_NUMBER, gold):
+        return False
+    if _ARITHMETIC.fullmatch(split_unit(answer)[0]):
+        return True
+    return "." not in gold and bool(_OPERATION.search(answer)) and asks_for_expression(question, answer)
 
 
 def _items(text: str) -> list[str]:

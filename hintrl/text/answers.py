@@ -22,6 +22,8 @@ _QUANTITY = re.compile(
 _ASKS_FOR_LINE = re.compile(r"""(?:["'“`]|\bform(?:at)?:? )Answer:""")
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 _ANSWER_LINE = re.compile(r"[\s*#]*(?i:(?:final )?answer)\**:[\s*]*(.*[^\s*])[\s*]*")
+_STATES = re.compile(r"\banswer is\b[\s*:]*", re.IGNORECASE)
+_SENTENCE = re.compile(r".{0,1000}?(?=[.!][\"”*]*(?:\s|$)|$)", re.MULTILINE)
 _WORD = re.compile(r"(?<![\\a-z])[a-z]{2,}")
 _JOINING = {"and", "or", "also", "maybe", "perhaps", "possibly", "the", "answer", "is", "it", "be", "could"}
 _CORRECTING = {"wait", "actually", "rather", "wrong", "mistake", "no", "not", "instead", "correction"}
@@ -67,8 +69,8 @@ def final_answers(text: str) -> list[str]:
     return []
 
 
-def response_answers(text: str, asked: str = "", last_number: bool = False) -> list[str]:
-    """A response's final answers; else those in `<answer>` tags; else, if allowed, its last number.
+def response_answers(text: str, asked: str = "", extract: str = "boxed") -> list[str]:
+    """A response's final answers; else those in `<answer>` tags; else what `extract` allows, as `reward.extract`.
 
     Tags, or a last line `Answer: ...`, come first if the text that it was `asked` calls for them.
     """
@@ -80,9 +82,19 @@ def response_answers(text: str, asked: str = "", last_number: bool = False) -> l
     if tagged and "<answer>" in asked:
         return tagged
     marked = final_answers(text) or tagged
-    if marked or not last_number:
+    if marked or extract == "boxed":
         return marked
+    if extract == "stated":
+        return _stated(text)
     return list(filter(None, _QUANTITY.findall(text)))[-1:]
+
+
+def _stated(text: str) -> list[str]:
+    """The rest of the sentence after the last "answer is", if there is any."""
+    *before, after = _STATES.split(text)
+    sentence = _SENTENCE.match(after) if before else None
+    answer = sentence[0].strip(' *"“”') if sentence else ""
+    return [answer] if answer else []
 
 
 def _offered_together(text: str, found: list[Box]) -> list[str]:

@@ -48,7 +48,7 @@ def test_every_case_gets_its_verdict():
     ],
 )
 def test_the_last_number_is_a_whole_quantity(text, expected):
-    assert response_answers(text, last_number=True) == [expected]
+    assert response_answers(text, extract="last_number") == [expected]
 
 
 def test_a_label_with_another_options_text_names_two():

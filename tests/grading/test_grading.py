@@ -160,6 +160,50 @@ def test_a_checker_that_dies_gives_no_verdict(grader):
     assert outcome(grader, "0.5", r"\boxed{\frac12}") == "correct"
 
 
+@pytest.mark.parametrize(
+    ("question", "gold", "answer", "expected"),
+    [
+        ("What is 59 + 8 + 2?", "69", "59 + 8 + 2", "wrong"),
+        ("What is 59 + 8 + 2?", "69", "67 + 2", "wrong"),
+        ("What is 59 + 8 + 2?", "69", "x = (59 + 10) \\times 1", "wrong"),
+        ("What is 59 + 8 + 2?", "69", "59 + 8 + 2 = 17", "wrong"),
+        ("What is 59 + 8 + 2?", "69", "67 + 2 = 69", "correct"),
+        ("What is 59 + 8 + 2?", "69", "67 + 2} = \\boxed{69", "correct"),
+        ("Ann has 1,600 pens and gets 25. How many now?", "1,625", "1600 + 25 \\text{ pens}", "wrong"),
+        ("What is $2^{10}$?", "1024", "2^{10}", "wrong"),
+        ("Compute 5!.", "120", "5!", "wrong"),
+        ("What is 10/2?", "5", "10/2", "wrong"),
+        ("How many subsets has a set of 10?", "1024", "2^{10}", "correct"),
+        ("Which is larger, 1/2 or 1/3?", "0.5", "1/2", "correct"),
+        ("Which is less, -3 or 2?", "-3", "(-3)", "correct"),
+    ],
+)
+def test_a_calculation_that_is_left_to_the_checker_is_wrong(grader, question, gold, answer, expected):
+    assert grader.grade(Problem("1", question, gold), Response(f"\\boxed{{{answer}}}")).outcome == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("11. pen\n12. cup", "no_answer"),
+        ("12. cup\nThe answer is", "no_answer"),
+        ("<think>The answer is 12.</think>I do not know.", "no_answer"),
+        ("12. cup\n\nThe answer is 12.", "correct"),
+        ('So the answer is "12". I counted 2 times.', "correct"),
+        ("The final answer is: **12 words**", "correct"),
+        ("The answer is 5. No, the answer is\n12", "correct"),
+        ("The answer is 5, so \\boxed{12}", "correct"),
+        ("The answer is 11.\n12. cup", "wrong"),
+        ("The answer is 12.5.", "wrong"),
+        ("The answer is 11 or 12.", "wrong"),
+        ("The answer is not 12.", "wrong"),
+    ],
+)
+def test_a_stated_answer_counts_and_a_list_that_ends_on_it_does_not(text, expected):
+    with Grader(RewardSettings(extract="stated", workers=1)) as grader:
+        assert outcome(grader, "12", text) == expected
+
+
 PROSE = st.text("ab 12.,\n$()", max_size=40)
 BALANCED = st.recursive(
     st.sampled_from(["1", "x", r"\{", r"\}", r"\pi"]), lambda inner: st.builds("{}{{{}}}".format, inner, inner)
@@ -168,17 +212,25 @@ BALANCED = st.recursive(
 
 @given(PROSE, BALANCED, PROSE)
 def test_a_box_is_found_whole_at_any_depth(before, content, after):
-    assert response_answers(f"{before}\\boxed{{{content}}}{after}", last_number=True) == [content]
+    assert response_answers(f"{before}\\boxed{{{content}}}{after}", extract="last_number") == [content]
 
 
 @given(st.text("ab .\n", max_size=30), st.integers(-(10**9), 10**9), st.sampled_from(["{}", "{:,}"]))
 def test_the_last_number_is_found_as_written(before, number, style):
-    assert response_answers(f"7 {before} {style.format(number)}.", last_number=True) == [style.format(number)]
+    assert response_answers(f"7 {before} {style.format(number)}.", extract="last_number") == [style.format(number)]
 
 
-@given(st.lists(st.sampled_from(["\\boxed{", "{", "}", "\\", "####", "1", " or ", "\n", "</think>", "\\boxed "])))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["\\boxed{", "{", "}", "\\", "####", "1", " or ", "\n", "</think>", "\\boxed ", " answer is ", "."]
+        )
+    )
+)
 def test_whatever_is_extracted_stands_in_the_text(pieces):
-    assert all(answer and answer in "".join(pieces) for answer in response_answers("".join(pieces), last_number=True))
+    text = "".join(pieces)
+    answers = [*response_answers(text, extract="last_number"), *response_answers(text, extract="stated")]
+    assert all(answer and answer in text for answer in answers)
 
 
 @pytest.mark.parametrize(
