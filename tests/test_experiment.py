@@ -66,7 +66,7 @@ def write_experiment(folder, **fields):
 @pytest.fixture(scope="module")
 def done(demo_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("experiment")
-    file = write_experiment(folder, rates=[1e-4, 3e-4])
+    file = write_experiment(folder, rates=[1e-4, 3e-4], target=0.5)
     return file, folder / "out", hintrl.experiment(file, folder / "out")
 
 
@@ -89,8 +89,17 @@ def test_the_data_is_prepared_and_every_arm_gets_the_same_flops(done):
     assert 4e8 <= float(column(made.report.summary, "FLOPs in all")["staged"]) < 6e8
     assert config_in(out / "staged-seed1")["model.path"] == str(out / "stages/staged-seed1-1")
     assert config_in(out / "stages/staged-seed1-1")["optim.learning_rate"] == 1e-3
+    assert set(column(made.report.summary, "FLOPs to reach 50%").values()) == {"not reached"}
     assert column(made.report.benchmarks, "words")["published: theirs"] == "12.5"
     assert hintrl.report(out, out.parent / "again.html", figures="none").summary == made.report.summary
+
+
+def test_extra_seeds_come_last_and_once_and_the_flag_replaces_them(tmp_path):
+    file = write_experiment(tmp_path, arms=["grpo", "hint"], extra_seeds={"hint": [1, 7], "grpo": 5})
+    names = [run.name for run in load_design(file).runs()]
+    assert names == ["grpo-seed0", "hint-seed0", "grpo-seed1", "hint-seed1", "grpo-seed5", "hint-seed7"]
+    assert [run.name for run in load_design(file, seeds=[2]).runs()] == ["grpo-seed2", "hint-seed2"]
+    assert [run.seed for run in load_design(file, arms=["hint"]).runs()] == [0, 1, 7]
 
 
 def test_a_rate_is_chosen_on_the_held_out_problems(done, tmp_path):
@@ -151,6 +160,8 @@ def test_a_share_waits_while_another_prepares_the_data(done, tmp_path, monkeypat
         ({"write": []}, "hint needs the column abstract_hint"),
         ({"write": "hints"}, "hints is no kind of hint"),
         ({"baseline": "reroll"}, "reroll is no arm"),
+        ({"extra_seeds": {"reroll": [3]}}, "reroll is no arm for extra seeds"),
+        ({"target": 50}, "target is an accuracy between 0 and 1"),
         ({"published": {"theirs": {"word": 1}}}, "Did you mean words?"),
         ({"task_config": {"words": {"repeats": 4}}}, "4 repeats at temperature 0"),
         ({"task_config": {"words": {"max_new_tokens": 32000}}}, "set its max_new_tokens to"),

@@ -63,11 +63,13 @@ class Design:
     select: Mapping[str, float] = field(default_factory=dict)
     write: Sequence[str] = ()
     seeds: Sequence[int] = (0, 1, 2)
+    extra_seeds: Mapping[str, Sequence[int]] = field(default_factory=dict)
     rates: Sequence[float] = ()
     trial_share: float = 0.25
     tasks: Sequence[str] = ()
     task_config: Mapping[str, Any] = field(default_factory=dict)
     baseline: str = ""
+    target: float = 0.0
     published: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
 
     @property
@@ -99,9 +101,14 @@ class Design:
         is_open = len(self.rates) > 1 and any(RATE not in stage.keys for stage in self.stages(arm))
         return [ArmRun(arm, TRIAL_SEED, rate, is_trial=True) for rate in self.rates if is_open]
 
+    def all_trials(self) -> list[ArmRun]:
+        return [trial for arm in self.arms for trial in self.trials(arm)]
+
     def runs(self) -> list[ArmRun]:
         """Every arm's first seed comes before any second, so that an unfinished experiment compares them all."""
-        return [ArmRun(arm, seed, next(iter(self.rates), None)) for seed in self.seeds for arm in self.arms]
+        pairs = [(arm, seed) for seed in self.seeds for arm in self.arms]
+        pairs += [(arm, seed) for arm in self.arms for seed in self.extra_seeds.get(arm, ())]
+        return [ArmRun(arm, seed, next(iter(self.rates), None)) for arm, seed in dict.fromkeys(pairs)]
 
     def configs(self, attempt: ArmRun) -> dict[str, ConfigDict]:
         """The config of each stage, by its workdir. Each still names the initial model, and the data as it is given."""
@@ -118,11 +125,13 @@ class Design:
             raise HintRLError(f"The experiment chooses {RATE} among its rates. To fix one, pass --rates RATE.")
         if not 0 < self.trial_share <= 1:
             raise HintRLError(f"trial_share must be above 0 and at most 1, not {self.trial_share}.")
+        if not 0 <= self.target <= 1:
+            raise HintRLError(f"target is an accuracy between 0 and 1, such as 0.5, and cannot be {self.target}.")
         if UNTRAINED in self.arms:
             raise HintRLError(f"No arm may be called {UNTRAINED}, which is the initial model's name.")
         _check_among("kind of hint", self.write, KINDS)
         _check_among("bound for select", self.select, ["min_pass_rate", "max_pass_rate"])
-        attempts = [*self.runs(), *(trial for arm in self.arms for trial in self.trials(arm))]
+        attempts = [*self.runs(), *self.all_trials()]
         configs = [config for attempt in attempts for config in self.configs(attempt).values()]
         check_declared(list(self.overrides), configs)
 
@@ -169,6 +178,7 @@ def load_design(
         overrides={**design.overrides, **(overrides or {})},
         arms={arm: design.arms.get(arm, arm) for arm in arms or design.arms},
         seeds=list(dict.fromkeys(seeds or design.seeds)),
+        extra_seeds={} if seeds else design.extra_seeds,
         rates=list(dict.fromkeys(rates or design.rates)),
         tasks=tasks or design.tasks,
         task_config={task: settings for task, settings in design.task_config.items() if task not in dropped},
@@ -203,9 +213,11 @@ def read_design(name: str) -> Design:
         given["arms"] = {str(method): method for method in given["arms"]}
     design = Design(**{key: _like(getattr(Design(), key), value, key) for key, value in given.items()})
     _check_among("arm for the baseline", filter(None, [design.baseline]), [*design.arms, UNTRAINED])
+    _check_among("arm for extra seeds", design.extra_seeds, design.arms)
     columns = [column for figures in design.published.values() for column in figures]
     _check_among("task or average for a published figure", columns, [*named_sets(design.tasks), *AVERAGES.values()])
-    return dataclasses.replace(design, overrides=flatten(design.overrides))
+    extra_seeds = {arm: _as_list(seeds) for arm, seeds in design.extra_seeds.items()}
+    return dataclasses.replace(design, overrides=flatten(design.overrides), extra_seeds=extra_seeds)
 
 
 def _like(default: Any, value: Any, key: str) -> Any:

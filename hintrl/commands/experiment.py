@@ -53,7 +53,8 @@ def experiment(
     """
     show_logs()
     design = load_design(name, overrides, arms, seeds, rates, tasks)
-    own = [run for run in design.runs() if any(run in some for some in own_share(shared_out(design), share))]
+    shared = set(itertools.chain(*own_share(shared_out(design), share)))
+    own = [run for run in design.runs() if run in shared]
     benchmarking = Benchmarking(design.tasks, data_root, limit, task_config or design.task_config)
     plotting_library()
     inspector, hardware = inspector_for(design.shared, dry_run, hardware, price)
@@ -79,7 +80,7 @@ def experiment(
 
 def shared_out(design: Design) -> list[list[ArmRun]]:
     """What slices share: single runs, or whole arms where trials must first choose their rates."""
-    if any(map(design.trials, design.arms)):
+    if design.all_trials():
         return [[run for run in design.runs() if run.arm == arm] for arm in design.arms]
     return [[run] for run in design.runs()]
 
@@ -101,7 +102,7 @@ def check_experiment(design: Design, benchmarking: Benchmarking, inspector: Insp
         inspector.note("the hours of preparing the data, and what the teacher will write")
 
     # What is held out of prepared rows has no benchmark's problem.
-    if any(map(design.trials, design.arms)) and (shared.data.eval or not has_rows(shared)):
+    if design.all_trials() and (shared.data.eval or not has_rows(shared)):
         key_of = ProblemKeys(flatten(shared))
         both = set(map(key_of, inspector.held_out)) & set(map(key_of, inspector.benchmarked)) - {""}
         if both:
@@ -118,9 +119,10 @@ def _manifest(design: Design) -> Manifest:
         title=design.title,
         task=design.shared.data.train,
         baseline=design.baseline,
+        target=design.target,
         arms={run.name: run.arm for run in runs},
         stages={run.name: list(design.configs(run))[:-1] for run in runs},
-        trials={trial.name: arm for arm in design.arms for trial in design.trials(arm)},
+        trials={trial.name: trial.arm for trial in design.all_trials()},
         published={row: dict(figures) for row, figures in design.published.items()},
     )
 
@@ -137,8 +139,7 @@ class _Arms:
     def find_outdated(self) -> None:
         """Leaves out each run of which any stage is outdated, also in other shares, since the report has them all."""
         runner = self.runner
-        trials = [trial for arm in self.design.arms for trial in self.design.trials(arm)]
-        for attempt in [*trials, *self.design.runs()]:
+        for attempt in [*self.design.all_trials(), *self.design.runs()]:
             configs = self._configs(attempt)
             runner.find_outdated(configs)
             for (name, config), later in itertools.pairwise(configs.items()):

@@ -110,7 +110,7 @@ class _ReportWriter:
             log.warning("Nothing is compared with the baseline %s: it and another method need a score.", self.baseline)
 
         first = [
-            tables.summary(arms, held_out, baseline),
+            tables.summary(arms, held_out, baseline, manifest.target),
             tables.benchmarks(cells, baseline, manifest.published),
             tables.rewards(arms, results),
         ]
@@ -121,6 +121,7 @@ class _ReportWriter:
         charts = [*curves.charts(), *(part for part in detail if isinstance(part, Chart))]
         sentences = headline.result(arms, held_out, cells, baseline)
         made = Report(self.target.page, "\n".join(sentences), *(table.rows for table in first))
+        latex = files.latex(for_paper)
         data = {
             "title": manifest.title,
             "result": sentences,
@@ -132,7 +133,7 @@ class _ReportWriter:
             "smoothing": {"window": curves.window, "span": curves.span},
             "search": self.search,
             "transcripts": self._transcripts(arms, score),
-            "latex": (latex := files.latex(for_paper)),
+            "latex": latex,
             "refresh_seconds": refresh_seconds,
         }
         target = self.target

@@ -21,6 +21,8 @@ class Cost(NamedTuple):
     style: str
 
     def as_text(self, amount: float) -> str:
+        if amount == math.inf:
+            return "not reached"
         return format(amount, self.style).replace("e+0", "e").replace("e+", "e") if amount else "0"
 
 
@@ -52,6 +54,12 @@ def learning_curve(run: Run, cost: Cost) -> np.ndarray:
     return np.array(points).reshape(-1, 2)
 
 
+def learning_curves(arm: Arm, cost: Cost) -> tuple[np.ndarray, np.ndarray] | None:
+    """An arm's costs, and its accuracies as [seeds, points]. None if it was never evaluated."""
+    curves = [curve for run in arm.runs if len(curve := learning_curve(run, cost))]
+    return on_common_axis(curves) if curves else None
+
+
 def on_common_axis(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """x, and y as [seeds, points], as far as every seed has come. A mean that lost seeds along the way would jump."""
     shortest = min(curves, key=lambda curve: curve[-1, 0])
@@ -59,27 +67,27 @@ def on_common_axis(curves: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray
     return x, np.array([curve[:, 1] if curve is shortest else np.interp(x, *curve.T) for curve in curves])
 
 
-def costs_to_reach(arms: Sequence[Arm], cost: Cost) -> tuple[float, dict[str, float]]:
-    """The highest whole percentage that every arm that learnt has reached, and each arm's cost until then.
+def costs_to_reach(arms: Sequence[Arm], cost: Cost, target: float = 0.0) -> tuple[float, dict[str, float]]:
+    """The target, and each arm's cost until the mean over its seeds first crosses it, which may be infinite.
 
-    The cost is where the mean over seeds first crosses it, or infinite. There are none if no arm learnt.
+    Without a target there may be none to pick, and then there are no costs.
     """
-    means = {}
-    for arm in arms:
-        curves = [curve for run in arm.runs if len(curve := learning_curve(run, cost))]
-        if curves:
-            x, y = on_common_axis(curves)
-            means[arm.label] = x, y.mean(0)
-    gains = {label: y.max() - y[0] for label, (_, y) in means.items()}
-    least = max(LEAST_GAIN, LEAST_SHARE * max(gains.values(), default=0))
-    learners = [y for label, (_, y) in means.items() if gains[label] >= least]
-    if not learners:
-        return 0.0, {}
-    target = math.floor(100 * min(y.max() for y in learners) + 1e-6) / 100
-    return target, {label: _first_crossing(x, y, target) for label, (x, y) in means.items()}
+    found = {arm.label: learning_curves(arm, cost) for arm in arms}
+    means = {label: (curves[0], curves[1].mean(0)) for label, curves in found.items() if curves}
+    target = target or _common_target([y for _, y in means.values()])
+    return target, {label: first_crossing(x, y, target) for label, (x, y) in means.items() if target}
 
 
-def _first_crossing(x: np.ndarray, y: np.ndarray, target: float) -> float:
+def _common_target(accuracies: Sequence[np.ndarray]) -> float:
+    """The highest whole percentage that every arm that learnt has reached, or 0 if none learnt."""
+    gains = [y.max() - y[0] for y in accuracies]
+    least = max(LEAST_GAIN, LEAST_SHARE * max(gains, default=0))
+    bests = [y.max() for y, gain in zip(accuracies, gains, strict=True) if gain >= least]
+    return math.floor(100 * min(bests, default=0) + 1e-6) / 100
+
+
+def first_crossing(x: np.ndarray, y: np.ndarray, target: float) -> float:
+    """Where y first reaches the target, by linear interpolation. Infinite if it never does."""
     reached = np.flatnonzero(y >= target - 1e-8)
     if not len(reached):
         return math.inf

@@ -122,9 +122,9 @@ class Curves:
         cost = costs.cost_of(self._arms)
         series = []
         for arm in self._arms:
-            curves = [curve for run in arm.runs if len(curve := costs.learning_curve(run, cost))]
+            curves = costs.learning_curves(arm, cost)
             if curves:
-                x, y = costs.on_common_axis(curves)
+                x, y = curves
                 series.append(over_seeds(arm.label, colour_of(arm.label, self._labels), rounded(x), 100 * y))
         note = "FLOPs count prompts, hints, retries, scoring, updates and a local teacher, through all stages."
         if cost is costs.TOKENS:

@@ -16,6 +16,7 @@ class Manifest:
     title: str = ""
     task: str = ""  # the training data, as it was named before it was prepared
     baseline: str = ""
+    target: float = 0.0  # the accuracy whose cost is reported; at 0 the report picks one
     arms: dict[str, str] = field(default_factory=dict)  # of each run, by its workdir
     stages: dict[str, list[str]] = field(default_factory=dict)  # the workdirs that lead up to each run
     trials: dict[str, str] = field(default_factory=dict)  # the arm of each trial of a learning rate, by its workdir

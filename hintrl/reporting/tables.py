@@ -1,6 +1,5 @@
 """A report's tables. Every accuracy in them is a percentage."""
 
-import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,12 +37,12 @@ def difference(cell: Cell | None) -> str:
     return f"{100 * cell.difference:+z.1f} [{100 * cell.low:+z.1f}, {100 * cell.high:+z.1f}]{mark}"
 
 
-def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Table:
+def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str, given_target: float = 0.0) -> Table:
     """The table of each arm's held-out accuracy and cost. A column that would be empty is left out."""
     cells = {cell.method: cell for cell in held_out}
     cost = costs.cost_of(arms)
     reference = next((arm for arm in arms if arm.label == baseline), arms[0])
-    target, reached = costs.costs_to_reach([arm for arm in arms if not why_unlike(arm, reference)], cost)
+    target, reached = costs.costs_to_reach([arm for arm in arms if not why_unlike(arm, reference)], cost, given_target)
 
     def described(arm: Arm) -> dict[str, str]:
         def spent(metric: str) -> float:
@@ -52,16 +51,13 @@ def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Tab
         cell = cells.get(arm.label)
         scores = sorted(cell.by_seed.values()) if cell else []
         steps = span_of(int(run.rows[-1]["step"]) if run.rows else 0 for run in arm.runs)
-        until = reached.get(arm.label)
         return {
             "method": arm.label,
             "seeds": str(len(arm.runs)),
             "accuracy (%)": percent(cell.accuracy) if cell else "",
             "seeds' range": f"{percent(scores[0])} to {percent(scores[-1])}" if len(scores) > 1 else "",
             f"over {baseline}": difference(cell),
-            f"{cost.name} to reach {target:.0%}": (
-                "" if until is None else cost.as_text(until) if until < math.inf else "not reached"
-            ),
+            f"{cost.name} to reach {target:.0%}": cost.as_text(reached[arm.label]) if arm.label in reached else "",
             "FLOPs in all": cost.as_text(spent(cost.metric)) if cost is costs.FLOPS else "",
             "tokens sampled": f"{spent('tokens/sampled'):,.0f}",
             "teacher's tokens": f"{spent('teacher/tokens'):,.0f}" if spent("teacher/tokens") else "",
@@ -73,7 +69,7 @@ def summary(arms: Sequence[Arm], held_out: Sequence[Cell], baseline: str) -> Tab
     header = [name for name in rows[0] if any(row[name] for row in rows)]
     note = "Accuracy is that of each run's latest evaluation, on held-out problems and without hints, as a mean over "
     note += f"seeds. {INTERVAL} Runs that were not evaluated alike have none."
-    if reached:
+    if reached and not given_target:
         note += f" {target:.0%} is the highest accuracy that every method that learnt has reached."
     return Table("Held-out accuracy and cost", note, [header, *([row[name] for name in header] for row in rows)])
 
