@@ -1,8 +1,8 @@
 """Prints the study's tables, or writes them and their figure into the docs.
 
-    python -m benchmarks.study.summary [RESULTS] [--figure FILE] [--write]
+    python -m benchmarks.study.summary [TASK=EXPERIMENT ...] [--write]
 
-RESULTS is OUT/results of `benchmarks.study.run`. The default holds the published runs.
+Each EXPERIMENT is the --out of `hintrl experiment everyday:TASK`, and takes the place of that task's published runs.
 """
 
 import argparse
@@ -12,93 +12,121 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.pages import markdown, write_tables
-from benchmarks.study import design
-from benchmarks.study.run import START, START_WHEN_TOLD, Result
+from benchmarks.study import results
+from benchmarks.study.results import PUBLISHED, Result
+from hintrl.configs.experiments.everyday import TARGET
 from hintrl.demo.leaderboard import Table
-from hintrl.support.estimates import Estimate, estimate
+from hintrl.reporting import costs
+from hintrl.reporting.charts import colour_of
+from hintrl.reporting.runs import UNTRAINED
+from hintrl.support.estimates import Estimate, estimate, pass_at_k
 
-PUBLISHED = Path(__file__).with_name("results")
 PAGE = Path(__file__).parents[2] / "docs/study.md"
-COSTS = {
-    "tokens sampled": "tokens/sampled",
-    "tokens trained": "tokens/trained",
-    "seconds": "time/step",
-    "problems": "groups/problems",
-    "collapsed": "groups/collapsed",
-    "rescued": "groups/rescued",
-}
-Runs = dict[str, list[Result]]  # by arm, a result for each seed
+SCREEN = PUBLISHED / "screen.jsonl"
+CONTROLS = ("grpo", "reroll")
+Arms = dict[str, list[Result]]  # by arm, a result for each seed
 
 
-def read_runs(folder: Path) -> Runs:
-    """The starting model's two tests count as arms with one seed."""
-    files = {arm: sorted(folder.glob(f"{arm}-seed*.json")) for arm in design.SEEDS}
-    files |= {name: list(folder.glob(f"{name}.json")) for name in (START, START_WHEN_TOLD)}
-    return {arm: [json.loads(file.read_text()) for file in found] for arm, found in files.items() if found}
+def by_arm(found: list[Result]) -> Arms:
+    """The best on the test comes first."""
+    arms = {result.arm: [other for other in found if other.arm == result.arm] for result in found}
+    return dict(sorted(arms.items(), key=lambda item: -passed(item[1], "test").mean()))
 
 
-def solved(results: list[Result], test: str) -> np.ndarray:
-    """[seeds, problems], of 0 and 1."""
-    return np.array([[int(digit) for digit in result[test]["correct"]] for result in results])
+def published() -> dict[str, Arms]:
+    return {file.stem: by_arm(results.read(file)) for file in sorted(PUBLISHED.glob("*.jsonl")) if file != SCREEN}
 
 
-def gain(runs: Runs, arm: str, control: str, test: str) -> Estimate:
-    return estimate(solved(runs[arm], test), solved(runs[control], test))
+def passed(seeds: list[Result], test: str, k: int = 1) -> np.ndarray:
+    """pass@k, as [seeds, problems]."""
+    repeats = seeds[0].repeats
+    by_count = np.array([pass_at_k(repeats, correct, k) for correct in range(repeats + 1)])
+    return np.array([by_count[result.counts(test)] for result in seeds])
 
 
-def scores(runs: Runs) -> Table:
-    table = [["arm", "test", "by seed", "longer", "writes its steps"]]
-    for arm, results in runs.items():
-        test = solved(results, "test")
-        by_seed = " ".join(f"{100 * accuracy:.0f}" for accuracy in test.mean(1)) if arm in design.SEEDS else ""
-        worked = sum(result["test"]["worked"] for result in results) / test.size
-        longer = estimate(solved(results, "longer"))
-        table.append([arm, _points(estimate(test)), by_seed, _points(longer), f"{100 * worked:.0f}"])
+def mean_curve(seeds: list[Result]) -> tuple[np.ndarray, np.ndarray]:
+    flops, accuracies = costs.on_common_axis([np.array(result.curve) for result in seeds])
+    return flops, accuracies.mean(0)
+
+
+def scores(arms: Arms) -> Table:
+    k = arms[UNTRAINED][0].repeats
+    table = [["arm", "pass@1", "by seed", f"pass@{k}", "lenient", "longer: pass@1", f"pass@{k}"]]
+    for arm, seeds in arms.items():
+        test = passed(seeds, "test")
+        by_seed = " ".join(map(_percent, test.mean(1))) if arm != UNTRAINED else ""
+        lenient = np.mean([result.lenient["test"] for result in seeds])
+        row = [arm, _points(estimate(test)), by_seed, _percent(passed(seeds, "test", k).mean()), _percent(lenient)]
+        longer = [_points(estimate(passed(seeds, "longer"))), _percent(passed(seeds, "longer", k).mean())]
+        table.append([*row, *longer])
     return table
 
 
-def gains(runs: Runs) -> Table:
-    controls = [arm for arm in design.CONTROLS if arm in runs]
-    pairs = [(control, test) for test in design.TESTS for control in controls]
-    table = [["arm", *(f"{test}, over `{control}`" for control, test in pairs)]]
-    for arm in _trained(runs):
-        if arm not in controls:
-            table.append([arm, *(_points(gain(runs, arm, control, test), "+") for control, test in pairs)])
+def gains(arms: Arms) -> Table:
+    """Each arm's gain in pass@1 over the controls, and what it cost."""
+    controls = [control for control in CONTROLS if control in arms]
+    header = [f"over `{control}`" for control in controls]
+    table = [["arm", *header, f"FLOPs to reach {TARGET:.0%}", "FLOPs in all", "groups", "collapsed", "rescued"]]
+    for arm, seeds in _trained(arms).items():
+        over = {control: estimate(passed(seeds, "test"), passed(arms[control], "test")) for control in controls}
+        differences = ["" if control == arm else _points(gain, "+") for control, gain in over.items()]
+        total = {name: float(np.mean([result.totals[name] for result in seeds])) for name in results.TOTALS}
+        spent = [costs.first_crossing(*mean_curve(seeds), TARGET), total["flops/total"]]
+        groups = [f"{total[f'groups/{name}']:.0f}" for name in ("problems", "collapsed", "rescued")]
+        table.append([arm, *differences, *map(costs.FLOPS.as_text, spent), *groups])
     return table
 
 
-def costs(runs: Runs) -> Table:
-    table = [["arm", *COSTS]]
-    for arm, results in _trained(runs).items():
-        means = [np.mean([result["totals"][name] for result in results]) for name in COSTS.values()]
-        table.append([arm, *(f"{mean:,.0f}" for mean in means)])
-    return table
+def screen() -> Table:
+    """A row for each task and size. A model's columns are its collapsed groups, and how many each help rescued."""
+    cells = [json.loads(line) for line in SCREEN.read_text().splitlines()]
+    models = sorted({cell["model"] for cell in cells})
+    helps = [kind.replace("_", " ") for kind in cells[0]["rescued"]]
+    header = ["task", "size", "best guess, %"]
+    for model in models:
+        header += [f"{model}: collapsed", *helps]
+    rows: dict[tuple[str, int], list[str]] = {}
+    for cell in sorted(cells, key=lambda cell: cell["model"]):
+        start = [cell["task"], str(cell["size"]), _percent(cell["best_guess"])]
+        row = rows.setdefault((cell["task"], cell["size"]), start)
+        row += [f"**{cell['collapsed']}**", *map(str, cell["rescued"].values())]
+    return [header, *rows.values()]
 
 
-def tables(runs: Runs) -> dict[str, str]:
-    return {"scores": markdown(scores(runs)), "gains": markdown(gains(runs)), "costs": markdown(costs(runs))}
+def tables(tasks: dict[str, Arms]) -> dict[str, str]:
+    made = {"screen": markdown(screen())}
+    for task, arms in tasks.items():
+        made[f"{task}_scores"] = markdown(scores(arms))
+        made[f"{task}_gains"] = markdown(gains(arms))
+    return made
 
 
-def draw(runs: Runs, file: Path) -> None:
-    """Each arm's reward without hints during training, as a mean over its seeds."""
+def draw(tasks: dict[str, Arms], file: Path) -> None:
+    """A panel for each task, with each arm's held-out accuracy as a mean over its seeds."""
     from matplotlib.figure import Figure  # in the report extra
 
-    figure = Figure(figsize=(7.2, 3.4), layout="constrained")
-    axes = figure.subplots()
-    tokens = np.linspace(0, design.SAMPLED_TOKENS, 25)
-    for arm, results in _trained(runs).items():
-        if arm == "sft":  # it samples nothing
-            continue
-        curves = [np.interp(tokens, *np.transpose(result["curve"])) for result in results]
-        axes.plot(tokens, 100 * np.mean(curves, axis=0), "--" if arm in design.CONTROLS else "-", label=arm)
-    axes.set(xlabel="tokens sampled", ylabel="first tries that are correct, %", ylim=(0, 100))
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside right center", frameon=False)
+    figure = Figure(figsize=(2 + 4 * len(tasks), 3.4), layout="constrained")
+    panels = figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0]
+    names = list(dict.fromkeys(arm for arms in tasks.values() for arm in _trained(arms)))
+    lines = {}
+    for axes, (task, arms) in zip(panels, tasks.items(), strict=True):
+        for arm, seeds in _trained(arms).items():
+            flops, accuracy = mean_curve(seeds)
+            style = "--" if arm in CONTROLS else "-"
+            (lines[arm],) = axes.plot(flops / 1e12, 100 * accuracy, style, color=colour_of(arm, names))
+        axes.set(title=task, xlabel="TFLOPs", ylim=(0, 100))
+        axes.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("held-out accuracy without hints, %")
+    figure.legend(lines.values(), lines.keys(), loc="outside right center", frameon=False)
     figure.savefig(file, dpi=110)
 
 
-def _trained(runs: Runs) -> Runs:
-    return {arm: results for arm, results in runs.items() if arm in design.SEEDS}
+def _trained(arms: Arms) -> Arms:
+    return {arm: seeds for arm, seeds in arms.items() if arm != UNTRAINED}
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.0f}"
 
 
 def _points(found: Estimate, sign: str = "") -> str:
@@ -107,20 +135,24 @@ def _points(found: Estimate, sign: str = "") -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("results", nargs="?", type=Path, default=PUBLISHED)
-    parser.add_argument("--figure", type=Path)
-    parser.add_argument("--write", action="store_true", help=f"into docs/{PAGE.name}")
+    parser.add_argument("experiments", nargs="*", metavar="TASK=EXPERIMENT")
+    parser.add_argument("--write", action="store_true", help=f"publish them, and rewrite docs/{PAGE.name}")
     arguments = parser.parse_args()
-    runs = read_runs(arguments.results)
-    if not runs:
-        parser.error(f"{arguments.results} holds no finished run")
+    tasks = published()
+    for entry in arguments.experiments:
+        task, _, folder = entry.partition("=")
+        if not folder:
+            parser.error(f"write {entry} as TASK=EXPERIMENT")
+        found = results.collect(Path(folder))
+        tasks[task] = by_arm(found)
+        if arguments.write:
+            results.write(PUBLISHED / f"{task}.jsonl", found)
 
-    print(*tables(runs).values(), sep="\n\n")
-    if arguments.figure:
-        draw(runs, arguments.figure)
+    for name, table in tables(tasks).items():
+        print(f"{name}\n\n{table}\n")
     if arguments.write:
-        write_tables(PAGE, tables(runs))
-        draw(runs, PAGE.with_suffix(".png"))
+        write_tables(PAGE, tables(tasks))
+        draw(tasks, PAGE.with_suffix(".png"))
 
 
 if __name__ == "__main__":
