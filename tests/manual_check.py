@@ -18,7 +18,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.study.files import all_rows
+from hintrl.demo import everyday
 
 ROOT = Path(__file__).parents[1]
 TEACHER, ADDRESS = "HuggingFaceTB/SmolLM2-135M-Instruct", ("127.0.0.1", 8000)
@@ -35,8 +35,8 @@ def commands(root: Path) -> list[str]:
 
 
 def write_users_files(clone: Path) -> None:
-    sets = all_rows()
-    for name, rows in (("problems", sets["train"][:6]), ("test", sets["test"][:6])):
+    sets = {"problems": list(map(everyday.problem, range(6))), "test": everyday.rows_to_test("add_up", 2, 6)}
+    for name, rows in sets.items():
         lines = (json.dumps({"question": row["question"], "answer": row["answer"]}) + "\n" for row in rows)
         (clone / f"{name}.jsonl").write_text("".join(lines))
     for module, page in (("mine.py", "README.md"), ("my_method.py", "docs/own_method.md")):

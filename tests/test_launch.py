@@ -313,10 +313,11 @@ def test_the_notebook_runs_at_small_sizes(demo_model, tmp_path):
     real = {"model.path": str(demo_model), "data.train": str(write_rows(tmp_path / "rows.jsonl", cipher.train_rows()))}
     real |= {"prompt.max_tokens": 20, "rollout.max_new_tokens": 12, "prompt.instruction": "", "data.hold_out_cap": 4}
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    parameters.source += f"\nDEMO, REAL = {small!r}, {small | real!r}"
+    parameters.source += f"\nDEMO, REAL, QUESTION = {small!r}, {small | real!r}, 'ijfab'"
     nbclient.NotebookClient(notebook, timeout=400, resources={"metadata": {"path": tmp_path}}).execute()
     assert "image/png" in json.dumps(notebook)
     assert "PASS" in json.dumps(notebook.cells[3].outputs)
+    assert "After: i" in json.dumps(notebook.cells[-3].outputs)
     assert "method/accuracy" in read_rows(tmp_path / "runs/mine/metrics.jsonl")[1]
     assert len(read_rows(tmp_path / "runs/real/metrics.jsonl")) == 3
     assert (tmp_path / "model-2/config.json").exists()

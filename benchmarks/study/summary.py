@@ -7,6 +7,7 @@ Each EXPERIMENT is the --out of `hintrl experiment everyday:TASK`, and takes the
 
 import argparse
 import json
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,7 @@ def scores(arms: Arms) -> Table:
     for arm, seeds in arms.items():
         test = passed(seeds, "test")
         by_seed = " ".join(map(_percent, test.mean(1))) if arm != UNTRAINED else ""
-        lenient = np.mean([result.lenient["test"] for result in seeds])
+        lenient = statistics.fmean(result.lenient["test"] for result in seeds)
         row = [arm, _points(estimate(test)), by_seed, _percent(passed(seeds, "test", k).mean()), _percent(lenient)]
         longer = [_points(estimate(passed(seeds, "longer"))), _percent(passed(seeds, "longer", k).mean())]
         table.append([*row, *longer])
@@ -70,7 +71,7 @@ def gains(arms: Arms) -> Table:
     for arm, seeds in _trained(arms).items():
         over = {control: estimate(passed(seeds, "test"), passed(arms[control], "test")) for control in controls}
         differences = ["" if control == arm else _points(gain, "+") for control, gain in over.items()]
-        total = {name: float(np.mean([result.totals[name] for result in seeds])) for name in results.TOTALS}
+        total = {name: statistics.fmean(result.totals[name] for result in seeds) for name in results.TOTALS}
         spent = [costs.first_crossing(*mean_curve(seeds), TARGET), total["flops/total"]]
         groups = [f"{total[f'groups/{name}']:.0f}" for name in ("problems", "collapsed", "rescued")]
         table.append([arm, *differences, *map(costs.FLOPS.as_text, spent), *groups])

@@ -15,7 +15,6 @@ GOODS = ["pen", "cup", "hat", "dog", "key", "fig", "map", "jar", "bed", "owl", "
 GOODS += ["kite", "lamp", "nest", "pear", "ring", "sock", "tent"]
 NOUNS = [*GOODS, "box", "fox", "moon", "wolf"]
 HINTS = ("advice", "example", "first_step")
-SIZES = range(2, len(GOODS) + 3)
 TEST_PARTS = 5  # one question in five is kept for tests
 
 
@@ -32,6 +31,7 @@ class Worked(NamedTuple):
 class Task(NamedTuple):
     draw: Callable[[random.Random, int], Worked]  # at a size, which is its difficulty
     advice: str
+    largest_size: int = 24
 
     def hint(self, kind: str, worked: Worked, other: Worked) -> str:
         """The hint of that kind for `worked`. An example shows the `other` problem."""
@@ -114,7 +114,7 @@ TASKS = {
     "count_words": Task(count_words, "Write a numbered list, with a word on each line. Its last number is the count."),
     "add_up": Task(add_up, "Work step by step. First add the first two numbers, then add the next to that sum."),
     "stock": Task(stock, "Work step by step. Add what the shop gets and subtract what it sells, in their order."),
-    "bill": Task(bill, "Work step by step. First multiply each count by its price, then add the products."),
+    "bill": Task(bill, "Work step by step. First multiply each count by its price, then add the products.", len(GOODS)),
     "minutes": Task(minutes, "Work step by step. First multiply the hours by sixty, then add the other minutes."),
     "chain_sum": Task(
         chain_sum, "Work step by step. First combine the first two numbers, then go on from that result."
@@ -132,8 +132,9 @@ def problem(seed: int, task: str = "add_up", size: int = 2, hint: str = "first_s
     for name, given, known in (("task", task, TASKS), ("hint", hint, HINTS)):
         if given not in known:
             raise HintRLError(f"There is no everyday {name} {given!r}. {suggest(str(given), known)}")
-    if not isinstance(size, int) or size not in SIZES:
-        raise HintRLError(f"An everyday task's size is a whole number from {SIZES[0]} to {SIZES[-1]}, not {size!r}.")
+    largest = TASKS[task].largest_size
+    if not (isinstance(size, int) and 2 <= size <= largest):
+        raise HintRLError(f"The size of {task} is a whole number from 2 to {largest}, and cannot be {size!r}.")
     drawn = (worked for worked in _endless(task, size, seed) if not is_for_tests(worked.question))
     worked, other = itertools.islice(drawn, 2)
     row = {"question": worked.question, "answer": worked.answer, "solution": worked.solution}
