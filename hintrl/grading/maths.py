@@ -36,9 +36,16 @@ _NAME = re.compile(
 )
 _NUMBER = r"-?\d+(?:\.\d+)?"
 _NUMBER_LIST = re.compile(rf"\[?{_NUMBER}(?: ?, ?{_NUMBER})*\]?")
-_OPERAND = rf"[(\s]*{_NUMBER}[)\s]*"
-_ARITHMETIC = re.compile(rf"{_OPERAND}(?:(?:[-+*]|\\times|\\cdot|\\div){_OPERAND})+")
-_OPERATION = re.compile(r"\d[)}\s]*[-+*/^!]|\\(?:frac|binom|sqrt|times|cdot|div|log)")
+# A sum, a difference or a product, anywhere in an answer. A power of ten only scales a number.
+_ARITHMETIC = re.compile(
+    r"""(?:\d[."'|]?|[)}\]!])(?:\s|\\[ ,;:!])*"""
+    r"(?:[-+÷]|\\div|(?:[*·]|\\times|\\cdot)(?!\s*10\^))"
+    r"(?:\\(?:left|[dt]?frac|sqrt)|\W)*\d"
+    r"|\)\s*[(\d]"
+)
+_DIVISION = re.compile(r"/\W*\d|\\[dt]?frac")
+_POWER_OR_ROOT = re.compile(r"\d[)}\s]*[\^!]|\\(?:[dt]?binom|sqrt|log)")
+_IRRATIONAL = re.compile(r"\\(?:sqrt|pi|ln|log|sin|cos|tan|exp)|\be\b")
 _WITH_THOUSANDS = re.compile(r"(?<![\d.])[1-9]\d{0,2}(?:,\d{3})+(?!\d)")
 _SET_BUILDER = re.compile(r"\\\{ ?[a-z] ?(?:\\in ?(?:\\mathbb ?\{R\}|R) ?)?(?:\\middle\||\||\\mid\b|:)(.*)\\\}")
 
@@ -56,10 +63,10 @@ def _answers_question(gold: str, answer: str, question: str) -> bool:
     """Whether the two are equal, with the order and the names that the question gives."""
     golds = _items(gold)
     answers = _items(answer)
+    if len(golds) == 1 and any(_is_unfinished(golds[0], item, question) for item in answers):
+        return False
     if len(golds) == len(answers) == 1:
         name, value = _named(answers[0])
-        if _is_unfinished(golds[0], value, question):
-            return False
         is_asked_for = name and "=" not in gold and asks_for_expression(question, name)
         return equal(gold, value if is_asked_for else answer)
     gold_names = {_named(item)[0] for item in golds} - {""}
@@ -81,9 +88,12 @@ def _is_unfinished(gold: str, answer: str, question: str) -> bool:
     """
     if not re.fullmatch(_NUMBER, gold):
         return False
-    if _ARITHMETIC.fullmatch(split_unit(answer)[0]):
-        return True
-    return "." not in gold and bool(_OPERATION.search(answer)) and asks_for_expression(question, answer)
+    value = split_unit(_named(answer.replace("\\approx", "="))[1])[0]
+    if "." in gold:  # an exact form may stand for a rounded gold
+        return bool(_ARITHMETIC.search(value)) and not _IRRATIONAL.search(value)
+    is_divided = _DIVISION.search(value) and "10^" not in value  # a mantissa has been made a fraction
+    is_copied = _POWER_OR_ROOT.search(value) and asks_for_expression(question, value.lstrip("+ "))
+    return bool(_ARITHMETIC.search(value) or is_divided or is_copied)
 
 
 def _items(text: str) -> list[str]:

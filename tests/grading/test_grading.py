@@ -172,7 +172,13 @@ def test_a_checker_that_dies_gives_no_verdict(grader):
         ("Ann has 1,600 pens and gets 25. How many now?", "1,625", "1600 + 25 \\text{ pens}", "wrong"),
         ("What is $2^{10}$?", "1024", "2^{10}", "wrong"),
         ("Compute 5!.", "120", "5!", "wrong"),
-        ("What is 10/2?", "5", "10/2", "wrong"),
+        ("Two share 10 pens. How many has each?", "5", "\\frac{10}{2}", "wrong"),
+        ("What is 6 * 4 * 5?", "120", "(6)(4)(5)", "wrong"),
+        ("What is 1.5 + 2.25?", "3.75", "1.5 + 2.25", "wrong"),
+        ("What is 1.5 + 2?", "3.5", "3\\frac{1}{2}", "correct"),
+        ("What is the golden ratio?", "1.618034", "\\frac{1 + \\sqrt{5}}{2}", "correct"),
+        ("How far?", "350000", "3.5 \\times 10^{5} \\text{ m/s}", "correct"),
+        ("How many?", "12", "+12 \\text{ kilowatt-hours}", "correct"),
         ("How many subsets has a set of 10?", "1024", "2^{10}", "correct"),
         ("Which is larger, 1/2 or 1/3?", "0.5", "1/2", "correct"),
         ("Which is less, -3 or 2?", "-3", "(-3)", "correct"),
@@ -180,6 +186,31 @@ def test_a_checker_that_dies_gives_no_verdict(grader):
 )
 def test_a_calculation_that_is_left_to_the_checker_is_wrong(grader, question, gold, answer, expected):
     assert grader.grade(Problem("1", question, gold), Response(f"\\boxed{{{answer}}}")).outcome == expected
+
+
+DRESSES = [
+    "+ %s",
+    "(%s)",
+    r"\left(%s\right)",
+    r"\{%s\}",
+    "%s + 0",
+    "x = %s",
+    r"\frac{%s}{1}",
+    "-(-(%s))",
+    "%s, 60",
+    "|%s|",
+]
+
+
+@given(
+    st.lists(st.sampled_from(DRESSES), max_size=3),
+    st.sampled_from(["43 + 9 + 8", r"43 +\, [17]", '"43" + "17"', "52 - (-8)", "6 × 10"]),
+)
+def test_no_dress_makes_a_copied_sum_correct(grader, dresses, answer):
+    """A model trained by GRPO found `+ 43 + 9 + 8`."""
+    for dress in dresses:
+        answer = dress % answer
+    assert outcome(grader, "60", f"\\boxed{{{answer}}}") == "wrong"
 
 
 @pytest.mark.parametrize(
