@@ -173,7 +173,7 @@ def chain_model(successors, vocab):
     return bigram_model(logits)
 
 
-def save_talker(folder, tokenizer, favourites, family="Qwen2", **config):
+def save_talker(folder, tokenizer, favourites, family="Qwen2", steadiness=30, **config):
     """A random model that writes little but the `favourites`, each one token, with odds that depend on its context."""
     import torch
     import transformers
@@ -181,7 +181,7 @@ def save_talker(folder, tokenizer, favourites, family="Qwen2", **config):
     save_reference_model(folder, family, eos_token_id=tokenizer.eos_token_id, **config)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     with torch.no_grad():
-        model.get_input_embeddings().weight[:, 0] = 30
+        model.get_input_embeddings().weight[:, 0] = steadiness  # the higher, the less it heeds its context
         model.lm_head.weight[:, 0] = -2
         for text in favourites:
             (token,) = tokenizer.encode(text, add_special_tokens=False)

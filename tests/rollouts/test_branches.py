@@ -260,7 +260,9 @@ def test_a_plain_tool_is_not_called_again_and_a_supplied_chat_is_replayed(caller
     assert not any(one.judged for one in dropped.rollouts)
 
 
-def test_only_the_chosen_turn_is_taught_and_the_teacher_alone_reads_the_hint(caller):
+def test_only_the_chosen_turn_is_taught_and_the_teacher_alone_reads_the_hint(caller, tmp_path):
+    # This one heeds its prompt. It has no spare ids, which transformers would give a share of the probability.
+    caller = talker(tmp_path, steadiness=6, vocab_size=len(transformers.AutoTokenizer.from_pretrained(caller)))
     keys = {"task__environment": Adder, "task__concurrency": 0, "task__max_turns": 4, "loss__teacher": "current"}
     model, state = load(caller, trainable=True, **keys)
     first = long_episode(model, state)
@@ -277,8 +279,8 @@ def test_only_the_chosen_turn_is_taught_and_the_teacher_alone_reads_the_hint(cal
     (batch,) = model.batches(state, [hintrl.Group([turn.taught_under(told).with_advantages(0)])])
     assert batch.groups.mask_GT.sum() == len(first.episode.spans[1])
     expected = float((np.exp(teacher) * (teacher - student)).sum(-1).mean())
-    assert expected > 3e-7  # a random model barely heeds its prompt, so float32's rounding shows
-    assert float(hintrl.update(state, batch)[1]["distil/divergence"]) == pytest.approx(expected, abs=1.5e-7)
+    assert expected > 2e-5  # far above float32's rounding
+    assert float(hintrl.update(state, batch)[1]["distil/divergence"]) == pytest.approx(expected, rel=0.02)
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(1, 3)), min_size=1, max_size=5), st.data())
