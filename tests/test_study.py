@@ -41,8 +41,9 @@ def test_what_is_kept_of_a_run_is_what_it_generated(demo_model, tmp_path):
         "task_config": {"test": {"repeats": 3, "temperature": 1}},
     }
     hintrl.experiment(write_experiment(tmp_path, **fields), tmp_path / "out", limit=2)
-    results.write(tmp_path / "kept.jsonl", results.collect(tmp_path / "out"))
-    untrained, run = results.read(tmp_path / "kept.jsonl")
+    for _ in range(2):
+        results.merge_into(tmp_path / "kept.jsonl", results.collect(tmp_path / "out"))
+    run, untrained = results.read(tmp_path / "kept.jsonl")
     assert (untrained.arm, run.arm, run.seed, run.repeats) == ("untrained", "grpo", 3, 3)
     generations = read_rows(tmp_path / "out/grpo-seed3/eval/generations.jsonl")
     assert (len(run.counts("test")), run.counts("test").sum()) == (2, sum(row["correct"] for row in generations))

@@ -43,8 +43,12 @@ def read(file: Path) -> list[Result]:
     return [Result(**json.loads(line)) for line in file.read_text().splitlines()]
 
 
-def write(file: Path, results: list[Result]) -> None:
-    file.write_text("".join(json.dumps(result._asdict()) + "\n" for result in results))
+def merge_into(file: Path, results: list[Result]) -> list[Result]:
+    """All that the file holds, once these have been added. Each replaces the result of the same arm and seed."""
+    earlier = read(file) if file.exists() else []
+    merged = sorted({(result.arm, result.seed): result for result in [*earlier, *results]}.values())
+    file.write_text("".join(json.dumps(result._asdict()) + "\n" for result in merged))
+    return merged
 
 
 def _scores(tests: dict[str, StoredScore]) -> tuple[int, dict[str, str], dict[str, float]]:

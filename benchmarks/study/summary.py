@@ -2,7 +2,8 @@
 
     python -m benchmarks.study.summary [TASK=EXPERIMENT ...] [--write]
 
-Each EXPERIMENT is the --out of `hintrl experiment everyday:TASK`, and takes the place of that task's published runs.
+Each EXPERIMENT is the --out of `hintrl experiment everyday:TASK`, and is shown in place of that task's published runs.
+With --write, its runs join the published ones, and replace those of the same arm and seed.
 """
 
 import argparse
@@ -145,9 +146,7 @@ def main() -> None:
         if not folder:
             parser.error(f"write {entry} as TASK=EXPERIMENT")
         found = results.collect(Path(folder))
-        tasks[task] = by_arm(found)
-        if arguments.write:
-            results.write(PUBLISHED / f"{task}.jsonl", found)
+        tasks[task] = by_arm(results.merge_into(PUBLISHED / f"{task}.jsonl", found) if arguments.write else found)
 
     for name, table in tables(tasks).items():
         print(f"{name}\n\n{table}\n")
