@@ -19,7 +19,7 @@ from reasoning_gym.arithmetic.leg_counting import ANIMALS
 import hintrl
 from hintrl import Problem, Prompt
 from hintrl.demo import everyday
-from hintrl.demo.everyday import Task, Worked, gym_row, in_order
+from hintrl.demo.everyday import EverydayTask, Worked, gym_row, in_order
 from hintrl.library import Model
 from hintrl.training.state import TrainState
 
@@ -49,10 +49,12 @@ def leg_counting(rng: random.Random, size: int) -> Worked:
 
 
 TASKS = everyday.TASKS | {
-    "products": Task(
+    "products": EverydayTask(
         products, "Work step by step. First multiply the first two numbers, then that product by the next."
     ),
-    "leg_counting": Task(leg_counting, "Work step by step. First find the legs of each kind of animal, then add them."),
+    "leg_counting": EverydayTask(
+        leg_counting, "Work step by step. First find the legs of each kind of animal, then add them."
+    ),
 }
 SIZES = {
     "add_up": (2, 3),
@@ -66,7 +68,7 @@ SIZES = {
 }
 
 
-def prompts_for(task: Task, size: int, seed: int) -> dict[str, Prompt]:
+def prompts_for(task: EverydayTask, size: int, seed: int) -> dict[str, Prompt]:
     """One problem's prompt, bare and with each kind of help."""
     rng = random.Random(seed)
     worked = task.draw(rng, size)
@@ -76,13 +78,13 @@ def prompts_for(task: Task, size: int, seed: int) -> dict[str, Prompt]:
     return {"bare": bare, **hinted, FORCED: bare.with_prefix(worked.steps[0])}
 
 
-def best_guess(task: Task, size: int) -> float:
+def best_guess(task: EverydayTask, size: int) -> float:
     """The share of problems that have the commonest answer."""
     answers = collections.Counter(task.draw(random.Random(seed), size).answer for seed in range(1000))
     return max(answers.values()) / answers.total()
 
 
-def screen(model: Model, state: TrainState, task: Task, size: int) -> dict[str, Any]:
+def screen(model: Model, state: TrainState, task: EverydayTask, size: int) -> dict[str, Any]:
     """How many bare groups collapse, and how many of those each kind of help rescues."""
     problems = [prompts_for(task, size, seed) for seed in range(PROBLEMS)]
     bare = model.sample(state, [prompts["bare"] for prompts in problems], seed=0)

@@ -28,7 +28,7 @@ class Worked(NamedTuple):
         return "\n".join([*self.steps, f"The answer is {self.answer}."])
 
 
-class Task(NamedTuple):
+class EverydayTask(NamedTuple):
     draw: Callable[[random.Random, int], Worked]  # at a size, which is its difficulty
     advice: str
     largest_size: int = 24
@@ -111,12 +111,22 @@ def chain_sum(rng: random.Random, size: int) -> Worked:
 
 
 TASKS = {
-    "count_words": Task(count_words, "Write a numbered list, with a word on each line. Its last number is the count."),
-    "add_up": Task(add_up, "Work step by step. First add the first two numbers, then add the next to that sum."),
-    "stock": Task(stock, "Work step by step. Add what the shop gets and subtract what it sells, in their order."),
-    "bill": Task(bill, "Work step by step. First multiply each count by its price, then add the products.", len(GOODS)),
-    "minutes": Task(minutes, "Work step by step. First multiply the hours by sixty, then add the other minutes."),
-    "chain_sum": Task(
+    "count_words": EverydayTask(
+        count_words, "Write a numbered list, with a word on each line. Its last number is the count."
+    ),
+    "add_up": EverydayTask(
+        add_up, "Work step by step. First add the first two numbers, then add the next to that sum."
+    ),
+    "stock": EverydayTask(
+        stock, "Work step by step. Add what the shop gets and subtract what it sells, in their order."
+    ),
+    "bill": EverydayTask(
+        bill, "Work step by step. First multiply each count by its price, then add the products.", len(GOODS)
+    ),
+    "minutes": EverydayTask(
+        minutes, "Work step by step. First multiply the hours by sixty, then add the other minutes."
+    ),
+    "chain_sum": EverydayTask(
         chain_sum, "Work step by step. First combine the first two numbers, then go on from that result."
     ),
 }
