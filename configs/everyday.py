@@ -11,7 +11,7 @@ from hintrl.configs import cpu
 def get_config(method: str = "grpo") -> ConfigDict:
     config = cpu.get_config(method)
     config.steps = 100
-    config.max_flops = 3e13  # about 20 steps of prefix_joined
+    config.max_flops = 3e13  # about 25 steps of prefix_joined
     config.lora.rank = 16
     config.optim.learning_rate = 3e-4
     config.optim.decay = "linear"  # at a constant rate, such small batches keep the accuracy swinging

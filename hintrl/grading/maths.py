@@ -54,8 +54,11 @@ def matches(golds: Sequence[str], answers: Sequence[str], question: str = "") ->
     """Several answers are one if they are equal. Otherwise they are a list, which a hedge fails."""
     distinct: list[str] = []
     for answer in answers:
-        same = next((place for place, earlier in enumerate(distinct) if equal(earlier, answer)), len(distinct))
-        distinct[same : same + 1] = [answer]  # a later spelling is the more finished
+        same = next((place for place, earlier in enumerate(distinct) if equal(earlier, answer)), None)
+        if same is None:
+            distinct.append(answer)
+        else:
+            distinct[same] = answer  # a later spelling is the more finished
     return any(_answers_question(gold, " , ".join(distinct), question) for gold in golds)
 
 

@@ -59,7 +59,7 @@ def update_and_scores(state: TrainState, batch: Batch) -> tuple[TrainState, dict
     routed = None
     for buffers in batch.passes:
         grads, table, counts = add_gradient(rule, weights, grads, table, groups, buffers, guide_params)
-        routed = jax.jit(optax.tree.add)(routed, counts) if routed else counts
+        routed = _sum_of(routed, counts) if routed else counts
 
     before = _middle_layer(state.params)
     params, optimizer_state, norm = apply_gradient(
@@ -161,6 +161,9 @@ def _measure(rule: Rule, table: Scores, groups: Terms) -> dict[str, Mean]:
     loss, metrics = _batch_loss(rule, table, groups)
     metrics["loss"] = Mean(loss, jnp.ones(()))
     return jax.tree.map(rule.policy.model.layout.constrain, metrics)
+
+
+_sum_of = jax.jit(optax.tree.add)
 
 
 @functools.partial(jax.jit, static_argnums=0)
