@@ -52,11 +52,10 @@ def test_what_is_kept_of_a_run_is_what_it_generated(demo_model, tmp_path):
 
 
 @pytest.mark.parametrize("task", PUBLISHED)
-def test_the_published_seeds_are_the_designs_and_the_main_comparison_has_them_all(task):
+def test_the_published_seeds_are_the_designs(task):
     planned = {(run.arm, run.seed) for run in load_design(f"everyday:{task}").runs()}
     found = {(result.arm, result.seed) for seeds in PUBLISHED[task].values() for result in seeds}
-    assert found <= planned | {("untrained", 0)}
-    assert {(arm, seed) for arm, seed in planned if arm in (everyday.FAVOURITE, *summary.CONTROLS)} <= found
+    assert found == planned | {("untrained", 0)}
 
 
 def test_the_page_shows_the_published_runs_as_they_came_out(tmp_path):
