@@ -14,6 +14,8 @@ from hintrl.model.fusion import computed_once
 from hintrl.parallel.layout import Layout
 
 FEW_ROWS = 128
+FEW_BFLOAT16_ROWS = 64
+WIDE_INPUT = 2048
 CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -77,7 +79,7 @@ def matmul(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: 
     rows = math.prod(x.shape[:-inputs])
     if layout.mesh.size > 1:
         return _contract(inputs, jnp.float32, x, matrix).astype(dtype)
-    if layout.decoding and rows <= FEW_ROWS and x.dtype == jnp.float32:
+    if layout.decoding and _repacking_dominates(rows, x.size // rows, x.dtype):
         return _matrix_on_the_left(inputs, x, matrix).astype(dtype)
     # A matrix with more than two axes would first be transposed.
     flat_matrix = matrix.reshape(-1, math.prod(x.shape[-inputs:]))
@@ -86,6 +88,13 @@ def matmul(layout: Layout, x: jax.Array, matrix: jax.Array, inputs: int, dtype: 
     else:  # an x with only two axes would get a float32 gradient
         flat_y = _contract(1, jnp.float32, x.reshape(1, rows, -1), flat_matrix)
     return flat_y.astype(dtype).reshape(*x.shape[:-inputs], *matrix.shape[:-inputs])
+
+
+def _repacking_dominates(rows: int, width: int, dtype: Any) -> bool:
+    """Whether `_matrix_on_the_left` is the faster form on a CPU. In bfloat16 it loses on a small model's matrices."""
+    if dtype == jnp.float32:
+        return rows <= FEW_ROWS
+    return rows <= FEW_BFLOAT16_ROWS and width >= WIDE_INPUT
 
 
 def _matrix_on_the_left(inputs: int, x: jax.Array, matrix: jax.Array) -> jax.Array:

@@ -138,7 +138,17 @@ def test_a_token_affects_only_what_follows_it():
 
 
 @pytest.mark.skipif(fastest_dtype("cpu") != "bfloat16", reason="without instructions for it, every product is widened")
-def test_decoding_on_a_cpu_does_not_widen_a_bfloat16_matrix():
+@pytest.mark.parametrize("width", [576, 2048])
+def test_decoding_on_a_cpu_does_not_widen_a_bfloat16_matrix(width):
     multiply = jax.jit(lambda x, matrix: matmul(make_layout(1).for_decoding(), x, matrix, 1))
-    compiled = multiply.lower(jnp.ones((32, 576), "bfloat16"), jnp.ones((3072, 576), "bfloat16")).compile()
-    assert "f32[3072,576]" not in compiled.as_text()
+    compiled = multiply.lower(jnp.ones((32, width), "bfloat16"), jnp.ones((3072, width), "bfloat16")).compile()
+    assert f"f32[3072,{width}]" not in compiled.as_text()
+
+
+@pytest.mark.parametrize("rows", [8, 96])
+def test_a_wide_bfloat16_matmul_is_the_same_in_either_form(rows):
+    rng = np.random.default_rng(0)
+    x, matrix = (rng.integers(-2, 3, shape) for shape in ((1, rows, 32, 64), (3, 5, 32, 64)))
+    layout = make_layout(1).for_decoding()
+    found = matmul(layout, jnp.asarray(x, "bfloat16"), jnp.asarray(matrix, "bfloat16"), 2, jnp.float32)
+    np.testing.assert_array_equal(found, np.einsum("brhd,ijhd->brij", x, matrix))
