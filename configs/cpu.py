@@ -26,7 +26,7 @@ def get_config(method: str = "grpo") -> ConfigDict:
     config.rollout.max_new_tokens = 128
     config.rollout.chunk_tokens = 8
 
-    config.teacher.max_tokens = 128
+    config.teacher.max_tokens = 320  # MENTOR's teacher solves the problem before it diagnoses
     config.teacher.max_prompt_tokens = 1536
     config.teacher.slots = 8
     if "max_hint_tokens" in config.method:

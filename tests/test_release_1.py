@@ -9,6 +9,7 @@ import pytest
 
 import hintrl
 from hintrl.config import flatten
+from hintrl.workdir import migrations
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.resume import kept_from_start
 from tests.helpers import metrics_of, read_rows, weights_of
@@ -93,6 +94,13 @@ def test_only_a_run_of_that_release_keeps_its_prompts_and_its_recipe(stored, dem
         folder.write_record({**now, **kept}, {})
     assert kept_from_start(Workdir("lora"), now, ()) == kept
     assert not kept_from_start(Workdir("new"), now, ())
+
+
+@pytest.mark.parametrize("method, key", [("mentor", "method.diagnose_template"), ("sage", "method.write_template")])
+def test_a_run_keeps_the_prompts_and_the_teachers_cap_that_it_began_with(method, key):
+    now = flatten(hintrl.load_config(f"cpu:{method}"))
+    then = {key: "An earlier prompt for {question}", "teacher.max_tokens": 128}
+    assert migrations.earlier_defaults({"defaults": 6, "config": {**now, **then}}, now, ()) == then
 
 
 def test_what_was_removed_is_migrated_where_it_is_stored_and_refused_where_it_is_typed(stored):

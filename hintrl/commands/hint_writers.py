@@ -9,7 +9,8 @@ from hintrl.records import TIER_COLUMNS, Problem, Prompt
 from hintrl.support.options import option
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
-from hintrl.teaching.parsing import LEVEL_KEYS, LEVELS_PARSER, is_hint, json_objects, keys_for
+from hintrl.teaching.parsing import LEVEL_KEYS, LEVELS_PARSER, is_hint, json_objects, keys_for, parse_plain_hint
+from hintrl.text.steps import without_calculator_marks
 from hintrl.text.templates import cut_middle, fill
 
 Columns = dict[str, Any]
@@ -18,7 +19,11 @@ OPTIONS: dict[str, Any] = {"repairs": option(2), "rewrite_template": wording.REW
 
 @method(write_template=wording.META, **OPTIONS)
 def meta(problem: Problem, context: Context) -> Steps:
-    return (yield from _write_hints(problem, context, lambda reply: {"abstract_hint": reply}, shorten=True))
+    def parse(reply: str) -> Columns:
+        hint = parse_plain_hint(reply)
+        return {"abstract_hint": hint} if hint else {}
+
+    return (yield from _write_hints(problem, context, parse, shorten=True))
 
 
 @method(write_template=wording.LEVELS, parser=LEVELS_PARSER, **OPTIONS)
@@ -64,7 +69,8 @@ def solution(problem: Problem, context: Context) -> Steps:
 
 def _write_hints(problem: Problem, context: Context, parse: Callable[[str], Columns], **shape: Any) -> Steps:
     options = context.options
-    worked = cut_middle(problem.solution or fill(wording.ANSWER, answer=problem.answer), context.message_chars // 2)
+    whole = without_calculator_marks(problem.solution or fill(wording.ANSWER, answer=problem.answer))
+    worked = cut_middle(whole, context.message_chars // 2)
     reference = f"\nFor your eyes only, a solution:\n{worked}\n" if problem.solution else ""
     request = message = fill(options.write_template, question=problem.question, solution=worked, reference=reference)
     for _ in range(options.repairs + 1):

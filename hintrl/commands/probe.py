@@ -27,10 +27,13 @@ from hintrl.support import storage
 from hintrl.support.estimates import Estimate, estimate
 from hintrl.support.logs import progress_bar, show_logs
 from hintrl.support.tally import Tally
+from hintrl.text.prompts import Prompter
 from hintrl.training.data_loader import DataLoader, ProblemStream
 from hintrl.training.filtering import usable_stream
 from hintrl.training.problems import load_streams
 from hintrl.training.scoring import score
+from hintrl.training.transcript_text import as_text
+from hintrl.training.transcripts import Transcriber
 
 PassRate = Annotated[float, Flag("selects the rows to write", "RATE")]
 DEFAULT_PROBLEMS = 128
@@ -109,6 +112,7 @@ def probe(
     max_pass_rate: PassRate = 1.0,
     min_hinted_pass_rate: PassRate = 0.0,
     method: str | Method = "",
+    transcripts: Annotated[storage.Name | None, Flag("write all that was asked and said, as text", "FILE")] = None,
 ) -> Probe:
     """How many groups of `data.train` collapse, and how many of those hints rescue. Nothing is trained.
 
@@ -127,13 +131,17 @@ def probe(
         raise HintRLError("--out writes the rows of one source. Probe each source of the mix by itself.")
     if out:
         writer.check_target(storage.locate(out))
+    if transcripts:
+        _check_transcripts(storage.locate(transcripts), out)
     steps_of = method_of(config)
     streams = load_streams(config, steps_of)
     if out:
         writer.check_rows(storage.locate(out), [problem.columns for problem in streams[0].problems])
     if limit is None:
         limit = 0 if out else DEFAULT_PROBLEMS
-    visits = _sample(config, steps_of, streams, limit, hint_all=bool(out))
+    visits, prompter = _sample(config, steps_of, streams, limit, hint_all=bool(out))
+    if transcripts:
+        storage.write_whole(storage.locate(transcripts), "\n".join(_transcript(visit, prompter) for visit in visits))
 
     rates = [visit.context.memory["probe"] for visit in visits]
     selected = None
@@ -160,6 +168,24 @@ def probe(
     return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
 
 
+def _check_transcripts(file: storage.Path, out: storage.Name | None) -> None:
+    if file.exists():
+        raise HintRLError(f"{file} exists. Choose another name, so that nothing is overwritten.")
+    if out and file == storage.locate(out):
+        raise HintRLError("--out and --transcripts name the same file. Give each its own.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+
+
+def _transcript(visit: Visit, prompter: Prompter) -> str:
+    """A visit as text. Only a hinted try can have rescued it, and not one of the control's."""
+    memory = visit.context.memory
+    record = Transcriber(prompter).record(visit)
+    record["collapsed"] = memory["collapsed"]
+    record["rescued"] = memory["collapsed"] and bool(memory["probe"]["hinted_pass_rate"])
+    record["fate"] = memory["fate"] if memory["collapsed"] else None
+    return as_text(record)
+
+
 def _chosen(streams: Sequence[ProblemStream], seed: int, limit: int) -> list[Problem]:
     """The first problems of a run's order, or all that the files hold."""
     stored = [problem for stream in streams for problem in stream.problems]
@@ -170,7 +196,7 @@ def _chosen(streams: Sequence[ProblemStream], seed: int, limit: int) -> list[Pro
 
 def _sample(
     config: ConfigDict, method: Method, streams: Sequence[ProblemStream], limit: int, hint_all: bool
-) -> list[Visit]:
+) -> tuple[list[Visit], Prompter]:
     problems = [problem for stream in streams for problem in stream.problems]
     with open_grader(config) as grader, open_hint_service(config, grader) as hint_service, ExitStack() as stack:
         grader.check(problems)
@@ -201,4 +227,4 @@ def _sample(
         actor.queue_for_environments(list(visits.values()))
         with progress_bar("probe", len(visits), "problem") as bar:
             actor.scheduler(on_done=lambda _: bar.update()).run(probing, list(visits.values()))
-    return list(visits.values())
+    return list(visits.values()), builder.prompter

@@ -12,6 +12,7 @@ from hintrl.records import Ending, Group, Problem, Prompt, Rollout, chance_of_mi
 from hintrl.support.options import option
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
+from hintrl.text.steps import without_calculator_marks
 from hintrl.text.templates import cut_middle, fill
 
 RECENT = "hatch/recent"  # in the run's state: for each of the last problems, how its first group came out
@@ -59,7 +60,7 @@ def hatch(problem: Problem, context: Context) -> Steps:
     if not (first.collapsed and problem.solution):
         return [first]
 
-    solution = cut_middle(problem.solution, context.message_chars // 2)
+    solution = cut_middle(without_calculator_marks(problem.solution), context.message_chars // 2)
     message = fill(options.write_template, question=problem.question, solution=solution)
     replies = yield Write(message, options.replies, options.hint_temperature, options.max_hint_tokens, label="hints")
     prompts = yield from _usable_prompts(problem, replies, context)

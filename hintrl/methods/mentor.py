@@ -9,6 +9,7 @@ from hintrl.methods.requests import Ask, Asking, Context, FindLeak, Sample, Step
 from hintrl.records import Group, Problem, Prompt
 from hintrl.support.options import option
 from hintrl.teaching import wording
+from hintrl.teaching.parsing import after_heading, parse_plain_hint
 from hintrl.text.templates import cut_middle, fill
 
 OWN_WORDS_CHARS = 1500  # room in a message for its template and the diagnosis
@@ -57,11 +58,17 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
         "failures": _failures(problem, group, context),
         "diagnosis": NO_DIAGNOSIS,
     }
+    hint = ""
     if options.attribution:
-        known["diagnosis"] = yield Ask(fill(options.diagnose_template, **known), label="diagnosis", shorten=True)
-    hint = known["diagnosis"]
-    if hint and options.generation:
-        hint = yield Ask(fill(options.draft_template, **known), label="draft", shorten=True)
+        reply = yield Ask(fill(options.diagnose_template, **known), label="diagnosis", shorten=True)
+        if not reply:
+            return ""
+        # The teacher's own solution comes before the heading, and goes no further.
+        hint = after_heading(reply, wording.MISTAKE) if wording.MISTAKE in options.diagnose_template else reply
+        context.log("diagnosed", bool(hint))
+        known["diagnosis"] = hint or NO_DIAGNOSIS
+    if options.generation:
+        hint = yield from _ask_for_hint(fill(options.draft_template, **known), "draft")
     if not options.judgment:
         return hint
 
@@ -82,8 +89,12 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
             return hint
         if repairs_left:
             message = fill(options.repair_template, hint=hint, reason=reason, **known)
-            hint = yield Ask(message, label="repair", shorten=True)
+            hint = yield from _ask_for_hint(message, "repair")
     return ""
+
+
+def _ask_for_hint(message: str, label: str) -> Asking[str]:
+    return parse_plain_hint((yield Ask(message, label=label, shorten=True)))
 
 
 def _failures(problem: Problem, group: Group, context: Context) -> str:

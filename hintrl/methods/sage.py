@@ -12,6 +12,7 @@ from hintrl.support.options import option
 from hintrl.support.plugins import load_function
 from hintrl.teaching import wording
 from hintrl.teaching.parsing import LEVELS_PARSER, keys_for
+from hintrl.text.steps import without_calculator_marks
 from hintrl.text.templates import fill
 
 TOP_LEVEL = 3
@@ -40,7 +41,7 @@ def get_levels(problem: Problem, context: Context) -> Asking[Sequence[str]]:
     solution = problem.solution or (problem.answer and fill(options.answer_template, answer=problem.answer))
     if options.stored or not solution:
         return problem.levels if options.stored else ()
-    message = fill(options.write_template, question=problem.question, solution=solution)
+    message = fill(options.write_template, question=problem.question, solution=without_calculator_marks(solution))
     for attempt in range(options.attempts):
         keys = keys_for(options.parser) if attempt >= options.free_attempts else ()
         temperature = options.retry_temperature if attempt else 0.0

@@ -12,6 +12,7 @@ from hintrl.rollouts.visit import fate_of
 from hintrl.support.tally import Tally
 
 Exchanges = list[tuple[Request, Any]]
+BLANKED = "blanked"  # the label of the control's tries
 
 
 def trial(method: Method, problem: Problem, context: Context, hint_all: bool) -> Steps:
@@ -31,7 +32,7 @@ def trial(method: Method, problem: Problem, context: Context, hint_all: bool) ->
             leak = (yield FindLeak(_help(request))) if context.drops_leaks else ""
             # A hint that would be refused is asked for as it is, and so is refused here too.
             if not refusal(request.prompt, leak, context):
-                request = replace(request, prompt=Prompt(request.prompt.problem, ""))
+                request = replace(request, prompt=Prompt(request.prompt.problem, ""), label=BLANKED)
         return (yield request)
 
     if first.collapsed:

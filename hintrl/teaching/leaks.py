@@ -15,12 +15,17 @@ from hintrl.keys import LeakSettings
 from hintrl.records import Problem
 from hintrl.teaching.numbers import all_values, stated_values, value_of
 from hintrl.text.answers import boxes
+from hintrl.text.steps import without_calculator_marks
 
 MOST_EXPRESSIONS = 24  # of a hint's formulas, the last so many are compared by algebra
 _DECLARED = re.compile(
     r"\b(?:answer|result)\**(?: (?:is|equals|will be|should be|must be)\b:?|:| =)\s*([^\n]{1,120})", re.I
 )
 _FORMULA = re.compile(r"\$\$?([^$]{1,300})\$|\\\((.{1,300}?)\\\)|\\\[(.{1,300}?)\\\]|= ?([^=$\n]{1,60})", re.DOTALL)
+# What a calculation comes to, as in "35 dollars / $7 = 5". A bare "n = 5" may only repeat the question.
+_CALCULATED = re.compile(
+    r"\d[^=\d\n.]{0,30}(?:[-+*/×÷−]|\\(?:times|div|cdot)| x )[ (\\$]*\d[\d.,]*[^=\d\n.,;]{0,30}= ?(\S+)"
+)
 _SENTENCE_END = re.compile(r"[.;,](?:\s|$)")
 _DRESS = re.compile(r"\\(?:left|right|[,!; ])|(?<=\\)[dt](?=frac)")
 _UNIT = re.compile(r"^[a-z] ?= ?|(\^\{?\\circ\}?|\\text\{[^{}]*\})$")
@@ -58,7 +63,7 @@ class LeakCheck:
             words = re.findall(r"\w+", text.casefold())
             return [tuple(words[start : start + size]) for start in range(len(words) - size + 1)]
 
-        own = set(runs(problem.solution)) - set(runs(problem.question))
+        own = set(runs(without_calculator_marks(problem.solution))) - set(runs(problem.question))
         return next((" ".join(run[:6]) for run in runs(hint) if run in own), "")
 
     def _shown_answer(self, problem: Problem, hint: str) -> str | None:
@@ -82,7 +87,9 @@ class LeakCheck:
         )
         if value is not None:
             values = {value, value / 100} if "%" in gold else {value}
-            texts = [normalise(text).partition(" ")[0] for text in declared] if given else [hint.replace("{,}", ",")]
+            texts = [hint.replace("{,}", ",")]
+            if given:
+                texts = [normalise(text).partition(" ")[0] for text in [*declared, *_CALCULATED.findall(hint)]]
             if said := next((s for text in texts for v, s in stated_values(text) if v in values), None):
                 return said
             if said := next(

@@ -14,6 +14,11 @@ _ESCAPE = re.compile(r'(\\(?:["\\/]|u[0-9a-fA-F]{4}|n(?!(?:e|eq|u|i|ot|otin|abla
 # Not a list's number, an abbreviation, or a point at the very end that a digit might have followed.
 _SENTENCE_END = re.compile(r"(?<!^\d)(?<!\b[ei]\.[ge])[.!?][\"”)*]*(?=\s)|(?<!\d)[.!?]\Z|[。！？]", re.MULTILINE)
 _PRICE = re.compile(r"\\\$|\$\d[\d,.]*(?![^$\n]*\S\$(?!\d))")
+# As in "Hint:", "**Revised hint:**" or "The hint for this problem is:".
+_HINT_HEADING = re.compile(
+    r"\A[#* ]*(?:here(?:['’]s| is) )?(?:(?:an?|the|my) )?(?:\w+ )?hint\b(?: \w+){0,9}\**:\**\s*", re.IGNORECASE
+)
+_QUOTED = re.compile(r'["“]([^"“”]*)["”]')
 _PAIRS = ((r"\(", r"\)"), (r"\[", r"\]"), ("{", "}"))
 
 
@@ -50,9 +55,17 @@ def parse_tagged_hint(reply: str) -> str:
 
 
 def parse_plain_hint(reply: str) -> str:
-    """The whole reply, for a model that is too small to keep to a format."""
-    hint = after_thinking(reply).strip()
+    """The whole reply, without a heading that calls it a hint, or quotation marks around it."""
+    hint = _HINT_HEADING.sub("", after_thinking(reply).strip())
+    if quoted := _QUOTED.fullmatch(hint):
+        hint = quoted[1].strip()
     return hint if is_hint(hint) else ""
+
+
+def after_heading(reply: str, heading: str) -> str:
+    """What follows the last such heading, as "Mistake:", in any case and with any Markdown; "" if there is none."""
+    *before, rest = re.split(rf"{re.escape(heading.rstrip(':'))}s?\**:\**", reply, flags=re.IGNORECASE)
+    return rest.strip() if before else ""
 
 
 def keys_for(parser: str) -> Sequence[str]:

@@ -1,14 +1,14 @@
 """What the methods say to a teacher or to the policy. Each is the default of an option, so a recipe can replace it."""
 
-LEVELS = """Below are a problem and its solution. Write three hints for a stuck student, each stronger than the last.
-level_1 is a nudge: it says what to look at. level_2 names the technique. level_3 outlines the steps, and stops before \
-the result. No hint may contain the final answer, or repeat sentences of the solution.
-
-Problem:
+LEVELS = """Problem:
 {question}
 
 Solution:
 {solution}
+
+A student who cannot see that solution is stuck. Write three hints from it, each stronger than the last. Name this \
+problem's own quantities in each. level_1 says what to find first. level_2 says how to find that, and what to do with \
+it. level_3 goes through all the steps, and stops before the last result. No hint may contain the final answer.
 
 Reply with this JSON object and nothing else:
 {"level_1": "...", "level_2": "...", "level_3": "..."}"""
@@ -32,44 +32,54 @@ Solution:
 
 In one short sentence, say what to work out first. Do not give the answer."""
 
-DIAGNOSE = """A student tried this problem several times, and every attempt failed.
-
-Problem:
-{question}
-
-Correct answer: {answer}
-
-{failures}
-
-Which fact in the problem did the attempts miss or misuse, and what did they do with it? Be concrete, in one or two \
-sentences. Do not solve the problem."""
-
 FAILURE = "Attempt {number}:\n{text}"
 
-DRAFT = """A student failed at this problem.
+# The diagnosis and the draft start alike, so that prefix caching reads the attempts once.
+_FAILURES = """A student tried this problem several times, and every attempt failed.
 
 Problem:
 {question}
 
 {failures}
 
-What went wrong: {diagnosis}
+"""
+
+MISTAKE = "Mistake:"
+
+# Asked for the mistake at once, a teacher that does not think often repeats it.
+DIAGNOSE = (
+    _FAILURES
+    + """Correct answer: {answer}
+
+First solve the problem yourself, with one short line for each step. Then write "Mistake:" and say, in one or two \
+sentences without any calculation, which fact in the problem the attempts missed or misused."""
+)
+
+DRAFT = (
+    _FAILURES
+    + """What went wrong: {diagnosis}
 
 In one or two sentences, tell the student what to work out first, and what next, so as to avoid that mistake. Use the \
 problem's own names and numbers, but calculate nothing and give no answer. Begin with "First"."""
+)
 
-JUDGE = """Rate a hint for this problem.
+# Without the examples, SmolLM3-3B rated even "Read the problem carefully" HIGH.
+JUDGE = """Rate a hint as HIGH or LOW. It is LOW if it gives away the answer or most of the solution, or if it is so \
+vague that it would suit any problem. Start your reply with HIGH or LOW, then give the reason in one sentence.
+
+For example, these are hints for "A square has an area of 49. What is its perimeter?"
+"Think about what is asked, and work step by step." LOW: It names nothing from the problem.
+"First find the side from the area. Then add up all the sides." HIGH: It names this problem's steps, and leaves the \
+work.
+"The side is 7, so compute 4 * 7." LOW: It does nearly all of the work.
 
 Problem:
 {question}
 
 Correct answer: {answer}
 
-Hint:
-{hint}
-
-It is LOW if it gives away the answer or most of the solution, or if it is so vague that it would suit any problem. \
-Otherwise it is HIGH. Start your reply with HIGH or LOW, then give the reason in one sentence."""
+Hint to rate:
+"{hint}\""""
 
 REPAIR = """This hint was rejected.
 
@@ -169,13 +179,12 @@ REFERENCE = """
 The correct answer: {answer}
 """
 
-META = """Write a hint for this problem, in one or two sentences.
-
-Problem:
+META = """Problem:
 {question}
 {reference}
-Name the strategy or the idea that makes it tractable. Do no calculation, and state neither the answer nor any \
-intermediate result. Reply with the hint alone."""
+Write a hint for a student who is stuck on this problem. In one or two sentences, tell them the strategy: the idea to \
+use, what to find first, and what to do with it. Speak of this problem's own quantities. Do no calculation, and state \
+neither the answer nor any intermediate result. Reply with the hint alone."""
 
 SCAFFOLD = """Prepare three kinds of help for a student who is stuck on this problem, with four short items of each.
 "knowledge" lists the definitions and facts that it needs. "planning" lists the stages of a plan, without calculation. \

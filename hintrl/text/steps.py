@@ -24,3 +24,8 @@ def openings(solution: str, pattern: str = "") -> list[str]:
     text = after_thinking(solution).strip()
     pattern = pattern or (_LINE if "\n" in text else _SENTENCE)
     return [text[: step.end()].rstrip() for step in re.finditer(pattern, text) if step[0].strip()]
+
+
+def without_calculator_marks(solution: str) -> str:
+    """The solution without GSM8K's `<<48/2=24>>`, which a model that reads them copies into its hints."""
+    return re.sub(r"<<[\d .,+\-*/()]+=[\d .,+\-/e]+>>", "", solution)

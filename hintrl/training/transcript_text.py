@@ -4,9 +4,11 @@ import textwrap
 from typing import Any
 
 from hintrl.records import Ending
+from hintrl.rollouts.probing import BLANKED
 
 
 def as_text(record: dict[str, Any]) -> str:
+    """A probe's record has no step, and nothing that was trained."""
     state = "collapsed" if record["collapsed"] else "not collapsed"
     if record["rescued"]:
         state = "rescued"
@@ -14,7 +16,8 @@ def as_text(record: dict[str, Any]) -> str:
         state += ", and taught"
     if record["fate"] == "all_right":
         state += ", and the retry is all correct"
-    lines = [f"===== step {record['step']}, problem {record['id']}: {state}", f"answer: {record['answer']}"]
+    step = f"step {record['step']}, " if "step" in record else ""
+    lines = [f"===== {step}problem {record['id']}: {state}", f"answer: {record['answer']}"]
     for event in record["events"]:
         if event["kind"] == "ask":
             lines += _ask_lines(event)
@@ -28,6 +31,8 @@ def as_text(record: dict[str, Any]) -> str:
             if not repeats_first_group:
                 lines += _rollout_lines(event)
 
+    if "trained" not in record:
+        return "\n".join([*lines, ""])
     trained = record["trained"]
     for hint in dict.fromkeys(row["taught_under"] for row in trained if row["taught_under"]):
         lines += ["", "--- taught under", _indent(hint)]
@@ -58,6 +63,8 @@ def _prompt_lines(event: dict[str, Any]) -> list[str]:
     if "branch" in event:
         skipped = " (skipped)" if event["hint_skipped"] else ""
         lines.append(f"--- a branch, cut after {event['branch']['tokens']} tokens{skipped}")
+    if event["label"] == BLANKED:
+        lines.append("--- the hint is blanked, as a control")
     if not event["hint"]:
         return lines
     heading = f"--- hint {event['label']}".rstrip()

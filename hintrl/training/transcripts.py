@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -72,25 +72,28 @@ def transcribed(visits: Sequence[Visit], settings: TranscriptSettings) -> list[V
 
 @dataclass(frozen=True)
 class Transcriber:
-    """Writes a step's transcripts. Every number in them was computed by the step itself."""
+    """Writes a step's transcripts. Every number in them was computed by the step itself.
+
+    Only `by_token` needs the loss and the trained rows.
+    """
 
     prompter: Prompter
-    loss: LossSpec
-    rows: TrainedRows
-    by_token: bool
+    loss: LossSpec | None = None
+    rows: TrainedRows = field(default_factory=dict)
+    by_token: bool = False
 
     def write(self, folder: storage.Path, step: int, visits: Sequence[Visit]) -> None:
-        records = [self._record(step, visit) for visit in visits]
+        records = [{"step": step, **self.record(visit), "trained": _trained_of(visit)} for visit in visits]
         lines = [json.dumps(record, separators=(",", ":")) + "\n" for record in records]
         folder.mkdir(exist_ok=True)
         (folder / f"{step:06}.jsonl").write_bytes("".join(lines).encode())
         (folder / f"{step:06}.txt").write_bytes("\n".join(map(as_text, records)).encode(errors="replace"))
 
-    def _record(self, step: int, visit: Visit) -> Record:
+    def record(self, visit: Visit) -> Record:
+        """The problem, and each request with its reply."""
         problem = _first_problem(visit)
         exchanges = [(request, reply) for request, reply in visit.exchanges if not isinstance(request, Score)]
         return {
-            "step": step,
             "id": visit.problem.id,
             "question": problem.question,
             "answer": problem.answer,
@@ -99,7 +102,6 @@ class Transcriber:
             "fate": visit.fate,
             "leaked": any(visit.leaks.values()),
             "events": [self._event(request, reply, visit) for request, reply in exchanges],
-            "trained": [_trained(rollout) for group in visit.groups for rollout in group.rollouts],
         }
 
     def _event(self, request: Request, reply: Any, visit: Visit) -> Record:
@@ -174,6 +176,7 @@ class Transcriber:
     def _of_update(self, row: Row) -> Tracks:
         rollout = row.rollout
         assert row.scores
+        assert self.loss
         # Old log-probs are those of the weights that sampled. The update's own may be from an update later.
         is_rescored = rollout.takes_ratio and self.loss.hinted_old_log_probs == "rescored"
         tracks = {
@@ -215,6 +218,10 @@ def _rollout(rollout: Rollout, visit: Visit) -> Record:
         record["text"] = rollout.episode.as_text()
         record["episode"] = rollout.episode.as_dict()
     return record
+
+
+def _trained_of(visit: Visit) -> list[Record]:
+    return [_trained(rollout) for group in visit.groups for rollout in group.rollouts]
 
 
 def _trained(rollout: Rollout) -> Record:

@@ -30,7 +30,7 @@ from hintrl.teaching import wording
 from hintrl.workdir.earlier_readings import earlier_readings, read_row_as_third_release
 from hintrl.workdir.identity import CODE, checkpoint_in
 
-DEFAULTS_VERSION = 6  # of the recipes and presets that a new run starts with
+DEFAULTS_VERSION = 7  # of the recipes and presets that a new run starts with
 FIXED_SPLIT = 5  # the first version under which the held-out tenth does not follow the run's seed
 WHOLE_PRESETS = 6  # the first under which a preset's function, named as module:function, brings the preset's loss
 REPORT_WRITING_SECONDS = 60  # within which a report's other files followed its page
@@ -70,10 +70,12 @@ CHANGED_DEFAULTS = {
     "loss.dual_clip": Change(0, 3),
     "rollout.group_size": Change(8, 4),
     "data.train": Change("hf:open-r1/OpenR1-Math-220k:default@train", "hf://datasets/baohao/sage_train/train.parquet"),
-    "method.diagnose_template": Change(ANY, wording.DIAGNOSE),
-    "method.draft_template": Change(ANY, wording.DRAFT),
-    "method.judge_template": Change(ANY, wording.JUDGE),
+    "method.diagnose_template": Change(ANY, wording.DIAGNOSE, since=7),
+    "method.draft_template": Change(ANY, wording.DRAFT, since=7),
+    "method.judge_template": Change(ANY, wording.JUDGE, since=7),
     "method.repair_template": Change(ANY, wording.REPAIR),
+    "method.write_template": Change(ANY, wording.LEVELS, since=7),
+    "teacher.max_tokens": Change(128, 320, since=7),
     "reward.wait_tokens": Change(1, 256, since=3),
     "mesh.tensor": Change(ANY, 0, since=3),
     "data.chats": Change(False, True, since=4),

@@ -16,13 +16,13 @@ from hintrl.methods.dapo import dapo
 from hintrl.methods.grpo import grpo
 from hintrl.methods.hint import hint
 from hintrl.methods.luffy import luffy
-from hintrl.methods.mentor import mentor
+from hintrl.methods.mentor import NO_DIAGNOSIS, mentor
 from hintrl.methods.questa import questa
 from hintrl.methods.sage import sage, sage_light
 from hintrl.methods.scaf_grpo import scaf_grpo
 from hintrl.methods.srpo import srpo
 from hintrl.teaching import wording
-from hintrl.teaching.parsing import parse_levels
+from hintrl.teaching.parsing import parse_levels, parse_plain_hint
 from tests.helpers import BARE, PROBLEM, group_of, play, rollout
 
 NONE, SOME, ALL = [0, 0, 0, 0], [0, 1, 0, 0], [1, 1, 1, 1]
@@ -130,23 +130,28 @@ def test_sage_light_remembers_its_level_and_its_last_good_hints():
 
 
 SAFE = wording.SAFE_HINT
+CAUSE = "It is 6 * 7 = 42.\n\n**Mistake:** cause"
 
 
 @pytest.mark.parametrize(
     "replies, options, used",
     [
-        (["cause", "draft", "", "HIGH"], {}, "draft"),
-        (["cause", "draft", "", "LOW: vague", "better", "", "HIGH: apt"], {}, "better"),
-        (["cause", "draft", "it states the answer", "better", "", "HIGH"], {}, "better"),
-        (["cause", "word " * 200, "", "better", "", "HIGH"], {}, "better"),
-        (["cause", "a", "", "LOW", "b", "", "LOW", "c", "", "LOW"], {}, SAFE),
+        ([CAUSE, "draft", "", "HIGH"], {}, "draft"),
+        ([CAUSE, "draft", "", "LOW: vague", "better", "", "HIGH: apt"], {}, "better"),
+        ([CAUSE, "draft", "it states the answer", "better", "", "HIGH"], {}, "better"),
+        ([CAUSE, "word " * 200, "", "better", "", "HIGH"], {}, "better"),
+        ([CAUSE, "a", "", "LOW", "b", "", "LOW", "c", "", "LOW"], {}, SAFE),
         ([""], {}, SAFE),
-        (["cause", ""], {}, SAFE),
-        (["cause", "draft", "", ""], {}, SAFE),
-        (["cause", "draft", "", "LOW", ""], {}, SAFE),
+        ([CAUSE, ""], {}, SAFE),
+        ([CAUSE, "draft", "", ""], {}, SAFE),
+        ([CAUSE, "draft", "", "LOW", ""], {}, SAFE),
+        ([CAUSE, 'Hint: "draft"', "", "LOW", "**Revised hint:** better", "", "HIGH"], {}, "better"),
+        (["a solution that was cut off", "draft", "", "HIGH"], {}, "draft"),
+        (["a solution that was cut off"], {"generation": False}, SAFE),
+        (["cause", "", "HIGH"], {"generation": False, "diagnose_template": "Why? {failures}"}, "cause"),
         (["draft", "", "HIGH"], {"attribution": False}, "draft"),
-        (["cause", "", "HIGH"], {"generation": False}, "cause"),
-        (["cause", "draft"], {"judgment": False}, "draft"),
+        ([CAUSE, "", "HIGH"], {"generation": False}, "cause"),
+        ([CAUSE, "draft"], {"judgment": False}, "draft"),
     ],
 )
 def test_mentors_branches(replies, options, used):
@@ -157,7 +162,7 @@ def test_mentors_branches(replies, options, used):
 
 def test_mentor_passes_on_the_failures_the_diagnosis_and_the_reason():
     long = Group(tuple(rollout(0, text=f"start {i} {'x' * 50_000} end {i}") for i in range(4)), collapsed=True)
-    run = play(mentor, [long, "the cause", "a draft", "", "LOW: too vague", "better", "", "HIGH", SOME])
+    run = play(mentor, [long, "Mistake: the cause", "a draft", "", "LOW: too vague", "better", "", "HIGH", SOME])
     diagnose, draft, check, judge, repair = run.asked[1:6]
     assert all(f"start {i}" in diagnose.message and f"end {i}" in draft.message for i in range(4))
     assert len(draft.message) < 16_000
@@ -165,6 +170,39 @@ def test_mentor_passes_on_the_failures_the_diagnosis_and_the_reason():
     assert check == FindLeak("a draft")
     assert "a draft" in judge.message
     assert "too vague" in repair.message
+
+
+@pytest.mark.parametrize("reply, diagnosis", [(CAUSE, "cause"), ("It is 6 * 7 = 42.", NO_DIAGNOSIS)])
+def test_the_draft_never_sees_the_teachers_solution_and_starts_as_the_diagnosis_did(reply, diagnosis):
+    run = play(mentor, [NONE, reply, "a draft", SOME], judgment=False)
+    diagnose, draft = (request.message for request in run.asked[1:3])
+    shared, _, rest = draft.partition("What went wrong: ")
+    assert rest.startswith(f"{diagnosis}\n")
+    assert "6 * 7" not in draft
+    assert diagnose.startswith(shared)
+    assert "attempt 3" in shared
+    assert run.metrics["method/diagnosed"] == (reply == CAUSE)
+
+
+@pytest.mark.parametrize(
+    "reply, hint",
+    [
+        ("Hint: Add them.", "Add them."),
+        ("**Hint**: Add them.", "Add them."),
+        ("The hint for a student stuck on this problem is: Add them.", "Add them."),
+        ('Here\'s a revised hint:\n\n"Add them."', "Add them."),
+        ("Hint: ...", ""),
+        ("Use the ratio as a hint: 3 to 4.", "Use the ratio as a hint: 3 to 4."),
+        ('"Twice" means double, not "two more"', '"Twice" means double, not "two more"'),
+    ],
+)
+def test_a_hint_loses_its_heading_and_nothing_else(reply, hint):
+    assert parse_plain_hint(reply) == hint
+
+
+def test_a_hints_writer_is_not_shown_calculator_marks():
+    problem = replace(PROBLEM, solution="Half is 48/2 = $<<48/2=24>>24, and 1<<4>>2 is 4.")
+    assert "48/2 = $24, and 1<<4>>2 is 4." in play(sage, [NONE, LEVELS, SOME], problem).asked[1].message
 
 
 def test_dapo_drops_constant_groups_and_penalises_the_last_fifth():

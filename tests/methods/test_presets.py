@@ -187,6 +187,19 @@ def test_the_policy_can_be_the_teacher(tmp_path):
     assert (row["teacher/calls"], row["teacher/failures"], row["teacher/tokens"]) == (4, 0, 4 * 21)
 
 
+def test_the_probe_writes_what_the_teacher_said_and_overwrites_nothing(tmp_path):
+    file = tmp_path / "new/probe.txt"
+    probe = hintrl.probe("demo:mentor", SMALL, limit=8, transcripts=file)
+    text = file.read_text()
+    assert len(re.findall(r"^===== problem \S+: ", text, re.MULTILINE)) == 8
+    assert text.count(": rescued") == probe.rescued_by_hints > 0
+    assert text.count("--- diagnosis") == text.count("--- the hint is blanked") == probe.collapsed
+    with pytest.raises(HintRLError, match="exists"):
+        hintrl.probe("demo:mentor", SMALL, transcripts=file)
+    with pytest.raises(HintRLError, match="the same file"):
+        hintrl.probe("demo:mentor", SMALL, out=tmp_path / "both.jsonl", transcripts=tmp_path / "both.jsonl")
+
+
 def test_the_probe_sets_hints_against_a_re_roll_and_selects_rows(tmp_path):
     probe = hintrl.probe("demo:hint", SMALL, limit=16)
     assert (probe.collapsed, probe.rescued_by_reroll) == (16, 0)

@@ -63,6 +63,26 @@ def test_a_number_from_the_question_leaks_only_when_it_is_declared(check):
     assert leaks(strict, "2", "Take the 2 cats from the dogs.", question)
 
 
+@pytest.mark.parametrize(
+    "hint, is_leak",
+    [
+        ("He shovelled 35 / 7 = 5 drives.", True),
+        ("That is $35 ÷ $7 per drive = $5.", True),
+        (r"So $40 - 7 \times 5 = 5$.", True),
+        ("His allowance is 3 * 5 = 15.", False),
+        ("He gets 7 + 3 dollars, and his allowance a = 5.", False),
+        ("Let a = 5, and find 35 / 7.", False),
+    ],
+)
+def test_a_number_from_the_question_leaks_as_the_result_of_a_calculation(check, hint, is_leak):
+    assert leaks(check, "5", hint, "He gets $5 a month, and $7 for each drive. How many drives?") == is_leak
+
+
+def test_calculator_marks_do_not_hide_a_copy(check):
+    solution = "He reads 3*2=<<3*2=6>>6 pages each day, and so he reads 6*7=<<6*7=42>>42 pages in a week."
+    assert leaks(check, "84", "He reads 3*2=6 pages each day, and so he reads 6*7=42 pages.", solution=solution)
+
+
 @given(st.integers(3, 10**6), st.integers(3, 10**6))
 def test_a_stated_integer_leaks_if_and_only_if_it_is_the_answer(check, gold, other):
     assert leaks(check, str(gold), f"You reach {gold:,}.")

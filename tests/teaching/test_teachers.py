@@ -145,7 +145,7 @@ def test_hints_are_checked_and_repaired_and_every_row_and_column_is_kept(rows, t
     def answer(message):
         if "is 3 times" in message and "rejected, because it states the answer" not in message:
             return completion("It comes to 21.")
-        return completion(r"\boxed{28}" if "is 4 times" in message else "Add sevens.")
+        return completion(r"\boxed{28}" if "is 4 times" in message else "Hint: Add sevens.")
 
     with serve(answer) as server:
         command = ["hints", str(rows), "--out", str(tmp_path / "out.jsonl"), "--teacher", server.url]
