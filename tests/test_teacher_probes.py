@@ -54,5 +54,6 @@ def test_the_control_gets_as_many_tries_as_the_method_was_allowed(tmp_path):
 def test_the_page_shows_the_published_probes_on_the_same_problems():
     results = summary.published()
     (problems,) = {frozenset(x.id for x in results if x.method == result.method) for result in results}
+    assert {result.method for result in results} == set(summary.METHODS)
     assert len(problems) >= 40
     assert summary.table(results) in summary.PAGE.read_text()
