@@ -4,6 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from hintrl.support.estimates import Estimate
+
+
+def points(found: Estimate, sign: str = "") -> str:
+    """An estimate and its interval in points, as `41 [-2, 83]`. With "+" as `sign`, each has its sign."""
+    return "{} [{}, {}]".format(*(f"{100 * x:{sign}z.0f}" for x in found))
+
 
 def markdown(table: Sequence[Sequence[str]]) -> str:
     """The header comes first. The first column holds the names of methods."""

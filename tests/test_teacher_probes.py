@@ -4,26 +4,19 @@ import json
 
 from benchmarks.teacher import run, summary
 from benchmarks.teacher.summary import Result
-from hintrl import Context
-from hintrl.methods.requests import FindLeak
-from hintrl.records import Group
-from tests.helpers import PROBLEM, rollout
+from hintrl import Sample
+from tests.helpers import play
 
 
 def test_a_hint_that_leaks_gets_no_try_and_a_success_ends_the_tries():
-    steps = run.retry(PROBLEM, Context(drops_leaks=True), ["leaks", "weak", "strong", "spare"])
-    tried = []
-    reply = None
-    try:
-        while True:
-            request = steps.send(reply)
-            if isinstance(request, FindLeak):
-                reply = "it states the answer" if request.hint == "leaks" else ""
-            else:
-                tried.append(request.prompt.hint)
-                reply = Group((rollout(request.prompt.hint == "strong"),))
-    except StopIteration as done:
-        shown = done.value
+    shown = []
+
+    def method(problem, context):
+        shown.extend((yield from run.retry(problem, context, ["leaks", "weak", "strong", "spare"])))
+        return []
+
+    played = play(method, ["it states the answer", "", "", "", [0, 0, 0, 0], [0, 1, 0, 0]], drops_leaks=True)
+    tried = [request.prompt.hint for request in played.asked if isinstance(request, Sample)]
     assert (tried, shown) == (["weak", "strong"], ["weak", "strong", "spare"])
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.pages import markdown, write_tables
+from benchmarks.pages import markdown, points, write_tables
 from benchmarks.study import results
 from benchmarks.study.results import PUBLISHED, Result
 from hintrl.configs.experiments.everyday import TARGET
@@ -21,7 +21,7 @@ from hintrl.demo.leaderboard import Table
 from hintrl.reporting import costs
 from hintrl.reporting.charts import colour_of
 from hintrl.reporting.runs import UNTRAINED
-from hintrl.support.estimates import Estimate, estimate, pass_at_k
+from hintrl.support.estimates import estimate, pass_at_k
 
 PAGE = Path(__file__).parents[2] / "docs/study.md"
 SCREEN = PUBLISHED / "screen.jsonl"
@@ -58,8 +58,8 @@ def scores(arms: Arms) -> Table:
         test = passed(seeds, "test")
         by_seed = " ".join(map(_percent, test.mean(1))) if arm != UNTRAINED else ""
         lenient = statistics.fmean(result.lenient["test"] for result in seeds)
-        row = [arm, _points(estimate(test)), by_seed, _percent(passed(seeds, "test", k).mean()), _percent(lenient)]
-        longer = [_points(estimate(passed(seeds, "longer"))), _percent(passed(seeds, "longer", k).mean())]
+        row = [arm, points(estimate(test)), by_seed, _percent(passed(seeds, "test", k).mean()), _percent(lenient)]
+        longer = [points(estimate(passed(seeds, "longer"))), _percent(passed(seeds, "longer", k).mean())]
         table.append([*row, *longer])
     return table
 
@@ -71,7 +71,7 @@ def gains(arms: Arms) -> Table:
     table = [["arm", *header, f"FLOPs to reach {TARGET:.0%}", "FLOPs in all", "groups", "collapsed", "rescued"]]
     for arm, seeds in _trained(arms).items():
         over = {control: estimate(passed(seeds, "test"), passed(arms[control], "test")) for control in controls}
-        differences = ["" if control == arm else _points(gain, "+") for control, gain in over.items()]
+        differences = ["" if control == arm else points(gain, "+") for control, gain in over.items()]
         total = {name: statistics.fmean(result.totals[name] for result in seeds) for name in results.TOTALS}
         spent = [costs.first_crossing(*mean_curve(seeds), TARGET), total["flops/total"]]
         groups = [f"{total[f'groups/{name}']:.0f}" for name in ("problems", "collapsed", "rescued")]
@@ -129,10 +129,6 @@ def _trained(arms: Arms) -> Arms:
 
 def _percent(share: float) -> str:
     return f"{100 * share:.0f}"
-
-
-def _points(found: Estimate, sign: str = "") -> str:
-    return "{} [{}, {}]".format(*(f"{100 * x:{sign}z.0f}" for x in found))
 
 
 def main() -> None:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.pages import markdown, write_tables
+from benchmarks.pages import markdown, points, write_tables
 from benchmarks.teacher.run import STUDENT, Row, read_stage
 from hintrl.records import Outcome
-from hintrl.support.estimates import Estimate, estimate
+from hintrl.support.estimates import estimate
 
 PUBLISHED = Path(__file__).with_name("results.jsonl")
 PAGE = Path(__file__).parents[2] / "docs/results.md"
@@ -87,8 +87,9 @@ def table(results: list[Result]) -> str:
         control = [any(result.control) for result in own]
         tried = [result for result in own if result.hinted]
         rates = np.array([(result.hinted[0], result.blank[0]) for result in tried]).T / STUDENT["rollout.group_size"]
-        rescues = [_share(sum(rescued), len(own)), _share(sum(control), len(own)), _gain(estimate(rescued, control))]
-        first_try = ["{:.0%} against {:.0%}".format(*rates.mean(1)), _gain(estimate(*rates))]
+        gain = points(estimate(rescued, control), "+")
+        rescues = [_share(sum(rescued), len(own)), _share(sum(control), len(own)), gain]
+        first_try = ["{:.0%} against {:.0%}".format(*rates.mean(1)), points(estimate(*rates), "+")]
         leaked = _share(sum(result.leaked for result in own), sum(result.checked for result in own))
         unusable = _share(sum(not result.is_usable for result in own), len(own))
         rows.append([method, *rescues, *first_try, leaked, unusable])
@@ -97,10 +98,6 @@ def table(results: list[Result]) -> str:
 
 def _share(count: int, whole: int) -> str:
     return f"{count} of {whole} ({count / whole:.0%})"
-
-
-def _gain(found: Estimate) -> str:
-    return "{:+z.0f} [{:+z.0f}, {:+z.0f}]".format(*(100 * x for x in found))
 
 
 def main() -> None:

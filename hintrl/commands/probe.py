@@ -132,7 +132,9 @@ def probe(
     if out:
         writer.check_target(storage.locate(out))
     if transcripts:
-        _check_transcripts(storage.locate(transcripts), out)
+        writer.make_room_for(storage.locate(transcripts))
+    if transcripts and out and storage.locate(transcripts) == storage.locate(out):
+        raise HintRLError("--out and --transcripts name the same file. Give each its own.")
     steps_of = method_of(config)
     streams = load_streams(config, steps_of)
     if out:
@@ -166,14 +168,6 @@ def probe(
     workload = measured([counts], config.rollout.max_new_tokens)
     margin = max(gain.high - gain.mean, gain.mean - gain.low)
     return Probe(len(visits), len(stuck), sum(hinted), sum(rerolled), margin, selected, counts, workload)
-
-
-def _check_transcripts(file: storage.Path, out: storage.Name | None) -> None:
-    if file.exists():
-        raise HintRLError(f"{file} exists. Choose another name, so that nothing is overwritten.")
-    if out and file == storage.locate(out):
-        raise HintRLError("--out and --transcripts name the same file. Give each its own.")
-    file.parent.mkdir(parents=True, exist_ok=True)
 
 
 def _transcript(visit: Visit, prompter: Prompter) -> str:

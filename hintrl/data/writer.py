@@ -15,6 +15,11 @@ FORMAT_COLUMN, FORMAT = "hintrl_format", 1
 def check_target(out: storage.Path, may_exist: bool = False) -> None:
     if out.suffix not in (".jsonl", ".parquet"):
         raise HintRLError(f"{out} must end in .jsonl or .parquet.")
+    make_room_for(out, may_exist)
+
+
+def make_room_for(out: storage.Path, may_exist: bool = False) -> None:
+    """Makes the folder of a file that is to be written, and refuses one that would be overwritten."""
     if out.exists() and not may_exist:
         raise HintRLError(f"{out} exists. Choose another name, so that nothing is overwritten.")
     out.parent.mkdir(parents=True, exist_ok=True)

@@ -94,7 +94,8 @@ def write_hint(problem: Problem, group: Group, context: Context) -> Asking[str]:
 
 
 def _ask_for_hint(message: str, label: str) -> Asking[str]:
-    return parse_plain_hint((yield Ask(message, label=label, shorten=True)))
+    reply = yield Ask(message, label=label, shorten=True)
+    return parse_plain_hint(reply)
 
 
 def _failures(problem: Problem, group: Group, context: Context) -> str:

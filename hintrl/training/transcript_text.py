@@ -8,7 +8,7 @@ from hintrl.rollouts.probing import BLANKED
 
 
 def as_text(record: dict[str, Any]) -> str:
-    """A probe's record has no step, and nothing that was trained."""
+    """A record as text. A probe's has no step, and nothing that was trained."""
     state = "collapsed" if record["collapsed"] else "not collapsed"
     if record["rescued"]:
         state = "rescued"
