@@ -3,7 +3,7 @@
 hintrl experiment everyday:add_up --out runs/add_up
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from ml_collections import ConfigDict
 
@@ -11,11 +11,19 @@ from hintrl.demo.everyday import rows_to_test
 from hintrl.errors import HintRLError, suggest
 
 FAVOURITE = "prefix_joined"
-REPEATS = 4
 TARGET = 0.5
-# The screen picked each task's model and size, and the kind of hint that rescued the most.
-TASKS: dict[str, dict[str, Any]] = {
-    "add_up": {"data.options": '{"task": "add_up", "size": 2, "hint": "first_step"}'},
+
+
+class Design(NamedTuple):
+    options: str  # the size that the screen picked, and the kind of hint that rescued the most
+    max_flops: float
+    repeats: int  # responses to each problem of a test
+    eval_every_steps: int
+
+
+TASKS = {
+    "add_up": Design('{"task": "add_up", "size": 2, "hint": "first_step"}', 3e13, repeats=4, eval_every_steps=5),
+    "stock": Design('{"task": "stock", "size": 2, "hint": "first_step"}', 7.5e12, repeats=2, eval_every_steps=8),
 }
 
 
@@ -27,13 +35,26 @@ def add_up_longer() -> list[dict[str, Any]]:
     return rows_to_test("add_up", size=3, count=50)
 
 
+def stock_test() -> list[dict[str, Any]]:
+    return rows_to_test("stock", size=2, count=200)
+
+
+def stock_longer() -> list[dict[str, Any]]:
+    return rows_to_test("stock", size=3, count=50)
+
+
 def get_config(task: str = "add_up") -> ConfigDict:
     if task not in TASKS:
         raise HintRLError(f"The study has no task {task}. {suggest(task, TASKS)}")
+    design = TASKS[task]
     config = ConfigDict(convert_dict=False)
     config.title = f"Hints against their baselines, on {task} with an untouched model"
     config.recipe = "everyday"
-    config.overrides = TASKS[task]
+    config.overrides = {
+        "data.options": design.options,
+        "max_flops": design.max_flops,
+        "eval.every_steps": design.eval_every_steps,
+    }
 
     config.arms = {method: method for method in (FAVOURITE, "grpo", "reroll", "mfc", "hint", "hint_distil")}
     config.arms["sft_then_grpo"] = [{"method": "sft", "share": 0.1}, "grpo"]
@@ -41,5 +62,6 @@ def get_config(task: str = "add_up") -> ConfigDict:
     config.target = TARGET
 
     config.tasks = [f"{name}={__name__}:{task}_{name}" for name in ("test", "longer")]
-    config.task_config = {"default": {"temperature": 0.7, "repeats": REPEATS}, "longer": {"max_new_tokens": 96}}
+    sampling = {"temperature": 0.7, "repeats": design.repeats}
+    config.task_config = {"default": sampling, "longer": {"max_new_tokens": 96}}
     return config
