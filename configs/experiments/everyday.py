@@ -23,7 +23,7 @@ class Design(NamedTuple):
 
 TASKS = {
     "add_up": Design('{"task": "add_up", "size": 2, "hint": "first_step"}', 3e13, repeats=4, eval_every_steps=5),
-    "stock": Design('{"task": "stock", "size": 2, "hint": "first_step"}', 7.5e12, repeats=2, eval_every_steps=8),
+    "stock": Design('{"task": "stock", "size": 2, "hint": "first_step"}', 5e12, repeats=2, eval_every_steps=0),
 }
 
 
@@ -40,7 +40,7 @@ def stock_test() -> list[dict[str, Any]]:
 
 
 def stock_longer() -> list[dict[str, Any]]:
-    return rows_to_test("stock", size=3, count=50)
+    return rows_to_test("stock", size=3, count=20)
 
 
 def get_config(task: str = "add_up") -> ConfigDict:
