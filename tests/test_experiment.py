@@ -94,6 +94,22 @@ def test_the_data_is_prepared_and_every_arm_gets_the_same_flops(done):
     assert hintrl.report(out, out.parent / "again.html", figures="none").summary == made.report.summary
 
 
+def one_of_twenty(seed):
+    row = cipher.train_rows()[seed % 20]
+    return {"question": row["question"], "answer": row["answer"], "solution": row["answer"]}
+
+
+def test_no_stage_trains_on_a_generated_problem_that_a_benchmark_has(demo_model, tmp_path):
+    tested = [one_of_twenty(seed) for seed in range(10)]
+    fields = {"arms": {"staged": STAGED}, "seeds": [0], "select": {}, "write": [], "published": {}}
+    fields["tasks"] = [str(write_rows(tmp_path / "tested.jsonl", tested))]
+    file = write_experiment(tmp_path, overrides={"data.train": f"{__name__}:one_of_twenty"}, **fields)
+    assert not hintrl.experiment(file, tmp_path / "out").failed
+    assert any(row["trained"] for row in read_rows(tmp_path / "out/staged-seed0/split.jsonl")[1:])
+    scores = json.loads((tmp_path / "out/staged-seed0/eval/evaluation.json").read_text())
+    assert scores["tasks"]["tested"]["trained_on"] == []
+
+
 def test_extra_seeds_come_last_and_once_and_the_flag_replaces_them(tmp_path):
     file = write_experiment(tmp_path, arms=["grpo", "hint"], extra_seeds={"hint": [1, 7], "grpo": 5})
     names = [run.name for run in load_design(file).runs()]

@@ -12,7 +12,7 @@ from hintrl.checks import check_config
 from hintrl.commands.evaluate import evaluate
 from hintrl.commands.preview import Benchmarking, Preview
 from hintrl.commands.report import Report, report_without
-from hintrl.commands.train import train
+from hintrl.commands.train import train_in
 from hintrl.config import flatten, load_config
 from hintrl.errors import HintRLError, Outdated, first_line
 from hintrl.evaluation.store import Store
@@ -83,14 +83,15 @@ class SweepRunner:
         self.outdated.add(name)
         log.warning("%s is left out: %s", name, why)
 
-    def train(self, name: str, config: ConfigDict) -> Summary | None:
-        """The run's summary, if it came to its end."""
+    def train(self, name: str, config: ConfigDict, benchmarked: frozenset[str] = frozenset()) -> Summary | None:
+        """The run's summary, if it came to its end. It trains on no problem whose key is in `benchmarked`."""
         if name in self.failed or self.stopped_by:
             return None
         log.info("Training %s.", name)
         # Given as overrides, these replace what a run has stored.
         retention = {key: x for key, x in self.overrides.items() if key.startswith("checkpoint.")}
-        summary = self.attempt(name, partial(train, config, self.folder / name, retention))
+        training = partial(train_in, Workdir(self.folder / name), config, retention, benchmarked=benchmarked)
+        summary = self.attempt(name, training)
         self.stopped_by = summary.signal if summary else None
         return None if self.stopped_by else summary
 

@@ -56,15 +56,24 @@ def train(
     called with each row of `metrics.jsonl`. `method` is a preset or a function, for a recipe that is given by name.
     """
     show_logs()
-    config = resolve_config(config, overrides, method)
-    folder = Workdir(workdir)
-    config = with_overrides(config, kept_from_start(folder, flatten(config), overrides or {}))
+    return train_in(Workdir(workdir), resolve_config(config, overrides, method), overrides or {}, on_step)
+
+
+def train_in(
+    folder: Workdir,
+    config: ConfigDict,
+    overrides: Mapping[str, Any],
+    on_step: Callable[[dict[str, float]], object] | None = None,
+    benchmarked: frozenset[str] = frozenset(),
+) -> Summary:
+    """The summary of `train`, for a config that has its `overrides`. A new run skips the keys in `benchmarked`."""
+    config = with_overrides(config, kept_from_start(folder, flatten(config), overrides))
     check_config(config)
     check_trackers(config.trackers.names)
     warn_of_idle_settings(config)
     check_within_budget(folder, flatten(config))
     steps_of = method_of(config)
-    problems = load_problems(config, steps_of, _split_so_far(config, folder), has_trained(folder))
+    problems = load_problems(config, steps_of, _split_so_far(config, folder, benchmarked), has_trained(folder))
 
     with (
         folder.locked() as check_lock,
@@ -142,11 +151,11 @@ def _as_read_then(workdir: Workdir, identity: Identity, config: ConfigDict, spli
     return migrations.as_fingerprinted_then(record, identity, config, reading_of(config), split.seed, fingerprints)
 
 
-def _split_so_far(config: ConfigDict, workdir: Workdir) -> Split:
+def _split_so_far(config: ConfigDict, workdir: Workdir, benchmarked: frozenset[str]) -> Split:
     """The run's own, or else that of the model that it starts from."""
     if has_trained(workdir):
         return split_at(workdir, 0)
-    return split_of(config.model.path).inherited()
+    return split_of(config.model.path).inherited(benchmarked)
 
 
 def _split_journal(

@@ -124,6 +124,7 @@ def load_problems(
             sets[stream.name or HELD_OUT] = EvaluationSet(held_out[stream.name], stream.generator.fingerprint)
     held_out_keys = {name: frozenset(map(key_of, problems)) - {""} for name, problems in held_out.items()}
     keys = {key_of(problem) for one in sets.values() for problem in one.problems}.union(*held_out_keys.values()) - {""}
+    keys |= split.benchmarked
     streams = [_without_evaluated(stream, sources[stream.name], keys, key_of, has_begun) for stream in streams]
     return RunProblems(streams, sets, replace(split, held_out=held_out_keys), fingerprints)
 
@@ -308,5 +309,5 @@ def _without_evaluated(
     how_many = "Nearly every" if kept else "Every"
     raise HintRLError(
         f"{how_many} problem of {source} is also evaluated, which leaves none to train on. Give data.eval other "
-        "problems, or leave it empty to hold out a tenth."
+        "problems, or leave it empty to hold out a tenth. An experiment's tasks must have other problems too."
     )

@@ -43,13 +43,15 @@ class Split:
     seed: int = 0  # of the order in which problems are held out
     held_out: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by source
     reserved: frozenset[str] = frozenset()  # held out by the runs that this one started from
+    benchmarked: frozenset[str] = frozenset()  # in its experiment's benchmarks, and so never trained on
     trained: frozenset[str] = frozenset()  # by this run and by those
     is_complete: bool = True  # False if one of them has no record of what it trained on
     by_first_question: bool = False  # chats that begin alike are held out together
 
-    def inherited(self) -> Self:
-        """What a run that starts from here begins with."""
-        return replace(self, held_out={}, reserved=self.reserved.union(*self.held_out.values()))
+    def inherited(self, benchmarked: frozenset[str]) -> Self:
+        """What a run that starts from here begins with. It has benchmarks of its own."""
+        reserved = self.reserved.union(*self.held_out.values())
+        return replace(self, held_out={}, reserved=reserved, benchmarked=benchmarked)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -57,6 +59,7 @@ class Split:
             "seed": self.seed,
             "held_out": {source: sorted(keys) for source, keys in self.held_out.items()},
             "reserved": sorted(self.reserved),
+            "benchmarked": sorted(self.benchmarked),
             "trained": sorted(self.trained),
             "is_complete": self.is_complete,
             "by_first_question": self.by_first_question,
@@ -66,10 +69,15 @@ class Split:
     def from_json(cls, stored: Mapping[str, Any], file: object) -> Self:
         if stored.get("format") != FORMAT:
             raise HintRLError(f"{file} is damaged, or was written by a newer hintrl.")
-        held_out = {source: frozenset(keys) for source, keys in stored["held_out"].items()}
-        reserved = frozenset(stored["reserved"])
-        split = cls(stored["seed"], held_out, reserved, frozenset(stored["trained"]), stored["is_complete"])
-        return replace(split, by_first_question=stored.get("by_first_question", False))
+        return cls(
+            seed=stored["seed"],
+            held_out={source: frozenset(keys) for source, keys in stored["held_out"].items()},
+            reserved=frozenset(stored["reserved"]),
+            benchmarked=frozenset(stored.get("benchmarked", ())),
+            trained=frozenset(stored["trained"]),
+            is_complete=stored["is_complete"],
+            by_first_question=stored.get("by_first_question", False),
+        )
 
 
 def split_at(workdir: Workdir, step: int) -> Split:
