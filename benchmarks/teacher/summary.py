@@ -108,6 +108,8 @@ def main() -> None:
     results = collect(arguments.out) if arguments.out else published()
     print(table(results))
     if arguments.write:
+        if {result.method for result in results} != set(METHODS):
+            parser.error("only a finished run can replace the published results")
         PUBLISHED.write_text("".join(json.dumps(result._asdict()) + "\n" for result in results))
         write_tables(PAGE, {"teacher": table(results)})
 
