@@ -18,12 +18,11 @@ class Design(NamedTuple):
     options: str  # the size that the screen picked, and the kind of hint that rescued the most
     max_flops: float
     repeats: int  # responses to each problem of a test
-    eval_every_steps: int
 
 
 TASKS = {
-    "add_up": Design('{"task": "add_up", "size": 2, "hint": "first_step"}', 3e13, repeats=4, eval_every_steps=5),
-    "stock": Design('{"task": "stock", "size": 2, "hint": "first_step"}', 5e12, repeats=2, eval_every_steps=0),
+    "add_up": Design('{"task": "add_up", "size": 2, "hint": "first_step"}', 3e13, repeats=4),
+    "stock": Design('{"task": "stock", "size": 2, "hint": "first_step"}', 1.5e13, repeats=2),
 }
 
 
@@ -50,11 +49,7 @@ def get_config(task: str = "add_up") -> ConfigDict:
     config = ConfigDict(convert_dict=False)
     config.title = f"Hints against their baselines, on {task} with an untouched model"
     config.recipe = "everyday"
-    config.overrides = {
-        "data.options": design.options,
-        "max_flops": design.max_flops,
-        "eval.every_steps": design.eval_every_steps,
-    }
+    config.overrides = {"data.options": design.options, "max_flops": design.max_flops}
 
     config.arms = {method: method for method in (FAVOURITE, "grpo", "reroll", "mfc", "hint", "hint_distil")}
     config.arms["sft_then_grpo"] = [{"method": "sft", "share": 0.1}, "grpo"]
