@@ -110,6 +110,17 @@ def test_no_stage_trains_on_a_generated_problem_that_a_benchmark_has(demo_model,
     assert scores["tasks"]["tested"]["trained_on"] == []
 
 
+def test_a_sweep_trains_on_no_row_that_its_tasks_have(demo_model, tmp_path):
+    rows = [one_of_twenty(seed) for seed in range(20)]
+    train = write_rows(tmp_path / "train.jsonl", rows)
+    tested = write_rows(tmp_path / "tested.jsonl", rows[:10])
+    overrides = {**SMALL, "data.train": str(train), "steps": 3}
+    assert not hintrl.sweep("demo:grpo", tmp_path / "out", seeds=[0], overrides=overrides, tasks=[str(tested)]).failed
+    assert any(row["trained"] for row in read_rows(tmp_path / "out/grpo-seed0/split.jsonl")[1:])
+    scores = json.loads((tmp_path / "out/grpo-seed0/eval/evaluation.json").read_text())
+    assert scores["tasks"]["tested"]["trained_on"] == []
+
+
 def test_extra_seeds_come_last_and_once_and_the_flag_replaces_them(tmp_path):
     file = write_experiment(tmp_path, arms=["grpo", "hint"], extra_seeds={"hint": [1, 7], "grpo": 5})
     names = [run.name for run in load_design(file).runs()]

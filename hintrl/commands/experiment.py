@@ -18,7 +18,6 @@ from hintrl.config import flatten, with_overrides
 from hintrl.errors import HintRLError
 from hintrl.keys import with_role
 from hintrl.parallel import hosts
-from hintrl.records import Problem
 from hintrl.reporting.manifest import Manifest
 from hintrl.reporting.page import plotting_library
 from hintrl.reporting.runs import UNTRAINED
@@ -66,13 +65,13 @@ def experiment(
         preview = inspector.preview(out, configs, dict.fromkeys(evaluated, responses), hardware, price)
         return dry_run_of(preview, out, configs)
 
-    runner = SweepRunner(storage.locate(out), benchmarking, design.overrides)
+    runner = SweepRunner(storage.locate(out), benchmarking, design.overrides, inspector.benchmarked)
     if is_first(share):
         runner.evaluate_untrained(design.shared)
     data = prepare(design, runner.folder / "data", inspector.benchmarked)
     runner.folder.mkdir(parents=True, exist_ok=True)
     _manifest(design).write(runner.folder)
-    training = _Arms(design, runner, data, _keys_of(inspector.benchmarked, design.shared))
+    training = _Arms(design, runner, data)
     training.find_outdated()
     for run in own:
         training.train_and_evaluate(run)
@@ -104,17 +103,14 @@ def check_experiment(design: Design, benchmarking: Benchmarking, inspector: Insp
 
     # What is held out of prepared rows has no benchmark's problem.
     if design.all_trials() and (shared.data.eval or not has_rows(shared)):
-        both = _keys_of(inspector.held_out, shared) & _keys_of(inspector.benchmarked, shared)
+        key_of = ProblemKeys(flatten(shared))
+        both = key_of.of_all(inspector.held_out) & key_of.of_all(inspector.benchmarked)
         if both:
             raise HintRLError(
                 f"{len(both)} of the held-out problems are in the benchmarks too, so the learning rates would be "
                 "chosen on those. Give data.eval other problems, or fix one rate with --rates."
             )
     return responses
-
-
-def _keys_of(problems: Sequence[Problem], config: ConfigDict) -> frozenset[str]:
-    return frozenset(map(ProblemKeys(flatten(config)), problems)) - {""}
 
 
 def _manifest(design: Design) -> Manifest:
@@ -138,7 +134,6 @@ class _Arms:
     design: Design
     runner: SweepRunner
     data: Mapping[str, Any]  # the keys that name the prepared rows
-    benchmarked: frozenset[str]  # a generator or a mix is not prepared, so its runs must skip these problems
     rates: dict[str, float | None] = field(default_factory=dict)  # by arm, once its trials have run
 
     def find_outdated(self) -> None:
@@ -183,8 +178,7 @@ class _Arms:
         configs = self._configs(attempt)
         summary = None
         for name, config in configs.items():
-            has_failed = attempt.name in self.runner.failed
-            summary = None if has_failed else self.runner.train(name, config, self.benchmarked)
+            summary = None if attempt.name in self.runner.failed else self.runner.train(name, config)
             if not summary:
                 break
         self._follow_stages(configs)

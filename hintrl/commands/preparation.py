@@ -82,7 +82,7 @@ class _Preparation:
         problems = read_named(config.data.train, config.data.root, **reading_of(config)).problems
         rows = writer.as_file(self._folder / "rows.jsonl", [problem.columns for problem in problems])
         key_of = ProblemKeys(keys)
-        tested = set(map(key_of, benchmarked)) - {""}
+        tested = key_of.of_all(benchmarked)
         file = self._step(
             "rows",
             {"the rows of data.train": hashlib.sha256(rows).hexdigest()[:16]},

@@ -17,12 +17,14 @@ from hintrl.config import flatten, load_config
 from hintrl.errors import HintRLError, Outdated, first_line
 from hintrl.evaluation.store import Store
 from hintrl.methods.requests import Method
+from hintrl.records import Problem
 from hintrl.reporting.runs import EVALUATION, UNTRAINED, workdirs_in
 from hintrl.support import storage
 from hintrl.support.logs import log
 from hintrl.training.summary import Summary
 from hintrl.workdir.files import Workdir
 from hintrl.workdir.resume import check_current
+from hintrl.workdir.split import ProblemKeys
 
 T = TypeVar("T")
 DECLARED = ("method.", "loss.options.")  # keys that only some runs have
@@ -56,6 +58,7 @@ class SweepRunner:
     folder: storage.Path
     benchmarking: Benchmarking
     overrides: Mapping[str, Any]  # the user's
+    benchmarked: Sequence[Problem] = ()  # no run trains on these, since each is scored on them
     failed: dict[str, str] = field(default_factory=dict)
     outdated: set[str] = field(default_factory=set)  # the stored runs that are not those asked for
     stopped_by: int | None = None
@@ -83,13 +86,14 @@ class SweepRunner:
         self.outdated.add(name)
         log.warning("%s is left out: %s", name, why)
 
-    def train(self, name: str, config: ConfigDict, benchmarked: frozenset[str] = frozenset()) -> Summary | None:
-        """The run's summary, if it came to its end. It trains on no problem whose key is in `benchmarked`."""
+    def train(self, name: str, config: ConfigDict) -> Summary | None:
+        """The run's summary, if it came to its end."""
         if name in self.failed or self.stopped_by:
             return None
         log.info("Training %s.", name)
         # Given as overrides, these replace what a run has stored.
         retention = {key: x for key, x in self.overrides.items() if key.startswith("checkpoint.")}
+        benchmarked = ProblemKeys(flatten(config)).of_all(self.benchmarked)
         training = partial(train_in, Workdir(self.folder / name), config, retention, benchmarked=benchmarked)
         summary = self.attempt(name, training)
         self.stopped_by = summary.signal if summary else None

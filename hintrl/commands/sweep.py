@@ -61,7 +61,7 @@ def sweep(
         preview = inspector.preview(out, own, dict.fromkeys(evaluated, responses), hardware, price)
         return dry_run_of(preview, out, own)
 
-    runner = SweepRunner(storage.locate(out), benchmarking, overrides or {})
+    runner = SweepRunner(storage.locate(out), benchmarking, overrides or {}, inspector.benchmarked)
     runner.find_outdated(configs)  # also those of other shares, since the report has them all
     if tasks and is_first(share):
         if len({one.model.path for one in configs.values()}) > 1:

@@ -122,7 +122,7 @@ def load_problems(
         if stream.generator and stream.name in held_out:
             held_out[stream.name] = _few_enough(stream, held_out[stream.name], key_of)
             sets[stream.name or HELD_OUT] = EvaluationSet(held_out[stream.name], stream.generator.fingerprint)
-    held_out_keys = {name: frozenset(map(key_of, problems)) - {""} for name, problems in held_out.items()}
+    held_out_keys = {name: key_of.of_all(problems) for name, problems in held_out.items()}
     keys = {key_of(problem) for one in sets.values() for problem in one.problems}.union(*held_out_keys.values()) - {""}
     keys |= split.benchmarked
     streams = [_without_evaluated(stream, sources[stream.name], keys, key_of, has_begun) for stream in streams]
@@ -278,7 +278,7 @@ def _split_file(
 
 def _few_enough(stream: ProblemStream, generated: Sequence[Problem], key_of: ProblemKeys) -> list[Problem]:
     """A generator's held-out problems. If they are most of all that it can give, a tenth of them, as of a file."""
-    keys = set(map(key_of, generated)) - {""}
+    keys = key_of.of_all(generated)
     if 2 * sum(key_of(problem) in keys for problem in stream.problems) <= len(stream.problems):
         return list(generated)
     return hold_out(generated, len(generated), 0, key_of)[1] if len(keys) > 1 else list(generated)
@@ -309,5 +309,5 @@ def _without_evaluated(
     how_many = "Nearly every" if kept else "Every"
     raise HintRLError(
         f"{how_many} problem of {source} is also evaluated, which leaves none to train on. Give data.eval other "
-        "problems, or leave it empty to hold out a tenth. An experiment's tasks must have other problems too."
+        "problems, or leave it empty to hold out a tenth. The tasks of a sweep or an experiment must have others too."
     )

@@ -35,6 +35,10 @@ class ProblemKeys:
             text += columns_as_text(problem, self._columns[problem.source])
         return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest() if text else ""
 
+    def of_all(self, problems: Iterable[Problem]) -> frozenset[str]:
+        """The keys of those problems that have one."""
+        return frozenset(map(self, problems)) - {""}
+
 
 @dataclass(frozen=True)
 class Split:
@@ -43,7 +47,7 @@ class Split:
     seed: int = 0  # of the order in which problems are held out
     held_out: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by source
     reserved: frozenset[str] = frozenset()  # held out by the runs that this one started from
-    benchmarked: frozenset[str] = frozenset()  # in its experiment's benchmarks, and so never trained on
+    benchmarked: frozenset[str] = frozenset()  # in the tasks of its sweep or experiment, and so never trained on
     trained: frozenset[str] = frozenset()  # by this run and by those
     is_complete: bool = True  # False if one of them has no record of what it trained on
     by_first_question: bool = False  # chats that begin alike are held out together
@@ -108,7 +112,7 @@ class SplitJournal:
         self._key_of = key_of
 
     def add(self, step: int, trained: Iterable[Problem]) -> None:
-        self._journal.add({"step": step, "trained": sorted(set(map(self._key_of, trained)) - {""})})
+        self._journal.add({"step": step, "trained": sorted(self._key_of.of_all(trained))})
 
     def flush(self) -> None:
         self._journal.flush()
