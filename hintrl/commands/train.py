@@ -56,7 +56,8 @@ def train(
     called with each row of `metrics.jsonl`. `method` is a preset or a function, for a recipe that is given by name.
     """
     show_logs()
-    return train_in(Workdir(workdir), resolve_config(config, overrides, method), overrides or {}, on_step)
+    config = resolve_config(config, overrides, method)
+    return train_in(Workdir(workdir), config, overrides or {}, on_step)
 
 
 def train_in(

@@ -123,8 +123,8 @@ def load_problems(
             held_out[stream.name] = _few_enough(stream, held_out[stream.name], key_of)
             sets[stream.name or HELD_OUT] = EvaluationSet(held_out[stream.name], stream.generator.fingerprint)
     held_out_keys = {name: key_of.of_all(problems) for name, problems in held_out.items()}
-    keys = {key_of(problem) for one in sets.values() for problem in one.problems}.union(*held_out_keys.values()) - {""}
-    keys |= split.benchmarked
+    evaluated_keys = key_of.of_all(problem for one in sets.values() for problem in one.problems)
+    keys = evaluated_keys.union(*held_out_keys.values(), split.benchmarked)
     streams = [_without_evaluated(stream, sources[stream.name], keys, key_of, has_begun) for stream in streams]
     return RunProblems(streams, sets, replace(split, held_out=held_out_keys), fingerprints)
 
